@@ -33,7 +33,7 @@ from tqdm import tqdm
 FORMAT = 1  # of a save; a release that raises it must still open every lower one
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
-NOTES: list[str] = []  # said, but not yet in a run's train.log
+NOTES: dict[str, None] = {}  # said, but not yet in a run's train.log
 Config = argparse.Namespace
 Item = TypeVar("Item")
 
@@ -45,8 +45,9 @@ class UserError(Exception):
 
 
 def note(message: str) -> None:
-    if RANK == 0:
-        NOTES.append(message)
+    """Say something on stderr, once, and in the run's train.log."""
+    if RANK == 0 and message not in NOTES:
+        NOTES[message] = None
         tqdm.write(message, file=sys.stderr)
 
 
@@ -58,6 +59,7 @@ def fail(message: object) -> NoReturn:
 @contextlib.contextmanager
 def user_errors(memory_flags: str) -> Iterator[None]:
     """Decorates a script's main: whatever is not a bug ends in one line, without a traceback."""
+    NOTES.clear()
     handlers = [signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in SIGNALS]
     try:
         yield
@@ -234,7 +236,7 @@ def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[P
         with atomic_folder(folder) as aside:
             result = build(aside)
             sizes = {path.name: path.stat().st_size for path in aside.iterdir()}
-            write(aside / "cache.json", {"stamp": stamp, "sizes": sizes, "notes": NOTES[said:], "result": result})
+            write(aside / "cache.json", {"stamp": stamp, "sizes": sizes, "notes": [*NOTES][said:], "result": result})
     return folder, result
 
 
@@ -398,6 +400,19 @@ def remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
+def link(path: Path, target: str) -> None:
+    """Point `path` at its relative `target` in one rename. Where links fail, it is a copy."""
+    aside, source = path.with_name(".link.tmp"), path.parent / target
+    remove(aside)
+    try:
+        aside.symlink_to(target, source.is_dir())
+    except OSError:
+        shutil.copytree(source, aside) if source.is_dir() else shutil.copyfile(source, aside)
+    if path.is_dir() and not path.is_symlink():
+        remove(path)
+    aside.replace(path)
+
+
 def sync(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
@@ -533,7 +548,7 @@ class Run:
             for name, value in self.flags.items():
                 if (was := self.state["flags"].get(name, value)) != value and name not in ("resume", "overwrite"):
                     note(f"changed: --{name.replace('_', '-')} was {was}, is {value}")
-            self._restore_random(load(self.resumed / "random.pt"))
+            self.restore_random(self.resumed)
         for number in SIGNALS:
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
         self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
@@ -542,7 +557,8 @@ class Run:
         note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), run folder {self.out}")
         self.clock = time.monotonic()
 
-    def _restore_random(self, ranks: list[dict[str, Any]]) -> None:
+    def restore_random(self, save: Path) -> None:
+        ranks = load(save / "random.pt")
         if len(ranks) != WORLD:
             note(f"saved by {len(ranks)} process(es) and resumed by {WORLD}: the run goes on, but not bit for bit")
         if ranks[0]["scaler"]:
@@ -722,11 +738,4 @@ class Run:
             if path.name not in targets:
                 remove(path)
         for name, target in targets.items():
-            link, aside, source = self.out / name, self.out / ".link.tmp", self.out / target
-            try:
-                aside.symlink_to(target, source.is_dir())
-            except OSError:
-                shutil.copytree(source, aside) if source.is_dir() else shutil.copyfile(source, aside)
-            if link.is_dir() and not link.is_symlink():
-                remove(link)
-            aside.replace(link)
+            link(self.out / name, target)

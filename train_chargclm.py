@@ -30,14 +30,13 @@ from common import RANK, WORLD, Config, Device, Run, UserError, note
 
 # ---- Settings ----
 
-SMALL = dict(gate=True, local_taps=4, mlp_ratio=2, optimizer="muon", schedule="linear", grad_accum=1, min_lr=0.0)
+TUNED = dict(gate=True, ngrams=4, local_taps=4, global_taps=16, mlp_ratio=2, context=128, optimizer="muon",
+             schedule="linear", min_lr=0.0, warmup=20, weight_decay=0.1, micro_batch_size=16, grad_accum=1)  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
-    "laptop": SMALL | dict(width=128, blocks=4, context=128, global_taps=32, micro_batch_size=16, lr=6e-3, warmup=20,
-                           epochs=4, steps_per_epoch=500, log_every=50),
-    "demo": SMALL | dict(width=96, blocks=3, context=128, global_taps=32, micro_batch_size=16, lr=1e-2, warmup=10,
-                         epochs=3, steps_per_epoch=150, log_every=25),
-}  # fmt: skip
-SHAPE = ("width", "blocks", "context", "local_taps", "global_taps", "mlp_ratio", "gate")
+    "laptop": TUNED | dict(width=128, blocks=4, lr=8e-3, epochs=2, steps_per_epoch=500, log_every=50),
+    "demo": TUNED | dict(width=96, blocks=2, lr=1e-2, epochs=2, steps_per_epoch=200, log_every=50),
+}
+SHAPE = ("width", "blocks", "context", "local_taps", "global_taps", "mlp_ratio", "gate", "ngrams", "ngram_rows")
 CHECKPOINT = "Turing_*.pt"
 PAD, SEP, EOS, OFFSET = 0, 1, 2, 3  # the characters follow from OFFSET
 
@@ -59,6 +58,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--global-taps", 512, "length of the global filters", low=1)
     add("--mlp-ratio", 4, "the MLP's width over the model's", low=1)
     add("--gate", False, "multiply each local convolution by a projection of its input")
+    add("--ngrams", 0, "also embed the latest 2, 3, ... N characters together, by a hash", high=9)
+    add("--ngram-rows", 8191, "rows in the table of those embeddings", low=1)
     add("--dropout", 0.0, "dropout on each residual branch", high=1)
     add("--init-from", None, "start from the weights, sizes and vocabulary of this run", Path)
     flags.group("training (on CPU and MPS the defaults shrink: see the manual)")
@@ -231,6 +232,24 @@ class Filter(nn.Module):
         return y_BTC if self.bias is None else y_BTC + self.bias
 
 
+class NGrams(nn.Module):
+    """The sum of hashed embeddings of the latest 2, 3, ... characters: spelling is looked up, at almost no cost."""
+
+    def __init__(self, longest: int, rows: int, C: int) -> None:
+        super().__init__()
+        self.longest, self.table = longest, nn.Parameter(torch.zeros(rows, C))
+
+    def forward(self, ids_BT: Tensor, past: Past | None) -> Tensor:
+        before_BT = past[self] if past and self in past else ids_BT.new_full((len(ids_BT), self.longest - 1), PAD)
+        all_BT = torch.cat([before_BT, ids_BT], dim=1)
+        if past is not None:
+            past[self] = all_BT[:, 1 - self.longest :]
+        hashes = [ids_BT]
+        for back in range(1, self.longest):
+            hashes.append((hashes[-1] * 1_000_003 + all_BT[:, -back - ids_BT.shape[1] : -back] + back) % 2_147_483_647)
+        return F.embedding(torch.stack(hashes[1:]) % len(self.table), self.table).sum(0)
+
+
 class Block(nn.Module):
     def __init__(self, cfg: Config, is_global: bool) -> None:
         super().__init__()
@@ -242,6 +261,8 @@ class Block(nn.Module):
         self.global_norm = nn.LayerNorm(C) if is_global else None
         self.global_conv = Filter(0.01 * torch.randn(C, cfg.global_taps), bias=False) if is_global else None
         self.up, self.down = nn.Linear(C, hidden), nn.Linear(hidden, C)
+        for p in (*self.pw.parameters(), *self.down.parameters()):  # a fresh block all but passes its input on
+            p.data *= 0.05
 
     def forward(self, x_BTC: Tensor, past: Past | None) -> Tensor:
         normed_BTC = self.local_norm(x_BTC)
@@ -260,10 +281,14 @@ class ChatGCLM(nn.Module):
         self.tokens, self.positions = nn.Embedding(vocab_size, cfg.width), nn.Embedding(cfg.context, cfg.width)
         self.blocks = nn.ModuleList(Block(cfg, is_global=i % 2 == 0) for i in range(cfg.blocks))
         self.norm, self.head = nn.LayerNorm(cfg.width), nn.Linear(cfg.width, vocab_size)
+        self.ngrams = NGrams(cfg.ngrams, cfg.ngram_rows, cfg.width) if cfg.ngrams > 1 else None
+        nn.init.normal_(self.tokens.weight, std=0.3)
         nn.init.zeros_(self.positions.weight)  # the convolutions know the order, so a random table is only noise
 
     def forward(self, ids_BT: Tensor, past: Past | None = None, start: int = 0) -> Tensor:
         x_BTC = self.tokens(ids_BT) + self.positions.weight[start : start + ids_BT.shape[1]]
+        if self.ngrams:
+            x_BTC = x_BTC + self.ngrams(ids_BT, past)
         for block in self.blocks:
             x_BTC = block(x_BTC, past)
         return self.head(self.norm(x_BTC))

@@ -1,0 +1,949 @@
+"""Train ARMT, a translator: a pretrained encoder feeds a shallow autoregressive decoder.
+
+    python train_armt.py --demo
+    python train_armt.py --preset laptop --prepare mine=train.ja,train.en --dev dev.ja,dev.en
+    python train_armt.py --preset laptop
+    python train_armt.py --translate test.ja --beam 4 --reference test.en
+
+Stage A trains around the frozen encoder; stage B trains that too. The manual is docs/armt.md.
+"""
+
+# Shapes: B batch, S source time, M memory (null tokens and source), T target time, C width, H heads, D head width,
+# E encoder states, L decoder layers, V vocabulary, N target tokens, K beam
+
+import array
+import copy
+import itertools
+import json
+import math
+import os
+import random
+import re
+import sys
+import tempfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+import sentencepiece
+import tokenizers
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+from common import RANK, WORLD, Config, Device, Run, UserError, note
+
+# ---- Settings ----
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "laptop": dict(encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", vocab_size=4000, join_cjk=True,
+                   ffn=1024, bridge_hidden=512, dropout=0.0, quick_start=True, train_enc_emb=False, max_tokens=1200,
+                   steps=1500, stage_a=1500, lr=1e-3, warmup=100, enc_warmup=50, final_lr_frac=0.0, max_tgt=256),
+    "demo": dict(vocab_size=400, ffn=256, bridge_hidden=128, dropout=0.0, quick_start=True, max_tokens=600, pool=2048,
+                 steps=500, stage_a=100, lr=3e-3, warmup=30, enc_lr_mult=0.5, enc_warmup=30, eval_every=250, max_tgt=32),
+}  # fmt: skip
+SHAPE = ("enc_layers", "dec_layers", "ffn", "bridge", "bridge_hidden", "fusion", "null_tokens", "max_tgt")
+UNK, BOS, EOS, PAD = 0, 1, 2, 3
+MAX_LINE, HELD_OUT = 1 << 20, 500
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Config:
+    flags = common.Flags(__file__, __doc__, PRESETS)
+    add = flags.add
+    add("--max-steps-this-run", 0, "save and exit after this many steps of this process; 0 is never")
+    add("--bf16", None, "1 is --precision auto, and 0 is --precision fp32", bool)
+    flags.group("preparing data")
+    add("--prepare", None, "write this source into --data, and exit", action="append", metavar="NAME=SRC,TGT|NAME=TSV")
+    add("--dev", None, "the dev set (default: some pairs are held out)", metavar="SRC,TGT|TSV")
+    add("--tgt-tokenizer", None, "a SentencePiece model for the target side (default: train one)", Path)
+    add("--vocab-size", 16000, "at most this many pieces in the trained tokenizer", low=300, high=65536)
+    add("--max-src", 512, "longer sources, in tokens, are dropped; or cut, when translating", low=4)
+    add("--join-cjk", False, "remove spaces between Chinese or Japanese characters of the source")
+    flags.group("data")
+    add("--data", Path("data/armt"), "the prepared folder")
+    add("--mix", None, "NAME:WEIGHT,... (default: every source, weighted by size)")
+    add("--max-tokens", 16384, "budget of a micro-batch: rows times padded source and target length", low=1)
+    add("--pool", 65536, "pairs that are drawn, sorted and cut into batches at a time", low=1)
+    add("--eval-every", 2000, "optimizer steps between evaluations", low=1)
+    add("--eval-n", 500, "dev pairs in an evaluation; 0 is all")
+    flags.group("model")
+    add("--encoder", "sbintuitions/modernbert-ja-310m", "any Hugging Face encoder: a hub id or folder")
+    add("--enc-layers", 0, "keep only the encoder's first layers; 0 is all")
+    add("--dec-layers", 2, "decoder layers", low=1)
+    add("--ffn", 4096, "width of the decoder's SwiGLU", low=1)
+    add("--bridge", "swiglu", "what follows the encoder's last state", choices=["swiglu", "mlp", "linear"])
+    add("--bridge-hidden", 2048, "width inside the bridge", low=1)
+    add("--fusion", True, "each decoder layer also mixes the encoder's other states")
+    add("--null-tokens", 2, "learned vectors before every memory")
+    add("--max-tgt", 512, "target positions; longer targets are dropped", low=2)
+    add("--dropout", 0.1, "in the decoder", high=1)
+    add("--init-emb", True, "start the target embeddings from --emb-table, if that is given")
+    add("--emb-table", None, "a file whose tensor shared.weight has a row for each SentencePiece id", Path)
+    add("--quick-start", False, "initial values that learn much sooner in a short run")
+    add("--init-from", None, "start from the weights, sizes and tokenizers of this run", Path)
+    flags.group("training")
+    add("--steps", None, "optimizer steps; required unless a preset gives it", int, low=1)
+    add("--stage-a", 2000, "steps with the encoder frozen")
+    add("--accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
+    add("--lr", 3e-4, "peak learning rate")
+    add("--warmup", 1000, "steps over which the rate rises")
+    add("--final-lr-frac", 0.1, "the cosine ends at this fraction of the peak")
+    add("--enc-lr-mult", 0.1, "the encoder's rate over the decoder's")
+    add("--enc-warmup", 1000, "steps of stage B over which the encoder's rate rises")
+    add("--train-enc-emb", True, "stage B also trains the encoder's token table, often most of its weights")
+    add("--cache-encoder", False, "run the frozen encoder once, into --cache-dir; pays from the second epoch on")
+    add("--smoothing", 0.1, "label smoothing", high=1)
+    add("--wd", 0.01, "weight decay")
+    add("--clip", 1.0, "limit on the gradient's norm", low=1e-9)
+    flags.group("using the model")
+    add("--translate", None, "translate each line of this file (- is stdin) with the model in --out, and exit", Path)
+    add("--beam", 1, "beam width; 1 is greedy", low=1, high=257)
+    add("--reference", None, "with --translate: score against this file", Path)
+    flags.defaults |= {"seed": 20261005, "log_every": 50}
+    cfg = flags.parse(argv)
+    if cfg.bf16 is False and "precision" not in cfg.given:
+        cfg.precision = "fp32"
+    if not (cfg.steps or cfg.prepare or cfg.translate):
+        raise UserError("the length of the run is not set; give --steps N or --preset laptop")
+    return cfg
+
+
+# ---- Data: tokenizers ----
+
+CJK = "[\u3001-\u30ff\u3400-\u9fff\uff01-\uff9f]"
+
+
+class SourceSide:
+    """The encoder's config and tokenizer: from a save, which needs no network, or else from --encoder."""
+
+    def __init__(self, cfg: Config, save: Path | None) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            if save:
+                self.config = transformers.AutoConfig.for_model(**common.load(save / "encoder_config.json"))
+                self.tokenizer = tokenizers.Tokenizer.from_file(str(save / "tokenizer.json"))
+            else:
+                self.config = transformers.AutoConfig.from_pretrained(cfg.encoder, trust_remote_code=False)
+                loaded: Any = transformers.AutoTokenizer.from_pretrained(cfg.encoder, trust_remote_code=False)
+                self.tokenizer = loaded.backend_tokenizer
+                self.config.source_ids = {"pad": loaded.pad_token_id or 0, "unk": loaded.unk_token_id}
+        except Exception as error:  # no network, no such model, a model that needs its own code, ...
+            problem = f"cannot be downloaded or opened ({str(error).splitlines()[0][:100]})"
+            raise UserError(f"{save or cfg.encoder}: {problem}; name another --encoder, or a folder") from None
+        if self.config.is_encoder_decoder or cfg.enc_layers > self.config.num_hidden_layers:
+            raise UserError(f"{cfg.encoder}: not an encoder of {cfg.enc_layers or 1} layers or more; name another")
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.pad, self.unk = self.config.source_ids["pad"], self.config.source_ids["unk"]
+        positions = getattr(self.config, "max_position_embeddings", 512)
+        self.limit = min(cfg.max_src, positions - 2 * ("roberta" in self.config.model_type))  # its first two are taken
+        self.checksum = zlib.crc32(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode())
+
+    def encode(self, texts: Sequence[str], join_cjk: bool) -> list[list[int]]:
+        texts = [re.sub(f"(?<={CJK}) +(?={CJK})", "", text) if join_cjk else text for text in texts]
+        return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]
+
+
+class TargetSide:
+    """The SentencePiece model, and the map between its ids and the output layer's rows."""
+
+    def __init__(self, model_file: Path, vocab: dict[str, Any] | None = None) -> None:
+        try:
+            self.source = model_file.read_bytes()
+            self.pieces = sp = sentencepiece.SentencePieceProcessor(model_proto=self.source)
+        except (OSError, RuntimeError):
+            raise UserError(f"{model_file}: not a SentencePiece model; give one with --tgt-tokenizer") from None
+        if (sp.unk_id(), sp.bos_id(), sp.eos_id(), sp.pad_id()) != (UNK, BOS, EOS, PAD) or len(sp) > 65536:
+            raise UserError(f"{model_file}: needs UNK, BOS, EOS, PAD as ids 0 to 3, and at most 65,536 pieces; retrain it")
+        everything = list(range(len(sp)))
+        full = {"dat_vocab": len(sp), "dat_ids": everything, "byte_piece_ids": list(filter(sp.is_byte, everything))}
+        self.vocab: dict[str, Any] = vocab or full
+        self.ids = np.array(self.vocab["dat_ids"])  # a row's piece; negative for a filler row
+        self.rows = np.full(self.vocab["dat_vocab"], UNK)
+        self.rows[self.ids[self.ids >= 0]] = np.flatnonzero(self.ids >= 0)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return self.pieces.encode(texts, add_bos=True, add_eos=True)
+
+    def decode(self, rows: list[int]) -> str:
+        """One line of valid text: bytes that spell no character are left out."""
+        text = self.pieces.decode([int(piece) for piece in self.ids[rows] if piece > PAD])
+        return " ".join(text.replace("\ufffd", "").split())
+
+    def names(self) -> list[str]:
+        return [self.pieces.id_to_piece(max(0, int(piece))) for piece in self.ids]
+
+
+# ---- Data: preparing ----
+
+
+def read_pairs(spec: str, encoding: str | None) -> Iterator[tuple[str, str]]:
+    """The pairs in 'SRC,TGT' or in one tab-separated file. Empty ones come too, so that they are counted."""
+    paths = [Path(spec)] if os.path.exists(spec) else [Path(part).expanduser() for part in spec.split(",", 1)]
+    files = [common.read_lines(path, encoding, MAX_LINE) for path in paths]
+    if len(paths) == 1:
+        for number, line in enumerate(files[0], 1):
+            cells = [*line.rstrip().split("\t"), ""]
+            if len(cells) > 3 or (line.strip() and "\t" not in line):
+                raise UserError(f"{spec}:{number}: {len(cells) - 1} column(s); write a source, one tab, and a target")
+            source, target = (re.sub(r'^"(.*"".*)"$', lambda m: m[1].replace('""', '"'), c.strip()) for c in cells[:2])
+            yield source, target  # a spreadsheet's quoting is undone
+        return
+    lengths, surplus = [0, 0], False
+    for pair in itertools.zip_longest(*files):
+        lengths = [n + (line is not None) for n, line in zip(lengths, pair, strict=True)]
+        if None in pair:  # blank lines at the end of the longer file do no harm
+            surplus |= bool((pair[0] or pair[1] or "").strip())
+        else:
+            yield pair[0].strip(), pair[1].strip()
+    if surplus:
+        raise UserError(f"{paths[0]}: {lengths[0]:,} lines, but {paths[1]} has {lengths[1]:,}; align them line by line")
+
+
+def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide) -> Iterator[tuple[Any, ...]]:
+    """Source ids, target ids and target text of each usable pair."""
+    tally: Counter[str] = Counter()
+    pairs = read_pairs(spec, cfg.encoding)
+    while group := list(itertools.islice(pairs, 4096)):
+        whole = [pair for pair in group if all(pair)]
+        tally["empty"] += len(group) - len(whole)
+        sources, texts = source.encode([s for s, _ in whole], target.vocab["join_cjk"]), [t for _, t in whole]
+        for src, tgt, text in zip(sources, target.encode(texts), texts, strict=True):
+            fits = len(src) <= source.limit and len(tgt) - 1 <= cfg.max_tgt
+            tally["kept" if fits else "long"] += 1
+            tally["unknown"] += src.count(source.unk)
+            tally["tokens"] += len(src) - 2
+            if fits:
+                yield src, tgt, text
+    note(f"{name}: {tally['kept']:,} pairs; dropped {tally['empty']:,} empty and {tally['long']:,} over-long")
+    if not tally["kept"]:
+        raise UserError(f"{spec}: no usable pair; check the files, --max-src and --max-tgt")
+    if (unknown := tally["unknown"] / max(1, tally["tokens"])) > 0.2:
+        note(f"warning: {name}: {unknown:.0%} of the source tokens are unknown to the encoder; choose another --encoder")
+
+
+def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> None:
+    texts = (text for spec in specs for _, text in read_pairs(spec, cfg.encoding) if text)
+    options = dict(unk_id=UNK, bos_id=BOS, eos_id=EOS, pad_id=PAD, byte_fallback=True, hard_vocab_limit=False)
+    with path.open("wb") as file:
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=itertools.islice(texts, 0, None, 1 + pairs // 500_000),
+                model_writer=file,
+                vocab_size=cfg.vocab_size,
+                normalization_rule_name="identity",  # a translation keeps the punctuation of its references
+                minloglevel=2,
+                **options,
+            )
+        except RuntimeError as error:
+            raise UserError(f"cannot train the target tokenizer ({error}); raise --vocab-size, or add text") from None
+
+
+def prepare(cfg: Config) -> None:
+    """Add the sources to the data folder. Nothing there changes until all of them are encoded."""
+    specs = dict(item.partition("=")[::2] for item in cfg.prepare)
+    if len(specs) < len(cfg.prepare) or not all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs):
+        raise UserError("--prepare: give NAME=SRC,TGT or NAME=pairs.tsv, each with its own name of letters and digits")
+    sizes = {name: sum(map(all, read_pairs(spec, cfg.encoding))) for name, spec in specs.items()}
+    if not all(sizes.values()):
+        raise UserError(f"{specs[min(sizes, key=sizes.__getitem__)]}: holds no whole pair; check the files")
+    save = common.find_model(cfg.init_from, "last.pt").parent if cfg.init_from else None
+    source, data = SourceSide(cfg, save), cfg.data
+    data.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(data / ".lock"), common.scratch_folder(data / ".prepare.tmp") as aside:
+        if (data / "vocab.json").exists():  # the tokenizer stays, or the earlier sources would be lost
+            target = open_target(cfg, source)
+        else:
+            given = cfg.tgt_tokenizer or (save and save / "target.model")
+            if not given:
+                train_tokenizer(cfg, list(specs.values()), sum(sizes.values()), aside / "target.model")
+            target = TargetSide(given or aside / "target.model")
+            target.vocab |= {"encoder": cfg.encoder, "encoder_tokenizer": source.checksum, "join_cjk": cfg.join_cjk}
+            common.write(aside / "target.model", target.source)
+            common.write(aside / "vocab.json", target.vocab)
+
+        dev = read_dev(data) if (data / "eval_dev.jsonl").exists() and not cfg.dev else []
+        if cfg.dev:
+            dev = [{"src": s, "reference": t} for s, _, t in encode_pairs(cfg, "dev", cfg.dev, source, target)]
+        holding = {row.get("held_out_of") for row in dev} if dev else set(specs)  # a later source leaves dev alone
+        dev = [row for row in dev if row.get("held_out_of") not in specs]
+        for name, spec in specs.items():
+            stride = max(20, sum(sizes.values()) // HELD_OUT) if name in holding else 0
+            offsets = {"src": array.array("q", [0]), "tgt": array.array("q", [0])}
+            with (aside / f"{name}.src.bin").open("wb") as src_file, (aside / f"{name}.tgt.bin").open("wb") as tgt_file:
+                for number, (src, tgt, text) in enumerate(encode_pairs(cfg, name, spec, source, target)):
+                    if stride and number % stride == 1:
+                        dev.append({"src": src, "reference": text, "held_out_of": name})
+                        continue
+                    offsets["src"].append(offsets["src"][-1] + src_file.write(array.array("I", src)) // 4)
+                    offsets["tgt"].append(offsets["tgt"][-1] + tgt_file.write(array.array("H", tgt)) // 2)
+            for side, values in offsets.items():
+                np.save(aside / f"{name}.{side}.idx.npy", np.frombuffer(values, np.int64))
+        if holding & set(specs):
+            random.Random(0).shuffle(dev)  # so that the first --eval-n come from every source
+            note(f"{len(dev):,} of those pairs are held out as the dev set")
+        common.write(aside / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in dev).encode())
+
+        for name in specs:  # a source exists once its last file does
+            common.remove(data / f"{name}.src.idx.npy")
+        for path in sorted(aside.iterdir(), key=lambda path: (path.name.endswith(".src.idx.npy"), path.name)):
+            common.sync(path)
+            path.replace(data / path.name)
+
+
+# ---- Data: reading and sampling ----
+
+
+def open_target(cfg: Config, source: SourceSide) -> TargetSide:
+    vocab = {"join_cjk": False} | common.load(cfg.data / "vocab.json", "dat_vocab", "dat_ids")
+    if vocab.get("encoder_tokenizer", source.checksum) != source.checksum:
+        problem = f"was prepared for the tokenizer of {vocab['encoder']}, not of {cfg.encoder}"
+        raise UserError(f"{cfg.data}: {problem}; give that --encoder, or prepare another --data folder")
+    own = cfg.data / "target.model"
+    if own.exists() and cfg.tgt_tokenizer and cfg.tgt_tokenizer.read_bytes() != own.read_bytes():
+        raise UserError(f"{cfg.data}: was prepared with another --tgt-tokenizer; leave it out, or use another --data")
+    return TargetSide(cfg.tgt_tokenizer or own, vocab)
+
+
+def read_dev(data: Path) -> list[dict[str, Any]]:
+    return [row for _, row in common.read_jsonl(data / "eval_dev.jsonl", None, src=list, reference=str)]
+
+
+class Source:
+    """One prepared corpus, memory-mapped, without the pairs that this model has too few positions for."""
+
+    def __init__(self, data: Path, name: str, max_src: int, max_tgt: int) -> None:
+        self.name, self.states = name, np.zeros(0)
+        self.files = [data / f"{name}.{part}" for part in ("src.bin", "tgt.bin", "src.idx.npy", "tgt.idx.npy")]
+        try:
+            self.src, self.tgt = np.memmap(self.files[0], np.uint32, "r"), np.memmap(self.files[1], np.uint16, "r")
+            src_at, tgt_at = np.load(self.files[2]), np.load(self.files[3])
+            if (src_at[-1], tgt_at[-1], len(src_at)) != (len(self.src), len(self.tgt), len(tgt_at)):
+                raise ValueError("its files disagree")
+        except (OSError, ValueError, EOFError) as error:
+            raise UserError(f"{data}: source {name} is missing or damaged ({error}); --prepare it") from None
+        fits = (np.diff(src_at) <= max_src) & (np.diff(tgt_at) - 1 <= max_tgt)
+        self.src_at, self.src_len, self.tgt_at, self.tgt_len = (
+            column[fits] for offsets in (src_at, tgt_at) for column in (offsets[:-1], np.diff(offsets))
+        )
+        self.n = len(self.src_at)
+        if not self.n:
+            raise UserError(f"{data}: every pair of {name} is too long; raise --max-src or --max-tgt")
+        if not fits.all():
+            note(f"{name}: dropped {len(fits) - self.n:,} pair(s) longer than --max-src {max_src} or --max-tgt {max_tgt}")
+
+
+def open_sources(cfg: Config, max_src: int) -> tuple[list[Source], list[float]]:
+    known = sorted(path.name.removesuffix(".src.idx.npy") for path in cfg.data.glob("*.src.idx.npy"))
+    mix = dict(item.strip().partition(":")[::2] for item in cfg.mix.split(",")) if cfg.mix else dict.fromkeys(known, "")
+    if not mix or not all(name in known and re.fullmatch(r"(\d*\.?\d+(e-?\d)?)?", w) for name, w in mix.items()):
+        raise UserError(f"--mix {cfg.mix}: give NAME:WEIGHT,... from the sources in {cfg.data}: {', '.join(known)}")
+    sources = [Source(cfg.data, name, max_src, cfg.max_tgt) for name in mix]
+    weights = [float(mix[s.name] or 1) if cfg.mix else s.n for s in sources]
+    if not sum(weights):
+        raise UserError(f"--mix {cfg.mix}: every weight is 0; raise one")
+    for s in sources:
+        if alone := int((s.src_len + s.tgt_len > cfg.max_tokens).sum()):
+            note(f"{s.name}: {alone:,} pair(s) are over --max-tokens {cfg.max_tokens}, and each is a batch by itself")
+    return sources, weights
+
+
+class Sampler:
+    """Draws a pool of pairs by the mix, sorts it by length, cuts it by the token budget, and deals the batches.
+
+    A batch has a row (source, pair, source length, target length) for each pair. The state is the pool's start and
+    the count of batches dealt from it, so a resume rebuilds one pool and replays nothing.
+    """
+
+    def __init__(self, sources: list[Source], weights: list[float], seed: int, max_tokens: int, pool: int) -> None:
+        self.sources, self.odds = sources, np.array(weights, np.float64) / sum(weights)
+        self.seed, self.max_tokens, self.pool = seed, max_tokens, pool
+        self.rng, self.orders = np.random.default_rng(seed), dict[int, tuple[int, np.ndarray]]()
+        self.epoch, self.pos = [0] * len(sources), [0] * len(sources)
+        self.refill()
+
+    def walk(self, k: int, count: int) -> np.ndarray:
+        """The next pairs of source k. Each of its epochs has a permutation of its own."""
+        parts, n = [np.zeros(0, np.int64)], self.sources[k].n
+        while count:
+            if self.pos[k] >= n:
+                self.epoch[k], self.pos[k] = self.epoch[k] + 1, 0
+            if k not in self.orders or self.orders[k][0] != self.epoch[k]:
+                self.orders[k] = self.epoch[k], np.random.default_rng([self.seed, k, self.epoch[k]]).permutation(n)
+            parts.append(self.orders[k][1][self.pos[k] : self.pos[k] + count])
+            self.pos[k], count = self.pos[k] + len(parts[-1]), count - len(parts[-1])
+        return np.concatenate(parts)
+
+    def refill(self) -> None:
+        self.start = copy.deepcopy({"rng": self.rng.bit_generator.state, "epoch": self.epoch, "pos": self.pos})
+        picks, rows = self.rng.choice(len(self.sources), self.pool, p=self.odds), np.zeros((self.pool, 4), np.int64)
+        for k, source in enumerate(self.sources):
+            pairs = self.walk(k, int((picks == k).sum()))
+            rows[picks == k] = np.stack([np.full_like(pairs, k), pairs, source.src_len[pairs], source.tgt_len[pairs]], 1)
+        rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]
+        batches = []
+        while len(rows):
+            ahead = rows[: self.max_tokens // max(1, rows[0, 2] + rows[0, 3])]  # no more than these can fit
+            padded = np.arange(1, len(ahead) + 1) * (ahead[:, 2] + np.maximum.accumulate(ahead[:, 3]))
+            size = max(1, int((padded <= self.max_tokens).sum()))
+            batches.append(rows[:size])
+            rows = rows[size:]
+        self.batches, self.consumed = [batches[i] for i in self.rng.permutation(len(batches))], 0
+
+    def __next__(self) -> np.ndarray:
+        if self.consumed >= len(self.batches):
+            self.refill()
+        self.consumed += 1
+        return self.batches[self.consumed - 1]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pool_state": self.start, "consumed": self.consumed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        start = copy.deepcopy(state["pool_state"])
+        self.rng.bit_generator.state, self.epoch, self.pos = start["rng"], start["epoch"], start["pos"]
+        self.refill()
+        self.consumed = state["consumed"]
+
+
+class Batch(NamedTuple):
+    src_BS: Tensor
+    mask_BS: Tensor
+    tgt_BT: Tensor
+    scored_N: Tensor  # which of the flattened targets are not padding; found on the host, so that a GPU never waits
+    states_EBSC: Tensor | None = None  # the frozen encoder's, if they are cached
+
+
+def pad(rows: Sequence[Any], value: int) -> np.ndarray:
+    padded = np.full((len(rows), max(map(len, rows))), value, np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return padded
+
+
+def collate(srcs: Sequence[Any], tgts: Sequence[Any], source: SourceSide, target: TargetSide, device: Device) -> Batch:
+    src_BS, tgt_BT = pad(srcs, -1), pad([target.rows[tgt] for tgt in tgts], PAD)
+    parts = np.where(src_BS < 0, source.pad, src_BS), src_BS >= 0, tgt_BT, np.flatnonzero(tgt_BT[:, 1:] != PAD)
+    return Batch(*map(device.put, parts))
+
+
+def fetch_batch(rows: np.ndarray, sources: list[Source], source: SourceSide, target: TargetSide, device: Device, frozen: bool) -> Batch:
+    spans = [(sources[k], slice(at := sources[k].src_at[i], at + S), sources[k].tgt_at[i], T) for k, i, S, T in rows]
+    srcs, tgts = [s.src[span] for s, span, _, _ in spans], [s.tgt[at : at + T] for s, _, at, T in spans]
+    batch = collate(srcs, tgts, source, target, device)
+    if not (frozen and sources[0].states.size):
+        return batch
+    states_BSEC = np.zeros((*batch.src_BS.shape, *sources[0].states.shape[1:]), np.float16)
+    for row_SEC, (s, span, _, _) in zip(states_BSEC, spans, strict=True):
+        row_SEC[: span.stop - span.start] = s.states[span]
+    return batch._replace(states_EBSC=device.put(states_BSEC).permute(2, 0, 1, 3).contiguous().float())
+
+
+# ---- Model ----
+
+
+def norm(C: int) -> nn.RMSNorm:
+    return nn.RMSNorm(C, eps=1e-6)
+
+
+def linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.normal_(layer.weight, std=std)
+    return layer
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, C: int, hidden: int, out_std: float = 0.02) -> None:
+        super().__init__()
+        self.gate_up, self.down = linear(C, 2 * hidden), linear(hidden, C, out_std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+class Fusion(nn.Module):
+    """For each decoder layer, its own mix of the encoder's earlier states."""
+
+    def __init__(self, C: int, states: int, layers: int) -> None:
+        super().__init__()
+        self.norms, self.wo = nn.ModuleList(norm(C) for _ in range(states)), linear(C, C)
+        self.logits, self.gamma = nn.Parameter(torch.zeros(layers, states)), nn.Parameter(torch.zeros(layers, C))
+
+    def forward(self, unit_EBSC: Tensor) -> Tensor:
+        gains_EC = torch.stack([each.weight for each in self.norms])  # type: ignore[misc]
+        mixed_LBSC = torch.tensordot(self.logits.softmax(1), unit_EBSC * gains_EC[:, None, None], dims=1)
+        return self.wo(mixed_LBSC) * self.gamma[:, None, None]
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, C: int, cfg: Config) -> None:
+        super().__init__()
+        out_std = 0.02 / math.sqrt(2 * cfg.dec_layers)
+        self.heads = next(H for H in range(max(1, C // 64), 0, -1) if C % H == 0)
+        self.n1, self.qkv, self.o1 = norm(C), linear(C, 3 * C), linear(C, C, out_std)
+        self.n2, self.q2, self.kv2, self.o2 = norm(C), linear(C, C), linear(C, 2 * C), linear(C, C, out_std)
+        self.n3, self.ffn, self.drop = norm(C), SwiGLU(C, cfg.ffn, out_std), nn.Dropout(cfg.dropout)
+
+    def split(self, x_BTC: Tensor, parts: int) -> Tensor:
+        return x_BTC.unflatten(2, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
+
+    def forward(self, x_BTC: Tensor, kv_2BHMD: Tensor, mask_BM: Tensor, past_2BHTD: Tensor | None) -> tuple[Tensor, Any]:
+        """With `past`, x is one new position, and the second result is the keys and values of all so far."""
+        q_BHTD, k_BHTD, v_BHTD = self.split(self.qkv(self.n1(x_BTC)), 3)
+        if past_2BHTD is not None:
+            k_BHTD, v_BHTD = past_2BHTD = torch.cat([past_2BHTD, torch.stack([k_BHTD, v_BHTD])], dim=3)
+        mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, is_causal=past_2BHTD is None)
+        x_BTC = x_BTC + self.drop(self.o1(mixed_BHTD.transpose(1, 2).flatten(2)))
+        # A sentence's beams ask its one memory together, as if they were positions.
+        q_BHTD = self.split(self.q2(self.n2(x_BTC)).reshape(len(mask_BM), -1, x_BTC.shape[2]), 1).squeeze(0)
+        k_BHMD, v_BHMD = kv_2BHMD
+        mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHMD, v_BHMD, mask_BM[:, None, None])
+        x_BTC = x_BTC + self.drop(self.o2(mixed_BHTD.transpose(1, 2).reshape(x_BTC.shape)))
+        return x_BTC + self.drop(self.ffn(self.n3(x_BTC))), past_2BHTD
+
+
+class ARMT(nn.Module):
+    def __init__(self, cfg: Config, encoder: Any, vocab: int) -> None:
+        super().__init__()
+        self.encoder, C, hidden = encoder, encoder.config.hidden_size, cfg.bridge_hidden
+        middle: nn.Module = SwiGLU(C, hidden) if cfg.bridge == "swiglu" else linear(C, C)
+        if cfg.bridge == "mlp":
+            middle = nn.Sequential(linear(C, hidden), nn.GELU(), linear(hidden, C))
+        self.bridge = nn.Sequential(norm(C), middle, norm(C))
+        self.fusion = Fusion(C, encoder.config.num_hidden_layers, cfg.dec_layers) if cfg.fusion else None
+        self.null = nn.Parameter(0.02 * torch.randn(cfg.null_tokens, C))
+        self.emb, self.pos, self.drop = nn.Embedding(vocab, C), nn.Embedding(cfg.max_tgt, C), nn.Dropout(cfg.dropout)
+        self.layers: Any = nn.ModuleList(DecoderLayer(C, cfg) for _ in range(cfg.dec_layers))
+        self.norm = norm(C)
+        nn.init.normal_(self.emb.weight, std=C**-0.5)
+        nn.init.normal_(self.pos.weight, std=0.02)
+
+    def encode(self, src_BS: Tensor, mask_BS: Tensor, frozen: bool) -> Tensor:
+        """The encoder's states, the last one last, at unit size: raw, some reach 39,000. The norms' gains come later."""
+        self.encoder.train(self.training and not frozen)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
+            out = self.encoder(input_ids=src_BS, attention_mask=mask_BS, output_hidden_states=self.fusion is not None)
+            states_EBSC = torch.stack([*(out.hidden_states or ())[:-1], out.last_hidden_state]).float()
+            return F.rms_norm(states_EBSC, states_EBSC.shape[-1:], eps=1e-6)
+
+    def memories(self, batch: Batch, frozen: bool = True) -> tuple[list[Tensor], Tensor]:
+        """Each decoder layer's keys and values for the source, and which of them are not padding."""
+        unit_EBSC = self.encode(batch.src_BS, batch.mask_BS, frozen) if batch.states_EBSC is None else batch.states_EBSC
+        earlier_EBSC, last_BSC = unit_EBSC.split([len(unit_EBSC) - 1, 1])
+        base_BSC = self.bridge[2](self.bridge[1](last_BSC.squeeze(0) * self.bridge[0].weight).float())
+        memories = base_BSC + self.fusion(earlier_EBSC) if self.fusion else [base_BSC] * len(self.layers)
+        null_BMC = self.null.expand(len(base_BSC), -1, -1)
+        pairs = zip(self.layers, memories, strict=True)
+        keys_values = [layer.split(layer.kv2(torch.cat([null_BMC, memory], dim=1)), 2) for layer, memory in pairs]
+        return keys_values, F.pad(batch.mask_BS, (len(self.null), 0), value=True)
+
+    def decode(self, ids_BT: Tensor, memories: list[Tensor], mask_BM: Tensor, past: list[Any] | None = None) -> Tensor:
+        start = past[0].shape[3] if past else 0
+        x_BTC = self.emb(ids_BT) * math.sqrt(self.emb.embedding_dim) + self.pos.weight[start : start + ids_BT.shape[1]]
+        x_BTC, past = self.drop(x_BTC), past or [None] * len(self.layers)
+        for i, layer in enumerate(self.layers):
+            x_BTC, past[i] = layer(x_BTC, memories[i], mask_BM, past[i])
+        return self.norm(x_BTC)
+
+    def loss(self, batch: Batch, memories: list[Tensor], mask_BM: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+        """The label-smoothed loss and the plain NLL, each a mean over the target tokens."""
+        hidden_NC = self.decode(batch.tgt_BT[:, :-1], memories, mask_BM).flatten(0, 1).index_select(0, batch.scored_N)
+        targets_N = batch.tgt_BT[:, 1:].flatten()[batch.scored_N]
+        log_odds_NV = F.linear(hidden_NC, self.emb.weight).float().log_softmax(1)
+        nll = F.nll_loss(log_odds_NV, targets_N)
+        return nll - smoothing * (nll + log_odds_NV.sum() / log_odds_NV.numel()), nll
+
+
+def build_model(cfg: Config, source: SourceSide, vocab: int, pretrained: bool) -> ARMT:
+    import transformers
+
+    config = source.config
+    config.num_hidden_layers = cfg.enc_layers or config.num_hidden_layers
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[: config.num_hidden_layers]
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}  # 16-bit weights ruin ModernBERT
+    if not pretrained:
+        return ARMT(cfg, transformers.AutoModel.from_config(config, **options), vocab)
+    try:
+        encoder = transformers.AutoModel.from_pretrained(cfg.encoder, config=config, **options)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{cfg.encoder}: its weights cannot be loaded ({error}); name another --encoder") from None
+    return ARMT(cfg, encoder, vocab)
+
+
+@torch.no_grad()
+def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide) -> None:
+    """The optional first values of a fresh model."""
+    emb_VC = model.emb.weight
+    if cfg.quick_start:
+        model.norm.weight[::2] = -1  # or, the head being tied, each token starts out predicting itself
+        nn.init.normal_(model.pos.weight, std=0.5)
+        if model.fusion:
+            model.fusion.gamma.fill_(1)
+        table = model.encoder.get_input_embeddings().weight  # a piece starts as the mean of its spelling's rows
+        spellings = source.tokenizer.encode_batch([n.replace("▁", " ") for n in target.names()], add_special_tokens=False)
+        rows = [i for i, each in enumerate(spellings) if i > PAD and each.ids and source.unk not in each.ids]
+        if rows and table.shape[1] == emb_VC.shape[1]:
+            means = torch.stack([table[spellings[i].ids].mean(0) for i in rows])
+            emb_VC[rows] = F.normalize(means - means.mean(0), dim=1)
+    if cfg.init_emb and cfg.emb_table:
+        table = common.load(cfg.emb_table)
+        table = table.get("model", table).get("shared.weight") if isinstance(table, dict) else table
+        if not isinstance(table, Tensor) or table.shape[1:] != emb_VC.shape[1:] or len(table) <= target.ids.max():
+            raise UserError(f"{cfg.emb_table}: needs shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; give that")
+        emb_VC[target.ids >= 0] = table[target.ids[target.ids >= 0]].float()
+
+
+def cache_states(cfg: Config, model: ARMT, corpus: Source, source: SourceSide, device: Device) -> np.ndarray:
+    """The frozen encoder's states for every source token of the corpus, in float16, memory-mapped."""
+    shape = (len(corpus.src), 1 + cfg.fusion * source.config.num_hidden_layers, source.config.hidden_size)
+
+    def build(folder: Path) -> None:
+        note(f"{corpus.name}: caching {math.prod(shape) / 2**29:.1f} GiB of encoder states")
+        with (folder / "states.bin").open("wb") as file:
+            file.truncate(2 * math.prod(shape))
+            for S in np.unique(corpus.src_len):  # sources of one length need no padding
+                starts = corpus.src_at[corpus.src_len == S]
+                for starts_B in np.array_split(starts, math.ceil(len(starts) / max(1, 2048 // S))):
+                    src_BS = device.put(corpus.src[starts_B[:, None] + np.arange(S)].astype(np.int64))
+                    with device.autocast():
+                        unit_EBSC = model.encode(src_BS, torch.ones_like(src_BS), frozen=True)
+                    for at, row_SEC in zip(starts_B, unit_EBSC.half().permute(1, 2, 0, 3).cpu(), strict=True):
+                        file.seek(2 * at * shape[1] * shape[2])
+                        file.write(row_SEC.contiguous().numpy().data)
+
+    weights = [zlib.crc32(p.detach().cpu().numpy().data) for p in model.encoder.parameters()]
+    folder, _ = common.cached(cfg, corpus.files, (weights, shape, source.limit, cfg.max_tgt, device.precision), build)
+    return np.asarray(np.memmap(folder / "states.bin", np.float16, "r", shape=shape))
+
+
+# ---- Using the model ----
+
+
+@torch.no_grad()
+def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetSide, K: int) -> list[list[int]]:
+    """Beam search; the best mean log-probability wins. A sentence leaves the batch when its K beams have ended."""
+    B, where = len(mask_BM), mask_BM.device
+    limit_B = (3 * (mask_BM.sum(1) - len(model.null)) + 10).clamp(max=model.pos.num_embeddings)
+    banned_V = torch.from_numpy(np.where((target.ids > PAD) | (target.ids == EOS), 0, -np.inf)).float().to(where)
+    ids_BKT, score_BK = torch.full((B, 1, 1), BOS, device=where), torch.zeros(B, 1, device=where)
+    ended_BK, number_B = torch.zeros(B, 1, dtype=torch.bool, device=where), torch.arange(B, device=where)
+    memories, past = [kv.contiguous() for kv in memories], [kv[:, :, :, :0] for kv in memories]
+    results: dict[int, list[int]] = {}
+    while B:
+        hidden_BKC = model.decode(ids_BKT[:, :, -1].reshape(-1, 1), memories, mask_BM, past).view(*score_BK.shape, -1)
+        log_odds_BKV = (F.linear(hidden_BKC, model.emb.weight).float() + banned_V).log_softmax(2)
+        log_odds_BKK, next_BKK = log_odds_BKV.topk(min(K, len(banned_V)), dim=2)
+        log_odds_BKK[ended_BK], next_BKK[ended_BK] = -math.inf, PAD  # an ended beam goes on once, free, with padding
+        log_odds_BKK[:, :, 0].masked_fill_(ended_BK, 0)
+        score_BK, choice_BK = (score_BK[:, :, None] + log_odds_BKK).flatten(1).topk(next_BKK.shape[2], dim=1)
+        parent_BK = choice_BK // next_BKK.shape[2] + ended_BK.shape[1] * torch.arange(B, device=where)[:, None]
+        next_BK = next_BKK.flatten(1).gather(1, choice_BK)
+        ids_BKT = torch.cat([ids_BKT.flatten(0, 1)[parent_BK], next_BK[:, :, None]], dim=2)
+        ended_BK = (next_BK == EOS) | (next_BK == PAD)
+        done_B = ended_BK.all(1) | (ids_BKT.shape[2] > limit_B)
+        if done_B.any():
+            best_B = (score_BK / (ids_BKT[:, :, 1:] != PAD).sum(2)).argmax(1)
+            results |= zip(number_B[done_B].tolist(), ids_BKT[done_B, best_B[done_B]].tolist(), strict=True)
+            state = ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM
+            ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM = (each[~done_B] for each in state)
+            memories, B = [kv[:, ~done_B] for kv in memories], len(number_B)
+        past = [kv.index_select(1, parent_BK.flatten()) for kv in past]
+    return [results[number] for number in sorted(results)]
+
+
+def by_length(srcs: Sequence[Any], budget: int) -> list[list[int]]:
+    """The numbers of the sources, in batches of like length and at most `budget` padded tokens."""
+    batches: list[list[int]] = []
+    for i in sorted(range(len(srcs)), key=lambda i: -len(srcs[i])):
+        if not batches or (len(batches[-1]) + 1) * len(srcs[batches[-1][0]]) > budget:
+            batches.append([])
+        batches[-1].append(i)
+    return batches
+
+
+def open_run(cfg: Config, path: Path) -> tuple[dict[str, Any], SourceSide, TargetSide]:
+    """A saved model's checkpoint and tokenizers. Its sizes replace those in `cfg`."""
+    file = common.find_model(path, "*st.pt")  # best.pt where the save has one, else last.pt
+    saved = common.load(file, "model", "cfg")
+    for name in SHAPE:
+        if name in cfg.given and getattr(cfg, name) != saved["cfg"][name]:
+            raise UserError(f"{path}: its {name} is {saved['cfg'][name]}, not {getattr(cfg, name)}; leave that flag out")
+        setattr(cfg, name, saved["cfg"][name])
+    cfg.encoder = saved["cfg"]["encoder"]
+    target = TargetSide(file.with_name("target.model"), common.load(file.with_name("vocab.json")))
+    return saved, SourceSide(cfg, file.parent), target
+
+
+@torch.no_grad()
+def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
+    cfg.given = cfg.given - set(SHAPE)
+    saved, source, target = open_run(cfg, cfg.checkpoint or cfg.out)
+    model = build_model(cfg, source, len(target.ids), pretrained=False)
+    model.load_state_dict(saved.pop("model"))
+    model.to(device.torch).eval()
+    texts = list(dict.fromkeys(line.strip() for line in lines if line.strip()))
+    srcs, results = source.encode(texts, target.vocab["join_cjk"]), {"": ""}
+    if cut := sum(len(src) > source.limit for src in srcs):
+        note(f"warning: {cut:,} line(s) are cut to {source.limit} tokens; give one sentence a line")
+    srcs = [src[:-1][: source.limit - 1] + src[-1:] for src in srcs]
+    for numbers in by_length(srcs, 4096 // min(cfg.beam, 2)):
+        batch = collate([srcs[i] for i in numbers], [[BOS]] * len(numbers), source, target, device)
+        with device.autocast():
+            found = search(model, *model.memories(batch), target, cfg.beam)
+        results |= {texts[i]: target.decode(ids) for i, ids in zip(numbers, found, strict=True)}
+    return [results[line.strip()] for line in lines]
+
+
+def translate_file(cfg: Config, device: Device) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "stdin") if str(cfg.translate) == "-" else cfg.translate
+        if path != cfg.translate:
+            path.write_bytes(sys.stdin.buffer.read())
+        lines = list(common.read_lines(path, cfg.encoding, MAX_LINE))
+    references, metrics = [], []
+    if cfg.reference:
+        import sacrebleu
+
+        references = list(common.read_lines(cfg.reference, cfg.encoding, MAX_LINE))
+        metrics = [sacrebleu.CHRF(), sacrebleu.BLEU(force=True)]
+        if len(references) != len(lines) or not lines:
+            raise UserError(f"{cfg.reference}: {len(references):,} lines, but the input has {len(lines):,}; align them")
+    results = translate(cfg, device, lines)
+    sys.stdout.writelines(f"{line}\n" for line in results)
+    for metric in metrics:
+        note(metric.corpus_score(results, [references]).format(signature=str(metric.get_signature())))
+
+
+@torch.no_grad()
+def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide, device: Device, run: Run) -> float:
+    """Log the dev set's NLL and chrF, and return the chrF; or -1, if a signal ends it early."""
+    import sacrebleu
+
+    model.eval()
+    nats, tokens, results = 0.0, 0, {}
+    for numbers in run.share(by_length([row["src"] for row in dev], 1024)):
+        batch = collate([dev[i]["src"] for i in numbers], [dev[i]["tgt"] for i in numbers], source, target, device)
+        with device.autocast():
+            memories = model.memories(batch)
+            nats += model.loss(batch, *memories, smoothing=0)[1].item() * len(batch.scored_N)
+            results |= zip(numbers, map(target.decode, search(model, *memories, target, 1)), strict=True)
+        tokens += len(batch.scored_N)
+    model.train()
+    if run.signal:
+        return -1
+    texts = [text for _, text in sorted(item for part in common.gather(results) for item in part.items())]
+    chrf = sacrebleu.CHRF().corpus_score(texts, [[row["reference"] for row in dev]]).score
+    sums = common.total([nats, tokens])
+    run.log(dev_nll=sums[0] / sums[1], dev_chrf=chrf, examples=texts[:3])
+    return chrf
+
+
+# ---- Training ----
+
+
+def make_optimizer(cfg: Config, model: ARMT) -> torch.optim.AdamW:
+    """Four groups: decoder and encoder, each with and without weight decay."""
+    groups = [{"params": [], "kind": kind, "weight_decay": wd} for kind in ("dec", "enc") for wd in (cfg.wd, 0.0)]
+    for name, p in model.named_parameters():
+        exempt = p.ndim < 2 or name in ("emb.weight", "pos.weight", "null", "fusion.gamma", "fusion.logits")
+        groups[2 * name.startswith("encoder.") + exempt]["params"].append(p)
+    return torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.98), fused=True)
+
+
+def learning_rates(cfg: Config, step: int) -> dict[str, float]:
+    """The decoder's and encoder's rates for the update that follows `step` finished ones."""
+    cosine = (1 + math.cos(math.pi * step / cfg.steps)) / 2
+    lr = cfg.lr * min(1, (step + 1) / max(1, cfg.warmup)) * (cfg.final_lr_frac + (1 - cfg.final_lr_frac) * cosine)
+    thawed = min(1, max(0, step + 1 - cfg.stage_a) / max(1, cfg.enc_warmup))
+    return {"dec": lr, "enc": lr * cfg.enc_lr_mult * thawed}
+
+
+def first_model(cfg: Config, run: Run) -> tuple[ARMT, dict[str, Any], SourceSide, TargetSide]:
+    """The model to train, the checkpoint that it came from, if any, and its tokenizers."""
+    saved, before = {}, None
+    if run.resumed:
+        saved = common.load(run.resumed / "last.pt")
+        if cfg.init_from:
+            vars(cfg).update({name: saved["cfg"][name] for name in (*SHAPE, "encoder") if name not in cfg.given})
+        run.check(**{name: getattr(cfg, name) for name in SHAPE})
+        source = SourceSide(cfg, run.resumed if cfg.encoder == saved["cfg"]["encoder"] or cfg.init_from else None)
+    elif cfg.init_from:
+        saved, source, before = open_run(cfg, cfg.init_from)
+    else:
+        source = SourceSide(cfg, None)
+    target, config = open_target(cfg, source), source.config
+    run.check(
+        **{name: getattr(cfg, name) for name in SHAPE},
+        encoder=f"{config.model_type} of {cfg.enc_layers or config.num_hidden_layers} x {config.hidden_size}",
+        vocabulary=f"checksums {source.checksum:x} and {zlib.crc32(target.ids.data, zlib.crc32(target.source)):x}",
+    )
+    model = build_model(cfg, source, len(target.ids), pretrained=not saved)
+    if before:  # the new data may have other pieces; those that the model knows keep their rows
+        known = dict(zip(before.names(), saved["model"]["emb.weight"], strict=True))
+        rows = [known.get(name, fresh) for name, fresh in zip(target.names(), model.emb.weight.data, strict=True)]
+        saved["model"]["emb.weight"] = torch.stack(rows)
+    model.load_state_dict(saved.pop("model")) if saved else initialise(cfg, model, source, target)
+    model.encoder.get_input_embeddings().requires_grad_(cfg.train_enc_emb)
+    return model, saved, source, target
+
+
+def train(cfg: Config, device: Device, run: Run) -> None:
+    if not (cfg.data / "vocab.json").exists():
+        raise UserError(f"{cfg.data}: no prepared data; make it with --prepare NAME=SRC,TGT")
+    import sacrebleu  # noqa: F401  (if it is missing, say so now and not at the first evaluation)
+
+    model, saved, source, target = first_model(cfg, run)
+    sources, weights = open_sources(cfg, source.limit)
+    run.check(data=", ".join(f"{s.name} with checksum {common.checksum(*s.files):x}" for s in sources))
+    dev = [row | {"tgt": target.encode([row["reference"]])[0]} for row in read_dev(cfg.data)[: cfg.eval_n or None]]
+    fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
+    if len(fitting) < len(dev):
+        note(f"dev: dropped {len(dev) - len(fitting):,} pair(s) longer than --max-src or --max-tgt")
+    optimizer = make_optimizer(cfg, model.to(device.torch).train())
+    sampler, best = Sampler(sources, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
+    if run.resumed:
+        common.restore_optimizer(optimizer, saved["opt"])
+        sampler.load_state_dict(saved["sampler"])
+        best = saved["best"]
+    del saved
+    if cfg.cache_encoder and run.step < cfg.stage_a:
+        for corpus in sources:
+            corpus.states = cache_states(cfg, model, corpus, source, device)
+    device.compile((m for m in model.modules() if isinstance(m, SwiGLU | Fusion)), dynamic=True)
+
+    parameters, in_encoder = (sum(p.numel() for p in part.parameters()) for part in (model, model.encoder))
+    sizes, accum = {s.name: s.n for s in sources}, cfg.accum * WORLD
+    note(f"{parameters:,} parameters, {in_encoder:,} in the encoder; pairs: {sizes}, and {len(fitting):,} in dev")
+    note(f"effective batch: {accum} x at most {cfg.max_tokens:,} padded tokens")
+    shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout")} | {"vocab": len(target.ids)}
+    fixed = {"target.model": target.source, "vocab.json": target.vocab, "encoder_config.json": source.config.to_dict()}
+    fixed["tokenizer.json"] = source.tokenizer.to_str().encode()
+    fixed["config.json"] = dict(cfg=shape, args=run.flags, params_total=parameters, params_encoder=in_encoder, sources=sizes)
+
+    def save(improved: bool) -> None:
+        checkpoint = {"model": model.state_dict(), "cfg": shape, "step": run.step, "best": best}
+        files = fixed | {"last.pt": checkpoint | {"opt": optimizer.state_dict(), "sampler": sampler.state_dict()}}
+        files |= {"best.pt": checkpoint} if improved else {}
+        if run.step >= cfg.steps and not (fitting and run.evaluation_due(1)):
+            files["done.json"] = {"step": run.step, "best_dev_chrf": best}
+        run.save(files, best=improved)
+
+    gauges: dict[str, Any] = {"epochs": lambda: dict(zip(sizes, sampler.epoch, strict=True))}
+    if fusion := model.fusion:
+        gauges["gamma_abs"] = lambda: fusion.gamma.abs().mean().item()
+        gauges["depth_entropy"] = lambda: torch.special.entr(fusion.logits.softmax(1)).sum(1).tolist()
+    if device.type == "cuda":
+        gauges["peak_gib"] = lambda: torch.cuda.max_memory_allocated() / 2**30
+    first_step = run.step
+    run.start(cfg.steps)
+    if run.step < cfg.steps and RANK == 0:
+        common.remove(cfg.out / "done.json")  # --steps was raised
+    while True:
+        chrf = -1.0
+        if fitting and run.step and run.evaluation_due(1 if run.step == cfg.stop_at else cfg.eval_every):
+            chrf = validate(model, fitting, source, target, device, run)
+        improved, best = chrf > best, max(best, chrf)
+        run.stopping |= 0 < cfg.max_steps_this_run <= run.step - first_step
+        if improved or run.save_due():
+            save(improved)
+        if run.finished:
+            return
+
+        frozen, rates = run.step < cfg.stage_a, learning_rates(cfg, run.step)
+        for group in optimizer.param_groups:
+            group["lr"] = rates[group["kind"]]
+        losses_2 = torch.zeros(2, device=device.torch)
+        counts = Counter(dict.fromkeys(["tgt_tok_s", "rows_s", "rows_per_step", *(f"mix.{n}" for n in sizes)], 0))
+        for rows in [next(sampler) for _ in range(accum)][RANK::WORLD]:  # the ranks share one stream
+            batch = fetch_batch(rows, sources, source, target, device, frozen)
+            with device.autocast():
+                loss, nll = model.loss(batch, *model.memories(batch, frozen), cfg.smoothing)
+            device.scaler.scale(loss / accum).backward()
+            losses_2 += torch.stack([loss, nll]).detach() / accum
+            counts.update(tgt_tok_s=len(batch.scored_N), rows_s=len(rows), rows_per_step=len(rows))
+            counts.update(f"mix.{sources[k].name}" for k in rows[:, 0])
+
+        grad_norm = device.gradient_norm(optimizer)
+        if run.accept(grad_norm, loss=losses_2[0], nll=losses_2[1]):
+            nn.utils.clip_grads_with_norm_(model.parameters(), cfg.clip, grad_norm)
+            optimizer.step()
+        device.scaler.update()
+        optimizer.zero_grad()
+        stage = "A" if frozen else "B"
+        run.end_step(counts, stage=stage, lr=rates["dec"], enc_lr=rates["enc"], grad_norm=grad_norm.item, **gauges)
+
+
+# ---- The demo's made-up task ----
+
+
+def spell(n: int) -> tuple[str, str]:
+    """A number from 1 to 999 in Japanese and in English."""
+    ones = ["", *"one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen".split()]
+    ones += ["sixteen", "seventeen", "eighteen", "nineteen"]
+    tens = ["", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+    places = zip(map(int, f"{n:03d}"), ("百", "十", ""), strict=True)
+    japanese = "".join("〇一二三四五六七八九"[d] * (d > 1 or not unit) + unit for d, unit in places if d)
+    rest = [ones[n % 100]] if n % 100 < 20 else [tens[n % 100 // 10], ones[n % 10]]
+    return japanese, " ".join(filter(None, [ones[n // 100] + " hundred" if n > 99 else "", *rest]))
+
+
+def make_demo(cfg: Config) -> None:
+    """A tiny random ModernBERT, and two sources of numbers. Every 25th number is never trained on."""
+    import transformers
+
+    def build(folder: Path) -> None:
+        names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"一二三四五六七八九十百0123456789"]
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, [], unk_token="[UNK]"))
+        tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+        wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]", unk_token="[UNK]")
+        sizes = dict(vocab_size=len(names), hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
+        ids = dict(pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
+        config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.1, **sizes, **ids)
+        transformers.logging.disable_progress_bar()
+        with torch.random.fork_rng([]):  # whether this is cached must not change the run
+            torch.manual_seed(0)
+            transformers.AutoModel.from_config(config).save_pretrained(folder)
+        wrapped.save_pretrained(folder)
+        numbers = [n for n in range(1, 1000) if n % 25 != 17]
+        files = {"kanji": map(spell, numbers), "digits": [(str(n), spell(n)[1]) for n in numbers]}
+        for name, pairs in (files | {"dev": map(spell, range(17, 1000, 25))}).items():
+            common.write(folder / name, "".join(f"{a}\t{b}\n" for a, b in pairs).encode())
+        where = dict(prepare=[f"{name}={folder / name}" for name in files], dev=str(folder / "dev"), data=folder)
+        prepare(Config(**vars(cfg) | where | {"encoder": str(folder), "init_from": None}))
+
+    note("the demo's task is made up: numbers, from Japanese or digits into English")
+    folder, _ = common.cached(cfg, [], ("demo", cfg.vocab_size, cfg.max_tgt, cfg.max_src), build)
+    vars(cfg).update({k: v for k, v in {"data": folder, "encoder": str(folder)}.items() if k not in cfg.given})
+
+
+@common.user_errors("--max-tokens (and raise --accum), --beam or --enc-layers")
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = parse_args(argv)
+    device = Device(cfg)
+    if cfg.translate:
+        return translate_file(cfg, device)
+    if cfg.demo:
+        make_demo(cfg)
+    if cfg.prepare:
+        return prepare(cfg) if RANK == 0 else None
+    shown = ["last.pt", "best.pt", "config.json", "done.json", "encoder_config.json", "tokenizer.json", "target.model"]
+    with Run(cfg, device, shown) as run:
+        train(cfg, device, run)
+    if cfg.demo and RANK == 0 and not run.stopping:
+        unseen = [spell(n) for n in range(17, 1000, 125)]
+        for (japanese, english), result in zip(unseen, translate(cfg, device, [a for a, _ in unseen]), strict=True):
+            print(f"{japanese} -> {result}" + ("" if result == english else f"  (should be: {english})"))
+
+
+if __name__ == "__main__":
+    main()

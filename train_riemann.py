@@ -1,0 +1,860 @@
+"""Train Riemann, a GPT that grows up a ladder of sizes, on text and on captioned video.
+
+    python train_riemann.py --demo
+    python train_riemann.py --data-dir books/ --init-from gpt2 --preset gpu
+    python train_riemann.py --data-dir books/ --stage stage1 --grow-from runs/riemann/stage0_124m --preset gpu
+    python train_riemann.py --generate "It was a"
+
+A run folder opens in transformers as a stock GPT-2. The manual is docs/riemann.md.
+"""
+
+# Shapes: B batch, T time, C width, H heads, D head width, V vocabulary, N tokens of a batch, I in, O out,
+# F frames, S a frame's side
+
+import copy
+import itertools
+import json
+import math
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import common
+from common import RANK, WORLD, Config, Device, Run, UserError, note
+
+# ---- Settings ----
+
+
+class Stage(NamedTuple):
+    width: int
+    layers: int
+    positions: int
+    batch_size: int  # this and the rest are suggestions, which flags override
+    grad_accum: int
+    seq_len: int
+    grad_checkpointing: bool
+
+
+LADDER = {
+    "tiny0": Stage(64, 2, 256, 8, 1, 128, False),
+    "tiny1": Stage(128, 4, 256, 8, 1, 128, False),
+    "stage0_124m": Stage(768, 12, 1024, 4, 8, 1024, False),
+    "stage1": Stage(1024, 24, 1024, 4, 16, 1024, False),
+    "stage2": Stage(1536, 24, 1024, 4, 16, 1024, True),
+    "stage3": Stage(2048, 28, 2048, 2, 32, 2048, True),
+    "stage4": Stage(2560, 32, 2048, 2, 32, 2048, True),
+    "stage5": Stage(4096, 32, 2048, 1, 64, 2048, True),
+    "stage6": Stage(5120, 40, 2048, 1, 64, 2048, True),
+    "stage7": Stage(7168, 48, 2048, 1, 128, 2048, True),
+    "stage8": Stage(8192, 80, 2048, 1, 128, 2048, True),
+    "stage9": Stage(12288, 96, 2048, 1, 128, 2048, True),
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "gpu": dict(no_cpu_accel=True, shuffle=True, lr=1e-4, warmup=50, val_frac=0.01),
+    "demo": dict(stage="tiny0", tokenizer="bpe:512", lr=5e-3, warmup=10, dropout=0.0, shuffle=True, epochs=100,
+                 max_steps=400, val_frac=0.02, multimodal=True, multimodal_every=5, log_every=20, max_new=100,
+                 no_cpu_accel=True),
+}  # fmt: skip
+OPENPEER = "OpenPeerAI/OpenPeerLLM"
+HEAD_WIDTH, GPT2_VOCAB = 64, 50257
+FRAMES, FRAME_SIDE, MAX_CAPTION, MAX_CLIP_MINUTES = 8, 64, 256, 30
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Config:
+    flags = common.Flags(__file__, __doc__, PRESETS)
+    add = flags.add
+    add("--checkpoint-root", None, "short for --out ROOT/STAGE (default: runs/riemann)", Path)
+    add("--save-every", 500, "optimizer steps between saves", low=1)
+    flags.group("data")
+    add("--data-dir", Path("data"), "a folder with pretrain_corpus.txt, or else .txt and .jsonl files; or one file")
+    add("--tokenizer", "gpt2", "a hub id or folder, or bpe:N to learn N tokens from the data; growing inherits it")
+    add("--num-workers", 2, "threads that tokenize")
+    add("--shuffle", False, "take the sequences in a new random order each epoch")
+    add("--val-frac", 0.0, "the trailing fraction that is held out", high=1)
+    add("--val-batches", 50, "micro-batches in a validation; 0 is all")
+    add("--eval-every", 100, "optimizer steps between validations", low=1)
+    flags.group("model")
+    add("--stage", "stage0_124m", "the rung of the ladder")
+    add("--list-stages", False, "show the ladder and what fits this machine, and exit")
+    add("--init-from", None, "start from these weights, in GPT-2's or OpenPeerLLM's layout: a hub id or folder")
+    add("--grow-from", None, "start from the run of a smaller stage, grown to give the same logits")
+    add("--no-pretrained-init", False, "start stage 0 from random weights, not OpenPeerLLM's")
+    add("--dropout", 0.1, "on attention weights and residual branches", high=1)
+    flags.group("training")
+    add("--max-steps", None, "end after this many optimizer steps (default: when the epochs end)", int)
+    add("--epochs", 1, "passes over the corpus", low=1)
+    add("--batch-size", None, "sequences in a micro-batch (default: the stage's)", int, low=1)
+    add("--grad-accum", None, "micro-batches in an optimizer step, on each rank (default: the stage's)", int, low=1)
+    add("--seq-len", None, "tokens in a sequence (default: the stage's)", int, low=2)
+    add("--grad-checkpointing", None, "recompute activations to save memory (default: the stage's)", bool)
+    add("--lr", 0.0, "an absolute rate, with cosine decay; 0 is Adafactor's relative step")
+    add("--warmup", 0, "optimizer steps over which --lr rises")
+    flags.group("the CPU thread")
+    add("--no-cpu-accel", False, "keep every micro-batch on the main device")
+    add("--force-cpu-accel", False, "run the thread even when the main device is the CPU")
+    add("--cpu-micro-step-every", 4, "every Nth micro-batch goes to the thread", low=1)
+    add("--cpu-threads", None, "threads for CPU arithmetic (default: all cores)", int, low=1)
+    flags.group("video")
+    add("--multimodal", False, "also take optimizer steps on captioned clips")
+    add("--multimodal-every", 50, "a video step follows every Nth step", low=1)
+    add("--multimodal-data", None, 'JSONL of {"video": path, "prompt": caption}', Path)
+    flags.group("using the model")
+    add("--generate", None, "continue this text with the model in --out, and exit", nargs="?", const="")
+    add("--video", None, "with --generate: caption this clip", Path)
+    add("--max-new", 200, "tokens to write")
+    add("--temperature", 0.8, "0 always takes the likeliest token")
+    add("--top-k", 50, "sample among this many likeliest tokens; 0 is all")
+    cfg = flags.parse(argv)
+
+    named = [name for name in LADDER if {cfg.stage, f"stage{cfg.stage}"} & {name, name.split("_")[0]}]
+    if not named:
+        raise UserError(f"--stage {cfg.stage}: no such stage; choose one of {', '.join(LADDER)}")
+    cfg.stage = named[0]
+    for name, value in LADDER[cfg.stage]._asdict().items():
+        if getattr(cfg, name, None) is None:
+            setattr(cfg, name, value)
+    if "out" not in cfg.given and (cfg.checkpoint_root or not cfg.demo):
+        cfg.out = (cfg.checkpoint_root or cfg.out) / cfg.stage
+    if cfg.seq_len > cfg.positions:
+        raise UserError(f"--seq-len {cfg.seq_len}: {cfg.stage} has {cfg.positions} positions; give no more than that")
+    if cfg.init_from and cfg.grow_from:
+        raise UserError("--init-from and --grow-from both name the first weights; give one")
+    if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
+        raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
+    if cfg.video and cfg.generate is None:
+        cfg.generate = ""
+    return cfg
+
+
+def estimate(stage: Any, vocab: int = GPT2_VOCAB) -> tuple[int, float]:
+    """Parameters, and the GiB that float32 training needs: weights, gradients, activations and logits."""
+    C, T = stage.width, stage.seq_len
+    parameters = stage.layers * (12 * C * C + 13 * C) + (2 * vocab + stage.positions + 2) * C
+    layer = 20 * C + 3 * T * C // HEAD_WIDTH  # floats kept for each token
+    kept = stage.layers * C + layer if stage.grad_checkpointing else stage.layers * layer
+    return parameters, 4 * (2 * parameters + stage.batch_size * T * (kept + 2 * vocab)) / 2**30 + 0.5
+
+
+def memory_gib(device: Device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device.torch).total_memory / 2**30
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30 if os.name == "posix" else math.inf
+
+
+def list_stages(device: Device) -> None:
+    print(f"{'stage':12} width layers {'parameters':>16} {'GiB':>7}  fits {memory_gib(device):.0f} GiB ({device.type})")
+    for name, stage in LADDER.items():
+        parameters, need = estimate(stage)
+        fits = "yes" if need <= memory_gib(device) else "no"
+        print(f"{name:12} {stage.width:5} {stage.layers:6} {parameters:16,} {need:7.1f}  {fits}")
+
+
+# ---- Data ----
+
+
+def corpus_files(cfg: Config) -> list[Path]:
+    if cfg.demo and "data_dir" not in cfg.given:
+        from pydoc_data import topics
+
+        english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
+        folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
+        return [folder / "help.txt"]
+    files = [cfg.data_dir] if cfg.data_dir.is_file() else sorted(cfg.data_dir.glob("[!.]*"))
+    files = [path for path in files if path.suffix.lower() in (".txt", ".jsonl") or path == cfg.data_dir]
+    if not files:
+        raise UserError(f"{cfg.data_dir}: no folder with .txt or .jsonl files; point --data-dir at your text")
+    return [path for path in files if path.name.lower() == "pretrain_corpus.txt"] or files
+
+
+def passages(files: list[Path], encoding: str | None) -> Iterator[tuple[str, bool]]:
+    """The corpus in short texts, each with whether it ends a document: a text file, or a JSONL record."""
+    seam = re.compile(r".{8192,16384}?(?<=\S)(?=\s\S)|.{16384}", re.DOTALL)  # before a word, where no token is cut
+    for path in files:
+        documents: Iterable[Iterable[str]] = [common.read_text(path, encoding)]
+        if path.suffix.lower() == ".jsonl":
+            documents = ([record["text"]] for _, record in common.read_jsonl(path, encoding, text=str))
+        for document in documents:
+            rest = ""
+            for text in document:
+                rest, start = rest + text, 0
+                while len(rest) - start > 16386 and (found := seam.match(rest, start)):
+                    yield found[0], False
+                    start = found.end()
+                rest = rest[start:]
+            if rest:
+                yield rest, True
+
+
+class Tokenizer:
+    """A `tokenizers` tokenizer, and the token that ends its documents."""
+
+    def __init__(self, folder: Path) -> None:
+        config = common.load(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
+        try:
+            self.source = (folder / "tokenizer.json").read_bytes()
+            self.core = tokenizers.Tokenizer.from_buffer(self.source)
+        except Exception:
+            raise UserError(f"{folder}: has no readable tokenizer.json; name another --tokenizer") from None
+        self.core.no_truncation()
+        self.core.no_padding()
+        named = config.get("eos_token")
+        ends = [named["content"] if isinstance(named, dict) else str(named), "<|endoftext|>", "</s>", "[SEP]"]
+        known = [token for token in ends if self.core.token_to_id(token) is not None]
+        if not known:
+            raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
+        self.eos, self.size, self.checksum = self.core.token_to_id(known[0]), self.core.get_vocab_size(), zlib.crc32(self.source)
+        self.config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": known[0], "pad_token": known[0]}
+        self.config |= {"bos_token": known[0], "model_input_names": ["input_ids", "attention_mask"]}
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.core.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def load_tokenizer(cfg: Config, files: list[Path]) -> Tokenizer:
+    if not (size := re.fullmatch(r"bpe:(\d+)", cfg.tokenizer)):
+        return Tokenizer(common.fetch(cfg.tokenizer, ["tokenizer*.json"], "give --tokenizer a folder, or bpe:8192"))
+
+    def learn(folder: Path) -> None:
+        bpe = tokenizers.ByteLevelBPETokenizer()
+        texts = [text for text, _ in itertools.islice(passages(files, cfg.encoding), 20_000)]
+        bpe.train_from_iterator(texts, int(size[1]), special_tokens=["<|endoftext|>"], show_progress=False)
+        bpe.save(str(folder / "tokenizer.json"))
+
+    return Tokenizer(common.cached(cfg, files, cfg.tokenizer, learn)[0])
+
+
+def load_corpus(cfg: Config, files: list[Path], tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
+    """All the documents' tokens, each followed by the end token, memory-mapped; and their checksum."""
+    dtype = np.min_scalar_type(tokenizer.size)
+
+    def build(folder: Path) -> int:
+        note(f"tokenizing {len(files)} file(s)")
+        stream, crc = passages(files, cfg.encoding), 0
+        with (folder / "tokens.bin").open("wb") as file:
+            while group := list(itertools.islice(stream, 256)):
+                for ids, (_, ends) in zip(tokenizer.encode([text for text, _ in group]), group, strict=True):
+                    data = np.array(ids + [tokenizer.eos] * ends, dtype).data
+                    file.write(data)
+                    crc = zlib.crc32(data, crc)
+            if not file.tell():
+                raise UserError(f"{cfg.data_dir}: holds no text; point --data-dir at your text")
+        return crc
+
+    folder, crc = common.cached(cfg, files, tokenizer.checksum, build)
+    return np.memmap(folder / "tokens.bin", dtype, "r"), crc
+
+
+def deal(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray]:
+    """The sequence numbers of each micro-batch, after `seen` sequences of all epochs. An epoch's last may be short."""
+    for epoch in range(seen // sequences, cfg.epochs):
+        order = np.random.default_rng([cfg.seed, epoch]).permutation(sequences) if cfg.shuffle else np.arange(sequences)
+        for first in range(max(0, seen - epoch * sequences), sequences, cfg.batch_size):
+            yield order[first : first + cfg.batch_size]
+
+
+def read_frames(path: Path, place: object) -> np.ndarray:
+    """FRAMES small RGB frames, evenly spaced over the clip."""
+    import av
+
+    kept: list[np.ndarray] = []
+    stride = 1
+    try:
+        with path.open("rb") as file, av.open(file, "r") as clip:
+            if (clip.duration or 0) > MAX_CLIP_MINUTES * 60 * av.time_base:
+                raise UserError(f"{place}: {path.name} lasts over {MAX_CLIP_MINUTES} minutes; cut it")
+            for number, frame in enumerate(clip.decode(video=0)):
+                if number % stride == 0:
+                    small = frame.reformat(FRAME_SIDE, FRAME_SIDE, "rgb24", interpolation="AREA")
+                    kept.append(small.to_ndarray())
+                if len(kept) == 8 * FRAMES:  # the length is not known in advance, so thin out as it grows
+                    kept, stride = kept[::2], 2 * stride
+        return np.stack([kept[i * len(kept) // FRAMES] for i in range(FRAMES)])
+    except (av.FFmpegError, OSError, IndexError, ValueError) as error:
+        raise UserError(f"{place}: cannot read a video from {path} ({error}); mend the path or the file") from None
+
+
+def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
+    """Every clip's frames, their captions, and a checksum of both."""
+    if not cfg.multimodal_data:
+        note("the demo's clips are made up: a square of one colour that moves")
+        clips = np.zeros((3, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), np.uint8)
+        for colour, frame in itertools.product(range(3), range(FRAMES)):
+            clips[colour, frame, 20:44, 5 * frame : 5 * frame + 24, colour] = 255
+        return clips, [f"A {colour} square moves to the right." for colour in ("red", "green", "blue")], 0
+    records = list(common.read_jsonl(cfg.multimodal_data, cfg.encoding, video=str, prompt=str))
+    if not records:
+        raise UserError(f"{cfg.multimodal_data}: lists no clips; add some")
+    paths = [cfg.multimodal_data.parent / record["video"] for _, record in records]
+    for (place, record), path in zip(records, paths, strict=True):
+        if not os.path.isfile(path) or not record["prompt"].strip():
+            raise UserError(f"{place}: needs a caption and an existing clip ({path}); paths start beside this file")
+    captions = [record["prompt"] for _, record in records]
+
+    def build(folder: Path) -> int:
+        crc = zlib.crc32(json.dumps(captions).encode())
+        with (folder / "frames.bin").open("wb") as file:
+            for (place, _), path in zip(records, paths, strict=True):
+                file.write(data := read_frames(path, place).tobytes())
+                crc = zlib.crc32(data, crc)
+        return crc
+
+    folder, crc = common.cached(cfg, [cfg.multimodal_data, *paths], "frames", build)
+    return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
+
+
+# ---- Model ----
+
+Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's keys and values
+
+
+def lean(x: Tensor) -> bool:
+    """Whether to take the two paths below. On a CPU, large temporaries cost time; elsewhere the compiler fuses them."""
+    return x.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+
+
+class AccumulatingLinear(torch.autograd.Function):
+    """A linear map whose backward adds straight into weight.grad, where autograd would make a copy to add."""
+
+    @staticmethod
+    def forward(ctx: Any, x_BTI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x_BTI)
+        ctx.weight_OI = weight_OI
+        return F.linear(x_BTI, weight_OI, bias_O)
+
+    @staticmethod
+    def backward(ctx: Any, grad_BTO: Tensor) -> tuple[Tensor, None, Tensor | None]:  # type: ignore[override]
+        grad_NO = grad_BTO.flatten(0, -2)
+        ctx.weight_OI.grad.addmm_(grad_NO.T, ctx.saved_tensors[0].flatten(0, -2))
+        return grad_BTO @ ctx.weight_OI, None, grad_NO.sum(0) if ctx.needs_input_grad[2] else None
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        accumulating = lean(x) and self.weight.grad is not None
+        return AccumulatingLinear.apply(x, self.weight, self.bias) if accumulating else super().forward(x)
+
+
+class InPlaceCrossEntropy(torch.autograd.Function):
+    """Mean cross-entropy in one buffer, not four: the logits become log-probabilities, then their own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
+        ctx.log_odds_NV, ctx.targets_N = torch.log_softmax(logits_NV, 1, out=logits_NV.data), targets_N
+        return F.nll_loss(ctx.log_odds_NV, targets_N)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        odds_NV, ctx.log_odds_NV = ctx.log_odds_NV.exp_(), None
+        odds_NV[torch.arange(len(odds_NV)), ctx.targets_N] -= 1
+        return odds_NV.mul_(grad / len(odds_NV)), None
+
+
+class Layer(nn.Module):
+    def __init__(self, C: int, dropout: float) -> None:
+        super().__init__()
+        self.input_layernorm, self.post_attention_layernorm = nn.LayerNorm(C), nn.LayerNorm(C)
+        # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
+        self.attention = nn.ModuleDict({name: Linear(C, C) for name in ("query", "key", "value", "out")})
+        self.mlp = nn.ModuleDict({"dense_h_to_4h": Linear(C, 4 * C), "dense_4h_to_h": Linear(4 * C, C)})
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
+        normed_BTC, T = self.input_layernorm(x_BTC), x_BTC.shape[1]
+        q_BHTD, k_BHTD, v_BHTD = (
+            self.attention[name](normed_BTC).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
+            for name in ("query", "key", "value")
+        )
+        if cache is not None:
+            if start:
+                k_BHTD, v_BHTD = (torch.cat(pair, 2) for pair in zip(cache[self], (k_BHTD, v_BHTD), strict=True))
+            cache[self] = k_BHTD, v_BHTD
+        dropout = self.drop.p if self.training else 0.0
+        mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, dropout_p=dropout, is_causal=T > 1)
+        x_BTC = x_BTC + self.drop(self.attention["out"](mixed_BHTD.transpose(1, 2).flatten(2)))
+        hidden = F.gelu(self.mlp["dense_h_to_4h"](self.post_attention_layernorm(x_BTC)))
+        return x_BTC + self.drop(self.mlp["dense_4h_to_h"](hidden))
+
+
+class NextTokenLoss(nn.Module):
+    """A module of its own, so that it is compiled like a layer."""
+
+    def forward(self, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
+        if lean(logits_NV):
+            return InPlaceCrossEntropy.apply(logits_NV, targets_N)
+        return F.cross_entropy(logits_NV.float(), targets_N)
+
+
+class Riemann(nn.Module):
+    def __init__(self, vocab: int, width: int, layers: int, positions: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.word_embeddings, self.position_embeddings = nn.Embedding(vocab, width), nn.Embedding(positions, width)
+        self.layers = nn.ModuleList(Layer(width, dropout) for _ in range(layers))
+        self.final_layernorm, self.lm_head = nn.LayerNorm(width), Linear(width, vocab, bias=False)
+        self.criterion, self.grad_checkpointing = NextTokenLoss(), False
+        for name, p in self.named_parameters():
+            if "layernorm" not in name:
+                nn.init.normal_(p, std=0.02) if p.ndim == 2 else nn.init.zeros_(p)
+
+    def embed(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
+        table_VC = self.word_embeddings.weight  # once it has a gradient, add only the rows in use to that
+        x_BTC = F.embedding(ids_BT, table_VC, sparse=lean(ids_BT) and table_VC.grad is not None)
+        return x_BTC if prefix_BC is None else torch.cat([prefix_BC[:, None], x_BTC], dim=1)
+
+    def hidden(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
+        x_BTC = x_BTC + self.position_embeddings.weight[start : start + x_BTC.shape[1]]
+        for layer in self.layers:
+            recompute = self.grad_checkpointing and self.training
+            x_BTC = checkpoint(layer, x_BTC, use_reentrant=False) if recompute else layer(x_BTC, cache, start)
+        return self.final_layernorm(x_BTC)
+
+    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
+        """The mean loss of every token that has something before it."""
+        hidden_BTC = self.hidden(self.embed(ids_BT[:, :-1], prefix_BC))
+        targets_BT = ids_BT[:, 1:] if prefix_BC is None else ids_BT
+        return self.criterion(self.lm_head(hidden_BTC.flatten(0, 1)), targets_BT.flatten())
+
+
+class VideoPrefix(nn.Module):
+    """A clip as one embedding. The two parts may live on different devices."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.frame_encoder = nn.Sequential()
+        for I, O in itertools.pairwise((3, 16, 32, 64, 64)):
+            self.frame_encoder.extend([nn.Conv2d(I, O, 3, stride=2, padding=1), nn.GroupNorm(4, O), nn.GELU()])
+        features = 64 * (FRAME_SIDE // 16) ** 2
+        self.frame_encoder.extend([nn.Flatten(), nn.LayerNorm(features)])
+        self.to_lm = nn.Linear(features, width)
+
+    def forward(self, frames_FSS3: np.ndarray) -> Tensor:
+        frames_F3SS = torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.frame_encoder.parameters())) / 127.5 - 1
+        return self.to_lm(self.frame_encoder(frames_F3SS).mean(0, keepdim=True).to(self.to_lm.weight.device))
+
+
+# ---- Weights: GPT-2's layout, and growth ----
+
+Weights = dict[str, Tensor]
+GPT2_NAMES = {
+    "word_embeddings": "transformer.wte", "position_embeddings": "transformer.wpe", "layers.": "transformer.h.",
+    "final_layernorm": "transformer.ln_f", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2",
+    "attention.query": "attn.c_attn", "attention.out": "attn.c_proj", "dense_h_to_4h": "c_fc", "dense_4h_to_h": "c_proj",
+}  # fmt: skip
+
+
+def gpt2_name(name: str) -> str:
+    for ours, theirs in GPT2_NAMES.items():
+        name = name.replace(ours, theirs)
+    return name
+
+
+def to_gpt2(weights: Weights) -> Weights:
+    """GPT-2 fuses query, key and value, and stores the layers' matrices transposed."""
+    result = {}
+    for name, tensor in weights.items():
+        if ".query." in name:
+            tensor = torch.cat([weights[name.replace("query", part)].cpu() for part in ("query", "key", "value")])
+        if ".key." not in name and ".value." not in name:
+            result[gpt2_name(name)] = tensor.cpu().t() if name.startswith("layers.") else tensor.cpu()
+    return result
+
+
+def gpt2_config(cfg: Config, tokenizer: Tokenizer) -> dict[str, Any]:
+    config = dict(architectures=["GPT2LMHeadModel"], model_type="gpt2", activation_function="gelu", dtype="float32")
+    sizes = dict(n_embd=cfg.width, n_layer=cfg.layers, n_head=cfg.width // HEAD_WIDTH, n_positions=cfg.positions)
+    tokens = dict(vocab_size=tokenizer.size, bos_token_id=tokenizer.eos, eos_token_id=tokenizer.eos)
+    dropout = dict(attn_pdrop=cfg.dropout, resid_pdrop=cfg.dropout, embd_pdrop=0.0)
+    return {**config, **sizes, **tokens, **dropout, "tie_word_embeddings": False}
+
+
+def find_weights(source: str | Path) -> Path:
+    """The folder with the weights of a run, a save, a model folder or a hub id."""
+    advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
+    path = Path(source) if Path(source).is_file() else common.fetch(source, ["model*.safetensors", "config.json"], advice)
+    return common.find_model(path, "model*.safetensors").parent
+
+
+def load_model(folder: Path, dropout: float = 0.0) -> Riemann:
+    """The model in a folder of either layout. Its tensors give its sizes."""
+    found = {k: v for path in sorted(folder.glob("model*.safetensors")) for k, v in common.load(path).items()}
+    found = {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
+    is_gpt2 = "wte.weight" in found
+    if is_gpt2:
+        found.setdefault("lm_head.weight", found["wte.weight"])  # GPT-2 ties its head; from here on it is free
+
+    def take(name: str) -> Tensor:
+        if not is_gpt2:
+            return found[name]
+        tensor = found[gpt2_name(re.sub(r"\.(key|value)\.", ".query.", name)).removeprefix("transformer.")]
+        tensor = tensor.t() if name.startswith("layers.") else tensor
+        parts = [i for i, part in enumerate((".query.", ".key.", ".value.")) if part in name]
+        return tensor.chunk(3)[parts[0]] if parts else tensor
+
+    try:
+        vocab, width = take("word_embeddings.weight").shape
+        layers = len({name.split(".")[1] for name in found if name.startswith(("h.", "layers."))})
+        with torch.device("meta"):
+            model = Riemann(vocab, width, layers, len(take("position_embeddings.weight")), dropout)
+        model.to_empty(device="cpu").load_state_dict({name: take(name) for name in model.state_dict()})
+    except KeyError as error:
+        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
+    config = common.load(folder / "config.json") if (folder / "config.json").exists() else {}
+    if config.get("n_head", config.get("num_attention_heads", width // HEAD_WIDTH)) * HEAD_WIDTH != width:
+        raise UserError(f"{folder}: its heads are not {HEAD_WIDTH} wide; give a model of the ladder's shape")
+    return model
+
+
+def sizes(model: Riemann) -> tuple[int, int, int, int]:
+    vocab, width = model.word_embeddings.weight.shape
+    return vocab, width, len(model.layers), len(model.position_embeddings.weight)
+
+
+@torch.no_grad()
+def grow(small: Riemann, big: Riemann) -> None:
+    """Make the freshly initialised `big` compute what `small` does (after LEMON, arXiv 2310.07999).
+
+    Its residual stream holds whole copies of the small one's, centred, then zeros; and is scaled to the same variance,
+    so LayerNorm sees no change. New heads, neurons and layers keep their random inputs, and start with zero outputs.
+    """
+    (_, c, few, _), (_, C, many, _) = sizes(small), sizes(big)
+    copies = C // c
+    filled, shrink = copies * c, math.sqrt(copies * c / C)
+
+    def write(old: Tensor, new: Tensor) -> None:  # the last axis is the stream's
+        new[: len(old), :filled] = (old - old.mean(1, keepdim=True)).repeat(1, copies) / shrink
+        new[: len(old), filled:] = 0
+
+    def read(old_norm: Any, new_norm: Any, *pairs: tuple[Any, Any]) -> None:
+        new_norm.weight[:filled] = old_norm.weight.repeat(copies) * shrink
+        new_norm.bias[:filled] = old_norm.bias.repeat(copies)
+        for old, new in pairs:  # the copies' shares add up to the old weight but differ, so the copies learn apart
+            shares = new.weight[: len(old.weight), :filled].unflatten(1, (copies, c))
+            shares += old.weight[:, None] / copies - shares.mean(1, keepdim=True)
+            if old.bias is not None:
+                new.bias[: len(old.bias)] = old.bias
+
+    write(small.word_embeddings.weight, big.word_embeddings.weight)
+    write(small.position_embeddings.weight, big.position_embeddings.weight)
+    read(small.final_layernorm, big.final_layernorm, (small.lm_head, big.lm_head))
+    for name, p in big.layers.named_parameters():
+        if name.endswith(("out.weight", "4h_to_h.weight")):
+            p.zero_()
+    for i, layer in enumerate(small.layers):
+        parts = zip(layer.named_modules(), big.layers[i * many // few].modules(), strict=True)
+        pair: dict[str, Any] = {name.split(".")[-1]: (old, new) for (name, old), new in parts}
+        read(*pair["input_layernorm"], pair["query"], pair["key"], pair["value"])
+        read(*pair["post_attention_layernorm"], pair["dense_h_to_4h"])
+        for old, new in (pair["out"], pair["dense_4h_to_h"]):
+            write(old.weight.T, new.weight.T)
+            write(old.bias[None], new.bias[None])
+
+
+def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
+    wanted = (vocab, cfg.width, cfg.layers, cfg.positions)
+    if source is None:
+        return Riemann(*wanted, cfg.dropout)
+    model = load_model(source, cfg.dropout)
+    if sizes(model) == wanted:
+        return model
+    if not cfg.grow_from or sizes(model)[0] != vocab or any(a > b for a, b in zip(sizes(model), wanted, strict=True)):
+        problem = f"its vocabulary, width, layers and positions are {sizes(model)}, and this run's are {wanted}"
+        raise UserError(f"{source}: {problem}; match --stage and --tokenizer, or --grow-from a smaller stage")
+    grow(model, big := Riemann(*wanted, cfg.dropout))
+    return big
+
+
+# ---- Using the model ----
+
+
+@torch.no_grad()
+def sample(model: Riemann, x_BTC: Tensor, trained_len: int, eos: int, cfg: Config) -> Iterator[int]:
+    """Continue the embeddings. At the last trained position, the latest half window is read again from position 0."""
+    generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
+    window_BTC = fresh_BTC = x_BTC[:, -trained_len:]
+    cache: Cache = {}
+    for _ in range(cfg.max_new):
+        hidden_BTC = model.hidden(fresh_BTC, cache, start=window_BTC.shape[1] - fresh_BTC.shape[1])
+        logits_V = model.lm_head(hidden_BTC[0, -1]).float().cpu()
+        logits_K, ids_K = logits_V.topk(min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1)
+        odds_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
+        new = ids_K[torch.multinomial(odds_K, 1, generator=generator)]
+        if new == eos:
+            return
+        yield int(new)
+        fresh_BTC = model.embed(new[None].to(x_BTC.device))
+        window_BTC = torch.cat([window_BTC, fresh_BTC], dim=1)
+        if window_BTC.shape[1] > trained_len:
+            window_BTC = fresh_BTC = window_BTC[:, -max(1, trained_len // 2) :]
+
+
+def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None) -> None:
+    folder = common.find_model(cfg.checkpoint or cfg.out, "model.safetensors").parent
+    tokenizer, state = Tokenizer(folder), common.load(folder / "training_state.json", "trained_len")
+    model, prefix_BC = load_model(folder).to(device.torch).eval(), None
+    if frames is not None:
+        if not (folder / "adapter.safetensors").exists():
+            raise UserError(f"{folder}: this model has seen no video; train with --multimodal")
+        adapter = VideoPrefix(sizes(model)[1]).to(device.torch)
+        adapter.load_state_dict(common.load(folder / "adapter.safetensors"))
+        prefix_BC = adapter(frames)
+    ids = tokenizer.encode([prompt])[0] or [tokenizer.eos] * (frames is None)
+    x_BTC = model.embed(torch.tensor([ids], dtype=torch.long, device=device.torch), prefix_BC)
+    text = tokenizer.core.decode(ids + list(sample(model, x_BTC, state["trained_len"], tokenizer.eos, cfg)))
+    if frames is not None:  # captions are learned with no end token, so stop with the sentence
+        text = text[: len(prompt)] + re.split(r"(?<=[.!?])(?!\d)|\n", text[len(prompt) :])[0]
+    print(text)
+
+
+@torch.no_grad()
+def validate(cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: Tokenizer, device: Device, run: Run) -> None:
+    """Log the loss on the held-out tokens, and a sample."""
+    model.eval()
+    T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
+    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)
+    nats, rows = torch.zeros((), device=device.torch), 0
+    for first in run.share(range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None]):
+        ids_BT = device.put(rows_BT[first : first + cfg.batch_size].astype(np.int64))
+        with device.autocast():
+            nats += model(ids_BT) * len(ids_BT)
+        rows += len(ids_BT)
+    if not run.signal:
+        sums, x_BTC = common.total([nats.item(), rows]), model.embed(device.put(rows_BT[:1, :1].astype(np.int64)))
+        with torch.compiler.set_stance("force_eager"):
+            new = list(sample(model, x_BTC, cfg.seq_len - 1, tokenizer.eos, Config(**vars(cfg) | {"max_new": 24})))
+        run.log(val_loss=sums[0] / sums[1], sample=tokenizer.core.decode(new))
+    model.train()
+
+
+# ---- Training ----
+
+
+class Adafactor(torch.optim.Optimizer):
+    """Adafactor (Shazeer and Stern, 2018) as transformers has it, but working inside the gradients' own memory.
+
+    With a rate of None the step is relative: it warms up by 1e-6 an update, and scales with each tensor's size.
+    """
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        super().__init__(params, {"lr": None})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    self.update(p, p.grad, self.state[p], group["lr"])
+
+    @staticmethod
+    def update(p: Tensor, grad: Tensor, state: dict[str, Any], lr: float | None) -> None:
+        step = state["step"] = state.get("step", 0) + 1
+
+        def average(name: str, square: Tensor) -> Tensor:
+            return state.setdefault(name, torch.zeros_like(square)).lerp_(square + 1e-30, step**-0.8)
+
+        def rms(x: Tensor) -> Tensor:  # row by row: one float32 sum of millions of squares loses digits
+            return x.norm(dim=-1).norm() / math.sqrt(x.numel())
+
+        if p.ndim < 2:
+            grad *= average("square", grad.square()).rsqrt()
+        else:
+            slabs = grad.split(max(1, (1 << 20) // p.shape[-1]) if p.is_cpu else p.shape[-2], dim=-2)
+            row = average("row", grad.norm(dim=-1).square() / p.shape[-1])
+            column = average("column", torch.stack([slab.square().sum(-2) for slab in slabs]).sum(0) / p.shape[-2])
+            grad.mul_((row / row.mean(-1, keepdim=True)).rsqrt()[..., None]).mul_(column.rsqrt()[..., None, :])
+        rate = relative_rate(step) * rms(p).clamp(min=1e-3) if lr is None else lr
+        p.addcmul_(grad, rate / rms(grad).clamp(min=1), value=-1)
+
+
+def relative_rate(step: int) -> float:
+    return min(1e-6 * step, step**-0.5)
+
+
+def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
+    """The rate of the update that follows `step` finished ones; None is the relative step."""
+    if not cfg.lr or step < cfg.warmup:
+        return cfg.lr * (step + 1) / cfg.warmup if cfg.lr else None
+    return cfg.lr * (1 + math.cos(math.pi * (step - cfg.warmup) / max(1, steps - cfg.warmup))) / 2
+
+
+class CpuThread:
+    """A mirror of the model that takes micro-batches on the CPU, one at a time, while the main device carries on."""
+
+    def __init__(self, model: Riemann) -> None:
+        self.model, self.mirror = model, copy.deepcopy(model).cpu()
+        self.executor, self.jobs = ThreadPoolExecutor(max_workers=1), list[Future[Tensor]]()
+        self.began, self.waited, self.rounds = time.monotonic(), 0.0, 0
+
+    def submit(self, ids_BT: Tensor, accum: int) -> None:
+        def work() -> Tensor:
+            share = self.mirror(ids_BT) / accum
+            share.backward()
+            return share.detach()
+
+        self.wait()
+        self.jobs.append(self.executor.submit(work))
+
+    def wait(self) -> float:
+        """The thread's share of this step's loss so far. An error in the thread is raised here."""
+        began = time.monotonic()
+        loss = sum(job.result().item() for job in self.jobs)
+        self.waited += time.monotonic() - began
+        return loss
+
+    def collect(self, device: Device) -> float:
+        """Add the mirror's gradients to the model's, and return its share of the loss."""
+        loss, self.jobs = self.wait(), []
+        for p, twin in zip(self.model.parameters(), self.mirror.parameters(), strict=True):
+            if twin.grad is not None:
+                grad, twin.grad = device.scaler.scale(twin.grad.to(p.device)), None
+                p.grad = grad if p.grad is None else p.grad.add_(grad)
+        self.rounds += 1
+        if self.rounds == 8 and self.waited > (time.monotonic() - self.began) / 2:
+            note("the main device mostly waits for the CPU thread; --no-cpu-accel would be faster")
+        return loss
+
+    def sync(self) -> None:
+        self.mirror.load_state_dict(self.model.state_dict())
+
+
+def train(cfg: Config, device: Device, run: Run) -> None:
+    files = corpus_files(cfg)
+    frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
+    origin = cfg.grow_from or cfg.init_from or (cfg.stage == "stage0_124m" and not cfg.no_pretrained_init and OPENPEER)
+    source = run.resumed or (find_weights(origin) if origin else None)
+    state = common.load(source / "training_state.json") if source and (source / "training_state.json").exists() else {}
+    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
+    inherit = source and (source / "tokenizer.json").exists() and (unchanged or "tokenizer" not in cfg.given)
+    tokenizer = Tokenizer(source) if source and inherit else load_tokenizer(cfg, files)
+    tokens, crc = load_corpus(cfg, files, tokenizer)
+    train_tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - cfg.val_frac))])
+    rows_BT = train_tokens[: len(train_tokens) // cfg.seq_len * cfg.seq_len].reshape(-1, cfg.seq_len)
+    accum, per_epoch = cfg.grad_accum * WORLD, math.ceil(len(rows_BT) / cfg.batch_size)
+    if not len(rows_BT) or (per_epoch * cfg.epochs < accum and cfg.max_steps != 0):
+        problem = f"{len(train_tokens):,} tokens do not fill a step of {accum} x {cfg.batch_size} x {cfg.seq_len}"
+        raise UserError(f"{cfg.data_dir}: {problem}; add text, or lower --grad-accum, --batch-size or --seq-len")
+    caption_ids = tokenizer.encode(captions)
+    if cut := sum(len(ids) > MAX_CAPTION for ids in caption_ids):
+        note(f"{cut} caption(s) are cut to {MAX_CAPTION} tokens")
+    run.check(
+        stage=cfg.stage,
+        tokenizer=f"{tokenizer.size:,} tokens with checksum {tokenizer.checksum:x}",
+        data=f"{len(tokens):,} tokens with checksum {crc:x}",
+        multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}",
+    )
+
+    parameters, need = estimate(cfg, tokenizer.size)
+    if need > memory_gib(device):
+        note(f"warning: {cfg.stage} needs about {need:.0f} GiB of {memory_gib(device):.0f}; expect to run out of memory")
+    model = first_model(cfg, source, tokenizer.size)
+    threaded = not cfg.no_cpu_accel and (device.type != "cpu" or cfg.force_cpu_accel)
+    if threaded and device.type == "cpu" and cfg.grad_checkpointing and cfg.dropout:
+        raise UserError("two CPU threads share one generator, so dropout cannot be recomputed; add --dropout 0")
+    thread = CpuThread(model) if threaded else None
+    model.to(device.torch).grad_checkpointing = cfg.grad_checkpointing
+    adapter = VideoPrefix(cfg.width).to(device.torch) if cfg.multimodal else nn.Module()
+    if isinstance(adapter, VideoPrefix):
+        adapter.frame_encoder.to("cuda:1" if device.type == "cuda" and torch.cuda.device_count() > WORLD == 1 else "cpu")
+    optimizer = Adafactor([*model.parameters(), *adapter.parameters()])
+    seen = clip = 0  # sequences and clips dealt so far
+    trained_len = max(cfg.seq_len - 1, state.get("trained_len", cfg.positions * bool(source)))
+    if run.resumed:
+        seen, clip = state["tokens_seen"] // cfg.seq_len, state["clip_cursor"]
+        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
+        if cfg.multimodal:
+            adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
+    device.compile([*model.layers, model.criterion])
+
+    epoch, into = divmod(seen, len(rows_BT))
+    left = max(0, (cfg.epochs - epoch - 1) * per_epoch + math.ceil((len(rows_BT) - into) / cfg.batch_size))
+    note(f"{parameters:,} parameters; {len(train_tokens):,} tokens to train on, {len(val_tokens):,} held out")
+    note(f"effective batch: {accum} x {cfg.batch_size} sequences of {cfg.seq_len} tokens")
+    note(f"left over: {len(train_tokens) - rows_BT.size} tokens short of a sequence, {left % accum} micro-batch(es)")
+
+    def save() -> None:
+        state = {"stage": cfg.stage, "global_step": run.step, "tokens_seen": seen * cfg.seq_len, "clip_cursor": clip}
+        files = {"model.safetensors": to_gpt2(model.state_dict()), "config.json": gpt2_config(cfg, tokenizer)}
+        files |= {"training_state.json": state | {"trained_len": trained_len}, "optimizer.pt": optimizer.state_dict()}
+        files |= {"adapter.safetensors": adapter.state_dict()} if cfg.multimodal else {}
+        run.save({**files, "tokenizer.json": tokenizer.source, "tokenizer_config.json": tokenizer.config})
+
+    def update(safe: bool) -> None:
+        if safe:
+            optimizer.step()
+        device.scaler.update()
+        optimizer.zero_grad()
+
+    batches = deal(cfg, len(rows_BT), seen)
+    run.start(min(run.step + left // accum, math.inf if cfg.max_steps is None else cfg.max_steps))
+    while True:
+        if len(val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
+            validate(cfg, model, val_tokens, tokenizer, device, run)
+        if run.save_due(run.step % cfg.save_every == 0):
+            save()
+        if run.finished:
+            return
+
+        step_batches = list(itertools.islice(batches, accum))  # the ranks take these in turn
+        seen += sum(map(len, step_batches))
+        loss = torch.zeros((), device=device.torch)
+        for micro_step, numbers in enumerate(step_batches[RANK::WORLD], run.step * cfg.grad_accum + 1):
+            ids_BT = torch.from_numpy(rows_BT[numbers].astype(np.int64))
+            if thread and micro_step % cfg.cpu_micro_step_every == 0:
+                thread.submit(ids_BT, accum)
+                continue
+            with device.autocast():
+                share = model(device.put(ids_BT)) / accum
+            device.scaler.scale(share).backward()
+            loss += share.detach()
+        counts = {"tokens_s": sum(map(len, step_batches[RANK::WORLD])) * cfg.seq_len, "cpu_micro_steps": 0}
+        if thread:
+            counts["cpu_micro_steps"] = len(thread.jobs)
+            loss += thread.collect(device)
+        lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step, run.steps)
+        update(run.accept(device.gradient_norm(optimizer), loss=loss))
+        lr = relative_rate(optimizer.state[model.lm_head.weight].get("step", 1)) if lr is None else lr
+
+        if cfg.multimodal and run.step % cfg.multimodal_every == 0:
+            number, clip = clip % len(captions), clip + 1
+            ids_BT = device.put(torch.tensor([caption_ids[number][:MAX_CAPTION]]))
+            with device.autocast(), torch.compiler.set_stance("force_eager"):  # each caption has its own length
+                loss = model(ids_BT, adapter(frames[number]))
+                device.scaler.scale(loss / accum / WORLD).backward()  # every rank takes the same clip
+            update(safe := bool(device.gradient_norm(optimizer).isfinite()))
+            run.log(multimodal_loss=loss.item()) if safe else note("warning: a non-finite video step is skipped")
+        if thread:
+            thread.sync()
+        run.end_step(counts, lr=lr)
+
+
+@common.user_errors("--batch-size, --seq-len or --stage, or add --grad-checkpointing")
+def main(argv: Sequence[str] | None = None) -> None:
+    cfg = parse_args(argv)
+    device = Device(cfg)
+    os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizer's threads
+    torch.set_num_threads(cfg.cpu_threads or torch.get_num_threads())
+    if cfg.list_stages:
+        return list_stages(device)
+    if cfg.generate is not None:
+        return generate(cfg, device, cfg.generate, read_frames(cfg.video, "--video") if cfg.video else None)
+    with Run(cfg, device, shown=["*.safetensors", "config.json", "tokenizer*.json", "training_state.json"]) as run:
+        train(cfg, device, run)
+    if cfg.demo and RANK == 0 and not run.stopping:
+        generate(cfg, device, "The", None)
+        if cfg.multimodal:
+            cfg.temperature = 0
+            generate(cfg, device, "", load_clips(cfg)[0][0])
+
+
+if __name__ == "__main__":
+    main()
