@@ -1,6 +1,7 @@
 """What every training script needs and no model cares about: flags, text, devices, checkpoints and logs."""
 
 import argparse
+import atexit
 import codecs
 import contextlib
 import ctypes
@@ -33,7 +34,7 @@ from tqdm import tqdm
 FORMAT = 1  # of a save; a release that raises it must still open every lower one
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
-NOTES: dict[str, None] = {}  # said, but not yet in a run's train.log
+NOTES: dict[str, None] = {}  # all that has been said, in order
 Config = argparse.Namespace
 Item = TypeVar("Item")
 
@@ -144,7 +145,8 @@ class Flags(argparse.ArgumentParser):
     def parse(self, argv: Sequence[str] | None = None) -> Config:
         """The settings. `given` names those that a flag or a preset set, and `script` is the caller's file."""
         words = sys.argv[1:] if argv is None else argv
-        known, unknown = self.parse_known_args([re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), w) for w in words])
+        words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
+        known, unknown = self.parse_known_args(words)
         if unknown:
             nearest = difflib.get_close_matches(unknown[0], self._option_string_actions, n=1)
             self.error(f"unknown argument {unknown[0]}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
@@ -223,7 +225,8 @@ def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[P
     """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once."""
     name = sha256(repr((FORMAT, cfg.encoding, key, [path.resolve() for path in sources])).encode()).hexdigest()[:20]
     folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{name}"
-    stamp = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, [*sources, cfg.script])]
+    stamp = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, sources)]
+    stamp.append([checksum(cfg.script)])  # an edit to the script may have changed what `build` does
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
         with contextlib.suppress(OSError, ValueError, KeyError):
@@ -301,6 +304,7 @@ class Device:
             store, _, _ = next(dist.rendezvous("env://"))  # a restart must not find the last attempt's addresses
             store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), store)
             dist.init_process_group(backend, None, datetime.timedelta(days=1), WORLD, RANK, store)
+            atexit.register(dist.destroy_process_group)
         torch.manual_seed(cfg.seed)
 
     def autocast(self) -> torch.autocast:
@@ -328,7 +332,8 @@ class Device:
     def gradient_norm(self, *optimizers: torch.optim.Optimizer) -> Tensor:
         """Finish the gradients: sum them over the ranks, undo the loss scale, and measure them."""
         params = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
-        if WORLD > 1:  # a tensor that no rank has a gradient for keeps none, and the optimizer skips it
+        sharded = hasattr(params[0], "full_tensor")  # then the backward pass has exchanged them already
+        if WORLD > 1 and not sharded:  # a tensor that no rank has a gradient for keeps none, and the optimizer skips it
             used = [p for p, n in zip(params, total([p.grad is not None for p in params]), strict=True) if n]
             for p in used:
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad
@@ -337,7 +342,8 @@ class Device:
             self.scaler.scale(torch.zeros((), device=self.torch))  # wakes the scaler of a rank that had no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
-        return torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None]).to(self.torch)
+        norm: Any = torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+        return (norm.full_tensor() if sharded else norm).to(self.torch)
 
 
 def total(numbers: Sequence[float]) -> list[float]:
@@ -385,7 +391,9 @@ def load(path: Path, *keys: str) -> Any:
     except (FileNotFoundError, MemoryError):
         raise
     except Exception as error:  # damaged bytes can raise nearly anything
-        raise UserError(f"{path}: damaged, or holds more than plain data ({type(error).__name__}); replace it") from None
+        raise UserError(
+            f"{path}: damaged, or holds more than plain data ({type(error).__name__}); replace it"
+        ) from None
     if missing := [key for key in keys if not isinstance(content, dict) or key not in content]:
         raise UserError(f"{path}: has no '{missing[0]}'; is it the right file for this script?")
     return content
@@ -496,7 +504,8 @@ class Run:
 
     def __init__(self, cfg: Config, device: Device, shown: Sequence[str]) -> None:
         self.cfg, self.device, self.shown, self.out = cfg, device, shown, cfg.out
-        self.flags = json.loads(json.dumps({k: v for k, v in vars(cfg).items() if k != "given"}, default=str))
+        flags = {name: value for name, value in vars(cfg).items() if name not in ("given", "script")}
+        self.flags, self.noted = json.loads(json.dumps(flags, default=str)), 0
         self.stack, self.caught, self.signal, self.stopping = contextlib.ExitStack(), 0, 0, False
         self.opened = self.saved_at = self.clock = time.monotonic()
         if RANK == 0:
@@ -504,13 +513,13 @@ class Run:
             try:
                 self.stack.enter_context(filelock.FileLock(self.out / ".lock", timeout=0))
             except filelock.Timeout:
-                raise UserError(f"{self.out}: another process is training here; stop it, or use another --out") from None
+                raise UserError(f"{self.out}: another process trains here; stop it, or use another --out") from None
         total([0])  # the other ranks look only once the folder is locked
         earlier = [] if cfg.overwrite else saves(self.out)
-        strangers = [path for path in self._shown(self.out) if not path.is_symlink() and not earlier]
-        if (earlier and not cfg.resume) or (strangers and not cfg.overwrite):
+        strangers = [path for path in self._matches(self.out, "latest", "best") if not (path.is_symlink() or earlier)]
+        if not cfg.overwrite and (strangers or (not cfg.resume and (earlier or (self.out / "train_log.jsonl").exists()))):
             self.stack.close()
-            advice = "pass --resume to continue it" if earlier else f"move {strangers[0].name} away"
+            advice = f"move {strangers[0].name} away" if strangers else "pass --resume to continue it"
             raise UserError(f"{self.out}: holds an earlier run; {advice}, or --overwrite to start afresh")
         self.resumed = first_whole(earlier) if earlier else None
         self.state: dict[str, Any] = {"step": 0, "best": None, "kept": [], "bad": 0, "window": {}, "log_bytes": 0}
@@ -526,8 +535,8 @@ class Run:
         if error is None and self.signal:
             sys.exit(128 + self.signal)
 
-    def _shown(self, folder: Path) -> list[Path]:
-        return [path for pattern in self.shown for path in folder.glob(pattern)]
+    def _matches(self, folder: Path, *more: str) -> list[Path]:
+        return sorted({path for pattern in (*self.shown, *more) for path in folder.glob(pattern)})
 
     def check(self, **identity: Any) -> None:
         """Record what must stay the same for the life of the run, and refuse to resume if it has not."""
@@ -540,6 +549,7 @@ class Run:
     def start(self, steps: int) -> None:
         """Restore the random state and the log, and take over the signals. `steps` is the run's full length."""
         self.steps, cfg = steps, self.cfg
+        total([0])  # every rank has loaded what it needs before the folder changes
         self.stopping = 0 < cfg.stop_at <= self.step
         if RANK:
             torch.manual_seed(cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
@@ -554,7 +564,7 @@ class Run:
         self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
         if RANK == 0:
             self._open_folder()
-        note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), run folder {self.out}")
+        note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}")
         self.clock = time.monotonic()
 
     def restore_random(self, save: Path) -> None:
@@ -571,16 +581,16 @@ class Run:
                 torch.get_device_module(self.device.type).set_rng_state(state[self.device.type])
 
     def _open_folder(self) -> None:
-        for path in self.out.glob(".*.tmp"):
+        for path in [*self.out.glob(".step_*.tmp"), self.out / ".discard.tmp", self.out / ".link.tmp"]:
             remove(path)
         for save in saves(self.out):  # newer than the one resumed, so damaged
             if self.resumed and int(save.stem[5:]) > self.step:
                 save.rename(self.out / f"damaged_{save.name}_{time.time_ns()}")
         if self.resumed:
             self._link(self.resumed)
-        else:
-            ours = [self.out / name for name in ("latest", "best", "train.log")] + list(self.out.glob("logs/events.*"))
-            for path in [*saves(self.out), *self._shown(self.out), *self.out.glob("source/step_*"), *ours]:
+        elif self.cfg.overwrite:
+            records = self._matches(self.out, "latest", "best", "train.log", "logs/events.*", "source/step_*")
+            for path in saves(self.out) + records:
                 remove(path.rename(self.out / ".discard.tmp") if path.is_dir() else path)
         for source in (self.cfg.script, Path(__file__)):
             copies = sorted(self.out.glob(f"source/step_*/{source.name}"))
@@ -598,10 +608,10 @@ class Run:
             self.board = None
             note("no curves for TensorBoard; pip install tensorboard to get them")
 
-    def _write_notes(self) -> None:
+    def _write_notes(self, *more: str) -> None:
         with contextlib.suppress(OSError), (self.out / "train.log").open("a", encoding="utf-8", errors="replace") as f:
-            f.writelines(f"{message}\n" for message in NOTES)
-        NOTES.clear()
+            f.writelines(f"{message}\n" for message in (*[*NOTES][self.noted :], *more))
+        self.noted = len(NOTES)
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == self.caught == signal.SIGINT:
@@ -626,7 +636,7 @@ class Run:
         self.state["evaluated"], self.unsaved = self.step, True
 
     def evaluation_due(self, every: int) -> bool:
-        """True every so many steps and at the last, until `share` has run to its end: a resume makes up for a signal."""
+        """True every so many steps and at the last, until `share` has run through: a resume makes up for a signal."""
         return (self.step % every == 0 or self.step == self.steps) and self.state.get("evaluated") != self.step
 
     def accept(self, grad_norm: Tensor, **losses: Tensor) -> bool:
@@ -681,11 +691,11 @@ class Run:
             elif self.board and key in ("sample", "examples"):
                 self.board.add_text(key, value if isinstance(value, str) else "\n\n".join(value), self.step)
         shown = [f"{k} {v:,.0f}" if v >= 1000 else f"{k} {v:.4g}" for k, v in numbers.items()]
+        self._write_notes(line := f"step {self.step}/{self.steps} | " + " | ".join(shown))
         if "loss" in values and not self.bar.disable:
             self.bar.set_postfix_str(", ".join(s for s in shown if re.match(r"loss |\w+_s ", s)), refresh=False)
         else:
-            note(f"step {self.step}/{self.steps} | " + " | ".join(shown))
-        self._write_notes()
+            tqdm.write(line, file=sys.stderr)
 
     def save_due(self, scheduled: bool = False) -> bool:
         """Whether to save now. While steps are non-finite, only the end of the run is worth a save."""
@@ -721,21 +731,22 @@ class Run:
                         write(aside / file, content)
                     write(aside / "checksums.json", {file: checksum(aside / file) for file in files})
             except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-                raise UserError(f"{self.out}: could not save ({error}); is the disk full? Older saves are whole") from None
+                raise UserError(f"{self.out}: cannot save ({error}); is the disk full? Older saves are whole") from None
             self._link(self.out / name)
             for save in saves(self.out)[2:]:
                 if not state["bad"] and save.name not in (state["best"], *state["kept"]):
                     remove(save.rename(self.out / ".discard.tmp"))
+        total([0])  # no rank goes on to read a save that is not there yet
         self.saved_at = self.clock = time.monotonic()
         self.overdue, self.unsaved = 0.0, False
 
     def _link(self, newest: Path) -> None:
         """The top-level names lead through `latest`, so that one rename moves them all."""
-        targets = {"latest": newest.name} | {path.name: f"latest/{path.name}" for path in self._shown(newest)}
+        targets = {"latest": newest.name} | {path.name: f"latest/{path.name}" for path in self._matches(newest)}
         if (best := self.out / str(self.state["best"])).exists():
             targets |= {"best": best.name} | {path.name: f"best/{path.name}" for path in best.glob("best.*")}
-        for path in self._shown(self.out):
+        for path in self._matches(self.out):
             if path.name not in targets:
                 remove(path)
-        for name, target in targets.items():
-            link(self.out / name, target)
+        for name in sorted(targets, key=lambda name: "/" in targets[name]):  # the folders first
+            link(self.out / name, targets[name])

@@ -40,12 +40,14 @@ from common import RANK, WORLD, Config, Device, Run, UserError, note
 
 # ---- Settings ----
 
+QUICK = dict(quick_start=True, dropout=0.0, final_lr_frac=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
-    "laptop": dict(encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", vocab_size=4000, join_cjk=True,
-                   ffn=1024, bridge_hidden=512, dropout=0.0, quick_start=True, train_enc_emb=False, max_tokens=1200,
-                   steps=1500, stage_a=1500, lr=1e-3, warmup=100, enc_warmup=50, final_lr_frac=0.0, max_tgt=256),
-    "demo": dict(vocab_size=400, ffn=256, bridge_hidden=128, dropout=0.0, quick_start=True, max_tokens=600, pool=2048,
-                 steps=500, stage_a=100, lr=3e-3, warmup=30, enc_lr_mult=0.5, enc_warmup=30, eval_every=250, max_tgt=32),
+    "laptop": QUICK | dict(encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", enc_layers=6,
+                           vocab_size=4000, join_cjk=True, max_src=128, max_tgt=128, ffn=768, bridge_hidden=512,
+                           max_tokens=1000, steps=2700, stage_a=2700, lr=1e-3, warmup=100, eval_every=3000,
+                           cache_encoder=True, train_enc_emb=False, enc_warmup=50),
+    "demo": QUICK | dict(vocab_size=400, max_tgt=32, ffn=256, bridge_hidden=128, max_tokens=600, pool=2048, steps=700,
+                         stage_a=100, lr=3e-3, warmup=30, enc_lr_mult=1.0, enc_warmup=30, eval_every=350),
 }  # fmt: skip
 SHAPE = ("enc_layers", "dec_layers", "ffn", "bridge", "bridge_hidden", "fusion", "null_tokens", "max_tgt")
 UNK, BOS, EOS, PAD = 0, 1, 2, 3
@@ -162,7 +164,9 @@ class TargetSide:
         except (OSError, RuntimeError):
             raise UserError(f"{model_file}: not a SentencePiece model; give one with --tgt-tokenizer") from None
         if (sp.unk_id(), sp.bos_id(), sp.eos_id(), sp.pad_id()) != (UNK, BOS, EOS, PAD) or len(sp) > 65536:
-            raise UserError(f"{model_file}: needs UNK, BOS, EOS, PAD as ids 0 to 3, and at most 65,536 pieces; retrain it")
+            raise UserError(
+                f"{model_file}: needs UNK, BOS, EOS, PAD as ids 0 to 3, and at most 65,536 pieces; retrain it"
+            )
         everything = list(range(len(sp)))
         full = {"dat_vocab": len(sp), "dat_ids": everything, "byte_piece_ids": list(filter(sp.is_byte, everything))}
         self.vocab: dict[str, Any] = vocab or full
@@ -208,7 +212,9 @@ def read_pairs(spec: str, encoding: str | None) -> Iterator[tuple[str, str]]:
         raise UserError(f"{paths[0]}: {lengths[0]:,} lines, but {paths[1]} has {lengths[1]:,}; align them line by line")
 
 
-def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide) -> Iterator[tuple[Any, ...]]:
+def encode_pairs(
+    cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide
+) -> Iterator[tuple[Any, ...]]:
     """Source ids, target ids and target text of each usable pair."""
     tally: Counter[str] = Counter()
     pairs = read_pairs(spec, cfg.encoding)
@@ -227,7 +233,9 @@ def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: 
     if not tally["kept"]:
         raise UserError(f"{spec}: no usable pair; check the files, --max-src and --max-tgt")
     if (unknown := tally["unknown"] / max(1, tally["tokens"])) > 0.2:
-        note(f"warning: {name}: {unknown:.0%} of the source tokens are unknown to the encoder; choose another --encoder")
+        note(
+            f"warning: {name}: {unknown:.0%} of the source tokens are unknown to the encoder; choose another --encoder"
+        )
 
 
 def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> None:
@@ -338,7 +346,9 @@ class Source:
         if not self.n:
             raise UserError(f"{data}: every pair of {name} is too long; raise --max-src or --max-tgt")
         if not fits.all():
-            note(f"{name}: dropped {len(fits) - self.n:,} pair(s) longer than --max-src {max_src} or --max-tgt {max_tgt}")
+            note(
+                f"{name}: dropped {len(fits) - self.n:,} pair(s) longer than --max-src {max_src} or --max-tgt {max_tgt}"
+            )
 
 
 def open_sources(cfg: Config, max_src: int) -> tuple[list[Source], list[float]]:
@@ -387,7 +397,9 @@ class Sampler:
         picks, rows = self.rng.choice(len(self.sources), self.pool, p=self.odds), np.zeros((self.pool, 4), np.int64)
         for k, source in enumerate(self.sources):
             pairs = self.walk(k, int((picks == k).sum()))
-            rows[picks == k] = np.stack([np.full_like(pairs, k), pairs, source.src_len[pairs], source.tgt_len[pairs]], 1)
+            rows[picks == k] = np.stack(
+                [np.full_like(pairs, k), pairs, source.src_len[pairs], source.tgt_len[pairs]], 1
+            )
         rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]
         batches = []
         while len(rows):
@@ -435,7 +447,9 @@ def collate(srcs: Sequence[Any], tgts: Sequence[Any], source: SourceSide, target
     return Batch(*map(device.put, parts))
 
 
-def fetch_batch(rows: np.ndarray, sources: list[Source], source: SourceSide, target: TargetSide, device: Device, frozen: bool) -> Batch:
+def fetch_batch(
+    rows: np.ndarray, sources: list[Source], source: SourceSide, target: TargetSide, device: Device, frozen: bool
+) -> Batch:
     spans = [(sources[k], slice(at := sources[k].src_at[i], at + S), sources[k].tgt_at[i], T) for k, i, S, T in rows]
     srcs, tgts = [s.src[span] for s, span, _, _ in spans], [s.tgt[at : at + T] for s, _, at, T in spans]
     batch = collate(srcs, tgts, source, target, device)
@@ -496,7 +510,9 @@ class DecoderLayer(nn.Module):
     def split(self, x_BTC: Tensor, parts: int) -> Tensor:
         return x_BTC.unflatten(2, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
-    def forward(self, x_BTC: Tensor, kv_2BHMD: Tensor, mask_BM: Tensor, past_2BHTD: Tensor | None) -> tuple[Tensor, Any]:
+    def forward(
+        self, x_BTC: Tensor, kv_2BHMD: Tensor, mask_BM: Tensor, past_2BHTD: Tensor | None
+    ) -> tuple[Tensor, Any]:
         """With `past`, x is one new position, and the second result is the keys and values of all so far."""
         q_BHTD, k_BHTD, v_BHTD = self.split(self.qkv(self.n1(x_BTC)), 3)
         if past_2BHTD is not None:
@@ -590,7 +606,9 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
         if model.fusion:
             model.fusion.gamma.fill_(1)
         table = model.encoder.get_input_embeddings().weight  # a piece starts as the mean of its spelling's rows
-        spellings = source.tokenizer.encode_batch([n.replace("▁", " ") for n in target.names()], add_special_tokens=False)
+        spellings = source.tokenizer.encode_batch(
+            [n.replace("▁", " ") for n in target.names()], add_special_tokens=False
+        )
         rows = [i for i, each in enumerate(spellings) if i > PAD and each.ids and source.unk not in each.ids]
         if rows and table.shape[1] == emb_VC.shape[1]:
             means = torch.stack([table[spellings[i].ids].mean(0) for i in rows])
@@ -599,7 +617,9 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
         table = common.load(cfg.emb_table)
         table = table.get("model", table).get("shared.weight") if isinstance(table, dict) else table
         if not isinstance(table, Tensor) or table.shape[1:] != emb_VC.shape[1:] or len(table) <= target.ids.max():
-            raise UserError(f"{cfg.emb_table}: needs shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; give that")
+            raise UserError(
+                f"{cfg.emb_table}: needs shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; give that"
+            )
         emb_VC[target.ids >= 0] = table[target.ids[target.ids >= 0]].float()
 
 
@@ -677,7 +697,9 @@ def open_run(cfg: Config, path: Path) -> tuple[dict[str, Any], SourceSide, Targe
     saved = common.load(file, "model", "cfg")
     for name in SHAPE:
         if name in cfg.given and getattr(cfg, name) != saved["cfg"][name]:
-            raise UserError(f"{path}: its {name} is {saved['cfg'][name]}, not {getattr(cfg, name)}; leave that flag out")
+            raise UserError(
+                f"{path}: its {name} is {saved['cfg'][name]}, not {getattr(cfg, name)}; leave that flag out"
+            )
         setattr(cfg, name, saved["cfg"][name])
     cfg.encoder = saved["cfg"]["encoder"]
     target = TargetSide(file.with_name("target.model"), common.load(file.with_name("vocab.json")))
@@ -828,7 +850,9 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout")} | {"vocab": len(target.ids)}
     fixed = {"target.model": target.source, "vocab.json": target.vocab, "encoder_config.json": source.config.to_dict()}
     fixed["tokenizer.json"] = source.tokenizer.to_str().encode()
-    fixed["config.json"] = dict(cfg=shape, args=run.flags, params_total=parameters, params_encoder=in_encoder, sources=sizes)
+    fixed["config.json"] = dict(
+        cfg=shape, args=run.flags, params_total=parameters, params_encoder=in_encoder, sources=sizes
+    )
 
     def save(improved: bool) -> None:
         checkpoint = {"model": model.state_dict(), "cfg": shape, "step": run.step, "best": best}
@@ -903,12 +927,16 @@ def make_demo(cfg: Config) -> None:
 
     def build(folder: Path) -> None:
         names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"一二三四五六七八九十百0123456789"]
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, [], unk_token="[UNK]"))
+        tokenizer = tokenizers.Tokenizer(
+            tokenizers.models.BPE({n: i for i, n in enumerate(names)}, [], unk_token="[UNK]")
+        )
         tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
         wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]", unk_token="[UNK]")
-        sizes = dict(vocab_size=len(names), hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
+        sizes = dict(
+            vocab_size=len(names), hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2
+        )
         ids = dict(pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
-        config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.1, **sizes, **ids)
+        config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
         transformers.logging.disable_progress_bar()
         with torch.random.fork_rng([]):  # whether this is cached must not change the run
             torch.manual_seed(0)

@@ -101,6 +101,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--grad-checkpointing", None, "recompute activations to save memory (default: the stage's)", bool)
     add("--lr", 0.0, "an absolute rate, with cosine decay; 0 is Adafactor's relative step")
     add("--warmup", 0, "optimizer steps over which --lr rises")
+    add("--fsdp", False, "under torchrun: shard weights, gradients and optimizer state over the ranks")
     flags.group("the CPU thread")
     add("--no-cpu-accel", False, "keep every micro-batch on the main device")
     add("--force-cpu-accel", False, "run the thread even when the main device is the CPU")
@@ -133,18 +134,21 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
         raise UserError("--init-from and --grow-from both name the first weights; give one")
     if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
         raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
+    if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel or cfg.precision == "fp16"):
+        raise UserError("--fsdp excludes --multimodal, --force-cpu-accel and --precision fp16; leave one out")
+    cfg.fsdp = cfg.fsdp and WORLD > 1  # a single process has nobody to share with
     if cfg.video and cfg.generate is None:
         cfg.generate = ""
     return cfg
 
 
-def estimate(stage: Any, vocab: int = GPT2_VOCAB) -> tuple[int, float]:
+def estimate(stage: Any, vocab: int = GPT2_VOCAB, shards: int = 1) -> tuple[int, float]:
     """Parameters, and the GiB that float32 training needs: weights, gradients, activations and logits."""
     C, T = stage.width, stage.seq_len
     parameters = stage.layers * (12 * C * C + 13 * C) + (2 * vocab + stage.positions + 2) * C
     layer = 20 * C + 3 * T * C // HEAD_WIDTH  # floats kept for each token
     kept = stage.layers * C + layer if stage.grad_checkpointing else stage.layers * layer
-    return parameters, 4 * (2 * parameters + stage.batch_size * T * (kept + 2 * vocab)) / 2**30 + 0.5
+    return parameters, 4 * (2 * parameters / shards + stage.batch_size * T * (kept + 2 * vocab)) / 2**30 + 0.5
 
 
 def memory_gib(device: Device) -> float:
@@ -214,7 +218,11 @@ class Tokenizer:
         known = [token for token in ends if self.core.token_to_id(token) is not None]
         if not known:
             raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
-        self.eos, self.size, self.checksum = self.core.token_to_id(known[0]), self.core.get_vocab_size(), zlib.crc32(self.source)
+        self.eos, self.size, self.checksum = (
+            self.core.token_to_id(known[0]),
+            self.core.get_vocab_size(),
+            zlib.crc32(self.source),
+        )
         self.config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": known[0], "pad_token": known[0]}
         self.config |= {"bos_token": known[0], "model_input_names": ["input_ids", "attention_mask"]}
 
@@ -439,7 +447,9 @@ class VideoPrefix(nn.Module):
         self.to_lm = nn.Linear(features, width)
 
     def forward(self, frames_FSS3: np.ndarray) -> Tensor:
-        frames_F3SS = torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.frame_encoder.parameters())) / 127.5 - 1
+        frames_F3SS = (
+            torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.frame_encoder.parameters())) / 127.5 - 1
+        )
         return self.to_lm(self.frame_encoder(frames_F3SS).mean(0, keepdim=True).to(self.to_lm.weight.device))
 
 
@@ -464,9 +474,9 @@ def to_gpt2(weights: Weights) -> Weights:
     result = {}
     for name, tensor in weights.items():
         if ".query." in name:
-            tensor = torch.cat([weights[name.replace("query", part)].cpu() for part in ("query", "key", "value")])
+            tensor = torch.cat([weights[name.replace("query", part)] for part in ("query", "key", "value")])
         if ".key." not in name and ".value." not in name:
-            result[gpt2_name(name)] = tensor.cpu().t() if name.startswith("layers.") else tensor.cpu()
+            result[gpt2_name(name)] = tensor.t() if name.startswith("layers.") else tensor
     return result
 
 
@@ -481,7 +491,9 @@ def gpt2_config(cfg: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 def find_weights(source: str | Path) -> Path:
     """The folder with the weights of a run, a save, a model folder or a hub id."""
     advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
-    path = Path(source) if Path(source).is_file() else common.fetch(source, ["model*.safetensors", "config.json"], advice)
+    path = (
+        Path(source) if Path(source).is_file() else common.fetch(source, ["model*.safetensors", "config.json"], advice)
+    )
     return common.find_model(path, "model*.safetensors").parent
 
 
@@ -562,6 +574,9 @@ def grow(small: Riemann, big: Riemann) -> None:
 
 def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
     wanted = (vocab, cfg.width, cfg.layers, cfg.positions)
+    if cfg.fsdp and RANK:  # rank 0 will send it its shard
+        with torch.device("meta"):
+            return Riemann(*wanted, cfg.dropout)
     if source is None:
         return Riemann(*wanted, cfg.dropout)
     model = load_model(source, cfg.dropout)
@@ -572,6 +587,28 @@ def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
         raise UserError(f"{source}: {problem}; match --stage and --tokenizer, or --grow-from a smaller stage")
     grow(model, big := Riemann(*wanted, cfg.dropout))
     return big
+
+
+def shard(model: Riemann, device: Device) -> None:
+    """Spread rank 0's weights over the ranks. A layer is whole only while it runs."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    mesh, whole = init_device_mesh(device.type, (WORLD,)), model.state_dict()
+    for module in (*model.to_empty(device="meta").layers, model):
+        fully_shard(module, mesh=mesh)
+    parts = {}
+    for name, p in model.named_parameters():
+        tensor = torch.empty(p.shape, device=device.torch) if RANK else whole.pop(name).to(device.torch)
+        parts[name] = distribute_tensor(tensor, mesh, p.placements)  # type: ignore[attr-defined]
+    model.load_state_dict(parts, assign=True)
+
+
+def unsharded(model: Riemann) -> Weights:
+    """The whole weights, on rank 0's CPU. Every rank must call this."""
+    weights: Any = model.state_dict()
+    whole = ((name, t.full_tensor() if hasattr(t, "full_tensor") else t) for name, t in weights.items())
+    return {name: tensor.cpu() for name, tensor in whole if RANK == 0}
 
 
 # ---- Using the model ----
@@ -585,7 +622,7 @@ def sample(model: Riemann, x_BTC: Tensor, trained_len: int, eos: int, cfg: Confi
     cache: Cache = {}
     for _ in range(cfg.max_new):
         hidden_BTC = model.hidden(fresh_BTC, cache, start=window_BTC.shape[1] - fresh_BTC.shape[1])
-        logits_V = model.lm_head(hidden_BTC[0, -1]).float().cpu()
+        logits_V = model.lm_head(hidden_BTC[0, -1]).float().cpu().nan_to_num(0, 1e9, -1e9)
         logits_K, ids_K = logits_V.topk(min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1)
         odds_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
         new = ids_K[torch.multinomial(odds_K, 1, generator=generator)]
@@ -622,16 +659,21 @@ def validate(cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: Tokeniz
     model.eval()
     T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
     rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)
+    firsts = list(range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None])
     nats, rows = torch.zeros((), device=device.torch), 0
-    for first in run.share(range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None]):
-        ids_BT = device.put(rows_BT[first : first + cfg.batch_size].astype(np.int64))
+    for first in run.share(firsts + [-1] * (-len(firsts) % WORLD)):  # sharded ranks must run together: -1 fills in
+        ids_BT = device.put(rows_BT[max(0, first) :][: cfg.batch_size].astype(np.int64))
         with device.autocast():
-            nats += model(ids_BT) * len(ids_BT)
-        rows += len(ids_BT)
-    if not run.signal:
-        sums, x_BTC = common.total([nats.item(), rows]), model.embed(device.put(rows_BT[:1, :1].astype(np.int64)))
+            nats += model(ids_BT) * (counted := len(ids_BT) * (first >= 0))
+        rows += counted
+    sums, new = common.total([nats.item(), rows]), []
+    if cfg.fsdp:
+        model.reshard()  # type: ignore[operator]
+    elif not run.signal:
         with torch.compiler.set_stance("force_eager"):
+            x_BTC = model.embed(device.put(rows_BT[:1, :1].astype(np.int64)))
             new = list(sample(model, x_BTC, cfg.seq_len - 1, tokenizer.eos, Config(**vars(cfg) | {"max_new": 24})))
+    if not run.signal:
         run.log(val_loss=sums[0] / sums[1], sample=tokenizer.core.decode(new))
     model.train()
 
@@ -643,37 +685,61 @@ class Adafactor(torch.optim.Optimizer):
     """Adafactor (Shazeer and Stern, 2018) as transformers has it, but working inside the gradients' own memory.
 
     With a rate of None the step is relative: it warms up by 1e-6 an update, and scales with each tensor's size.
+    If `sharded`, each rank holds some rows of every tensor, and the statistics of those rows.
     """
 
-    def __init__(self, params: Iterable[Tensor]) -> None:
+    def __init__(self, params: Iterable[Tensor], sharded: bool = False) -> None:
         super().__init__(params, {"lr": None})
+        self.sharded = sharded
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for p in group["params"]:
                 if p.grad is not None:
-                    self.update(p, p.grad, self.state[p], group["lr"])
+                    local, grad = (p.to_local(), p.grad.to_local()) if self.sharded else (p, p.grad)
+                    self.update(local, grad, p.shape, self.state[p], group["lr"])
 
-    @staticmethod
-    def update(p: Tensor, grad: Tensor, state: dict[str, Any], lr: float | None) -> None:
+    def update(self, p: Tensor, grad: Tensor, shape: torch.Size, state: dict[str, Any], lr: float | None) -> None:
         step = state["step"] = state.get("step", 0) + 1
+
+        def over_ranks(partial: Tensor) -> Tensor:
+            if self.sharded:
+                torch.distributed.all_reduce(partial)
+            return partial
 
         def average(name: str, square: Tensor) -> Tensor:
             return state.setdefault(name, torch.zeros_like(square)).lerp_(square + 1e-30, step**-0.8)
 
         def rms(x: Tensor) -> Tensor:  # row by row: one float32 sum of millions of squares loses digits
-            return x.norm(dim=-1).norm() / math.sqrt(x.numel())
+            return (over_ranks(x.norm(dim=-1).square().sum()) / shape.numel()).sqrt()
 
         if p.ndim < 2:
             grad *= average("square", grad.square()).rsqrt()
         else:
-            slabs = grad.split(max(1, (1 << 20) // p.shape[-1]) if p.is_cpu else p.shape[-2], dim=-2)
-            row = average("row", grad.norm(dim=-1).square() / p.shape[-1])
-            column = average("column", torch.stack([slab.square().sum(-2) for slab in slabs]).sum(0) / p.shape[-2])
-            grad.mul_((row / row.mean(-1, keepdim=True)).rsqrt()[..., None]).mul_(column.rsqrt()[..., None, :])
+            O, I = shape[-2:]
+            slabs = grad.split(max(1, (1 << 20) // I) if p.is_cpu else O, dim=-2)  # their squares stay in the cache
+            row_O = average("row", grad.norm(dim=-1).square() / I)
+            column_I = average("column", over_ranks(torch.stack([s.square().sum(-2) for s in slabs]).sum(0)) / O)
+            grad *= (row_O / (over_ranks(row_O.sum(-1, keepdim=True)) / O)).rsqrt()[..., None]
+            grad *= column_I.rsqrt()[..., None, :]
         rate = relative_rate(step) * rms(p).clamp(min=1e-3) if lr is None else lr
         p.addcmul_(grad, rate / rms(grad).clamp(min=1), value=-1)
+
+    def whole_state(self) -> dict[str, Any]:
+        """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
+        states = {i: dict(state) for i, state in self.state_dict()["state"].items()}
+        for state in states.values() if self.sharded else ():
+            name = "row" if "row" in state else "square"
+            state[name] = torch.cat(common.gather(state[name].cpu()))
+        return {"state": states}
+
+    def load_whole_state(self, saved: dict[str, Any]) -> None:
+        for state in saved["state"].values() if self.sharded else ():
+            name = "row" if "row" in state else "square"
+            rows = math.ceil(len(state[name]) / WORLD)
+            state[name] = state[name][RANK * rows : (RANK + 1) * rows]
+        common.restore_optimizer(self, saved)
 
 
 def relative_rate(step: int) -> float:
@@ -753,24 +819,30 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}",
     )
 
-    parameters, need = estimate(cfg, tokenizer.size)
+    parameters, need = estimate(cfg, tokenizer.size, WORLD if cfg.fsdp else 1)
     if need > memory_gib(device):
-        note(f"warning: {cfg.stage} needs about {need:.0f} GiB of {memory_gib(device):.0f}; expect to run out of memory")
+        note(
+            f"warning: {cfg.stage} needs about {need:.0f} GiB of {memory_gib(device):.0f}; expect to run out of memory"
+        )
     model = first_model(cfg, source, tokenizer.size)
-    threaded = not cfg.no_cpu_accel and (device.type != "cpu" or cfg.force_cpu_accel)
+    if cfg.fsdp:
+        shard(model, device)
+    threaded = not (cfg.no_cpu_accel or cfg.fsdp) and (device.type != "cpu" or cfg.force_cpu_accel)
     if threaded and device.type == "cpu" and cfg.grad_checkpointing and cfg.dropout:
         raise UserError("two CPU threads share one generator, so dropout cannot be recomputed; add --dropout 0")
     thread = CpuThread(model) if threaded else None
     model.to(device.torch).grad_checkpointing = cfg.grad_checkpointing
     adapter = VideoPrefix(cfg.width).to(device.torch) if cfg.multimodal else nn.Module()
     if isinstance(adapter, VideoPrefix):
-        adapter.frame_encoder.to("cuda:1" if device.type == "cuda" and torch.cuda.device_count() > WORLD == 1 else "cpu")
-    optimizer = Adafactor([*model.parameters(), *adapter.parameters()])
+        adapter.frame_encoder.to(
+            "cuda:1" if device.type == "cuda" and torch.cuda.device_count() > WORLD == 1 else "cpu"
+        )
+    optimizer = Adafactor([*model.parameters(), *adapter.parameters()], cfg.fsdp)
     seen = clip = 0  # sequences and clips dealt so far
     trained_len = max(cfg.seq_len - 1, state.get("trained_len", cfg.positions * bool(source)))
     if run.resumed:
         seen, clip = state["tokens_seen"] // cfg.seq_len, state["clip_cursor"]
-        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
+        optimizer.load_whole_state(common.load(run.resumed / "optimizer.pt"))
         if cfg.multimodal:
             adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
     device.compile([*model.layers, model.criterion])
@@ -783,8 +855,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
     def save() -> None:
         state = {"stage": cfg.stage, "global_step": run.step, "tokens_seen": seen * cfg.seq_len, "clip_cursor": clip}
-        files = {"model.safetensors": to_gpt2(model.state_dict()), "config.json": gpt2_config(cfg, tokenizer)}
-        files |= {"training_state.json": state | {"trained_len": trained_len}, "optimizer.pt": optimizer.state_dict()}
+        files = {"model.safetensors": to_gpt2(unsharded(model)), "config.json": gpt2_config(cfg, tokenizer)}
+        files |= {"training_state.json": state | {"trained_len": trained_len}, "optimizer.pt": optimizer.whole_state()}
         files |= {"adapter.safetensors": adapter.state_dict()} if cfg.multimodal else {}
         run.save({**files, "tokenizer.json": tokenizer.source, "tokenizer_config.json": tokenizer.config})
 
@@ -814,7 +886,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
                 continue
             with device.autocast():
                 share = model(device.put(ids_BT)) / accum
-            device.scaler.scale(share).backward()
+            device.scaler.scale(share * (WORLD if cfg.fsdp else 1)).backward()  # FSDP averages, where we sum
             loss += share.detach()
         counts = {"tokens_s": sum(map(len, step_batches[RANK::WORLD])) * cfg.seq_len, "cpu_micro_steps": 0}
         if thread:

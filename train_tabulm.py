@@ -45,7 +45,7 @@ from common import RANK, WORLD, Config, Device, Run, UserError, note
 
 SMALL = dict(morpho_dim=32, morpho_tr_nhead=2, morpho_tr_nlayers=1, morpho_tr_dim_feedforward=64, morpho_tr_dropout=0.0,
              seq_tr_nhead=4, seq_tr_dropout=0.0, use_afsets=True, max_seq_len=128, max_cell_tokens=6, batch_size=16,
-             accumulation_steps=1, tab_init=6.0, qa_layers=0, qa_match=True, qa_rank=True, qa_batch_size=8, qa_rows=6,
+             accumulation_steps=1, tab_init=6.0, qa_layers=0, qa_match=True, qa_rank=True, qa_batch_size=8, qa_rows=10,
              qa_warmup=30, qa_epochs=1)  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": SMALL | dict(stem_dim=32, seq_tr_nlayers=3, seq_tr_dim_feedforward=256, bpe_size=4000, num_iters=1500,
@@ -102,7 +102,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--use-tupe-rel", False, "an attention bias for the distance")
     add("--use-pos-aware-rel", True, "an attention bias for near pairs of parts of speech")
     add("--layernorm-epsilon", 1e-6, "in the prediction heads")
-    add("--tab-init", 0.0, "start half the heads with this bias for their own row, and half for their own column")
+    add("--tab-init", 0.0, "a third of the heads start with this bias for their row, a third for their column")
     add("--no-mcr", False, "ablation: mask and recover no cells")
     add("--no-ctp", False, "ablation: mask and predict no column types")
     add("--no-tabular-emb", False, "ablation: no row, column and type embeddings")
@@ -119,7 +119,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--finetune-qa", None, "tune the model in --out on these questions, or on made ones", nargs="?", const="")
     add("--score-qa", None, "score the tuned model on these questions, or on made ones, and exit", nargs="?", const="")
     add("--qa-questions", 2000, "questions made for each epoch", low=1)
-    add("--qa-rows", 0, "a made training question sees only this many random rows of its table; 0 is all")
+    add("--qa-rows", 0, "a made training question sees at most this many random rows of its table; 0 is all")
     add("--qa-epochs", 20, "passes over the questions", low=1)
     add("--qa-batch-size", 1, "questions in an optimizer step, on each rank", low=1)
     add("--qa-lr", 2e-5, "AdamW's rate")
@@ -147,7 +147,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 
 
 def model_width(cfg: Config) -> int:
-    return cfg.morpho_dim * (cfg.pos + cfg.stem + cfg.use_afsets + cfg.use_affix_bow) * cfg.use_morpho_encoder + cfg.stem_dim
+    return (
+        cfg.morpho_dim * (cfg.pos + cfg.stem + cfg.use_afsets + cfg.use_affix_bow) * cfg.use_morpho_encoder
+        + cfg.stem_dim
+    )
 
 
 # ---- Data: reading tables ----
@@ -216,7 +219,9 @@ def read_column(texts: Sequence[str], decimal_comma: bool) -> list[Cell]:
         if found := NUMBER.fullmatch(plain):
             digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", found[2]).replace(",", ".")
             number = "-" * (found[1] in ("-", "−")) + digits + (found[3] or "")
-            return Cell(text, f"{number} {found[4] or ''}".strip(), NUMERIC, float(number) if number.count(".") < 2 else None)
+            return Cell(
+                text, f"{number} {found[4] or ''}".strip(), NUMERIC, float(number) if number.count(".") < 2 else None
+            )
         return Cell(text, plain, TEXT if " " in plain else CATEGORICAL)
 
     cells = list(map(read, texts, plains))
@@ -234,7 +239,9 @@ def split_rows(text: str, delimiter: str, limit: int | None = None) -> list[tupl
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, **style)
         try:
             if style or not readings:
-                readings.append([(reader.line_num, [c.strip() for c in row]) for row in itertools.islice(reader, limit)])
+                readings.append(
+                    [(reader.line_num, [c.strip() for c in row]) for row in itertools.islice(reader, limit)]
+                )
         except csv.Error as error:
             if "end of data" in str(error) and style is styles['\\"' in text]:
                 break  # a quote that never closes would swallow the rest
@@ -255,14 +262,18 @@ def read_table(path: Path, cfg: Config) -> Table:
     text, skipped = "".join(common.read_text(path, encoding)).split("\n", cfg.skip_rows or 0)[-1], cfg.skip_rows or 0
     hint = re.match(r'"?sep=([,;\t|])"?\n', text)  # Excel's own note on the delimiter
     text, candidates = text[hint.end() - 1 if hint else 0 :], cfg.delimiter or (hint[1] if hint else ",\t;|")
-    scores = {mark: evenness(split_rows(text, mark, 200)) for mark in candidates if mark in text or mark == candidates[0]}
+    scores = {
+        mark: evenness(split_rows(text, mark, 200)) for mark in candidates if mark in text or mark == candidates[0]
+    }
     delimiter = max(scores, key=lambda mark: (scores[mark][0], mark != "," and scores[mark][0] > 0))
     if text.count(delimiter) > MAX_CELLS or text.count("\n") > MAX_CELLS:
         raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
     everything = split_rows(text, delimiter)
     rows = [(line + skipped, cells) for line, cells in everything if any(cells)]
     if not rows:
-        raise UserError(f"{path}: " + ("a quote never closes; mend it" if '"' in text else "is empty; fill or remove it"))
+        raise UserError(
+            f"{path}: " + ("a quote never closes; mend it" if '"' in text else "is empty; fill or remove it")
+        )
 
     def used(cells: list[str]) -> int:
         return max(i + 1 for i, cell in enumerate(cells) if cell)
@@ -286,9 +297,13 @@ def read_table(path: Path, cfg: Config) -> Table:
     for line, cells in rows:
         if used(cells) > width or len(rows[0][1]) < width:
             problem = f"{used(cells)} cells, but the header has {len(rows[0][1])}" if cells is not rows[0][1] else ""
-            raise UserError(f"{path}:{line}: {problem or 'the header is short'}; mend it, or give --delimiter or --skip-rows")
+            raise UserError(
+                f"{path}:{line}: {problem or 'the header is short'}; mend it, or give --delimiter or --skip-rows"
+            )
     if short := [line for line, cells in rows if len(cells) < width]:
-        note(f"warning: {path}:{short[0]}: {len(short)} ragged row(s), shorter than the header, are filled with empty cells")
+        note(
+            f"warning: {path}:{short[0]}: {len(short)} ragged row(s), shorter than the header, are filled with empty cells"
+        )
     if above or below:
         note(f"{path}: {above} line(s) above the header and {len(below)} below the table are taken as notes")
 
@@ -337,7 +352,9 @@ Analysis = tuple[str, str, list[str]]  # word class, stem, affixes as CLASS:slot
 NOUNS = {surface: plain for entry in ("u+mu umu umw, a+ba aba, i+mi imi imy, a+ma ama, i+ki iki igi icy, i+bi ibi iby, "
          "u+ru uru urw, a+ka aka aga, u+tu utu udu, u+bu ubu ubw, u+ku uku ugu, a+ha aha, i+n in im").split(", ")
          for plain, *surfaces in [entry.split()] for surface in surfaces}  # fmt: skip
-SUBJECTS = {s: s for s in "ku ba bi ki zi ru ka tu bu ha ri mu a u i".split()} | dict(gu="ku", kw="ku", gi="ki", du="tu")
+SUBJECTS = {s: s for s in "ku ba bi ki zi ru ka tu bu ha ri mu a u i".split()} | dict(
+    gu="ku", kw="ku", gi="ki", du="tu"
+)
 PAST_SUBJECTS = dict(ya="a", wa="u", bya="bi", cya="ki", rya="ri", rwa="ru", bwa="bu", twa="tu", za="zi")
 
 
@@ -377,7 +394,9 @@ def read_analyses(prefix: Path, encoding: str | None) -> Iterator[tuple[str, Ana
             affixes = [item for item in mine if re.fullmatch(r"[^:]+:\d+:.+", item)]
             pieces = [item.partition(":") for item in mine if item not in affixes]
             if len(pieces) == stems and len(mine) == count:
-                analyses.append((pieces[0][0], "".join(text for _, _, text in pieces).replace("▁", "").lower(), affixes))
+                analyses.append(
+                    (pieces[0][0], "".join(text for _, _, text in pieces).replace("▁", "").lower(), affixes)
+                )
         if items or not len(analyses) == len(records) == len(plain.split()):
             skipped += 1
         else:
@@ -437,7 +456,9 @@ class Vocabulary:
             counts["affix"].update(dict.fromkeys(affixes, n))
 
         def commonest(kind: str, least: int, most: int) -> list[str]:
-            return sorted((k for k, n in counts[kind].items() if n >= least), key=lambda k: (-counts[kind][k], k))[:most]
+            return sorted((k for k, n in counts[kind].items() if n >= least), key=lambda k: (-counts[kind][k], k))[
+                :most
+            ]
 
         stems = dict.fromkeys(commonest("stem", 2, 30000))
         rest = (word for word in words.elements() if "{}:{}".format(*cls.analyse(word, data)) not in stems)
@@ -480,7 +501,9 @@ def encode_cells(rows: list[list[Cell]], vocab: Vocabulary, cfg: Config) -> tupl
     return [encoded[i : i + len(rows[0])] for i in range(0, len(encoded), len(rows[0]))], cuts
 
 
-def windows(cells: list[list[np.ndarray]], start: list[list[int]], limit: int) -> Iterator[tuple[np.ndarray, list[Any]]]:
+def windows(
+    cells: list[list[np.ndarray]], start: list[list[int]], limit: int
+) -> Iterator[tuple[np.ndarray, list[Any]]]:
     """Sequences of `start`, the header and whole rows, that cover the table; and the (row, column) of their cells."""
     lengths = np.array([[len(cell) for cell in row] for row in cells])
     needs, room, groups = lengths[0] + lengths[1:].max(0), limit - len(start) - 2, [[0]]
@@ -493,7 +516,10 @@ def windows(cells: list[list[np.ndarray]], start: list[list[int]], limit: int) -
         while first < len(cells):
             last = np.searchsorted(ends, limit - len(start) - ends[0] + ends[first - 1], "right")
             rows, first = [0, *range(first, min(last, first + WINDOW_ROWS))], min(int(last), first + WINDOW_ROWS)
-            parts = [start, *(part for r in rows for part in ([marker(NEW_ROW if r else TAB)], *(cells[r][c] for c in columns)))]
+            parts = [
+                start,
+                *(part for r in rows for part in ([marker(NEW_ROW if r else TAB)], *(cells[r][c] for c in columns))),
+            ]
             sequence_TX = np.concatenate(parts, dtype=np.int32)
             number_T = np.cumsum(sequence_TX[:, STEM] == CEL) - 1
             inside_T = sequence_TX[:, TYPE] > 0
@@ -543,7 +569,9 @@ class Corpus:
 
     def masked(self, spans: np.ndarray, seed: Sequence[int], cfg: Config) -> list[np.ndarray]:
         rngs = (np.random.default_rng([*seed, at]) for at, _ in spans)
-        return [mask(self.positions_NX[a:b], rng, self.vocab.sizes, cfg) for (a, b), rng in zip(spans, rngs, strict=True)]
+        return [
+            mask(self.positions_NX[a:b], rng, self.vocab.sizes, cfg) for (a, b), rng in zip(spans, rngs, strict=True)
+        ]
 
 
 def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], cfg: Config) -> np.ndarray:
@@ -552,7 +580,11 @@ def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], c
     row_T, column_T, opens_T = true_TX[:, ROW], true_TX[:, COLUMN], true_TX[:, STEM] == CEL
     content_T, cell_T, cells = (row_T > 0) & ~opens_T, np.cumsum(opens_T) - 1, int(opens_T.sum())
     # Everything is drawn whatever the flags say, so that an ablation leaves the other masks' dice alone.
-    drawn, priority, (pick_T, how_T, keep_T) = rng.random(WINDOW_COLUMNS + 1) < 0.5, rng.random(cells), rng.random((3, T))
+    drawn, priority, (pick_T, how_T, keep_T) = (
+        rng.random(WINDOW_COLUMNS + 1) < 0.5,
+        rng.random(cells),
+        rng.random((3, T)),
+    )
     lows = [len(SPECIALS), len(SPECIALS), NO_AFFIXES]
     random_T3 = rng.integers(lows, [sizes["pos"], sizes["stem"], sizes["afset"]], (T, 3))
 
@@ -607,7 +639,9 @@ class Batch:
 def dropout(x: Tensor, rate: float) -> Tensor:
     if not (rate and x.is_cpu):
         return F.dropout(x, rate)
-    dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)  # four dice a draw: CPUs draw slowly
+    dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(
+        -(2**63), None
+    )  # four dice a draw: CPUs draw slowly
     kept = dice.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * rate) - 32768
     return x * kept.to(x.dtype).div_(1 - rate)
 
@@ -639,7 +673,9 @@ class Layer(nn.Module):
 
 
 def tier(cfg: Config, name: str, C: int) -> nn.ModuleList:
-    heads, layers, hidden, rate = (getattr(cfg, f"{name}_tr_{k}") for k in ("nhead", "nlayers", "dim_feedforward", "dropout"))
+    heads, layers, hidden, rate = (
+        getattr(cfg, f"{name}_tr_{k}") for k in ("nhead", "nlayers", "dim_feedforward", "dropout")
+    )
     return nn.ModuleList(Layer(C, heads, hidden, rate) for _ in range(layers))
 
 
@@ -671,18 +707,25 @@ class TabuLM(nn.Module):
         self.cfg, C, H, eps = cfg, model_width(cfg), cfg.seq_tr_nhead, cfg.layernorm_epsilon
         table = functools.partial(nn.Embedding, padding_idx=PAD)
         self.slot_fields = [POS] * cfg.pos + [STEM] * cfg.stem
-        self.slots = nn.ModuleList(table(sizes["pos" if f == POS else "stem"], cfg.morpho_dim) for f in self.slot_fields)
+        self.slots = nn.ModuleList(
+            table(sizes["pos" if f == POS else "stem"], cfg.morpho_dim) for f in self.slot_fields
+        )
         self.afsets, self.affixes = table(sizes["afset"], cfg.morpho_dim), table(sizes["affix"], cfg.morpho_dim)
-        self.stems, self.rows, self.columns, self.types = table(sizes["stem"], cfg.stem_dim), *(table(n, C) for n in (130, 66, 7))
+        self.stems, self.rows, self.columns, self.types = (
+            table(sizes["stem"], cfg.stem_dim),
+            *(table(n, C) for n in (130, 66, 7)),
+        )
         self.tier1, self.tier2 = tier(cfg, "morpho", cfg.morpho_dim), tier(cfg, "seq", C)
         self.positions, self.position_norm = nn.Embedding(cfg.max_seq_len + 1, C), nn.LayerNorm(C)
         self.position_qk, self.rel_bias = nn.Linear(C, 2 * C), nn.Embedding(33, H)
-        self.pos_bias = nn.Embedding(sizes["pos"] ** 2 * 11, H)
-        self.tab_bias = nn.Parameter(cfg.tab_init * (torch.arange(H) % 2 == torch.tensor([[0], [1], [2]])).flatten())
+        self.tags, self.pos_bias = sizes["pos"], nn.Embedding(sizes["pos"] ** 2 * 11, H)
+        self.tab_bias = nn.Parameter(cfg.tab_init * (torch.arange(H) % 3 == torch.tensor([[0], [1], [-1]])).flatten())
         self.stem_head, self.afset_head = TiedHead(C, self.stems, eps), TiedHead(C, self.afsets, eps)
         self.affix_head = TiedHead(C, self.affixes, eps)
-        self.type_head = nn.Sequential(nn.Linear(C, C // 2), nn.GELU(), nn.LayerNorm(C // 2, 1e-6), nn.Linear(C // 2, 4))
-        self.qa_head, self.qa_features = nn.Linear(C, 1), nn.Linear(6, C, bias=False)
+        self.type_head = nn.Sequential(
+            nn.Linear(C, C // 2), nn.GELU(), nn.LayerNorm(C // 2, 1e-6), nn.Linear(C // 2, 4)
+        )
+        self.qa_head, self.qa_features = nn.Linear(C, 1), nn.Linear(7, C, bias=False)
         self.buckets_TT = nn.Buffer(distance_buckets(cfg.max_seq_len), persistent=False)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
@@ -713,7 +756,11 @@ class TabuLM(nn.Module):
     def position_bias(self, T: int) -> Tensor:
         """Abs and Rel, which depend on no input."""
         H = self.cfg.seq_tr_nhead
-        u_HTD, v_HTD = self.position_qk(self.position_norm(self.positions.weight[: T + 1])).view(T + 1, 2, H, -1).permute(1, 2, 0, 3)
+        u_HTD, v_HTD = (
+            self.position_qk(self.position_norm(self.positions.weight[: T + 1]))
+            .view(T + 1, 2, H, -1)
+            .permute(1, 2, 0, 3)
+        )
         all_HTT = (u_HTD @ v_HTD.mT).float() / math.sqrt(2 * u_HTD.shape[2])
         bias_HTT = all_HTT[:, 1:, 1:].clone()
         bias_HTT[:, :, 0], bias_HTT[:, 0] = all_HTT[:, 1, 1:2], all_HTT[:, 0, :1]
@@ -732,14 +779,10 @@ class TabuLM(nn.Module):
             query_T1, offset_O = torch.arange(T, device=x_BTX.device)[:, None], torch.arange(11, device=x_BTX.device)
             key_TO = query_T1 + offset_O - 5
             live_TO, key_TO = (query_T1 > 0) & (key_TO > 0) & (key_TO < T) & (offset_O != 5), key_TO.clamp(0, T - 1)
-            pair_BTO = pos_BT[:, :, None] * self.slots_of_pos + pos_BT[:, key_TO]
+            pair_BTO = pos_BT[:, :, None] * self.tags + pos_BT[:, key_TO]
             band_BHTO = self.pos_bias(pair_BTO * 11 + offset_O).permute(0, 3, 1, 2) * live_TO
             bias_BHTT.scatter_add_(3, key_TO.expand(B, H, T, 11), band_BHTO)
         return bias_BHTT
-
-    @property
-    def slots_of_pos(self) -> int:
-        return math.isqrt(self.pos_bias.num_embeddings // 11)
 
     def forward(self, batch: Batch, extra_NC: Tensor | float = 0) -> Tensor:
         x_NX = batch.x_NX
@@ -779,11 +822,11 @@ class TabuLM(nn.Module):
 
     def score_cells(self, batch: Batch) -> Tensor:
         """For each position that opens a cell, the score of the mean of the cell's states."""
-        match_N, ranking_N = batch.x_NX[:, MATCH], batch.x_NX[:, RANKING]
-        features = match_N == 1, match_N == 2, ranking_N > 0, ranking_N == 1, ranking_N == 1001, (ranking_N > 0) * (ranking_N - 501) / 250
-        scores_N = self.qa_head(self(batch, self.qa_features(2 * torch.stack(features, dim=1))))[:, 0].float()
-        inside_N = batch.x_NX[:, ROW] > 0
-        opener_N = torch.where(batch.x_NX[:, STEM] == CEL, torch.arange(len(scores_N), device=scores_N.device), 0).cummax(0)[0]
+        x_NX, ranking_N = batch.x_NX, batch.x_NX[:, RANKING]
+        flags = [x_NX[:, MATCH] == level for level in (1, 2, 3)] + [ranking_N > 0, ranking_N == 1, ranking_N == 1001]
+        features_N7 = 2 * torch.stack([*flags, (ranking_N > 0) * (ranking_N - 501) / 250], dim=1)
+        scores_N, inside_N = self.qa_head(self(batch, self.qa_features(features_N7)))[:, 0].float(), x_NX[:, ROW] > 0
+        opener_N, _ = (torch.arange(len(x_NX), device=x_NX.device) * (x_NX[:, STEM] == CEL)).cummax(0)
         sums_N, sizes_N = (torch.zeros_like(scores_N).index_add(0, opener_N, x * inside_N) for x in (scores_N, 1.0))
         return sums_N / sizes_N.clamp(min=1)
 
@@ -798,51 +841,57 @@ class Question(NamedTuple):
     gold: tuple[int, int] | None  # row (the header is 0) and column; None if no cell is the answer
 
 
-TEMPLATES = {  # X and Y name rows, C a column, and MORE and MOST stand for one of a pair of opposites
+TEMPLATES = {  # X and Y name rows, C a column; MORE and MOST are one of the words for a sign
     "kinyarwanda": {
-        "lookup": ["{X} ifite {C} ingahe?", "Vuga {C} ya {X}.", "Ni iki gishushanyo {C} cy'{X}?", "{C} ya {X} ni iyihe?"],
-        "comparison": ["Ni {X} cyangwa {Y} ifite {C} {MORE}?", "Hagati ya {X} na {Y}, ni iyihe ifite {C} {MORE}?"],
-        "aggregation": ["Ni iki gifite {C} {MOST} cyane?", "Ni akarere kahe kagira {C} {MOST} cyane?", "Ni iki gifite {C} {MOST} muri bose?"],
-        "MORE": ["nke", "nyinshi", "ntoya", "nini"], "MOST": ["nke", "nyinshi", "ntoya", "nini"],
+        "lookup": "{X} ifite {C} ingahe?|Vuga {C} ya {X}.|Ni iki gishushanyo {C} cy'{X}?|{C} ya {X} ni iyihe?",
+        "comparison": "Ni {X} cyangwa {Y} ifite {C} {MORE}?|Hagati ya {X} na {Y}, ni iyihe ifite {C} {MORE}?",
+        "aggregation": "Ni iki gifite {C} {MOST} cyane?|Ni akarere kahe kagira {C} {MOST} cyane?|"
+        "Ni iki gifite {C} {MOST} muri bose?",
+        "MORE1": "nyinshi|nini", "MORE-1": "nke|ntoya", "MOST1": "nyinshi|nini", "MOST-1": "nke|ntoya",
     },
     "none": {
-        "lookup": ["What is the {C} of {X}?", "Give the {C} for {X}.", "What {C} does {X} have?", "{X}: {C}?"],
-        "comparison": ["Which has the {MORE} {C}, {X} or {Y}?", "Between {X} and {Y}, whose {C} is {MORE}?", "Does {X} or {Y} have {MORE} {C}?"],
-        "aggregation": ["Which has the {MOST} {C}?", "Who has the {MOST} {C} of all?", "Where is the {C} {MOST}?"],
-        "MORE": ["lower", "higher", "smaller", "larger", "less", "more"], "MOST": ["lowest", "highest", "smallest", "largest", "least", "most"],
+        "lookup": "What is the {C} of {X}?|Give the {C} for {X}.|What {C} does {X} have?|{X}: {C}?",
+        "comparison": "Which has the {MORE} {C}, {X} or {Y}?|Between {X} and {Y}, whose {C} is {MORE}?|"
+        "Does {X} or {Y} have {MORE} {C}?",
+        "aggregation": "Which has the {MOST} {C}?|Who has the {MOST} {C} of all?|Where is the {C} {MOST}?",
+        "MORE1": "higher|larger|more", "MORE-1": "lower|smaller|less",
+        "MOST1": "highest|largest|most", "MOST-1": "lowest|smallest|least",
     },
 }  # fmt: skip
 
 
-def make_question(table: Table, rng: random.Random, language: str, rows: int = 0) -> Question | None:
-    """A question with one computed answer, about `rows` random rows; or None, if the dice find none."""
+def make_question(table: Table, kind: str, sign: int, rng: random.Random, templates: Any, rows: int) -> Question | None:
+    """A question with one computed answer, about at most `rows` random rows; or None, if the dice find none."""
     header, *body = table.rows
-    body = rng.sample(body, min(rows, len(body))) if rows else body
-    table, templates = Table(table.name, [header, *body], table.facts), TEMPLATES[language]
+    body = rng.sample(body, min(rng.randint(2, max(2, rows)), len(body))) if rows else body
+    table = Table(table.name, [header, *body], table.facts)
     names, titles = Counter(row[0].plain for row in body), Counter(cell.plain for cell in header)
     named = [r for r, row in enumerate(body) if names[row[0].plain] == 1 and row[0].plain not in NULLS]
-    kind, word = rng.choice(["lookup", "comparison", "aggregation"]), rng.randrange(len(templates["MORE"]))
     columns = [c for c in range(1, len(header)) if header[c].text and titles[header[c].plain] == 1]
     columns = [c for c in columns if kind == "lookup" or table.facts["types"][c] == "NUMERIC"]
     if not (columns and named):
         return None
     c = rng.choice(columns)
-    values = {r: value * (1 if word % 2 else -1) for r, row in enumerate(body) if (value := row[c].value) is not None}
+    values = {r: value * sign for r, row in enumerate(body) if (value := row[c].value) is not None}
     x, y = rng.choice(named), rng.choice(named)
     values = {r: values[r] for r in (x, y) if r in values} if kind == "comparison" else values
-    top = [r for r in values if values[r] == max(values.values())] if kind != "lookup" and len(values) > 1 else []
+    best = max(values.values()) if len(values) > 1 else None
+    top = [r for r in values if values[r] == best]
     if (body[x][c].plain in NULLS) if kind == "lookup" else (len(top) != 1 or top[0] not in named):
         return None
-    slots = {"X": body[x][0].text, "Y": body[y][0].text, "C": header[c].text}
-    text = rng.choice(templates[kind]).format(**slots, MORE=templates["MORE"][word], MOST=templates["MOST"][word])
+    form, more, most = (rng.choice(templates[key].split("|")) for key in (kind, f"MORE{sign}", f"MOST{sign}"))
+    text = form.format(X=body[x][0].text, Y=body[y][0].text, C=header[c].text, MORE=more, MOST=most)
     return Question(table, text, kind, (x + 1, c) if kind == "lookup" else (top[0] + 1, 0))
 
 
-def made_question(tables: list[Table], seed: object, language: str, rows: int = 0) -> Question:
+def made_question(tables: list[Table], seed: object, language: str, rows: int = 0, larger: float = 0.5) -> Question:
+    """Each kind is as likely as the others, if the tables allow it. `larger` is the share that asks upwards."""
     rng = random.Random(str(seed))
-    for _ in range(10_000):
-        if question := make_question(rng.choice(tables), rng, language, rows):
-            return question
+    sign = 1 if rng.random() < larger else -1
+    for kind in (rng.choice(["lookup", "comparison", "aggregation"]), "lookup"):
+        for _ in range(200):
+            if question := make_question(rng.choice(tables), kind, sign, rng, TEMPLATES[language], rows):
+                return question
     raise UserError(f"no question can be made of {len(tables)} table(s); their first column must name their rows")
 
 
@@ -851,13 +900,21 @@ def read_questions(path: Path, tables: list[Table], encoding: str | None) -> lis
     items = common.parse_record(str(path), "".join(common.read_text(path, encoding)))
     by_name, questions = {table.name: table for table in tables}, []
     for number, item in enumerate(items if isinstance(items, list) else [], 1):
-        item = common.parse_record(f"{path}: item {number}", json.dumps(item), table_file=str, question=str, answer=object)
+        item = common.parse_record(
+            f"{path}: item {number}", json.dumps(item), table_file=str, question=str, answer=object
+        )
         if not (table := by_name.get(Path(item["table_file"]).name)):
             raise UserError(f"{path}: item {number}: {item['table_file']} is not a readable table; check --csv-dir")
         kind, answer = str(item.get("answer_type", "lookup")), read_column([str(item.get("answer"))], False)[0]
         column = 0 if kind in ("comparison", "aggregation") else item.get("answer_col")
-        cells = [(r, c, cell) for r, row in enumerate(table.rows) for c, cell in enumerate(row) if r and column in (c, None)]
-        golds = [(r, c) for r, c, cell in cells if answer.text == cell.text or answer.plain == cell.plain or answer.value == cell.value != None]  # noqa: E711
+        cells = [
+            (r, c, cell) for r, row in enumerate(table.rows) for c, cell in enumerate(row) if r and column in (c, None)
+        ]
+        golds = [
+            (r, c)
+            for r, c, cell in cells
+            if answer.text == cell.text or answer.plain == cell.plain or answer.value == cell.value != None
+        ]  # noqa: E711
         gold = min(golds, key=lambda at: at[0] != item.get("answer_row"), default=None) if kind != "count" else None
         questions.append(Question(table, item["question"], kind, gold))
     if not questions:
@@ -865,38 +922,46 @@ def read_questions(path: Path, tables: list[Table], encoding: str | None) -> lis
     return questions
 
 
-def add_features(cells: list[list[np.ndarray]], question: Question, cfg: Config) -> None:
-    """MATCH is 2 for a cell that the question names and 1 if they share a word. RANKING runs from 1 to 1001."""
-    rows = question.table.rows
+def mark_names(cells: list[list[np.ndarray]], question: Question) -> set[str]:
+    """Set MATCH: 2 for a cell that the question names, 1 if they share a word. Returns the question's other words."""
 
     def phrase(text: str) -> str:
         return " {} ".format(" ".join(re.findall(r"\d+(?:[.,]\d+)*|[^\W\d_]+|[%#$+]", normalise(text[:2000]))))
 
-    if cfg.qa_match:
-        phrases, rest = {cell.text: phrase(cell.text) for cell in itertools.chain(*rows)}, phrase(question.text)
-        words, level = set(rest.split()), {}
-        for each in sorted(set(phrases.values()), key=lambda each: (-len(each), each)):  # 'Kigali' yields to 'Kigali City'
-            level[each] = 2 if each.strip() and each in rest else int(not words.isdisjoint(each.split()))
-            rest = rest.replace(each, " | ") if level[each] == 2 else rest
-        for cell, cell_TX in zip(itertools.chain(*rows), itertools.chain(*cells), strict=True):
-            cell_TX[:, MATCH] = level[phrases[cell.text]]
-    for c in range(len(rows[0]) * cfg.qa_rank):
-        values = {value for row in rows if (value := row[c].value) is not None}
-        place = {value: i for i, value in enumerate(sorted(values))}
-        for row, encoded in zip(rows, cells, strict=True):
-            if (value := row[c].value) is not None and len(place) > 1:
-                share = place[value] / (len(place) - 1)
-                encoded[c][:, RANKING] = 2 + int(998 * share) + (share == 1) - (share == 0)
+    phrases, rest = [phrase(cell.text) for row in question.table.rows for cell in row], phrase(question.text)
+    words, level = set(rest.split()), {}
+    for each in sorted(set(phrases), key=lambda each: (-len(each), each)):  # 'Kigali' yields to 'Kigali City'
+        level[each] = 2 if each.strip() and each in rest else int(not words.isdisjoint(each.split()))
+        rest = rest.replace(each, " | ") if level[each] == 2 else rest
+    for each, cell_TX in zip(phrases, itertools.chain(*cells), strict=True):
+        cell_TX[:, MATCH] = level[each]
+    return set(rest.split())
 
 
-def score_questions(model: TabuLM, questions: list[Question], vocab: Vocabulary, device: Device) -> list[tuple[Tensor, np.ndarray]]:
+def mark_ranks(cells: list[list[np.ndarray]], table: Table) -> None:
+    """Set RANKING, from 1 for a column's least number to 1001 for its greatest. It holds across windows."""
+    for column, encoded in zip(zip(*table.rows, strict=True), zip(*cells, strict=True), strict=True):
+        place = {value: i for i, value in enumerate(sorted({cell.value for cell in column} - {None}))}
+        for cell, cell_TX in zip(column, encoded, strict=True):
+            if cell.value is not None and len(place) > 1:
+                share = place[cell.value] / (len(place) - 1)
+                cell_TX[:, RANKING] = 2 + int(998 * share) + (share == 1) - (share == 0)
+
+
+def score_questions(model: TabuLM, questions: list[Question], vocab: Vocabulary, device: Device) -> list[Any]:
     """For each question, the scores of the cells of all its table's windows, and each one's row and column."""
     cfg, sequences, places = model.cfg, [], []
     for question in questions:
         cells, _ = encode_cells(question.table.rows, vocab, cfg)
-        add_features(cells, question, cfg)
-        start = [marker(CLS), *vocab.encode(normalise(question.text), cfg.max_seq_len // 3)[0], marker(SEP)]
-        found = list(windows(cells, start, cfg.max_seq_len))
+        asking = mark_names(cells, question) if cfg.qa_match else set()  # such as 'which' and 'largest'
+        if cfg.qa_rank:
+            mark_ranks(cells, question.table)
+        words = split_words(normalise(question.text))
+        asked = [[*x_X[:MATCH], 3 * (word in asking), 0] for word in words for x_X in vocab.word(word[:100])]
+        if len(asked) > cfg.max_seq_len // 3:  # keep both ends: the middle is mostly names
+            asked = asked[: cfg.max_seq_len // 6] + asked[-(cfg.max_seq_len // 6) :]
+            note(f"questions of over {cfg.max_seq_len // 3} positions lose their middle; --max-seq-len sets that")
+        found = list(windows(cells, [marker(CLS), *asked, marker(SEP)], cfg.max_seq_len))
         sequences += [sequence_TX for sequence_TX, _ in found]
         places.append(np.array([place for _, some in found for place in some]))
     scores = []
@@ -922,7 +987,11 @@ def exact_match(model: TabuLM, questions: Iterable[Question], vocab: Vocabulary,
     marks, scores = [mark for part in common.gather(marks) for mark in part], {}
     for kind in sorted({kind for kind, _, _ in marks}) + [""] * bool(marks):
         _, right, first = zip(*(mark for mark in marks if kind in (mark[0], "")), strict=True)
-        values = {"qa_em": 100 * sum(right) / len(right), "qa_first_row": 100 * sum(first) / len(right), "qa_n": len(right)}
+        values = {
+            "qa_em": 100 * sum(right) / len(right),
+            "qa_first_row": 100 * sum(first) / len(right),
+            "qa_n": len(right),
+        }
         scores |= {f"{name}_{kind}".rstrip("_"): round(value, 1) for name, value in values.items()}
     model.train()
     return scores
@@ -949,7 +1018,9 @@ def use_model(cfg: Config, device: Device) -> None:
         raise UserError(f"{path}: this model is not tuned for questions; tune it with --finetune-qa")
     if cfg.table:
         row, column = answer(model.eval(), Question(tables[0], cfg.ask, "", None), vocab, device)
-        name, title, text = (" ".join(tables[0].rows[r][c].text.split()) for r, c in ((row, 0), (0, column), (row, column)))
+        name, title, text = (
+            " ".join(tables[0].rows[r][c].text.split()) for r, c in ((row, 0), (0, column), (row, column))
+        )
         return print(f"{text}\trow {row} ({name}), column {column + 1} ({title})")
     made = (made_question(tables, (cfg.seed, "score", i), cfg.morphology) for i in range(1000))
     questions = read_questions(Path(cfg.score_qa), tables, cfg.encoding) if cfg.score_qa else list(made)
@@ -963,7 +1034,10 @@ def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Ru
     """Log the losses on the held-out tables, with the same masks every time."""
     model.eval()
     spans = np.random.default_rng(0).permutation(corpus.val)
-    firsts, sums_5 = range(0, len(spans), cfg.batch_size)[: cfg.val_batches or None], torch.zeros(5, device=device.torch)
+    firsts, sums_5 = (
+        range(0, len(spans), cfg.batch_size)[: cfg.val_batches or None],
+        torch.zeros(5, device=device.torch),
+    )
     for first in run.share(firsts):
         with device.autocast():
             sums_5 += model.losses(Batch(corpus.masked(spans[first : first + cfg.batch_size], [0], cfg), device))
@@ -990,7 +1064,10 @@ class Lamb(torch.optim.Optimizer):
                 continue
             for p in params:
                 self.state[p] = self.state[p] or {"mean": torch.zeros_like(p), "square": torch.zeros_like(p)}
-            grads, means, squares = [p.grad for p in params], *([self.state[p][k] for p in params] for k in ("mean", "square"))
+            grads, means, squares = (
+                [p.grad for p in params],
+                *([self.state[p][k] for p in params] for k in ("mean", "square")),
+            )
             torch._foreach_lerp_(means, grads, 0.1)
             torch._foreach_mul_(squares, 0.98)
             torch._foreach_addcmul_(squares, grads, grads, 0.02)
@@ -1030,7 +1107,9 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     for name, value in saved.get("settings", {}).items():
         if name in SHAPE and (continued or name not in ABLATIONS):
             if (name in cfg.given or not cfg.exploratory_model_load) and getattr(cfg, name) != value:
-                raise UserError(f"{source}: cannot go on from it: {name} was {value}, is {getattr(cfg, name)}; undo that")
+                raise UserError(
+                    f"{source}: cannot go on from it: {name} was {value}, is {getattr(cfg, name)}; undo that"
+                )
             setattr(cfg, name, value)
     corpus = Corpus(cfg, saved["vocabulary"] if cfg.exploratory_model_load else None)
     if saved and saved["vocabulary"] != corpus.vocab.data:
@@ -1044,22 +1123,42 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         model.load_state_dict(saved["model_state_dict"])
     if continued:
         common.restore_optimizer(optimizer, saved["optimizer_state_dict"])
-        loop, done, batches_seen, run.step = saved["loop"], saved["done"], saved["iter"], saved["lr_scheduler_state_dict"]["num_iters"]
+        loop, done, batches_seen, run.step = (
+            saved["loop"],
+            saved["done"],
+            saved["iter"],
+            saved["lr_scheduler_state_dict"]["num_iters"],
+        )
     trained_on = sorted({*corpus.facts["trained_on"], *saved.get("trained_on", [])})
     del saved
     device.compile([model.stem_head], dynamic=True)
 
-    accum, per_loop = cfg.accumulation_steps * WORLD, min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size))
+    accum, per_loop = (
+        cfg.accumulation_steps * WORLD,
+        min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size)),
+    )
     tags = f"_pos@{cfg.pos}_stem@{cfg.stem}_afsets@{cfg.use_afsets}@{cfg.afset_dict_size}"
     tags += "".join(tag for name, tag in ABLATIONS.items() if getattr(cfg, name))
     note(f"{sum(p.numel() for p in model.parameters()):,} parameters; vocabularies {corpus.vocab.sizes}")
-    note(f"{len(corpus.train):,} windows of {len(corpus.facts['trained_on']):,} tables; {corpus.facts['held_out']:,} tables held out")
+    note(
+        f"{len(corpus.train):,} windows of {len(corpus.facts['trained_on']):,} tables; {corpus.facts['held_out']:,} tables held out"
+    )
     note(f"effective batch: {accum} x {cfg.batch_size} windows of at most {cfg.max_seq_len} positions")
 
     def save() -> None:
-        checkpoint = {"iter": batches_seen, "loop": loop, "done": done, "num_loops": math.ceil(cfg.num_iters * accum / per_loop)}
+        checkpoint = {
+            "iter": batches_seen,
+            "loop": loop,
+            "done": done,
+            "num_loops": math.ceil(cfg.num_iters * accum / per_loop),
+        }
         checkpoint |= {"model_state_dict": model.state_dict(), "optimizer_state_dict": optimizer.state_dict()}
-        schedule = {"num_iters": run.step, "start_lr": cfg.peak_lr, "warmup_iter": cfg.warmup_iter, "end_iter": cfg.num_iters}
+        schedule = {
+            "num_iters": run.step,
+            "start_lr": cfg.peak_lr,
+            "warmup_iter": cfg.warmup_iter,
+            "end_iter": cfg.num_iters,
+        }
         checkpoint |= {"lr_scheduler_state_dict": schedule, "vocabulary": corpus.vocab.data, "trained_on": trained_on}
         run.save({f"tabulm_model{tags}.pt": checkpoint | {"settings": {name: getattr(cfg, name) for name in SHAPE}}})
 
@@ -1111,13 +1210,15 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
     per_epoch, accum = len(usable) or cfg.qa_questions, cfg.qa_batch_size * WORLD
     note(f"{per_epoch:,} questions an epoch, {accum} a step; {len(val):,} more on {len(out):,} held-out table(s)")
     if asked:
-        note(f"{sum(not q.gold for q in asked)} question(s) have no answering cell: not trained on, and scored as wrong")
+        note(
+            f"{sum(not q.gold for q in asked)} question(s) have no answering cell: not trained on, and scored as wrong"
+        )
     if leaked := len(out & set(saved["trained_on"])):
         note(f"warning: {leaked} held-out table(s) were seen in pre-training, though without their questions")
 
     def question(number: int) -> Question:
-        if not usable:
-            return made_question(tables, (cfg.seed, number), cfg.morphology, cfg.qa_rows)
+        if not usable:  # at even odds, 'largest' and 'smallest' cancel, and the model is slow to find either
+            return made_question(tables, (cfg.seed, number), cfg.morphology, cfg.qa_rows, larger=0.7)
         return usable[np.random.default_rng([cfg.seed, number // per_epoch]).permutation(per_epoch)[number % per_epoch]]
 
     model.requires_grad_(not cfg.qa_layers)
@@ -1138,7 +1239,11 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
             if not run.signal:
                 run.log(**scores)
         if run.save_due():
-            state = {"model_state_dict": model.state_dict(), "optimizer_state_dict": optimizer.state_dict(), "seen": seen}
+            state = {
+                "model_state_dict": model.state_dict(),
+                "optimizer_state_dict": optimizer.state_dict(),
+                "seen": seen,
+            }
             run.save({"tabulm_qa.pt": fixed | state})
             if RANK == 0:
                 common.link(cfg.out.parent / "tabulm_qa.pt", "qa/tabulm_qa.pt")
@@ -1172,7 +1277,10 @@ def make_demo_tables(folder: Path) -> None:
     notes = ["barahinga ibigori", "bacuruza amata", "bubaka amazu", "bigisha abana"]
     for number in range(60):
         rows = [["Akarere", *rng.sample(measures, 3), "Ibikorwa"]]
-        rows += [[place, *(str(rng.randrange(10, 999)) for _ in range(3)), rng.choice(notes)] for place in rng.sample(places, 4)]
+        rows += [
+            [place, *(str(rng.randrange(10, 999)) for _ in range(3)), rng.choice(notes)]
+            for place in rng.sample(places, 4)
+        ]
         common.write(folder / f"{number}.csv", "".join(",".join(row) + "\n" for row in rows).encode())
 
 

@@ -84,7 +84,9 @@ def yaml_flags(path: Path, encoding: str | None, known: Any) -> list[str]:
     for key in content:
         if str(key).replace("-", "_") not in known:
             raise UserError(f"{path}: unknown key {key}; {nearest(key, known)}")
-    texts = {k: v if isinstance(v, str) else json.dumps(v, default=str) for k, v in content.items() if v not in (None, "")}
+    texts = {
+        k: v if isinstance(v, str) else json.dumps(v, default=str) for k, v in content.items() if v not in (None, "")
+    }
     return [f"--{key}={text}" for key, text in texts.items()]
 
 
@@ -108,7 +110,9 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     add("--max-batch-tokens", 0, "run a longer batch in parts, and drop a longer clip; 0 is no limit")
     flags.group("model")
     add("--pretrained-path", None, "a VoxCPM checkpoint: a folder or hub id")
-    add("--lora", None, "LoRA's settings, as in '{enable_lm: true, r: 16}'; {} is a full tune", mapping, action="append")
+    add(
+        "--lora", None, "LoRA's settings, as in '{enable_lm: true, r: 16}'; {} is a full tune", mapping, action="append"
+    )
     add("--lora-path", None, "an adapter's folder, to speak with, merge, or train on from", Path)
     add("--hf-model-id", "", "the base model's hub id")
     add("--distribute", False, "record that id in the adapter as its base, not the path")
@@ -139,7 +143,9 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     words = list(sys.argv[1:] if argv is None else argv)
     cfg = flags.parse(words)
     if cfg.config_path:
-        cfg = flags.parse(yaml_flags(cfg.config_path, cfg.encoding, [*flags.defaults, "save_path", "log_interval"]) + words)
+        cfg = flags.parse(
+            yaml_flags(cfg.config_path, cfg.encoding, [*flags.defaults, "save_path", "log_interval"]) + words
+        )
     lora: dict[str, Any] = {}
     for layer in [*flags.presets.get(cfg.preset, {}).get("lora", []), *(cfg.lora or [])]:
         lora = lora | layer if layer else {}
@@ -159,7 +165,9 @@ def read_config(folder: Path) -> Config:
     raw = common.load(folder / "config.json", "lm_config", "encoder_config", "dit_config")
     architecture = str(raw.get("architecture", "voxcpm")).lower()
     v2 = architecture == "voxcpm2"
-    defaults = dict(patch_size=4 if v2 else 2, feat_dim=64, residual_lm_num_layers=8 if v2 else 6, max_length=8192 if v2 else 4096)
+    defaults = dict(
+        patch_size=4 if v2 else 2, feat_dim=64, residual_lm_num_layers=8 if v2 else 6, max_length=8192 if v2 else 4096
+    )
     defaults |= dict(scalar_quantization_latent_dim=512 if v2 else 256, scalar_quantization_scale=9)
     vae: dict[str, Any] = dict(sample_rate=16000, encoder_dim=128, encoder_rates=[2, 5, 8, 8], latent_dim=64)
     vae |= dict(decoder_dim=2048 if v2 else 1536, decoder_rates=[8, 6, 5, 2, 2, 2] if v2 else [8, 8, 5, 2])
@@ -174,11 +182,14 @@ def read_config(folder: Path) -> Config:
         "noise_cond_prob_range": any(cfm.get("noise_cond_prob_range", ())),
         "depthwise: false": not vae.get("depthwise", True),
         "use_noise_block": vae.get("use_noise_block"),
-        "a cond_type other than scale_bias": vae.get("cond_type", "scale_bias") not in ("scale_bias", "scale_bias_init"),
+        "a cond_type other than scale_bias": vae.get("cond_type", "scale_bias")
+        not in ("scale_bias", "scale_bias_init"),
         "cond_out_layer": vae.get("cond_out_layer"),
     }
     if refused := [name for name, used in unused.items() if used]:
-        raise UserError(f"{folder / 'config.json'}: {', '.join(refused)}: not supported; use a published release's config")
+        raise UserError(
+            f"{folder / 'config.json'}: {', '.join(refused)}: not supported; use a published release's config"
+        )
     extras = dict(v2=v2, vae=Config(**vae), cfg_rate=cfm.get("training_cfg_rate", 0.1), folder=folder)
     return Config(**defaults | raw | extras)
 
@@ -212,6 +223,8 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
     try:
         with path.open("rb") as file, av.open(file, "r") as clip:
             for frame in itertools.chain(clip.decode(audio=0), [None]):
+                if frame and not 1000 <= frame.sample_rate <= 768_000:
+                    raise ValueError(f"its sample rate is {frame.sample_rate}")
                 seconds += frame.samples / frame.sample_rate if frame else 0
                 if seconds > MAX_SECONDS:
                     raise UserError(f"{path} lasts over {MAX_SECONDS} s; split it")
@@ -220,7 +233,9 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
         raise UserError(f"{path} cannot be read as audio ({error}); replace it") from None
     if round(seconds * rate) == 0 or not all(np.isfinite(part).all() for part in parts):
         raise UserError(f"{path} is empty, or holds samples that are not numbers; replace it")
-    return np.concatenate([*parts, np.zeros(rate, np.float32)])[: round(seconds * rate)]  # one length at any source rate
+    return np.concatenate([*parts, np.zeros(rate, np.float32)])[
+        : round(seconds * rate)
+    ]  # one length at any source rate
 
 
 def write_wav(path: Path, wav_L: np.ndarray, rate: int) -> None:
@@ -293,7 +308,9 @@ class Sample(NamedTuple):
 def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sample], list[Sample], np.memmap, int]:
     """Training and validation samples, all their patches (encoded once, memory-mapped), and a checksum."""
     clips, faults = read_manifest(cfg.train_manifest, cfg.encoding, config.v2)
-    val_clips, val_faults = read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2) if cfg.val_manifest else ([], [])
+    val_clips, val_faults = (
+        read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2) if cfg.val_manifest else ([], [])
+    )
     places = {path: clip.place for clip in clips + val_clips for path in (clip.audio, clip.reference) if path}
     rate = config.vae.sample_rate
 
@@ -303,7 +320,9 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
         except UserError as error:
             return f"{places[path]}: {error}"
         if (silence := np.argmax(loudness_L[::-1] >= 0.01 * loudness_L.max()) / rate) > 1 or not loudness_L.any():
-            note(f"warning: {places[path]}: {path.name} ends in {silence:.1f} s of silence, which teaches running on; trim it")
+            note(
+                f"warning: {places[path]}: {path.name} ends in {silence:.1f} s of silence, which teaches running on; trim it"
+            )
         return None
 
     def build(folder: Path) -> tuple[list[int], int]:
@@ -324,7 +343,10 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
 
     key = vars(config.vae), config.v2, config.patch_size, faults + val_faults
     folder, (ends, crc) = common.cached(cfg, [*sorted(config.folder.glob("audiovae.*")), *places], key, build)
-    spans, tokenizer = dict(zip(places, itertools.starmap(range, itertools.pairwise(ends)), strict=True)), Tokenizer(config.folder)
+    spans, tokenizer = (
+        dict(zip(places, itertools.starmap(range, itertools.pairwise(ends)), strict=True)),
+        Tokenizer(config.folder),
+    )
     limit = min(config.max_length, cfg.max_batch_tokens or math.inf)
 
     def fitting(clips: list[Clip]) -> Iterator[Sample]:
@@ -345,7 +367,12 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
     if len(train) < cfg.batch_size:
         problem = f"{len(train)} usable clip(s) do not fill a batch of {cfg.batch_size}"
         raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size or raise --max_batch_tokens")
-    return train, val, np.memmap(folder / "patches.bin", np.float32, "r").reshape(-1, config.patch_size, config.feat_dim), crc
+    return (
+        train,
+        val,
+        np.memmap(folder / "patches.bin", np.float32, "r").reshape(-1, config.patch_size, config.feat_dim),
+        crc,
+    )
 
 
 def deal(cfg: Config, samples: list[Sample], epoch: int, done: int) -> Iterator[tuple[int, int, list[Sample]]]:
@@ -408,9 +435,16 @@ class Conv(nn.Module):
 
     def __init__(self, C: int, out: int, size: int, left: int | None = None, up: bool = False, **options: int) -> None:
         super().__init__()
-        self.left, self.up, self.options = (size - 1) * options.get("dilation", 1) if left is None else left, up, options
+        self.left, self.up, self.options = (
+            (size - 1) * options.get("dilation", 1) if left is None else left,
+            up,
+            options,
+        )
         self.weight_v = nn.Parameter(torch.randn((C, out, size) if up else (out, C // options.get("groups", 1), size)))
-        self.weight_g, self.bias = nn.Parameter(torch.full((C if up else out, 1, 1), 0.7)), nn.Parameter(torch.zeros(out))
+        self.weight_g, self.bias = (
+            nn.Parameter(torch.full((C if up else out, 1, 1), 0.7)),
+            nn.Parameter(torch.zeros(out)),
+        )
 
     @functools.cached_property
     def kernel(self) -> Tensor:
@@ -441,7 +475,9 @@ class Block(nn.Module):
 
 
 def units(C: int) -> list[nn.Module]:
-    return [Block(Snake(C), Conv(C, C, 7, dilation=d, groups=C), Snake(C), Conv(C, C, 1), residual=True) for d in (1, 3, 9)]
+    return [
+        Block(Snake(C), Conv(C, C, 7, dilation=d, groups=C), Snake(C), Conv(C, C, 1), residual=True) for d in (1, 3, 9)
+    ]
 
 
 class AudioVAE(nn.Module):
@@ -458,7 +494,10 @@ class AudioVAE(nn.Module):
 
         C = vae.decoder_dim
         self.decoder: Any = nn.Module()
-        self.decoder.model, self.decoder.sr_cond_model = nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)]), nn.ModuleDict()
+        self.decoder.model, self.decoder.sr_cond_model = (
+            nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)]),
+            nn.ModuleDict(),
+        )
         for i, s in enumerate(vae.decoder_rates, 2):
             self.decoder.model.append(Block(Snake(C), Conv(C, C // 2, 2 * s, up=True, stride=s), *units(C // 2)))
             if bins := vae.sr_bin_boundaries:
@@ -481,7 +520,9 @@ class AudioVAE(nn.Module):
         rate_bin = sum(edge < self.vae.out_sample_rate for edge in self.vae.sr_bin_boundaries or ())
         for i, part in enumerate(self.decoder.model):
             if str(i) in self.decoder.sr_cond_model:
-                scale_C1, bias_C1 = (table.weight[rate_bin, :, None] for table in self.decoder.sr_cond_model[str(i)].values())
+                scale_C1, bias_C1 = (
+                    table.weight[rate_bin, :, None] for table in self.decoder.sr_cond_model[str(i)].values()
+                )
                 x_BCT = x_BCT * scale_C1 + bias_C1
             x_BCT = part(x_BCT)
         return x_BCT.tanh().flatten().cpu().numpy()
@@ -516,13 +557,22 @@ def rotate(x_BHTC: Tensor, turn_2TC: Tensor) -> Tensor:
 class Layer(nn.Module):
     def __init__(self, C: int, hidden: int, heads: int, head_width: int, lm: dict[str, Any], scale: float) -> None:
         super().__init__()
-        self.head_width, self.scale, wide, narrow = head_width, scale, heads * head_width, lm["num_key_value_heads"] * head_width
+        self.head_width, self.scale, wide, narrow = (
+            head_width,
+            scale,
+            heads * head_width,
+            lm["num_key_value_heads"] * head_width,
+        )
         attention = dict(q_proj=(C, wide), k_proj=(C, narrow), v_proj=(C, narrow), o_proj=(wide, C))
         mlp = dict(gate_proj=(C, hidden), up_proj=(C, hidden), down_proj=(hidden, C))
-        self.self_attn, self.mlp = (nn.ModuleDict({k: Linear(*v, bias=False) for k, v in part.items()}) for part in (attention, mlp))
+        self.self_attn, self.mlp = (
+            nn.ModuleDict({k: Linear(*v, bias=False) for k, v in part.items()}) for part in (attention, mlp)
+        )
         self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(C, lm["rms_norm_eps"]) for _ in range(2))
 
-    def attend(self, x: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None) -> Tensor:
+    def attend(
+        self, x: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
+    ) -> Tensor:
         def heads(name: str, x: Tensor) -> Tensor:
             x = self.self_attn[name](x)
             x = x[0].index_select(0, batch.spread_BT.flatten()).unflatten(0, batch.spread_BT.shape) if batch else x
@@ -536,13 +586,25 @@ class Layer(nn.Module):
             if self in cache:
                 k_BHTC, v_BHTC = (torch.cat(pair, 2) for pair in zip(cache[self], (k_BHTC, v_BHTC), strict=True))
             cache[self] = k_BHTC, v_BHTC
-        mixed_BTC = F.scaled_dot_product_attention(q_BHTC, k_BHTC, v_BHTC, is_causal=causal, enable_gqa=True).transpose(1, 2).flatten(2)
-        return self.self_attn["o_proj"](mixed_BTC.flatten(0, 1).index_select(0, batch.gather_N)[None] if batch else mixed_BTC)
+        mixed_BTC = (
+            F.scaled_dot_product_attention(q_BHTC, k_BHTC, v_BHTC, is_causal=causal, enable_gqa=True)
+            .transpose(1, 2)
+            .flatten(2)
+        )
+        return self.self_attn["o_proj"](
+            mixed_BTC.flatten(0, 1).index_select(0, batch.gather_N)[None] if batch else mixed_BTC
+        )
 
-    def forward(self, x_BTC: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None) -> Tensor:
-        x_BTC = x_BTC[:, wanted].add(self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache), alpha=self.scale)
+    def forward(
+        self, x_BTC: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
+    ) -> Tensor:
+        x_BTC = x_BTC[:, wanted].add(
+            self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache), alpha=self.scale
+        )
         y_BTC = self.post_attention_layernorm(x_BTC)
-        return x_BTC.add(self.mlp["down_proj"](F.silu(self.mlp["gate_proj"](y_BTC)) * self.mlp["up_proj"](y_BTC)), alpha=self.scale)
+        return x_BTC.add(
+            self.mlp["down_proj"](F.silu(self.mlp["gate_proj"](y_BTC)) * self.mlp["up_proj"](y_BTC)), alpha=self.scale
+        )
 
 
 class Stack(nn.Module):
@@ -554,7 +616,9 @@ class Stack(nn.Module):
         self.width, heads, self.recompute = own["hidden_dim"], own["num_heads"], False
         head_width = own.get("kv_channels") or self.width // heads
         scale = lm["scale_depth"] / math.sqrt(own["num_layers"]) if lm.get("use_mup", True) else 1
-        self.layers = nn.ModuleList(Layer(self.width, own["ffn_dim"], heads, head_width, lm, scale) for _ in range(own["num_layers"]))
+        self.layers = nn.ModuleList(
+            Layer(self.width, own["ffn_dim"], heads, head_width, lm, scale) for _ in range(own["num_layers"])
+        )
         self.norm = nn.RMSNorm(self.width, lm["rms_norm_eps"])
         rope, longest = lm["rope_scaling"], lm["max_position_embeddings"]
         original = rope["original_max_position_embeddings"]
@@ -563,16 +627,24 @@ class Stack(nn.Module):
         self.speeds = nn.Buffer(speeds, persistent=False) if rotary else None
         self.gain = math.sqrt(1 + math.log(longest / original) / math.log(original))
 
-    def forward(self, x_BTC: Tensor, wanted: slice = slice(None), batch: Batch | None = None, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, x_BTC: Tensor, wanted: slice = slice(None), batch: Batch | None = None, cache: Cache | None = None
+    ) -> Tensor:
         """The last layer works only on the `wanted` positions."""
         start = cache[self.layers[0]][0].shape[2] if cache and self.layers[0] in cache else 0
         x_BTC, turn_2TC = x_BTC.float(), None
         if self.speeds is not None:
-            angle_TC = (start + torch.arange((batch.spread_BT if batch else x_BTC).shape[1], device=x_BTC.device))[:, None] * self.speeds
-            turn_2TC = self.gain * torch.stack([angle_TC.cos().repeat(1, 2), torch.cat([-angle_TC.sin(), angle_TC.sin()], 1)])
+            angle_TC = (start + torch.arange((batch.spread_BT if batch else x_BTC).shape[1], device=x_BTC.device))[
+                :, None
+            ] * self.speeds
+            turn_2TC = self.gain * torch.stack(
+                [angle_TC.cos().repeat(1, 2), torch.cat([-angle_TC.sin(), angle_TC.sin()], 1)]
+            )
         for layer in self.layers:
             inputs = x_BTC, turn_2TC, wanted if layer is self.layers[-1] else slice(None), batch, cache
-            x_BTC = checkpoint(layer, *inputs, use_reentrant=False) if self.recompute and self.training else layer(*inputs)
+            x_BTC = (
+                checkpoint(layer, *inputs, use_reentrant=False) if self.recompute and self.training else layer(*inputs)
+            )
         return self.norm(x_BTC)
 
 
@@ -594,7 +666,9 @@ class DiT(nn.Module):
         self.decoder, self.v2 = Stack(config.dit_config, config.lm_config), config.v2
         W, D = self.decoder.width, config.feat_dim
         self.in_proj, self.cond_proj, self.out_proj = Linear(D, W), Linear(D, W), Linear(W, D)
-        self.time_mlp, self.delta_time_mlp = (nn.ModuleDict({f"linear_{i}": Linear(W, W) for i in (1, 2)}) for _ in range(2))
+        self.time_mlp, self.delta_time_mlp = (
+            nn.ModuleDict({f"linear_{i}": Linear(W, W) for i in (1, 2)}) for _ in range(2)
+        )
 
     def embed_time(self, t_K: Tensor) -> Tensor:
         half = self.decoder.width // 2
@@ -618,7 +692,12 @@ class VoxCPM(nn.Module):
         super().__init__()
         self.config, lm, Q = config, config.lm_config, config.scalar_quantization_latent_dim
         H = lm["hidden_size"]
-        own = dict(hidden_dim=H, ffn_dim=lm["intermediate_size"], num_heads=lm["num_attention_heads"], kv_channels=lm.get("kv_channels"))
+        own = dict(
+            hidden_dim=H,
+            ffn_dim=lm["intermediate_size"],
+            num_heads=lm["num_attention_heads"],
+            kv_channels=lm.get("kv_channels"),
+        )
         self.base_lm: Any = Stack(own | {"num_layers": lm["num_hidden_layers"]}, lm)
         self.base_lm.embed_tokens = nn.Embedding(lm["vocab_size"], H)
         rotary = not (config.v2 and getattr(config, "residual_lm_no_rope", False))
@@ -638,7 +717,9 @@ class VoxCPM(nn.Module):
         u_AQ, levels = self.fsq_layer["in_proj"](h_AH).tanh(), self.config.scalar_quantization_scale
         return self.fsq_layer["out_proj"](u_AQ + ((u_AQ * levels).round() / levels - u_AQ).detach()).float()
 
-    def read(self, ids_N: Tensor, audio_A: Tensor, heard_A: Tensor, at_K: Tensor, **context: Any) -> tuple[Tensor, Tensor]:
+    def read(
+        self, ids_N: Tensor, audio_A: Tensor, heard_A: Tensor, at_K: Tensor, **context: Any
+    ) -> tuple[Tensor, Tensor]:
         """Run both LMs. After each position of `at`: what the DiT is told of the next patch, and its stop logits."""
         lm = self.config.lm_config
         patch_AH = self.enc_to_lm_proj(self.feat_encoder(heard_A) if heard_A.ndim == 3 else heard_A).float()
@@ -649,20 +730,34 @@ class VoxCPM(nn.Module):
         joined_NH = self.fusion_concat_proj(torch.cat([s_NH, a_NH], dim=1)) if self.fusion_concat_proj else s_NH + a_NH
         s_KH, rho_KH = s_NH.index_select(0, at_K), self.residual_lm(joined_NH[None], **context)[0].index_select(0, at_K)
         mu_KSW = torch.stack([self.lm_to_dit_proj(s_KH), self.res_to_dit_proj(rho_KH)], dim=1)
-        return mu_KSW if self.config.v2 else mu_KSW.sum(1, keepdim=True), self.stop_head(F.silu(self.stop_proj(s_KH))).float()
+        return mu_KSW if self.config.v2 else mu_KSW.sum(1, keepdim=True), self.stop_head(
+            F.silu(self.stop_proj(s_KH))
+        ).float()
 
     def draw(self, target_KPD: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For each scored patch: whether it keeps its guidance, its time, and its noise."""
-        options: dict[str, Any] = {"device": generator.device if generator else target_KPD.device, "generator": generator}
-        keep_K, t_K = torch.rand(len(target_KPD), **options) >= self.config.cfg_rate, torch.randn(len(target_KPD), **options)
-        return keep_K.to(target_KPD), (t_K - 0.4).sigmoid().to(target_KPD), torch.randn(target_KPD.shape, **options).to(target_KPD)
+        options: dict[str, Any] = {
+            "device": generator.device if generator else target_KPD.device,
+            "generator": generator,
+        }
+        keep_K, t_K = (
+            torch.rand(len(target_KPD), **options) >= self.config.cfg_rate,
+            torch.randn(len(target_KPD), **options),
+        )
+        return (
+            keep_K.to(target_KPD),
+            (t_K - 0.4).sigmoid().to(target_KPD),
+            torch.randn(target_KPD.shape, **options).to(target_KPD),
+        )
 
     def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor) -> Tensor:
         """loss/diff and loss/stop, each a mean over the scored patches."""
         mu_KSW, stop_K2 = self.read(batch.ids_N, batch.audio_A, batch.heard_A, batch.before_K, batch=batch)
         noisy_KPD = batch.target_KPD.lerp(noise_KPD, t_K[:, None, None])
         velocity_KPD = self.dit(noisy_KPD, mu_KSW * keep_K[:, None, None], self.dit.embed_time(t_K), batch.previous_KPD)
-        return torch.stack([F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD), F.cross_entropy(stop_K2, batch.last_K)])
+        return torch.stack(
+            [F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD), F.cross_entropy(stop_K2, batch.last_K)]
+        )
 
 
 # ---- Weights and adapters ----
@@ -679,7 +774,10 @@ def read_tensors(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
     """The file's tensors, which must have exactly the wanted names and shapes: a wrong name would stay random."""
     found = common.load(path)
     found = found.get("state_dict", found) if isinstance(found, dict) else {}
-    for old, new in (("parametrizations.weight.original0", "weight_g"), ("parametrizations.weight.original1", "weight_v")):
+    for old, new in (
+        ("parametrizations.weight.original0", "weight_g"),
+        ("parametrizations.weight.original1", "weight_v"),
+    ):
         found = {name.replace(old, new): tensor for name, tensor in found.items()}
     shapes, expected = ({name: list(getattr(t, "shape", ())) for name, t in each.items()} for each in (found, wanted))
     if wrong := [name for name in expected | shapes if shapes.get(name) != expected.get(name)]:
@@ -693,7 +791,9 @@ def load_module(kind: Any, config: Config, path: Path, frozen_dtype: torch.dtype
         with torch.device("meta"):
             module = kind(config)
     except (KeyError, TypeError, RuntimeError) as error:
-        raise UserError(f"{config.folder / 'config.json'}: incomplete or at odds ({error!r}); use a release's") from None
+        raise UserError(
+            f"{config.folder / 'config.json'}: incomplete or at odds ({error!r}); use a release's"
+        ) from None
     found = read_tensors(path, module.state_dict())
     for name, like in module.state_dict().items():  # one at a time, so that there is never a second whole copy
         found[name] = found[name].to(frozen_dtype if like.ndim == 2 else like.dtype, copy=True)
@@ -727,7 +827,9 @@ def lora_settings(given: dict[str, Any], v2: bool) -> dict[str, Any]:
 def adapter_settings(folder: Path) -> dict[str, Any]:
     """Without its config, upstream takes an adapter for the usual one."""
     path = folder / "lora_config.json"
-    return common.load(path, "lora_config") if path.exists() else {"lora_config": {"enable_lm": True, "enable_dit": True}}
+    return (
+        common.load(path, "lora_config") if path.exists() else {"lora_config": {"enable_lm": True, "enable_dit": True}}
+    )
 
 
 def add_lora(model: VoxCPM, lora: dict[str, Any], weights_from: Path | None) -> None:
@@ -805,7 +907,9 @@ def merge(cfg: Config) -> None:
 # ---- Using the model ----
 
 
-def draw_patch(model: VoxCPM, mu_1SW: Tensor, previous_1PD: Tensor, noise_1PD: Tensor, schedule: Any, w: float) -> Tensor:
+def draw_patch(
+    model: VoxCPM, mu_1SW: Tensor, previous_1PD: Tensor, noise_1PD: Tensor, schedule: Any, w: float
+) -> Tensor:
     """Euler steps from noise to a patch, with guidance against the unconditioned velocity, rescaled to fit."""
     x_1PD, rows = noise_1PD, 1 if w == 1 else 2
     mu_KSW, previous_KPD = torch.cat([mu_1SW, torch.zeros_like(mu_1SW)])[:rows], previous_1PD.expand(rows, -1, -1)
@@ -842,16 +946,23 @@ def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: i
 def speak(cfg: Config, model: VoxCPM, device: Device, text: str) -> np.ndarray:
     config, text = model.config, re.sub(r"\s+", " ", text)
     if not text.strip() or (cfg.ref_audio and not config.v2):
-        raise UserError("only release 2 can use --ref_audio; try --prompt_audio" if text.strip() else "--say is empty; give a text")
+        raise UserError(
+            "only release 2 can use --ref_audio; try --prompt_audio" if text.strip() else "--say is empty; give a text"
+        )
     vae, tokenizer = load_vae(config).to(device.torch), Tokenizer(config.folder)
     nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
     reference_APD, prompt_APD = (
         vae.encode(read_audio(path, config.vae.sample_rate), left) if path else nothing_APD
         for path, left in ((cfg.ref_audio, False), (cfg.prompt_audio, True))
     )
-    ids, usual = prefix(tokenizer(cfg.prompt_text + text), len(reference_APD), len(prompt_APD)), 6 * len(tokenizer(text))
+    ids, usual = (
+        prefix(tokenizer(cfg.prompt_text + text), len(reference_APD), len(prompt_APD)),
+        6 * len(tokenizer(text)),
+    )
     if (limit := min(cfg.max_len, usual + 10, config.max_length - len(ids))) < 1:
-        raise UserError(f"the text and prompt take {len(ids)} of the model's {config.max_length} positions; shorten them")
+        raise UserError(
+            f"the text and prompt take {len(ids)} of the model's {config.max_length} positions; shorten them"
+        )
     for seed in range(cfg.seed, cfg.seed + cfg.retries + 1):
         with device.autocast():
             patches_APD, ended = sample(model, ids, torch.cat([reference_APD, prompt_APD]), limit, seed, cfg)
@@ -861,7 +972,9 @@ def speak(cfg: Config, model: VoxCPM, device: Device, text: str) -> np.ndarray:
     if not ended:
         note(f"warning: the model did not stop; the speech is cut at the cap of {limit} patches")
     context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
-    return vae.decode(torch.cat([context_APD, patches_APD]))[context_APD[:, :, 0].numel() * math.prod(config.vae.decoder_rates) :]
+    return vae.decode(torch.cat([context_APD, patches_APD]))[
+        context_APD[:, :, 0].numel() * math.prod(config.vae.decoder_rates) :
+    ]
 
 
 def say(cfg: Config, device: Device, text: str) -> None:
@@ -930,7 +1043,9 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     base, lora = config.folder, (adapter_settings(cfg.lora_path)["lora_config"] if cfg.lora_path else {}) | cfg.lora
     lora = lora and lora_settings(lora, config.v2)
     if cfg.sample_rate not in (None, config.vae.sample_rate):
-        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; leave it out")
+        raise UserError(
+            f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; leave it out"
+        )
     if cfg.max_steps < cfg.num_iters:
         note(f"warning: the rate is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
     run.check(tuning="LoRA" if lora else "full", **{f"lora {k}": v for k, v in lora.items() if k != "dropout"})
@@ -953,13 +1068,17 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     epoch, done, best = 0, 0, None
     if run.resumed:
         common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
-        epoch, done, best = map(common.load(run.resumed / "training_state.json").get, ("epoch", "done", "best_val_loss"))
+        epoch, done, best = map(
+            common.load(run.resumed / "training_state.json").get, ("epoch", "done", "best_val_loss")
+        )
     device.compile(model.dit.decoder.layers, dynamic=True)
 
     accum, lambdas_2 = cfg.grad_accum_steps * WORLD, loss_weights(cfg, device)
     patch_seconds = config.patch_size * math.prod(config.vae.encoder_rates) / config.vae.sample_rate
     minutes = sum(len(s.span) for s in samples) * patch_seconds / 60
-    note(f"{sum(p.numel() for p in model.parameters()):,} parameters, of which {sum(map(Tensor.numel, trainable)):,} train")
+    note(
+        f"{sum(p.numel() for p in model.parameters()):,} parameters, of which {sum(map(Tensor.numel, trainable)):,} train"
+    )
     note(f"{len(samples):,} clips ({minutes:.1f} minutes) to train on, {len(val_samples):,} held out")
     note(f"effective batch: {accum} x {cfg.batch_size} clips")
 
@@ -1024,7 +1143,9 @@ def make_demo(folder: Path) -> None:
     sizes = dict(feat_dim=8, residual_lm_num_layers=1, scalar_quantization_latent_dim=16, max_length=512)
     vae = dict(encoder_dim=4, decoder_dim=32, latent_dim=8)
     common.write(folder / "config.json", {**parts, **sizes, "audio_vae_config": vae})
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(["<unk>", *notes])}, "<unk>"))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(["<unk>", *notes])}, "<unk>")
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     with torch.random.fork_rng([]):  # whether this is cached must not change the run
@@ -1050,7 +1171,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder, _ = common.cached(cfg, [], "demo", make_demo)
         cfg.pretrained_path, cfg.train_manifest = cfg.pretrained_path or str(folder), cfg.train_manifest or folder
     if not cfg.train_manifest or not cfg.train_manifest.exists():
-        raise UserError(f"{cfg.train_manifest or 'no clips'}: not found; give --train_manifest a JSONL file or a folder")
+        raise UserError(
+            f"{cfg.train_manifest or 'no clips'}: not found; give --train_manifest a JSONL file or a folder"
+        )
     config = read_config(find_base(cfg.pretrained_path))
     if config.v2 and cfg.preset and not cfg.demo:
         cfg = parse_args(argv, v2=True)

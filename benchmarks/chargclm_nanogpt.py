@@ -58,7 +58,9 @@ def main(path: Path, seed: int) -> None:
         optimizer.zero_grad()
     with torch.no_grad():
         windows = held_out.unfold(0, CONTEXT + 1, CONTEXT)
-        print(json.dumps({"val_loss": sum(model(part).item() * len(part) for part in windows.split(32)) / len(windows)}))
+        print(
+            json.dumps({"val_loss": sum(model(part).item() * len(part) for part in windows.split(32)) / len(windows)})
+        )
 
 
 if __name__ == "__main__":

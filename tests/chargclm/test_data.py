@@ -1,0 +1,67 @@
+import string
+from collections import Counter
+from pathlib import Path
+
+import kit
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import train_chargclm as script
+
+
+def spelled(ids, chars=string.printable):
+    return "".join(chars[i - 3] for i in ids if i >= 3)
+
+
+def corpus(path, chars=string.printable):
+    ids, facts = script.load_corpus(script.parse_args(["--data", path]), chars)
+    assert ids[-1] == script.EOS
+    return spelled(ids, facts["chars"])
+
+
+def test_typography_folds_and_the_rest_is_counted():
+    tally = Counter()
+    assert spelled(script.encode("“Œuvre”—l’été… ☃", string.printable, tally)) == '"OEuvre"-l\'ete... '
+    assert (tally["folded"], tally["dropped"]) == (8, 1)
+
+
+@given(st.text())
+def test_encoding_equals_taking_one_character_at_a_time(text):
+    plain = [c if c in string.printable else script.fold(c) for c in text]
+    expected = "".join(part for part in plain if set(part) <= set(string.printable))
+    assert spelled(script.encode(text, string.printable, Counter())) == expected
+
+
+@given(st.integers(1, 90), st.integers(1, 9), st.integers(1, 30), st.integers(0, 5))
+def test_an_epoch_deals_no_window_twice(windows, size, cap, epoch):
+    cfg = script.Config(seed=1, micro_batch_size=size, steps_per_epoch=cap)
+    batches = script.epoch_batches(cfg, windows, epoch)
+    assert len({int(n) for batch in batches for n in batch}) == sum(map(len, batches)) == min(windows, size * cap)
+    assert all(len(batch) == size for batch in batches[:-1]) and len(batches[-1])
+
+
+def test_a_folder_is_read_in_order_however_its_files_were_saved():
+    Path("my books").mkdir()
+    Path("my books/b é.TXT").write_bytes("two\r\nlines".encode("utf-16"))
+    Path("my books/a.txt").write_bytes("café\n".encode("cp1252"))
+    Path("my books/notes.md").write_text("not this")
+    assert corpus("my books") == "cafe\n\ntwo\nlines\n\n"
+
+
+def test_another_script_is_refused_until_the_data_gives_the_vocabulary(capsys):
+    text = "".join(map(chr, range(0x4E00, 0x4F40))) + "\n"  # more than a byte can number
+    Path("han.txt").write_text(text)
+    assert "--charset auto" in kit.refused(capsys, "chargclm", "--data han.txt")
+    assert corpus("han.txt", None) == text + "\n"
+
+
+def test_one_long_line_is_whole():
+    Path("line.txt").write_text("naïve " * 500_000)
+    assert corpus("line.txt") == "naive " * 500_000 + "\n\n"
+
+
+@pytest.mark.parametrize("text", ["", "too short"])
+def test_too_little_text_is_refused(text, capsys):
+    Path("small.txt").write_text(text)
+    assert "small.txt" in kit.refused(capsys, "chargclm", "--data small.txt")

@@ -1,0 +1,91 @@
+"""Non-finite steps, and signals that arrive at a chosen moment."""
+
+import os
+import signal
+
+import kit
+import pytest
+import torch
+
+import common
+
+
+def poison(monkeypatch, steps):
+    """Put a NaN into a gradient at these steps."""
+    measure, start = common.Device.gradient_norm, common.Run.start
+
+    def remember(run, total):
+        run.device.run = run
+        start(run, total)
+
+    def poisoned(device, *optimizers):
+        if device.run.step + 1 in steps:
+            next(p for p in optimizers[0].param_groups[0]["params"] if p.grad is not None).grad.fill_(torch.nan)
+        return measure(device, *optimizers)
+
+    monkeypatch.setattr(common.Run, "start", remember)
+    monkeypatch.setattr(common.Device, "gradient_norm", poisoned)
+
+
+@kit.every_script
+def test_a_non_finite_step_is_skipped_and_counted(name, monkeypatch, capsys):
+    before = kit.weights(name, kit.tiny(name, "out", "--stop-at 4"))
+    poison(monkeypatch, {5})
+    kit.assert_identical(kit.weights(name, kit.tiny(name, "out", "--stop-at 5")), before)
+    assert "step 5 has a non-finite" in capsys.readouterr().err
+    losses = kit.logged(kit.tiny(name, "out"), "loss")
+    assert [loss is None for loss in losses] == [step == 5 for step in range(1, 9)]
+
+
+@kit.every_script
+def test_ten_in_a_row_end_the_run_and_the_good_save_stays(name, monkeypatch, capsys):
+    longer = {"chargclm": "--epochs 9", "riemann": "--max-steps 30", "armt": "--steps 30"}.get(name, "--num-iters 30")
+    before = kit.weights(name, kit.tiny(name, "out", longer, "--stop-at 4"))
+    poison(monkeypatch, range(5, 99))
+    assert "ten non-finite" in kit.refused(capsys, name, kit.TINY[name], longer, "--out out")
+    kit.assert_identical(kit.weights(name, "out"), before)
+    assert kit.log("out", "loss")[-1]["step"] == 13
+
+
+@kit.every_script
+@pytest.mark.parametrize(("number", "inside"), [(signal.SIGTERM, "share"), (signal.SIGUSR1, "accept")])
+def test_a_signal_in_a_step_or_an_evaluation_loses_nothing(name, number, inside, monkeypatch):
+    original = getattr(common.Run, inside)
+
+    def interrupted(run, *args, **kwargs):
+        if run.step == 4:
+            os.kill(os.getpid(), number)
+        return original(run, *args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(common.Run, inside, interrupted)
+        kit.tiny(name, "out")
+    assert stop.value.code == 128 + number
+    assert os.readlink("out/latest") == ("step_0000004" if inside == "share" else "step_0000005")
+    assert inside != "share" or not os.path.lexists("out/best")  # a partial score is no score
+    kit.assert_identical(kit.weights(name, kit.tiny(name, "out")), kit.weights(name, kit.tiny(name, "whole")))
+    assert kit.timeless("out") == kit.timeless("whole")
+
+
+def test_a_second_interrupt_exits_at_once(monkeypatch):
+    def twice(run, *_, **__):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "_exit", lambda status: pytest.fail(f"left with {status}"))
+    monkeypatch.setattr(common.Run, "accept", twice)
+    with pytest.raises(pytest.fail.Exception, match="left with 130"):
+        kit.tiny("chargclm", "out")
+    assert not common.saves(kit.Path("out"))
+
+
+@kit.every_script
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_trains_float32_weights_and_resumes_exactly(name, precision):
+    flags = f"--precision {precision} --stop-at"
+    kit.tiny(name, "out", flags, 1)
+    ours = kit.weights(name, kit.tiny(name, "out", flags, 3))
+    kit.assert_identical(ours, kit.weights(name, kit.tiny(name, "whole", flags, 3)))
+    assert all(tensor.dtype == torch.float32 and tensor.isfinite().all() for tensor in ours.values())
+    exact = kit.logged(kit.tiny(name, "exact", "--stop-at 1"), "loss")[0]
+    assert kit.logged("out", "loss")[0] in (None, pytest.approx(exact, rel=0.05))  # fp16 may overflow as it starts

@@ -1,0 +1,98 @@
+"""Several gloo ranks on the CPU."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+
+ACCUMULATION = {"chargclm": "--grad-accum", "riemann": "--grad-accum", "armt": "--accum"}
+ACCUMULATION |= {"voxcpm": "--grad-accum-steps", "tabulm": "--accumulation-steps"}
+NO_DROPOUT = {"tabulm": "--seq-tr-dropout 0 --morpho-tr-dropout 0", "voxcpm": "--lora '{dropout: 0.0}'"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *options):
+    return "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}", *options
+
+
+def start_ranks(name, world, *flags):
+    """The ranks as torchrun would start them, but each in our own hands."""
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
+    command = kit.command(name, kit.TINY[name], *flags)
+    return [subprocess.Popen(command, env=shared | {"RANK": str(rank)}) for rank in range(world)]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "world"), [("chargclm", 3), ("riemann", 2), ("armt", 2), ("voxcpm", 2), ("tabulm", 2)]
+)
+def test_ranks_take_the_steps_of_one_with_more_accumulation(name, world):
+    flags = NO_DROPOUT.get(name, "--dropout 0"), ACCUMULATION[name]
+    kit.shell(name, kit.TINY[name], *flags, "1 --out many", launcher=torchrun(world))
+    kit.tiny(name, "one", *flags, world)
+    many, one = kit.timeless("many"), kit.timeless("one")
+    assert [record["step"] for record in many] == [record["step"] for record in one]
+    if name == "voxcpm":  # each rank draws its own noise, so only the untrained model's validation can agree
+        assert many[0] == pytest.approx(one[0]) and kit.logged("many", "epoch") == kit.logged("one", "epoch")
+        return
+    for key in ("loss", "grad_norm", "val_loss", "dev_nll"):
+        assert kit.logged("many", key) == pytest.approx(kit.logged("one", key), rel=2e-3)
+    ours, theirs = (torch.cat([w.flatten() for w in kit.weights(name, out).values()]) for out in ("many", "one"))
+    assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
+@pytest.mark.parametrize("name", ["chargclm", "voxcpm"])
+def test_a_signal_to_one_rank_stops_all_and_they_resume_exactly(name, capsys):
+    longer = {"chargclm": "--epochs 20", "voxcpm": "--num-iters 24"}[name]
+    ranks = start_ranks(name, 2, longer, "--out run")
+    wait_for(Path("run/latest").exists)
+    ranks[1].send_signal(signal.SIGUSR1)
+    assert [rank.wait(100) for rank in ranks] == [128 + signal.SIGUSR1] * 2
+    for out in ("run", "whole"):
+        assert [rank.wait(200) for rank in start_ranks(name, 2, longer, "--out", out)] == [0, 0]
+    kit.assert_identical(kit.weights(name, "run"), kit.weights(name, "whole"))
+    kit.tiny(name, "run", longer + "0 --stop-at", kit.log("run")[-1]["step"] + 1)
+    assert "saved by 2 process(es) and resumed by 1" in capsys.readouterr().err
+
+
+def test_two_nodes_carry_on_after_a_rank_dies():
+    port = free_port()
+    options = (
+        "--nnodes=2",
+        "--max-restarts=2",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--local-addr=127.0.0.1",
+    )
+    flags = kit.TINY["chargclm"], "--epochs 30 --out"
+    nodes = [subprocess.Popen(kit.command("chargclm", *flags, "run", launcher=torchrun(1, *options))) for _ in range(2)]
+    try:
+        wait_for(Path("run/latest").exists)
+        workers = [
+            pid for path in Path(f"/proc/{nodes[1].pid}/task").glob("*/children") for pid in path.read_text().split()
+        ]
+        os.kill(int(workers[0]), signal.SIGKILL)
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert "resuming from" in Path("run/train.log").read_text()
+    assert [rank.wait(200) for rank in start_ranks("chargclm", 2, "--epochs 30 --out whole")] == [0, 0]
+    kit.assert_identical(kit.weights("chargclm", "run"), kit.weights("chargclm", "whole"))

@@ -1,0 +1,76 @@
+import itertools
+import json
+from pathlib import Path
+
+import av
+import kit
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import common
+import train_riemann as script
+
+
+def corpus():
+    cfg = script.parse_args(["--tokenizer", "bpe:400"])
+    tokenizer = script.load_tokenizer(cfg, files := script.corpus_files(cfg))
+    return script.load_corpus(cfg, files, tokenizer)[0].tolist(), tokenizer
+
+
+def write_clip(path, frames):
+    with av.open(path, "w") as clip:
+        stream = clip.add_stream("mpeg4", rate=10, width=48, height=32)
+        for level in np.linspace(0, 250, frames):
+            clip.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), level, np.uint8), "rgb24")))
+        clip.mux(stream.encode())
+
+
+def test_tokenizing_in_passages_equals_tokenizing_each_document_whole():
+    book = "".join(f"Sentence  {n}, it's said.\n\n" if n % 3 else f"é{n} " for n in range(70_000)) + "\n"
+    common.write(Path("data/a.TXT"), book.replace("\n", "\r\n").encode("utf-16"))
+    common.write(Path("data/b.jsonl"), b'{"text": "One."}\n\n{"text": "Two."}')
+    tokens, tokenizer = corpus()
+    assert tokens == [i for ids in tokenizer.encode([book, "One.", "Two."]) for i in (*ids, tokenizer.eos)]
+
+
+def test_the_named_corpus_hides_the_other_files():
+    common.write(Path("data/pretrain_corpus.txt"), b"This.\n")
+    common.write(Path("data/other.txt"), b"Not that.\n")
+    tokens, tokenizer = corpus()
+    assert tokenizer.core.decode(tokens) == "This.\n"
+
+
+def test_a_bad_record_is_named_by_line(capsys):
+    common.write(Path("data/b.jsonl"), b'{"text": "One."}\n\n{"body": "Two."}')
+    assert 'b.jsonl:3: no "text"' in kit.refused(capsys, "riemann", "--stage tiny0 --tokenizer bpe:300")
+
+
+@given(st.integers(1, 20), st.integers(1, 6), st.booleans(), st.integers(0, 12))
+def test_dealing_covers_each_epoch_and_resumes_anywhere(sequences, size, shuffle, stop):
+    cfg = script.Config(seed=3, epochs=3, batch_size=size, shuffle=shuffle)
+    batches = [batch.tolist() for batch in script.deal(cfg, sequences, 0)]
+    epochs = np.reshape([*itertools.chain(*batches)], (3, sequences))
+    assert ((np.sort(epochs) if shuffle else epochs) == np.arange(sequences)).all()
+    assert [batch.tolist() for batch in script.deal(cfg, sequences, sum(map(len, batches[:stop])))] == batches[stop:]
+
+
+@pytest.mark.parametrize("frames", [3, 200])
+def test_frames_span_the_clip(frames):
+    write_clip("a clip.MP4", frames)
+    levels = script.read_frames(Path("a clip.MP4"), "here").mean((1, 2, 3))
+    assert len(levels) == 8 and levels[0] < 10 and levels[-1] > 200 and (np.diff(levels) >= 0).all()
+
+
+def test_clips_train_and_are_captioned_and_a_damaged_one_is_named(capsys):
+    Path("clips").mkdir()
+    write_clip("clips/a.mp4", 5)
+    Path("clips/list.jsonl").write_text(json.dumps({"name": "a", "video": "a.mp4", "prompt": "It brightens."}))
+    flags = "--multimodal-data clips/list.jsonl --multimodal-every 1 --max-steps 25 --eval-every 99"
+    kit.tiny("riemann", "out", flags)
+    capsys.readouterr()
+    kit.run("riemann", "--out out --generate --video clips/a.mp4 --temperature 0")
+    assert capsys.readouterr().out == "It brightens.\n"
+    Path("clips/a.mp4").write_bytes(np.random.default_rng(0).bytes(5000))
+    assert "list.jsonl:1: cannot read" in kit.refused(capsys, "riemann", kit.TINY["riemann"], flags)

@@ -1,0 +1,119 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import kit
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tabulm_wikitables import unpack
+
+import common
+import train_tabulm as script
+
+CLEAN = 'Name,Size,Day,Note\nHuyé,1234.5,2024-01-31,"said ""hi"", left"\nNyanza,-2.25,2023-02-01,"two\nlines"\n'
+CFG = script.parse_args([])
+
+
+def read(data, *flags):
+    Path("t é.CSV").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return script.read_table(Path("t é.CSV"), script.parse_args(flags) if flags else CFG)
+
+
+def meaning(table):
+    return [[cell[1:] for cell in row] for row in table.rows]
+
+
+def rewritten(delimiter=",", cell=lambda text: text, tail=(), **style):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, **style).writerows(
+        [*map(cell, row), *tail] for row in csv.reader(io.StringIO(CLEAN))
+    )
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(rewritten(mark) for mark in ";\t|"),
+        *(rewritten().encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        rewritten(quoting=csv.QUOTE_ALL, doublequote=False, escapechar="\\"),
+        rewritten(tail=["", ""]),
+        rewritten(lineterminator="\n\n"),
+        "Sizes, by place\nSource: nobody\n\n" + CLEAN + ",,,\n\nEnd of report",
+        "Sizes,,,\n,,,\n" + CLEAN,
+        "sep=;\n" + rewritten(";"),
+        rewritten(";", lambda text: {"1234.5": "1.234,5", "-2.25": "-2,25"}.get(text, text)),
+        rewritten(cell=lambda text: {"1234.5": "1,234.5"}.get(text, text)),
+        *(
+            CLEAN.replace("2024-01-31", a).replace("2023-02-01", b)
+            for a, b in [
+                ("31/01/2024", "1/2/2023"),
+                ("1/31/24", "2/1/23"),
+                ("31.01.2024", "1 Feb 2023"),
+                ("2024/01/31", '"February 1, 2023"'),
+            ]
+        ),
+    ],
+)
+def test_tables_as_people_save_them_give_the_clean_one(data):
+    assert meaning(read(data)) == meaning(read(CLEAN))
+
+
+def test_types():
+    cells = dict.fromkeys(["", "–", "N/A", "two words", "x" * 41], "TEXT") | dict.fromkeys(
+        ["...", "2021A"], "CATEGORICAL"
+    )
+    cells |= dict.fromkeys(["-3", "1 200 Frw", "5m²", "12.5%", "007", "2300"], "NUMERIC") | dict.fromkeys(
+        ["2020", "2020-05", "1/2/99"], "DATE"
+    )
+    assert {text: script.TYPES[script.read_column([text], False)[0].type] for text in cells} == cells
+    assert {cell.type for cell in script.read_column(["17", "2020", "5000", ""], False)[:3]} == {script.NUMERIC}
+
+
+def test_a_huge_cell_is_read_and_its_cut_reported_and_bad_files_are_counted(small, capsys):
+    Path("tables/huge.csv").write_text(f"a,b\n{'word ' * 40_000},NA\n007,\nshort\n")
+    Path("tables/bare.csv").write_text("a,b\n")
+    Path("tables/wide.csv").write_text("a,b\n1,2\n1,2\n1,2,3\n")
+    Path("tables/open.csv").write_text('a,b\n1,"2\n3,4\n')
+    kit.run("tabulm", small, "--num-iters 0")
+    err = capsys.readouterr().err
+    assert all(
+        part in err for part in ("huge.csv:4: 1 ragged", "bare.csv", "wide.csv:4", "open.csv", "3 of 9", "1 long cell")
+    )
+    with pytest.raises(SystemExit, match="2"):
+        kit.run("tabulm", "--check-tables tables")
+    last = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert last == dict(
+        file="tables/huge.csv", encoding="utf-8", delimiter=",", header=["a", "b"], types=["NUMERIC", "TEXT"], rows=3
+    )
+
+
+def test_a_doubt_is_named_and_a_flag_settles_it():
+    with pytest.raises(common.UserError, match="--delimiter"):
+        read("size\n1,5\n2,5\n3,5\n")
+    assert [row[0].value for row in read("size\n1,5\n2,5\n3,5\n", "--delimiter", ";").rows] == [None, 1.5, 2.5, 3.5]
+    assert read("x,y\na,b\n1,2\n", "--skip-rows", "1").facts["header"] == ["a", "b"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=400)
+@given(st.binary() | st.text('ab12.,;\t|"\\\n\r -/').map(str.encode))
+def test_random_bytes_give_a_rectangle_or_a_clear_error(data):
+    try:
+        table = read(data)
+    except common.UserError as error:
+        assert "t é.CSV" in str(error)
+    else:
+        assert len(table.rows) > 1 and len(set(map(len, table.rows))) == 1
+
+
+@kit.needs_shared
+def test_every_public_table_has_the_right_shape():
+    unpack(kit.SHARED / "data/tables/wikitablequestions", Path("wiki"))
+    files = [*Path("wiki").glob("*/*.csv"), *(kit.SHARED / "data/tables/tabulm").glob("*.csv")]
+    assert len(files) == 2128
+    for path in files:
+        header, *rows = csv.reader(io.StringIO(path.read_text(), newline=""), escapechar="\\", doublequote=False)
+        facts = script.read_table(path, CFG).facts
+        assert (facts["header"], facts["rows"]) == ([name.strip() for name in header], len(rows)), path
