@@ -18,7 +18,7 @@ import sys
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -281,7 +281,7 @@ class Device:
     """Where, and in what precision, this process computes; and its part in a torchrun job."""
 
     def __init__(self, cfg: Config) -> None:
-        present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+        present: Any = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
         self.type = next(name for name in present if present[name]()) if cfg.device == "auto" else cfg.device
         if not present[self.type]():
             raise UserError(f"--device {self.type}: this PyTorch finds no such device; use --device auto")
@@ -391,9 +391,7 @@ def load(path: Path, *keys: str) -> Any:
     except (FileNotFoundError, MemoryError):
         raise
     except Exception as error:  # damaged bytes can raise nearly anything
-        raise UserError(
-            f"{path}: damaged, or holds more than plain data ({type(error).__name__}); replace it"
-        ) from None
+        raise UserError(f"{path}: damaged, or more than plain data ({type(error).__name__}); replace it") from None
     if missing := [key for key in keys if not isinstance(content, dict) or key not in content]:
         raise UserError(f"{path}: has no '{missing[0]}'; is it the right file for this script?")
     return content
@@ -517,14 +515,16 @@ class Run:
         total([0])  # the other ranks look only once the folder is locked
         earlier = [] if cfg.overwrite else saves(self.out)
         strangers = [path for path in self._matches(self.out, "latest", "best") if not (path.is_symlink() or earlier)]
-        if not cfg.overwrite and (strangers or (not cfg.resume and (earlier or (self.out / "train_log.jsonl").exists()))):
+        unasked = not cfg.resume and (earlier or (self.out / "train_log.jsonl").exists())
+        if (strangers or unasked) and not cfg.overwrite:
             self.stack.close()
             advice = f"move {strangers[0].name} away" if strangers else "pass --resume to continue it"
             raise UserError(f"{self.out}: holds an earlier run; {advice}, or --overwrite to start afresh")
         self.resumed = first_whole(earlier) if earlier else None
         self.state: dict[str, Any] = {"step": 0, "best": None, "kept": [], "bad": 0, "window": {}, "log_bytes": 0}
         self.state |= load(self.resumed / "run.json") if self.resumed else {}
-        self.step, self.window = self.state["step"], Counter(self.state["window"])
+        self.step: int = self.state["step"]
+        self.window: Any = Counter(self.state["window"])  # sums since the last training record
         self.overdue, self.unsaved = 0.0, not self.resumed
 
     def __enter__(self) -> "Run":
@@ -654,7 +654,7 @@ class Run:
             raise UserError(f"{self.out}: ten non-finite steps in a row; lower the rate, or try --precision fp32")
         return False
 
-    def end_step(self, counts: dict[str, float], **values: Any) -> None:
+    def end_step(self, counts: Mapping[str, float], **values: Any) -> None:
         """Every --log-every steps, log `values` beside the mean losses and the sums of `counts` over steps and ranks.
 
         A count named `x_s` is logged for each second, `x_per_step` for each step, and `a.b` as key b of a mapping a.
@@ -715,7 +715,7 @@ class Run:
         state["best"] = name if best else state["best"]
         state["kept"] = sorted({*state["kept"], name})[-int(min(keep, 1e9)) :] if keep else state["kept"]
         kind, keys, *rest = np.random.get_state()
-        rng = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
+        rng: dict[str, Any] = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
         rng |= {"cpu": torch.get_rng_state(), "scaler": self.device.scaler.state_dict()}
         if self.device.type != "cpu":
             rng[self.device.type] = torch.get_device_module(self.device.type).get_rng_state()

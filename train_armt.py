@@ -164,11 +164,9 @@ class TargetSide:
         except (OSError, RuntimeError):
             raise UserError(f"{model_file}: not a SentencePiece model; give one with --tgt-tokenizer") from None
         if (sp.unk_id(), sp.bos_id(), sp.eos_id(), sp.pad_id()) != (UNK, BOS, EOS, PAD) or len(sp) > 65536:
-            raise UserError(
-                f"{model_file}: needs UNK, BOS, EOS, PAD as ids 0 to 3, and at most 65,536 pieces; retrain it"
-            )
-        everything = list(range(len(sp)))
-        full = {"dat_vocab": len(sp), "dat_ids": everything, "byte_piece_ids": list(filter(sp.is_byte, everything))}
+            raise UserError(f"{model_file}: needs UNK, BOS, EOS, PAD as ids 0 to 3, and under 65,537 ids; retrain it")
+        ids = list(range(len(sp)))
+        full: Any = {"dat_vocab": len(sp), "dat_ids": ids, "byte_piece_ids": list(filter(sp.is_byte, ids))}
         self.vocab: dict[str, Any] = vocab or full
         self.ids = np.array(self.vocab["dat_ids"])  # a row's piece; negative for a filler row
         self.rows = np.full(self.vocab["dat_vocab"], UNK)
@@ -212,9 +210,7 @@ def read_pairs(spec: str, encoding: str | None) -> Iterator[tuple[str, str]]:
         raise UserError(f"{paths[0]}: {lengths[0]:,} lines, but {paths[1]} has {lengths[1]:,}; align them line by line")
 
 
-def encode_pairs(
-    cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide
-) -> Iterator[tuple[Any, ...]]:
+def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide) -> Iterator[Any]:
     """Source ids, target ids and target text of each usable pair."""
     tally: Counter[str] = Counter()
     pairs = read_pairs(spec, cfg.encoding)
@@ -233,14 +229,12 @@ def encode_pairs(
     if not tally["kept"]:
         raise UserError(f"{spec}: no usable pair; check the files, --max-src and --max-tgt")
     if (unknown := tally["unknown"] / max(1, tally["tokens"])) > 0.2:
-        note(
-            f"warning: {name}: {unknown:.0%} of the source tokens are unknown to the encoder; choose another --encoder"
-        )
+        note(f"warning: {name}: {unknown:.0%} of the source is unknown to the encoder; choose another --encoder")
 
 
 def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> None:
     texts = (text for spec in specs for _, text in read_pairs(spec, cfg.encoding) if text)
-    options = dict(unk_id=UNK, bos_id=BOS, eos_id=EOS, pad_id=PAD, byte_fallback=True, hard_vocab_limit=False)
+    options: Any = dict(unk_id=UNK, bos_id=BOS, eos_id=EOS, pad_id=PAD, byte_fallback=True, hard_vocab_limit=False)
     with path.open("wb") as file:
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -339,16 +333,13 @@ class Source:
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{data}: source {name} is missing or damaged ({error}); --prepare it") from None
         fits = (np.diff(src_at) <= max_src) & (np.diff(tgt_at) - 1 <= max_tgt)
-        self.src_at, self.src_len, self.tgt_at, self.tgt_len = (
-            column[fits] for offsets in (src_at, tgt_at) for column in (offsets[:-1], np.diff(offsets))
-        )
+        self.src_at, self.src_len = src_at[:-1][fits], np.diff(src_at)[fits]
+        self.tgt_at, self.tgt_len = tgt_at[:-1][fits], np.diff(tgt_at)[fits]
         self.n = len(self.src_at)
         if not self.n:
             raise UserError(f"{data}: every pair of {name} is too long; raise --max-src or --max-tgt")
         if not fits.all():
-            note(
-                f"{name}: dropped {len(fits) - self.n:,} pair(s) longer than --max-src {max_src} or --max-tgt {max_tgt}"
-            )
+            note(f"{name}: dropped {len(fits) - self.n:,} pair(s) over --max-src {max_src} or --max-tgt {max_tgt}")
 
 
 def open_sources(cfg: Config, max_src: int) -> tuple[list[Source], list[float]]:
@@ -397,9 +388,7 @@ class Sampler:
         picks, rows = self.rng.choice(len(self.sources), self.pool, p=self.odds), np.zeros((self.pool, 4), np.int64)
         for k, source in enumerate(self.sources):
             pairs = self.walk(k, int((picks == k).sum()))
-            rows[picks == k] = np.stack(
-                [np.full_like(pairs, k), pairs, source.src_len[pairs], source.tgt_len[pairs]], 1
-            )
+            rows[picks == k] = np.c_[np.full_like(pairs, k), pairs, source.src_len[pairs], source.tgt_len[pairs]]
         rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]
         batches = []
         while len(rows):
@@ -450,14 +439,15 @@ def collate(srcs: Sequence[Any], tgts: Sequence[Any], source: SourceSide, target
 def fetch_batch(
     rows: np.ndarray, sources: list[Source], source: SourceSide, target: TargetSide, device: Device, frozen: bool
 ) -> Batch:
-    spans = [(sources[k], slice(at := sources[k].src_at[i], at + S), sources[k].tgt_at[i], T) for k, i, S, T in rows]
-    srcs, tgts = [s.src[span] for s, span, _, _ in spans], [s.tgt[at : at + T] for s, _, at, T in spans]
+    """The pairs that the sampler dealt; with their cached states, while the encoder is frozen."""
+    picks = [(sources[k], sources[k].src_at[i], S, sources[k].tgt_at[i], T) for k, i, S, T in rows]
+    srcs, tgts = [s.src[at : at + S] for s, at, S, _, _ in picks], [s.tgt[at : at + T] for s, _, _, at, T in picks]
     batch = collate(srcs, tgts, source, target, device)
     if not (frozen and sources[0].states.size):
         return batch
     states_BSEC = np.zeros((*batch.src_BS.shape, *sources[0].states.shape[1:]), np.float16)
-    for row_SEC, (s, span, _, _) in zip(states_BSEC, spans, strict=True):
-        row_SEC[: span.stop - span.start] = s.states[span]
+    for row_SEC, (s, at, S, _, _) in zip(states_BSEC, picks, strict=True):
+        row_SEC[:S] = s.states[at : at + S]
     return batch._replace(states_EBSC=device.put(states_BSEC).permute(2, 0, 1, 3).contiguous().float())
 
 
@@ -544,7 +534,7 @@ class ARMT(nn.Module):
         nn.init.normal_(self.pos.weight, std=0.02)
 
     def encode(self, src_BS: Tensor, mask_BS: Tensor, frozen: bool) -> Tensor:
-        """The encoder's states, the last one last, at unit size: raw, some reach 39,000. The norms' gains come later."""
+        """The encoder's states, the last one last, at unit size (raw, some reach 39,000) and without gains."""
         self.encoder.train(self.training and not frozen)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             out = self.encoder(input_ids=src_BS, attention_mask=mask_BS, output_hidden_states=self.fusion is not None)
@@ -606,9 +596,8 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
         if model.fusion:
             model.fusion.gamma.fill_(1)
         table = model.encoder.get_input_embeddings().weight  # a piece starts as the mean of its spelling's rows
-        spellings = source.tokenizer.encode_batch(
-            [n.replace("▁", " ") for n in target.names()], add_special_tokens=False
-        )
+        names = [name.replace("▁", " ") for name in target.names()]
+        spellings = source.tokenizer.encode_batch(names, add_special_tokens=False)
         rows = [i for i, each in enumerate(spellings) if i > PAD and each.ids and source.unk not in each.ids]
         if rows and table.shape[1] == emb_VC.shape[1]:
             means = torch.stack([table[spellings[i].ids].mean(0) for i in rows])
@@ -617,10 +606,9 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
         table = common.load(cfg.emb_table)
         table = table.get("model", table).get("shared.weight") if isinstance(table, dict) else table
         if not isinstance(table, Tensor) or table.shape[1:] != emb_VC.shape[1:] or len(table) <= target.ids.max():
-            raise UserError(
-                f"{cfg.emb_table}: needs shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; give that"
-            )
-        emb_VC[target.ids >= 0] = table[target.ids[target.ids >= 0]].float()
+            raise UserError(f"{cfg.emb_table}: no shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; add it")
+        pieces_V = torch.from_numpy(target.ids)
+        emb_VC[pieces_V >= 0] = table[pieces_V[pieces_V >= 0]].float()
 
 
 def cache_states(cfg: Config, model: ARMT, corpus: Source, source: SourceSide, device: Device) -> np.ndarray:
@@ -697,9 +685,7 @@ def open_run(cfg: Config, path: Path) -> tuple[dict[str, Any], SourceSide, Targe
     saved = common.load(file, "model", "cfg")
     for name in SHAPE:
         if name in cfg.given and getattr(cfg, name) != saved["cfg"][name]:
-            raise UserError(
-                f"{path}: its {name} is {saved['cfg'][name]}, not {getattr(cfg, name)}; leave that flag out"
-            )
+            raise UserError(f"{path}: its {name} is {saved['cfg'][name]}, not {getattr(cfg, name)}; drop that flag")
         setattr(cfg, name, saved["cfg"][name])
     cfg.encoder = saved["cfg"]["encoder"]
     target = TargetSide(file.with_name("target.model"), common.load(file.with_name("vocab.json")))
@@ -752,7 +738,7 @@ def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide
     import sacrebleu
 
     model.eval()
-    nats, tokens, results = 0.0, 0, {}
+    nats, tokens, results = 0.0, 0, dict[int, str]()
     for numbers in run.share(by_length([row["src"] for row in dev], 1024)):
         batch = collate([dev[i]["src"] for i in numbers], [dev[i]["tgt"] for i in numbers], source, target, device)
         with device.autocast():
@@ -775,7 +761,7 @@ def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide
 
 def make_optimizer(cfg: Config, model: ARMT) -> torch.optim.AdamW:
     """Four groups: decoder and encoder, each with and without weight decay."""
-    groups = [{"params": [], "kind": kind, "weight_decay": wd} for kind in ("dec", "enc") for wd in (cfg.wd, 0.0)]
+    groups: Any = [{"params": [], "kind": kind, "weight_decay": wd} for kind in ("dec", "enc") for wd in (cfg.wd, 0.0)]
     for name, p in model.named_parameters():
         exempt = p.ndim < 2 or name in ("emb.weight", "pos.weight", "null", "fusion.gamma", "fusion.logits")
         groups[2 * name.startswith("encoder.") + exempt]["params"].append(p)
@@ -850,9 +836,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout")} | {"vocab": len(target.ids)}
     fixed = {"target.model": target.source, "vocab.json": target.vocab, "encoder_config.json": source.config.to_dict()}
     fixed["tokenizer.json"] = source.tokenizer.to_str().encode()
-    fixed["config.json"] = dict(
-        cfg=shape, args=run.flags, params_total=parameters, params_encoder=in_encoder, sources=sizes
-    )
+    totals = {"params_total": parameters, "params_encoder": in_encoder, "sources": sizes}
+    fixed["config.json"] = {"cfg": shape, "args": run.flags, **totals}
 
     def save(improved: bool) -> None:
         checkpoint = {"model": model.state_dict(), "cfg": shape, "step": run.step, "best": best}
@@ -927,15 +912,14 @@ def make_demo(cfg: Config) -> None:
 
     def build(folder: Path) -> None:
         names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"一二三四五六七八九十百0123456789"]
-        tokenizer = tokenizers.Tokenizer(
-            tokenizers.models.BPE({n: i for i, n in enumerate(names)}, [], unk_token="[UNK]")
-        )
+        vocab = {name: i for i, name in enumerate(names)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="[UNK]"))
         tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
         wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]", unk_token="[UNK]")
-        sizes = dict(
-            vocab_size=len(names), hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2
+        sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
+        ids = dict(
+            vocab_size=len(names), pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3
         )
-        ids = dict(pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
         config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
         transformers.logging.disable_progress_bar()
         with torch.random.fork_rng([]):  # whether this is cached must not change the run

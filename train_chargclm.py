@@ -174,7 +174,7 @@ def load_corpus(cfg: Config, chars: str | None) -> tuple[np.ndarray, dict[str, A
         return {"chars": vocabulary, "dtype": ids.dtype.name, "checksum": crc}
 
     folder, facts = common.cached(cfg, files, chars, build)
-    ids = np.memmap(folder / "ids.bin", facts["dtype"], "r")
+    ids: np.ndarray = np.memmap(folder / "ids.bin", facts["dtype"], "r")
     if 0 < cfg.data_pct < 1:
         ids = ids[: max(cfg.context + 1, int(len(ids) * cfg.data_pct))]
     return ids, facts
@@ -311,7 +311,8 @@ def sample(model: ChatGCLM, ids: list[int], trained_len: int, cfg: Config) -> It
     past: Past = {}
     for _ in range(cfg.max_new):
         fresh_BT = torch.tensor([fresh], device=model.head.weight.device)
-        logits_V = model(fresh_BT, past, start=len(window) - len(fresh))[0, -1, OFFSET:].float().cpu().nan_to_num(0, 1e9, -1e9)
+        logits_BTV = model(fresh_BT, past, start=len(window) - len(fresh))
+        logits_V = logits_BTV[0, -1, OFFSET:].float().cpu().nan_to_num(0, 1e9, -1e9)
         logits_K, ids_K = logits_V.topk(min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1)
         odds_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
         fresh = [OFFSET + int(ids_K[torch.multinomial(odds_K, 1, generator=generator)])]
@@ -330,9 +331,7 @@ def generate(cfg: Config, device: Device, prompt: str) -> None:
     tally: Counter[str] = Counter()
     ids = encode(prompt, chars, tally).tolist() or [chars.index("\n") + OFFSET]
     if tally["dropped"]:
-        note(
-            f"{tally['dropped']} of the prompt's characters are outside the vocabulary, and the model does not see them"
-        )
+        note(f"the model does not see {tally['dropped']} character(s) of the prompt: they are not in its vocabulary")
     print(prompt, end="")
     for new in sample(model.to(device.torch).eval(), ids, saved["trained_len"], cfg):
         print(chars[new - OFFSET], end="", flush=True)
@@ -414,9 +413,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         chars = saved["chars"]
         for name, value in saved["shape"].items():
             if name in cfg.given and getattr(cfg, name) != value:
-                raise UserError(
-                    f"{cfg.init_from}: its {name} is {value}, not {getattr(cfg, name)}; leave that flag out"
-                )
+                raise UserError(f"{cfg.init_from}: its {name} is {value}, not {getattr(cfg, name)}; drop that flag")
             setattr(cfg, name, value)
     fit_to_device(cfg, device.type)
     ids, facts = load_corpus(cfg, chars)

@@ -218,11 +218,8 @@ class Tokenizer:
         known = [token for token in ends if self.core.token_to_id(token) is not None]
         if not known:
             raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
-        self.eos, self.size, self.checksum = (
-            self.core.token_to_id(known[0]),
-            self.core.get_vocab_size(),
-            zlib.crc32(self.source),
-        )
+        self.eos: Any = self.core.token_to_id(known[0])
+        self.size, self.checksum = self.core.get_vocab_size(), zlib.crc32(self.source)
         self.config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": known[0], "pad_token": known[0]}
         self.config |= {"bos_token": known[0], "model_input_names": ["input_ids", "attention_mask"]}
 
@@ -447,9 +444,7 @@ class VideoPrefix(nn.Module):
         self.to_lm = nn.Linear(features, width)
 
     def forward(self, frames_FSS3: np.ndarray) -> Tensor:
-        frames_F3SS = (
-            torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.frame_encoder.parameters())) / 127.5 - 1
-        )
+        frames_F3SS = torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.parameters())) / 127.5 - 1
         return self.to_lm(self.frame_encoder(frames_F3SS).mean(0, keepdim=True).to(self.to_lm.weight.device))
 
 
@@ -459,7 +454,8 @@ Weights = dict[str, Tensor]
 GPT2_NAMES = {
     "word_embeddings": "transformer.wte", "position_embeddings": "transformer.wpe", "layers.": "transformer.h.",
     "final_layernorm": "transformer.ln_f", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2",
-    "attention.query": "attn.c_attn", "attention.out": "attn.c_proj", "dense_h_to_4h": "c_fc", "dense_4h_to_h": "c_proj",
+    "attention.query": "attn.c_attn", "attention.out": "attn.c_proj",
+    "dense_h_to_4h": "c_fc", "dense_4h_to_h": "c_proj",
 }  # fmt: skip
 
 
@@ -491,9 +487,8 @@ def gpt2_config(cfg: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 def find_weights(source: str | Path) -> Path:
     """The folder with the weights of a run, a save, a model folder or a hub id."""
     advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
-    path = (
-        Path(source) if Path(source).is_file() else common.fetch(source, ["model*.safetensors", "config.json"], advice)
-    )
+    patterns = ["model*.safetensors", "config.json"]
+    path = Path(source) if Path(source).is_file() else common.fetch(source, patterns, advice)
     return common.find_model(path, "model*.safetensors").parent
 
 
@@ -821,9 +816,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
     parameters, need = estimate(cfg, tokenizer.size, WORLD if cfg.fsdp else 1)
     if need > memory_gib(device):
-        note(
-            f"warning: {cfg.stage} needs about {need:.0f} GiB of {memory_gib(device):.0f}; expect to run out of memory"
-        )
+        note(f"warning: {cfg.stage} needs about {need:.0f} GiB of {memory_gib(device):.0f}; it may run out of memory")
     model = first_model(cfg, source, tokenizer.size)
     if cfg.fsdp:
         shard(model, device)
@@ -834,9 +827,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     model.to(device.torch).grad_checkpointing = cfg.grad_checkpointing
     adapter = VideoPrefix(cfg.width).to(device.torch) if cfg.multimodal else nn.Module()
     if isinstance(adapter, VideoPrefix):
-        adapter.frame_encoder.to(
-            "cuda:1" if device.type == "cuda" and torch.cuda.device_count() > WORLD == 1 else "cpu"
-        )
+        spare_gpu = device.type == "cuda" and WORLD == 1 and torch.cuda.device_count() > 1
+        adapter.frame_encoder.to("cuda:1" if spare_gpu else "cpu")
     optimizer = Adafactor([*model.parameters(), *adapter.parameters()], cfg.fsdp)
     seen = clip = 0  # sequences and clips dealt so far
     trained_len = max(cfg.seq_len - 1, state.get("trained_len", cfg.positions * bool(source)))
@@ -867,7 +859,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         optimizer.zero_grad()
 
     batches = deal(cfg, len(rows_BT), seen)
-    run.start(min(run.step + left // accum, math.inf if cfg.max_steps is None else cfg.max_steps))
+    run.start(run.step + left // accum if cfg.max_steps is None else min(run.step + left // accum, cfg.max_steps))
     while True:
         if len(val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
             validate(cfg, model, val_tokens, tokenizer, device, run)

@@ -147,10 +147,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 
 
 def model_width(cfg: Config) -> int:
-    return (
-        cfg.morpho_dim * (cfg.pos + cfg.stem + cfg.use_afsets + cfg.use_affix_bow) * cfg.use_morpho_encoder
-        + cfg.stem_dim
-    )
+    parts = cfg.pos + cfg.stem + cfg.use_afsets + cfg.use_affix_bow if cfg.use_morpho_encoder else 0
+    return parts * cfg.morpho_dim + cfg.stem_dim
 
 
 # ---- Data: reading tables ----
@@ -219,9 +217,8 @@ def read_column(texts: Sequence[str], decimal_comma: bool) -> list[Cell]:
         if found := NUMBER.fullmatch(plain):
             digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", found[2]).replace(",", ".")
             number = "-" * (found[1] in ("-", "−")) + digits + (found[3] or "")
-            return Cell(
-                text, f"{number} {found[4] or ''}".strip(), NUMERIC, float(number) if number.count(".") < 2 else None
-            )
+            value = float(number) if number.count(".") < 2 else None
+            return Cell(text, f"{number} {found[4] or ''}".strip(), NUMERIC, value)
         return Cell(text, plain, TEXT if " " in plain else CATEGORICAL)
 
     cells = list(map(read, texts, plains))
@@ -230,92 +227,92 @@ def read_column(texts: Sequence[str], decimal_comma: bool) -> list[Cell]:
     return cells
 
 
-def split_rows(text: str, delimiter: str, limit: int | None = None) -> list[tuple[int, list[str]]]:
-    """Each row's last line and its cells. Quotes are read as doubled, else as escaped, else as loosely as can be."""
-    csv.field_size_limit(MAX_MIB << 20)
-    styles: list[dict[str, Any]] = [{"strict": True}, {"strict": True, "escapechar": "\\", "doublequote": False}, {}]
-    readings = []
-    for style in styles if '\\"' in text else styles[::2]:
+Rows = list[tuple[int, list[str]]]  # each row's last line in the file, and its cells
+
+
+def split_rows(text: str, delimiter: str, limit: int | None = None) -> Rows:
+    """Quotes are read as doubled or as backslashed, whichever gives the evener table; failing both, loosely."""
+
+    def read(**style: Any) -> Rows:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, **style)
+        return [(reader.line_num, [cell.strip() for cell in row]) for row in itertools.islice(reader, limit)]
+
+    csv.field_size_limit(MAX_MIB << 20)
+    readings, unclosed = [], False
+    for style in [{}, {"escapechar": "\\", "doublequote": False}][: 1 + ('\\"' in text)]:
         try:
-            if style or not readings:
-                readings.append(
-                    [(reader.line_num, [c.strip() for c in row]) for row in itertools.islice(reader, limit)]
-                )
+            readings.append(read(strict=True, **style))
         except csv.Error as error:
-            if "end of data" in str(error) and style is styles['\\"' in text]:
-                break  # a quote that never closes would swallow the rest
-    return max(readings, key=evenness, default=[])
+            unclosed = "end of data" in str(error)  # read loosely, that quote would swallow the rest
+    return max(readings, key=evenness) if readings else [] if unclosed else read()
 
 
-def evenness(rows: list[tuple[int, list[str]]]) -> tuple[float, int]:
+def evenness(rows: Rows) -> tuple[float, int]:
     """How much like a table the rows are: the share that has the commonest length (0 if that is 1), and that length."""
     lengths = Counter(len(cells) for _, cells in rows if any(cells))
     width = max(lengths, key=lambda n: (lengths[n] * min(n, 2), n), default=1)
     return (lengths[width] / lengths.total() if width > 1 else 0, width)
 
 
+def used(cells: list[str]) -> int:
+    return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
+
+
+def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
+    """The header and data, as a rectangle: without blank rows, empty last columns, or notes above and below."""
+    rows, gaps = [row for row in lines if any(row[1])], {line for line, cells in lines if not any(cells)}
+    length = evenness(rows)[1]
+    width = max(used(cells) for _, cells in rows if len(cells) == length)
+
+    def is_title(line: int, cells: list[str]) -> bool:  # one cell, or a few that stand apart or stop short
+        apart = line + 1 in gaps or line + 2 in gaps or len(cells) < width - 1
+        return guess_header and width > 1 and (used(cells) == 1 or (apart and used(cells) < width))
+
+    above = next((i for i, row in enumerate(rows) if not is_title(*row)), len(rows))
+    end = max(i + 1 for i, (_, cells) in enumerate(rows) if used(cells) >= min(2, width))
+    if not (above + 1 < end < len(rows) and rows[end][0] - 1 in gaps and rows[above + 1][0] - 1 not in gaps):
+        end = len(rows)  # lone cells at the end are notes only if a blank line sets them apart
+    if end - above < 2:
+        raise UserError(f"{path}: has a header but no data rows; add some, or give --skip-rows or --delimiter")
+    if end - above < len(rows):
+        note(f"{path}: {above} line(s) above the header and {len(rows) - end} below the table are taken as notes")
+    (first, header), *_ = rows = rows[above:end]
+    if above and all(NUMBER.fullmatch(cell) for cell in header if cell):
+        raise UserError(f"{path}:{first}: this looks like data, not a header; give --skip-rows or --delimiter")
+    for line, cells in rows:
+        if used(cells) > len(header):
+            problem = f"{used(cells)} cells, but the header on line {first} has {len(header)}"
+            raise UserError(f"{path}:{line}: {problem}; mend it, or give --delimiter or --skip-rows")
+    width = max(used(cells) for _, cells in rows)
+    if short := [line for line, cells in rows if len(cells) < width]:
+        note(f"warning: {path}:{short[0]}: {len(short)} ragged row(s) are filled out with empty cells")
+    return [(cells + [""] * width)[:width] for _, cells in rows]
+
+
 def read_table(path: Path, cfg: Config) -> Table:
     if path.stat().st_size > MAX_MIB << 20:
         raise UserError(f"{path}: larger than {MAX_MIB} MiB; split it")
     encoding = cfg.encoding or common.detect_encoding(path)
-    text, skipped = "".join(common.read_text(path, encoding)).split("\n", cfg.skip_rows or 0)[-1], cfg.skip_rows or 0
-    hint = re.match(r'"?sep=([,;\t|])"?\n', text)  # Excel's own note on the delimiter
-    text, candidates = text[hint.end() - 1 if hint else 0 :], cfg.delimiter or (hint[1] if hint else ",\t;|")
-    scores = {
-        mark: evenness(split_rows(text, mark, 200)) for mark in candidates if mark in text or mark == candidates[0]
-    }
-    delimiter = max(scores, key=lambda mark: (scores[mark][0], mark != "," and scores[mark][0] > 0))
-    if text.count(delimiter) > MAX_CELLS or text.count("\n") > MAX_CELLS:
+    *skipped, text = "".join(common.read_text(path, encoding)).split("\n", cfg.skip_rows or 0)
+    hint = re.match(r'"?sep=([,;\t|])"?(?=\n)', text)  # Excel's own note on the delimiter
+    text = "\n" * len(skipped) + text[hint.end() if hint else 0 :]  # blank, so that lines keep their numbers
+    marks = cfg.delimiter or (hint[1] if hint else [mark for mark in ",\t;|" if mark == "," or mark in text])
+    shares = {mark: evenness(split_rows(text, mark, len(skipped) + 200))[0] for mark in marks}
+    delimiter = max(marks, key=lambda mark: (shares[mark], shares[mark] and mark != ","))  # commas may be decimal
+    if text.count(delimiter) + text.count("\n") > MAX_CELLS:
         raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
-    everything = split_rows(text, delimiter)
-    rows = [(line + skipped, cells) for line, cells in everything if any(cells)]
-    if not rows:
-        raise UserError(
-            f"{path}: " + ("a quote never closes; mend it" if '"' in text else "is empty; fill or remove it")
-        )
+    lines = split_rows(text, delimiter)
+    if not any(any(cells) for _, cells in lines):
+        raise UserError(f"{path}: is empty, or has a quote that never closes; mend or remove it")
 
-    def used(cells: list[str]) -> int:
-        return max(i + 1 for i, cell in enumerate(cells) if cell)
-
-    length = evenness(rows)[1]
-    width, gaps = max(used(c) for _, c in rows if len(c) == length), {n + skipped for n, c in everything if not any(c)}
-
-    def is_note(line: int, cells: list[str]) -> bool:  # one cell, or a few that stand apart or stop short
-        apart = line + 1 in gaps or line + 2 in gaps or len(cells) < width - 1
-        return width > 1 and (used(cells) == 1 or (apart and used(cells) < width))
-
-    above = 0 if cfg.skip_rows is not None else len(list(itertools.takewhile(lambda row: is_note(*row), rows)))
-    below = list(itertools.takewhile(lambda row: width > 1 and used(row[1]) == 1, reversed(rows[above + 2 :])))
-    below = below if below and below[-1][0] - 1 in gaps and rows[above + 1][0] - 1 not in gaps else []
-    rows = rows[above : len(rows) - len(below)]
-    if len(rows) < 2:
-        raise UserError(f"{path}: has a header but no data rows; add some, or give --skip-rows or --delimiter")
-    if above and all(NUMBER.fullmatch(cell) for cell in rows[0][1] if cell):
-        raise UserError(f"{path}:{rows[0][0]}: this looks like data, not a header; give --skip-rows or --delimiter")
-    width = max(width, used(rows[0][1]))
-    for line, cells in rows:
-        if used(cells) > width or len(rows[0][1]) < width:
-            problem = f"{used(cells)} cells, but the header has {len(rows[0][1])}" if cells is not rows[0][1] else ""
-            raise UserError(
-                f"{path}:{line}: {problem or 'the header is short'}; mend it, or give --delimiter or --skip-rows"
-            )
-    if short := [line for line, cells in rows if len(cells) < width]:
-        note(
-            f"warning: {path}:{short[0]}: {len(short)} ragged row(s), shorter than the header, are filled with empty cells"
-        )
-    if above or below:
-        note(f"{path}: {above} line(s) above the header and {len(below)} below the table are taken as notes")
-
-    grid = [(cells + [""] * width)[:width] for _, cells in rows]
-    columns = [column for column in zip(*grid, strict=True) if any(column)]
+    columns = [column for column in zip(*find_grid(path, lines, cfg.skip_rows is None), strict=True) if any(column)]
     comma = decimal_votes(text.lower() for column in columns for text in column[1:200]) > 0
     header = [Cell(column[0], normalise(column[0]) or f"col_{c}", HEADER) for c, column in enumerate(columns)]
     data = [read_column(column[1:], comma) for column in columns]
-    types = [Counter(cell.type for cell in column if cell.plain not in NULLS) or {TEXT: 1} for column in data]
+    types = [TYPES[np.bincount([c.type for c in column if c.plain not in NULLS] or [TEXT]).argmax()] for column in data]
     facts = {"file": str(path), "encoding": encoding, "delimiter": delimiter, "header": [cell.text for cell in header]}
-    facts |= {"types": [TYPES[max(sorted(votes), key=votes.__getitem__)] for votes in types], "rows": len(rows) - 1}  # type: ignore[dict-item]
-    return Table(path.name, [header, *map(list, zip(*data, strict=True))], facts)
+    rows = [header, *map(list, zip(*data, strict=True))]
+    return Table(path.name, rows, {**facts, "types": types, "rows": len(rows) - 1})
 
 
 def table_files(path: Path) -> list[Path]:
@@ -378,13 +375,17 @@ def segment(word: str) -> Analysis | None:
     return ("N", word[1:], ["N:0:i"]) if word[0] == "i" else None
 
 
+def lexicon_files(prefix: Path) -> list[Path]:
+    """Given their prefix, one of them, or the folder that holds train_plain.txt and the rest."""
+    stem = re.sub(r"_(plain|morpho|parsed)\.txt$", "", str(prefix / "train" if prefix.is_dir() else prefix))
+    return [Path(f"{stem}_{part}.txt") for part in ("plain", "morpho", "parsed")]
+
+
 def read_analyses(prefix: Path, encoding: str | None) -> Iterator[tuple[str, Analysis]]:
     """Each token of KinyaBERT's three parallel files, with its analysis. Lines on which they disagree are counted."""
-    stem = re.sub(r"_(plain|morpho|parsed)\.txt$", "", str(prefix / "train" if prefix.is_dir() else prefix))
-    files = [list(common.read_lines(Path(f"{stem}_{part}.txt"), encoding)) for part in ("plain", "morpho", "parsed")]
-    files = [[line.strip() for line in lines if line.strip()] for lines in files]
+    files = [[line.strip() for line in common.read_lines(f, encoding) if line.strip()] for f in lexicon_files(prefix)]
     if len(set(map(len, files))) > 1:
-        raise UserError(f"{stem}_*.txt: the three files have {list(map(len, files))} lines; align them")
+        raise UserError(f"{prefix}: the three files have {list(map(len, files))} lines; align them")
     skipped = 0
     for plain, morpho, parsed in zip(*files, strict=True):
         items, records, analyses = morpho.split(), parsed.split("; "), []
@@ -401,7 +402,7 @@ def read_analyses(prefix: Path, encoding: str | None) -> Iterator[tuple[str, Ana
             skipped += 1
         else:
             yield from zip(plain.lower().split(), analyses, strict=True)
-    note(f"{stem}: {skipped} of {len(files[0])} lines are skipped, as their files disagree")
+    note(f"{prefix}: {skipped} of {len(files[0])} lines are skipped, as their files disagree")
 
 
 def read_lexicon(prefix: Path, encoding: str | None) -> dict[str, Analysis]:
@@ -501,9 +502,7 @@ def encode_cells(rows: list[list[Cell]], vocab: Vocabulary, cfg: Config) -> tupl
     return [encoded[i : i + len(rows[0])] for i in range(0, len(encoded), len(rows[0]))], cuts
 
 
-def windows(
-    cells: list[list[np.ndarray]], start: list[list[int]], limit: int
-) -> Iterator[tuple[np.ndarray, list[Any]]]:
+def windows(cells: list[list[np.ndarray]], start: list[list[int]], limit: int) -> Iterator[tuple[np.ndarray, Any]]:
     """Sequences of `start`, the header and whole rows, that cover the table; and the (row, column) of their cells."""
     lengths = np.array([[len(cell) for cell in row] for row in cells])
     needs, room, groups = lengths[0] + lengths[1:].max(0), limit - len(start) - 2, [[0]]
@@ -514,12 +513,12 @@ def windows(
     for columns in groups:
         ends, first = np.cumsum(lengths[:, columns].sum(1) + 1), 1
         while first < len(cells):
-            last = np.searchsorted(ends, limit - len(start) - ends[0] + ends[first - 1], "right")
-            rows, first = [0, *range(first, min(last, first + WINDOW_ROWS))], min(int(last), first + WINDOW_ROWS)
-            parts = [
-                start,
-                *(part for r in rows for part in ([marker(NEW_ROW if r else TAB)], *(cells[r][c] for c in columns))),
-            ]
+            fitting = int(np.searchsorted(ends, limit - len(start) - ends[0] + ends[first - 1], "right"))
+            rows = [0, *range(first, min(fitting, first + WINDOW_ROWS))]
+            first = rows[-1] + 1
+            parts: list[Any] = [start]
+            for r in rows:
+                parts += [[marker(NEW_ROW if r else TAB)], *(cells[r][c] for c in columns)]
             sequence_TX = np.concatenate(parts, dtype=np.int32)
             number_T = np.cumsum(sequence_TX[:, STEM] == CEL) - 1
             inside_T = sequence_TX[:, TYPE] > 0
@@ -532,7 +531,7 @@ class Corpus:
 
     def __init__(self, cfg: Config, vocabulary: dict[str, Any] | None) -> None:
         files = table_files(cfg.csv_dir)
-        lexicon = sorted(cfg.lexicon.parent.glob(f"{cfg.lexicon.name.split('_')[0]}*") if cfg.lexicon else [])
+        lexicon = lexicon_files(cfg.lexicon) if cfg.lexicon else []
 
         def build(folder: Path) -> dict[str, Any]:
             names = {table.name for table in read_tables(files, cfg)}
@@ -560,18 +559,16 @@ class Corpus:
             return {"trained_on": sorted(names - out), "held_out": len(out), "checksum": crc}
 
         settings = ("delimiter", "skip_rows", "val_frac", "max_seq_len", "max_cell_tokens", "morphology", "bpe_size")
-        key = [getattr(cfg, name) for name in (*settings, "afset_dict_size", "lexicon")], vocabulary
-        folder, self.facts = common.cached(cfg, [path for path in files + lexicon if path.exists()], key, build)
+        key = [getattr(cfg, name) for name in (*settings, "afset_dict_size")], vocabulary
+        folder, self.facts = common.cached(cfg, files + lexicon, key, build)
         self.vocab = Vocabulary(common.load(folder / "vocabulary.json"))
         self.positions_NX = np.memmap(folder / "windows.bin", np.int32, "r").reshape(-1, FIELDS)
         with np.load(folder / "spans.npz") as spans:
             self.train, self.val = spans["train"], spans["val"]
 
     def masked(self, spans: np.ndarray, seed: Sequence[int], cfg: Config) -> list[np.ndarray]:
-        rngs = (np.random.default_rng([*seed, at]) for at, _ in spans)
-        return [
-            mask(self.positions_NX[a:b], rng, self.vocab.sizes, cfg) for (a, b), rng in zip(spans, rngs, strict=True)
-        ]
+        sizes = self.vocab.sizes
+        return [mask(self.positions_NX[a:b], np.random.default_rng([*seed, a]), sizes, cfg) for a, b in spans]
 
 
 def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], cfg: Config) -> np.ndarray:
@@ -580,11 +577,9 @@ def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], c
     row_T, column_T, opens_T = true_TX[:, ROW], true_TX[:, COLUMN], true_TX[:, STEM] == CEL
     content_T, cell_T, cells = (row_T > 0) & ~opens_T, np.cumsum(opens_T) - 1, int(opens_T.sum())
     # Everything is drawn whatever the flags say, so that an ablation leaves the other masks' dice alone.
-    drawn, priority, (pick_T, how_T, keep_T) = (
-        rng.random(WINDOW_COLUMNS + 1) < 0.5,
-        rng.random(cells),
-        rng.random((3, T)),
-    )
+    drawn = rng.random(WINDOW_COLUMNS + 1) < 0.5
+    priority = rng.random(cells)
+    (pick_T, how_T, keep_T) = rng.random((3, T))
     lows = [len(SPECIALS), len(SPECIALS), NO_AFFIXES]
     random_T3 = rng.integers(lows, [sizes["pos"], sizes["stem"], sizes["afset"]], (T, 3))
 
@@ -639,9 +634,8 @@ class Batch:
 def dropout(x: Tensor, rate: float) -> Tensor:
     if not (rate and x.is_cpu):
         return F.dropout(x, rate)
-    dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(
-        -(2**63), None
-    )  # four dice a draw: CPUs draw slowly
+    # A CPU draws slowly, so each 64 random bits serve four elements.
+    dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
     kept = dice.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * rate) - 32768
     return x * kept.to(x.dtype).div_(1 - rate)
 
@@ -673,9 +667,8 @@ class Layer(nn.Module):
 
 
 def tier(cfg: Config, name: str, C: int) -> nn.ModuleList:
-    heads, layers, hidden, rate = (
-        getattr(cfg, f"{name}_tr_{k}") for k in ("nhead", "nlayers", "dim_feedforward", "dropout")
-    )
+    flags = (f"{name}_tr_{flag}" for flag in ("nhead", "nlayers", "dim_feedforward", "dropout"))
+    heads, layers, hidden, rate = map(vars(cfg).__getitem__, flags)
     return nn.ModuleList(Layer(C, heads, hidden, rate) for _ in range(layers))
 
 
@@ -707,14 +700,10 @@ class TabuLM(nn.Module):
         self.cfg, C, H, eps = cfg, model_width(cfg), cfg.seq_tr_nhead, cfg.layernorm_epsilon
         table = functools.partial(nn.Embedding, padding_idx=PAD)
         self.slot_fields = [POS] * cfg.pos + [STEM] * cfg.stem
-        self.slots = nn.ModuleList(
-            table(sizes["pos" if f == POS else "stem"], cfg.morpho_dim) for f in self.slot_fields
-        )
+        self.slots = nn.ModuleList(table(sizes[k], cfg.morpho_dim) for k in ["pos"] * cfg.pos + ["stem"] * cfg.stem)
         self.afsets, self.affixes = table(sizes["afset"], cfg.morpho_dim), table(sizes["affix"], cfg.morpho_dim)
-        self.stems, self.rows, self.columns, self.types = (
-            table(sizes["stem"], cfg.stem_dim),
-            *(table(n, C) for n in (130, 66, 7)),
-        )
+        self.stems = table(sizes["stem"], cfg.stem_dim)
+        self.rows, self.columns, self.types = table(130, C), table(66, C), table(7, C)
         self.tier1, self.tier2 = tier(cfg, "morpho", cfg.morpho_dim), tier(cfg, "seq", C)
         self.positions, self.position_norm = nn.Embedding(cfg.max_seq_len + 1, C), nn.LayerNorm(C)
         self.position_qk, self.rel_bias = nn.Linear(C, 2 * C), nn.Embedding(33, H)
@@ -755,12 +744,8 @@ class TabuLM(nn.Module):
 
     def position_bias(self, T: int) -> Tensor:
         """Abs and Rel, which depend on no input."""
-        H = self.cfg.seq_tr_nhead
-        u_HTD, v_HTD = (
-            self.position_qk(self.position_norm(self.positions.weight[: T + 1]))
-            .view(T + 1, 2, H, -1)
-            .permute(1, 2, 0, 3)
-        )
+        both_TC = self.position_qk(self.position_norm(self.positions.weight[: T + 1]))
+        u_HTD, v_HTD = both_TC.view(T + 1, 2, self.cfg.seq_tr_nhead, -1).permute(1, 2, 0, 3)
         all_HTT = (u_HTD @ v_HTD.mT).float() / math.sqrt(2 * u_HTD.shape[2])
         bias_HTT = all_HTT[:, 1:, 1:].clone()
         bias_HTT[:, :, 0], bias_HTT[:, 0] = all_HTT[:, 1, 1:2], all_HTT[:, 0, :1]
@@ -900,22 +885,20 @@ def read_questions(path: Path, tables: list[Table], encoding: str | None) -> lis
     items = common.parse_record(str(path), "".join(common.read_text(path, encoding)))
     by_name, questions = {table.name: table for table in tables}, []
     for number, item in enumerate(items if isinstance(items, list) else [], 1):
-        item = common.parse_record(
-            f"{path}: item {number}", json.dumps(item), table_file=str, question=str, answer=object
-        )
-        if not (table := by_name.get(Path(item["table_file"]).name)):
-            raise UserError(f"{path}: item {number}: {item['table_file']} is not a readable table; check --csv-dir")
-        kind, answer = str(item.get("answer_type", "lookup")), read_column([str(item.get("answer"))], False)[0]
+        place = f"{path}: item {number}"
+        common.parse_record(place, json.dumps(item), table_file=str, question=str)
+        if "answer" not in item or not (table := by_name.get(Path(item["table_file"]).name)):
+            raise UserError(f"{place}: needs an answer, and {item['table_file']} among the tables; check --csv-dir")
+        kind, [answer] = str(item.get("answer_type", "lookup")), read_column([str(item["answer"])], False)
         column = 0 if kind in ("comparison", "aggregation") else item.get("answer_col")
-        cells = [
-            (r, c, cell) for r, row in enumerate(table.rows) for c, cell in enumerate(row) if r and column in (c, None)
-        ]
-        golds = [
-            (r, c)
-            for r, c, cell in cells
-            if answer.text == cell.text or answer.plain == cell.plain or answer.value == cell.value != None
-        ]  # noqa: E711
-        gold = min(golds, key=lambda at: at[0] != item.get("answer_row"), default=None) if kind != "count" else None
+        golds = []
+        for r, c in itertools.product(range(1, len(table.rows)), range(len(table.rows[0]))):
+            cell = table.rows[r][c]
+            same = answer.text == cell.text or answer.plain == cell.plain
+            equal = answer.value is not None and answer.value == cell.value
+            if kind != "count" and column in (c, None) and (same or equal):
+                golds.append((r, c))
+        gold = min(golds, key=lambda at: at[0] != item.get("answer_row"), default=None)
         questions.append(Question(table, item["question"], kind, gold))
     if not questions:
         raise UserError(f"{path}: holds no questions; give a JSON list of objects with table_file, question and answer")
@@ -984,15 +967,11 @@ def exact_match(model: TabuLM, questions: Iterable[Question], vocab: Vocabulary,
     """Percent right by kind, of every question; beside a guess of the first row, which is told the right column."""
     model.eval()
     marks = [(q.kind, answer(model, q, vocab, device) == q.gold, bool(q.gold and q.gold[0] == 1)) for q in questions]
-    marks, scores = [mark for part in common.gather(marks) for mark in part], {}
+    marks, scores = [mark for part in common.gather(marks) for mark in part], dict[str, float]()
     for kind in sorted({kind for kind, _, _ in marks}) + [""] * bool(marks):
         _, right, first = zip(*(mark for mark in marks if kind in (mark[0], "")), strict=True)
-        values = {
-            "qa_em": 100 * sum(right) / len(right),
-            "qa_first_row": 100 * sum(first) / len(right),
-            "qa_n": len(right),
-        }
-        scores |= {f"{name}_{kind}".rstrip("_"): round(value, 1) for name, value in values.items()}
+        values = {"qa_em": 100 * np.mean(right), "qa_first_row": 100 * np.mean(first), "qa_n": len(right)}
+        scores |= {f"{name}_{kind}".rstrip("_"): round(float(value), 1) for name, value in values.items()}
     model.train()
     return scores
 
@@ -1018,9 +997,8 @@ def use_model(cfg: Config, device: Device) -> None:
         raise UserError(f"{path}: this model is not tuned for questions; tune it with --finetune-qa")
     if cfg.table:
         row, column = answer(model.eval(), Question(tables[0], cfg.ask, "", None), vocab, device)
-        name, title, text = (
-            " ".join(tables[0].rows[r][c].text.split()) for r, c in ((row, 0), (0, column), (row, column))
-        )
+        cells = (tables[0].rows[r][c] for r, c in ((row, 0), (0, column), (row, column)))
+        name, title, text = (" ".join(cell.text.split()) for cell in cells)
         return print(f"{text}\trow {row} ({name}), column {column + 1} ({title})")
     made = (made_question(tables, (cfg.seed, "score", i), cfg.morphology) for i in range(1000))
     questions = read_questions(Path(cfg.score_qa), tables, cfg.encoding) if cfg.score_qa else list(made)
@@ -1034,10 +1012,8 @@ def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Ru
     """Log the losses on the held-out tables, with the same masks every time."""
     model.eval()
     spans = np.random.default_rng(0).permutation(corpus.val)
-    firsts, sums_5 = (
-        range(0, len(spans), cfg.batch_size)[: cfg.val_batches or None],
-        torch.zeros(5, device=device.torch),
-    )
+    firsts = range(0, len(spans), cfg.batch_size)[: cfg.val_batches or None]
+    sums_5 = torch.zeros(5, device=device.torch)
     for first in run.share(firsts):
         with device.autocast():
             sums_5 += model.losses(Batch(corpus.masked(spans[first : first + cfg.batch_size], [0], cfg), device))
@@ -1051,7 +1027,7 @@ def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Ru
 
 
 class Lamb(torch.optim.Optimizer):
-    """LAMB (You et al., 2019) without bias correction. Vectors get no trust ratio or decay, or zeros would stay zero."""
+    """LAMB (You et al., 2019) without bias correction. Vectors get no trust ratio, or zeros would stay zero."""
 
     def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
@@ -1064,10 +1040,8 @@ class Lamb(torch.optim.Optimizer):
                 continue
             for p in params:
                 self.state[p] = self.state[p] or {"mean": torch.zeros_like(p), "square": torch.zeros_like(p)}
-            grads, means, squares = (
-                [p.grad for p in params],
-                *([self.state[p][k] for p in params] for k in ("mean", "square")),
-            )
+            grads = [p.grad for p in params]
+            means, squares = ([self.state[p][name] for p in params] for name in ("mean", "square"))
             torch._foreach_lerp_(means, grads, 0.1)
             torch._foreach_mul_(squares, 0.98)
             torch._foreach_addcmul_(squares, grads, grads, 0.02)
@@ -1107,9 +1081,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     for name, value in saved.get("settings", {}).items():
         if name in SHAPE and (continued or name not in ABLATIONS):
             if (name in cfg.given or not cfg.exploratory_model_load) and getattr(cfg, name) != value:
-                raise UserError(
-                    f"{source}: cannot go on from it: {name} was {value}, is {getattr(cfg, name)}; undo that"
-                )
+                raise UserError(f"{source}: cannot go on: {name} was {value}, is {getattr(cfg, name)}; undo that")
             setattr(cfg, name, value)
     corpus = Corpus(cfg, saved["vocabulary"] if cfg.exploratory_model_load else None)
     if saved and saved["vocabulary"] != corpus.vocab.data:
@@ -1123,44 +1095,26 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         model.load_state_dict(saved["model_state_dict"])
     if continued:
         common.restore_optimizer(optimizer, saved["optimizer_state_dict"])
-        loop, done, batches_seen, run.step = (
-            saved["loop"],
-            saved["done"],
-            saved["iter"],
-            saved["lr_scheduler_state_dict"]["num_iters"],
-        )
+        loop, done, batches_seen = saved["loop"], saved["done"], saved["iter"]
+        run.step = saved["lr_scheduler_state_dict"]["num_iters"]
     trained_on = sorted({*corpus.facts["trained_on"], *saved.get("trained_on", [])})
     del saved
     device.compile([model.stem_head], dynamic=True)
 
-    accum, per_loop = (
-        cfg.accumulation_steps * WORLD,
-        min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size)),
-    )
+    accum = cfg.accumulation_steps * WORLD
+    per_loop = min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size))
     tags = f"_pos@{cfg.pos}_stem@{cfg.stem}_afsets@{cfg.use_afsets}@{cfg.afset_dict_size}"
     tags += "".join(tag for name, tag in ABLATIONS.items() if getattr(cfg, name))
     note(f"{sum(p.numel() for p in model.parameters()):,} parameters; vocabularies {corpus.vocab.sizes}")
-    note(
-        f"{len(corpus.train):,} windows of {len(corpus.facts['trained_on']):,} tables; {corpus.facts['held_out']:,} tables held out"
-    )
+    note(f"{len(corpus.train):,} windows to train on, {len(corpus.val):,} held out ({corpus.facts['held_out']} tables)")
     note(f"effective batch: {accum} x {cfg.batch_size} windows of at most {cfg.max_seq_len} positions")
 
     def save() -> None:
-        checkpoint = {
-            "iter": batches_seen,
-            "loop": loop,
-            "done": done,
-            "num_loops": math.ceil(cfg.num_iters * accum / per_loop),
-        }
-        checkpoint |= {"model_state_dict": model.state_dict(), "optimizer_state_dict": optimizer.state_dict()}
-        schedule = {
-            "num_iters": run.step,
-            "start_lr": cfg.peak_lr,
-            "warmup_iter": cfg.warmup_iter,
-            "end_iter": cfg.num_iters,
-        }
-        checkpoint |= {"lr_scheduler_state_dict": schedule, "vocabulary": corpus.vocab.data, "trained_on": trained_on}
-        run.save({f"tabulm_model{tags}.pt": checkpoint | {"settings": {name: getattr(cfg, name) for name in SHAPE}}})
+        schedule = dict(num_iters=run.step, start_lr=cfg.peak_lr, warmup_iter=cfg.warmup_iter, end_iter=cfg.num_iters)
+        position = dict(iter=batches_seen, loop=loop, done=done, num_loops=math.ceil(cfg.num_iters * accum / per_loop))
+        states = dict(model_state_dict=model.state_dict(), optimizer_state_dict=optimizer.state_dict())
+        facts = dict(vocabulary=corpus.vocab.data, trained_on=trained_on, settings={k: getattr(cfg, k) for k in SHAPE})
+        run.save({f"tabulm_model{tags}.pt": {**position, **states, **facts, "lr_scheduler_state_dict": schedule}})
 
     batches, loop_before = deal(cfg, corpus, loop, done), loop
     run.start(cfg.num_iters)
@@ -1182,7 +1136,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
                 shares_5 = model.losses(batch) / accum
             device.scaler.scale(shares_5.sum()).backward()
             losses_5, sequences = losses_5 + shares_5.detach(), sequences + len(spans)
-        loop_before, (loop, done, _), batches_seen = loop, step_batches[-1], batches_seen + accum
+        loop_before, batches_seen = loop, batches_seen + accum
+        loop, done, _ = step_batches[-1]
 
         lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg.peak_lr, run.step + 1, cfg.warmup_iter, cfg.num_iters)
         if run.accept(device.gradient_norm(optimizer), loss=losses_5.sum(), **dict(zip(LOSSES, losses_5, strict=True))):
@@ -1210,9 +1165,7 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
     per_epoch, accum = len(usable) or cfg.qa_questions, cfg.qa_batch_size * WORLD
     note(f"{per_epoch:,} questions an epoch, {accum} a step; {len(val):,} more on {len(out):,} held-out table(s)")
     if asked:
-        note(
-            f"{sum(not q.gold for q in asked)} question(s) have no answering cell: not trained on, and scored as wrong"
-        )
+        note(f"{sum(not q.gold for q in asked)} question(s) have no answering cell, and can only count as wrong")
     if leaked := len(out & set(saved["trained_on"])):
         note(f"warning: {leaked} held-out table(s) were seen in pre-training, though without their questions")
 
@@ -1239,11 +1192,7 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
             if not run.signal:
                 run.log(**scores)
         if run.save_due():
-            state = {
-                "model_state_dict": model.state_dict(),
-                "optimizer_state_dict": optimizer.state_dict(),
-                "seen": seen,
-            }
+            state = dict(model_state_dict=model.state_dict(), optimizer_state_dict=optimizer.state_dict(), seen=seen)
             run.save({"tabulm_qa.pt": fixed | state})
             if RANK == 0:
                 common.link(cfg.out.parent / "tabulm_qa.pt", "qa/tabulm_qa.pt")
@@ -1277,10 +1226,8 @@ def make_demo_tables(folder: Path) -> None:
     notes = ["barahinga ibigori", "bacuruza amata", "bubaka amazu", "bigisha abana"]
     for number in range(60):
         rows = [["Akarere", *rng.sample(measures, 3), "Ibikorwa"]]
-        rows += [
-            [place, *(str(rng.randrange(10, 999)) for _ in range(3)), rng.choice(notes)]
-            for place in rng.sample(places, 4)
-        ]
+        for place in rng.sample(places, rng.randint(3, 8)):
+            rows.append([place, *(str(rng.randrange(10, 999)) for _ in range(3)), rng.choice(notes)])
         common.write(folder / f"{number}.csv", "".join(",".join(row) + "\n" for row in rows).encode())
 
 
@@ -1317,7 +1264,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with Run(tuning, device, shown=["tabulm_qa.pt"]) as run:
         finetune(tuning, device, run, pretrained)
     if cfg.made_up and RANK == 0 and not run.stopping:
-        cfg.table = cfg.csv_dir / min(held_out(os.listdir(cfg.csv_dir), cfg.val_frac) - {"cache.json"} or ["0.csv"])
+        cfg.table = cfg.csv_dir / min(held_out((path.name for path in table_files(cfg.csv_dir)), 0.01))
         header, *rows = read_table(cfg.table, cfg).rows
         cfg.ask, cfg.checkpoint = f"Vuga {header[2].text} ya {rows[2][0].text}.", None
         print(cfg.table.read_text() + cfg.ask)

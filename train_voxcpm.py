@@ -12,7 +12,7 @@ The manual is docs/voxcpm.md.
 """
 
 # Shapes: B samples, T time, N positions of a whole batch, A patches that are read, K patches that are scored,
-# P frames of a patch, D latent width, C any width, H LM width, E encoder width, W DiT width, S DiT slots, L audio samples
+# P frames of a patch, D latent width, C any width, H LM width, E encoder width, W DiT width, S slots, L audio samples
 
 import difflib
 import functools
@@ -84,10 +84,8 @@ def yaml_flags(path: Path, encoding: str | None, known: Any) -> list[str]:
     for key in content:
         if str(key).replace("-", "_") not in known:
             raise UserError(f"{path}: unknown key {key}; {nearest(key, known)}")
-    texts = {
-        k: v if isinstance(v, str) else json.dumps(v, default=str) for k, v in content.items() if v not in (None, "")
-    }
-    return [f"--{key}={text}" for key, text in texts.items()]
+    given = {key: value for key, value in content.items() if value not in (None, "")}
+    return [f"--{k}={v if isinstance(v, str) else json.dumps(v, default=str)}" for k, v in given.items()]
 
 
 def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
@@ -110,9 +108,7 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     add("--max-batch-tokens", 0, "run a longer batch in parts, and drop a longer clip; 0 is no limit")
     flags.group("model")
     add("--pretrained-path", None, "a VoxCPM checkpoint: a folder or hub id")
-    add(
-        "--lora", None, "LoRA's settings, as in '{enable_lm: true, r: 16}'; {} is a full tune", mapping, action="append"
-    )
+    add("--lora", None, "settings, as in '{enable_lm: true, r: 16}'; {} is a full tune", mapping, action="append")
     add("--lora-path", None, "an adapter's folder, to speak with, merge, or train on from", Path)
     add("--hf-model-id", "", "the base model's hub id")
     add("--distribute", False, "record that id in the adapter as its base, not the path")
@@ -143,9 +139,8 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     words = list(sys.argv[1:] if argv is None else argv)
     cfg = flags.parse(words)
     if cfg.config_path:
-        cfg = flags.parse(
-            yaml_flags(cfg.config_path, cfg.encoding, [*flags.defaults, "save_path", "log_interval"]) + words
-        )
+        known = [*flags.defaults, "save_path", "log_interval"]
+        cfg = flags.parse(yaml_flags(cfg.config_path, cfg.encoding, known) + words)
     lora: dict[str, Any] = {}
     for layer in [*flags.presets.get(cfg.preset, {}).get("lora", []), *(cfg.lora or [])]:
         lora = lora | layer if layer else {}
@@ -165,9 +160,8 @@ def read_config(folder: Path) -> Config:
     raw = common.load(folder / "config.json", "lm_config", "encoder_config", "dit_config")
     architecture = str(raw.get("architecture", "voxcpm")).lower()
     v2 = architecture == "voxcpm2"
-    defaults = dict(
-        patch_size=4 if v2 else 2, feat_dim=64, residual_lm_num_layers=8 if v2 else 6, max_length=8192 if v2 else 4096
-    )
+    defaults = dict(patch_size=4 if v2 else 2, feat_dim=64, max_length=8192 if v2 else 4096)
+    defaults |= dict(residual_lm_num_layers=8 if v2 else 6)
     defaults |= dict(scalar_quantization_latent_dim=512 if v2 else 256, scalar_quantization_scale=9)
     vae: dict[str, Any] = dict(sample_rate=16000, encoder_dim=128, encoder_rates=[2, 5, 8, 8], latent_dim=64)
     vae |= dict(decoder_dim=2048 if v2 else 1536, decoder_rates=[8, 6, 5, 2, 2, 2] if v2 else [8, 8, 5, 2])
@@ -187,9 +181,7 @@ def read_config(folder: Path) -> Config:
         "cond_out_layer": vae.get("cond_out_layer"),
     }
     if refused := [name for name, used in unused.items() if used]:
-        raise UserError(
-            f"{folder / 'config.json'}: {', '.join(refused)}: not supported; use a published release's config"
-        )
+        raise UserError(f"{folder / 'config.json'}: {', '.join(refused)}: not supported; use a release's config")
     extras = dict(v2=v2, vae=Config(**vae), cfg_rate=cfm.get("training_cfg_rate", 0.1), folder=folder)
     return Config(**defaults | raw | extras)
 
@@ -233,9 +225,8 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
         raise UserError(f"{path} cannot be read as audio ({error}); replace it") from None
     if round(seconds * rate) == 0 or not all(np.isfinite(part).all() for part in parts):
         raise UserError(f"{path} is empty, or holds samples that are not numbers; replace it")
-    return np.concatenate([*parts, np.zeros(rate, np.float32)])[
-        : round(seconds * rate)
-    ]  # one length at any source rate
+    length = round(seconds * rate)  # the same whatever the file's rate, though resamplers round
+    return np.concatenate([*parts, np.zeros(rate, np.float32)])[:length]
 
 
 def write_wav(path: Path, wav_L: np.ndarray, rate: int) -> None:
@@ -305,12 +296,13 @@ class Sample(NamedTuple):
         return len(self.ids) + len(self.span) + 2 + (len(self.reference) + 2 if self.reference else 0)
 
 
-def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sample], list[Sample], np.memmap, int]:
+def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sample], list[Sample], Any, int]:
     """Training and validation samples, all their patches (encoded once, memory-mapped), and a checksum."""
     clips, faults = read_manifest(cfg.train_manifest, cfg.encoding, config.v2)
-    val_clips, val_faults = (
-        read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2) if cfg.val_manifest else ([], [])
-    )
+    val_clips: list[Clip] = []
+    if cfg.val_manifest:
+        val_clips, more = read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2)
+        faults += more
     places = {path: clip.place for clip in clips + val_clips for path in (clip.audio, clip.reference) if path}
     rate = config.vae.sample_rate
 
@@ -320,14 +312,12 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
         except UserError as error:
             return f"{places[path]}: {error}"
         if (silence := np.argmax(loudness_L[::-1] >= 0.01 * loudness_L.max()) / rate) > 1 or not loudness_L.any():
-            note(
-                f"warning: {places[path]}: {path.name} ends in {silence:.1f} s of silence, which teaches running on; trim it"
-            )
+            note(f"warning: {places[path]}: {path.name} ends in {silence:.1f} s of silence; trim it")
         return None
 
     def build(folder: Path) -> tuple[list[int], int]:
         with ThreadPoolExecutor(max(1, cfg.num_workers)) as pool:
-            found = [*faults, *val_faults, *filter(None, pool.map(inspect, places))]
+            found = [*faults, *filter(None, pool.map(inspect, places))]
         for fault in found[1:]:
             note(fault)
         if found:
@@ -341,12 +331,10 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
                 crc = zlib.crc32(wav_L.data, crc)
         return ends, crc
 
-    key = vars(config.vae), config.v2, config.patch_size, faults + val_faults
+    key = vars(config.vae), config.v2, config.patch_size, faults
     folder, (ends, crc) = common.cached(cfg, [*sorted(config.folder.glob("audiovae.*")), *places], key, build)
-    spans, tokenizer = (
-        dict(zip(places, itertools.starmap(range, itertools.pairwise(ends)), strict=True)),
-        Tokenizer(config.folder),
-    )
+    spans = dict(zip(places, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
+    tokenizer = Tokenizer(config.folder)
     limit = min(config.max_length, cfg.max_batch_tokens or math.inf)
 
     def fitting(clips: list[Clip]) -> Iterator[Sample]:
@@ -367,16 +355,12 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
     if len(train) < cfg.batch_size:
         problem = f"{len(train)} usable clip(s) do not fill a batch of {cfg.batch_size}"
         raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size or raise --max_batch_tokens")
-    return (
-        train,
-        val,
-        np.memmap(folder / "patches.bin", np.float32, "r").reshape(-1, config.patch_size, config.feat_dim),
-        crc,
-    )
+    patches_APD = np.memmap(folder / "patches.bin", np.float32, "r").reshape(-1, config.patch_size, config.feat_dim)
+    return train, val, patches_APD, crc
 
 
 def deal(cfg: Config, samples: list[Sample], epoch: int, done: int) -> Iterator[tuple[int, int, list[Sample]]]:
-    """For ever: the epoch, how many of its clips are dealt with this batch, and the batch. A short last one is dropped."""
+    """For ever: the epoch, how many of its clips are dealt so far, and the batch. A short last one is dropped."""
     while True:
         order = np.random.default_rng([cfg.seed, epoch]).permutation(len(samples))
         for end in range(done + cfg.batch_size, len(samples) + 1, cfg.batch_size):
@@ -435,16 +419,12 @@ class Conv(nn.Module):
 
     def __init__(self, C: int, out: int, size: int, left: int | None = None, up: bool = False, **options: int) -> None:
         super().__init__()
-        self.left, self.up, self.options = (
-            (size - 1) * options.get("dilation", 1) if left is None else left,
-            up,
-            options,
-        )
+        self.left = (size - 1) * options.get("dilation", 1) if left is None else left
+        self.up = up
+        self.options = options
         self.weight_v = nn.Parameter(torch.randn((C, out, size) if up else (out, C // options.get("groups", 1), size)))
-        self.weight_g, self.bias = (
-            nn.Parameter(torch.full((C if up else out, 1, 1), 0.7)),
-            nn.Parameter(torch.zeros(out)),
-        )
+        self.weight_g = nn.Parameter(torch.full((C if up else out, 1, 1), 0.7))
+        self.bias = nn.Parameter(torch.zeros(out))
 
     @functools.cached_property
     def kernel(self) -> Tensor:
@@ -475,9 +455,8 @@ class Block(nn.Module):
 
 
 def units(C: int) -> list[nn.Module]:
-    return [
-        Block(Snake(C), Conv(C, C, 7, dilation=d, groups=C), Snake(C), Conv(C, C, 1), residual=True) for d in (1, 3, 9)
-    ]
+    parts = ([Snake(C), Conv(C, C, 7, dilation=d, groups=C), Snake(C), Conv(C, C, 1)] for d in (1, 3, 9))
+    return [Block(*each, residual=True) for each in parts]
 
 
 class AudioVAE(nn.Module):
@@ -494,10 +473,8 @@ class AudioVAE(nn.Module):
 
         C = vae.decoder_dim
         self.decoder: Any = nn.Module()
-        self.decoder.model, self.decoder.sr_cond_model = (
-            nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)]),
-            nn.ModuleDict(),
-        )
+        self.decoder.model = nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)])
+        self.decoder.sr_cond_model = nn.ModuleDict()
         for i, s in enumerate(vae.decoder_rates, 2):
             self.decoder.model.append(Block(Snake(C), Conv(C, C // 2, 2 * s, up=True, stride=s), *units(C // 2)))
             if bins := vae.sr_bin_boundaries:
@@ -509,7 +486,7 @@ class AudioVAE(nn.Module):
 
     @torch.no_grad()
     def encode(self, wav_L: np.ndarray, left: bool = False) -> Tensor:
-        """Patches [A, P, D]. Silence fills the last one; or the first, for a prompt that must end on its last sample."""
+        """Patches [A, P, D]. Silence fills the last one; or the first, for a prompt that is to be continued."""
         extra = -len(wav_L) % (self.P * math.prod(self.vae.encoder_rates))
         x_11L = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra)).to(self.encoder.fc_mu.bias)[None, None]
         return self.encoder.fc_mu(self.encoder(x_11L))[0].T.unflatten(0, (-1, self.P))
@@ -520,10 +497,8 @@ class AudioVAE(nn.Module):
         rate_bin = sum(edge < self.vae.out_sample_rate for edge in self.vae.sr_bin_boundaries or ())
         for i, part in enumerate(self.decoder.model):
             if str(i) in self.decoder.sr_cond_model:
-                scale_C1, bias_C1 = (
-                    table.weight[rate_bin, :, None] for table in self.decoder.sr_cond_model[str(i)].values()
-                )
-                x_BCT = x_BCT * scale_C1 + bias_C1
+                scale, bias = self.decoder.sr_cond_model[str(i)].values()
+                x_BCT = x_BCT * scale.weight[rate_bin, :, None] + bias.weight[rate_bin, :, None]
             x_BCT = part(x_BCT)
         return x_BCT.tanh().flatten().cpu().numpy()
 
@@ -557,17 +532,14 @@ def rotate(x_BHTC: Tensor, turn_2TC: Tensor) -> Tensor:
 class Layer(nn.Module):
     def __init__(self, C: int, hidden: int, heads: int, head_width: int, lm: dict[str, Any], scale: float) -> None:
         super().__init__()
-        self.head_width, self.scale, wide, narrow = (
-            head_width,
-            scale,
-            heads * head_width,
-            lm["num_key_value_heads"] * head_width,
-        )
+        self.head_width = head_width
+        self.scale = scale
+        wide = heads * head_width
+        narrow = lm["num_key_value_heads"] * head_width
         attention = dict(q_proj=(C, wide), k_proj=(C, narrow), v_proj=(C, narrow), o_proj=(wide, C))
         mlp = dict(gate_proj=(C, hidden), up_proj=(C, hidden), down_proj=(hidden, C))
-        self.self_attn, self.mlp = (
-            nn.ModuleDict({k: Linear(*v, bias=False) for k, v in part.items()}) for part in (attention, mlp)
-        )
+        self.self_attn = nn.ModuleDict({name: Linear(a, b, bias=False) for name, (a, b) in attention.items()})
+        self.mlp = nn.ModuleDict({name: Linear(a, b, bias=False) for name, (a, b) in mlp.items()})
         self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(C, lm["rms_norm_eps"]) for _ in range(2))
 
     def attend(
@@ -586,25 +558,20 @@ class Layer(nn.Module):
             if self in cache:
                 k_BHTC, v_BHTC = (torch.cat(pair, 2) for pair in zip(cache[self], (k_BHTC, v_BHTC), strict=True))
             cache[self] = k_BHTC, v_BHTC
-        mixed_BTC = (
-            F.scaled_dot_product_attention(q_BHTC, k_BHTC, v_BHTC, is_causal=causal, enable_gqa=True)
-            .transpose(1, 2)
-            .flatten(2)
-        )
-        return self.self_attn["o_proj"](
-            mixed_BTC.flatten(0, 1).index_select(0, batch.gather_N)[None] if batch else mixed_BTC
-        )
+        mixed_BHTC = F.scaled_dot_product_attention(q_BHTC, k_BHTC, v_BHTC, is_causal=causal, enable_gqa=True)
+        mixed_BTC = mixed_BHTC.transpose(1, 2).flatten(2)
+        if batch:  # back from padded rows to one long row
+            mixed_BTC = mixed_BTC.flatten(0, 1).index_select(0, batch.gather_N)[None]
+        return self.self_attn["o_proj"](mixed_BTC)
 
     def forward(
         self, x_BTC: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
     ) -> Tensor:
-        x_BTC = x_BTC[:, wanted].add(
-            self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache), alpha=self.scale
-        )
+        mixed_BTC = self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache)
+        x_BTC = x_BTC[:, wanted].add(mixed_BTC, alpha=self.scale)
         y_BTC = self.post_attention_layernorm(x_BTC)
-        return x_BTC.add(
-            self.mlp["down_proj"](F.silu(self.mlp["gate_proj"](y_BTC)) * self.mlp["up_proj"](y_BTC)), alpha=self.scale
-        )
+        hidden_BTC = F.silu(self.mlp["gate_proj"](y_BTC)) * self.mlp["up_proj"](y_BTC)
+        return x_BTC.add(self.mlp["down_proj"](hidden_BTC), alpha=self.scale)
 
 
 class Stack(nn.Module):
@@ -634,17 +601,14 @@ class Stack(nn.Module):
         start = cache[self.layers[0]][0].shape[2] if cache and self.layers[0] in cache else 0
         x_BTC, turn_2TC = x_BTC.float(), None
         if self.speeds is not None:
-            angle_TC = (start + torch.arange((batch.spread_BT if batch else x_BTC).shape[1], device=x_BTC.device))[
-                :, None
-            ] * self.speeds
-            turn_2TC = self.gain * torch.stack(
-                [angle_TC.cos().repeat(1, 2), torch.cat([-angle_TC.sin(), angle_TC.sin()], 1)]
-            )
+            T = (batch.spread_BT if batch else x_BTC).shape[1]
+            angle_TC = torch.arange(start, start + T, device=x_BTC.device)[:, None] * self.speeds
+            cos_TC, sin_TC = self.gain * angle_TC.cos(), self.gain * angle_TC.sin()
+            turn_2TC = torch.stack([torch.cat([cos_TC, cos_TC], 1), torch.cat([-sin_TC, sin_TC], 1)])
         for layer in self.layers:
             inputs = x_BTC, turn_2TC, wanted if layer is self.layers[-1] else slice(None), batch, cache
-            x_BTC = (
-                checkpoint(layer, *inputs, use_reentrant=False) if self.recompute and self.training else layer(*inputs)
-            )
+            recompute = self.recompute and self.training
+            x_BTC = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
         return self.norm(x_BTC)
 
 
@@ -666,9 +630,8 @@ class DiT(nn.Module):
         self.decoder, self.v2 = Stack(config.dit_config, config.lm_config), config.v2
         W, D = self.decoder.width, config.feat_dim
         self.in_proj, self.cond_proj, self.out_proj = Linear(D, W), Linear(D, W), Linear(W, D)
-        self.time_mlp, self.delta_time_mlp = (
-            nn.ModuleDict({f"linear_{i}": Linear(W, W) for i in (1, 2)}) for _ in range(2)
-        )
+        self.time_mlp = nn.ModuleDict({"linear_1": Linear(W, W), "linear_2": Linear(W, W)})
+        self.delta_time_mlp = nn.ModuleDict({"linear_1": Linear(W, W), "linear_2": Linear(W, W)})
 
     def embed_time(self, t_K: Tensor) -> Tensor:
         half = self.decoder.width // 2
@@ -692,12 +655,8 @@ class VoxCPM(nn.Module):
         super().__init__()
         self.config, lm, Q = config, config.lm_config, config.scalar_quantization_latent_dim
         H = lm["hidden_size"]
-        own = dict(
-            hidden_dim=H,
-            ffn_dim=lm["intermediate_size"],
-            num_heads=lm["num_attention_heads"],
-            kv_channels=lm.get("kv_channels"),
-        )
+        own = dict(hidden_dim=H, ffn_dim=lm["intermediate_size"], num_heads=lm["num_attention_heads"])
+        own["kv_channels"] = lm.get("kv_channels")
         self.base_lm: Any = Stack(own | {"num_layers": lm["num_hidden_layers"]}, lm)
         self.base_lm.embed_tokens = nn.Embedding(lm["vocab_size"], H)
         rotary = not (config.v2 and getattr(config, "residual_lm_no_rope", False))
@@ -730,34 +689,23 @@ class VoxCPM(nn.Module):
         joined_NH = self.fusion_concat_proj(torch.cat([s_NH, a_NH], dim=1)) if self.fusion_concat_proj else s_NH + a_NH
         s_KH, rho_KH = s_NH.index_select(0, at_K), self.residual_lm(joined_NH[None], **context)[0].index_select(0, at_K)
         mu_KSW = torch.stack([self.lm_to_dit_proj(s_KH), self.res_to_dit_proj(rho_KH)], dim=1)
-        return mu_KSW if self.config.v2 else mu_KSW.sum(1, keepdim=True), self.stop_head(
-            F.silu(self.stop_proj(s_KH))
-        ).float()
+        stop_K2 = self.stop_head(F.silu(self.stop_proj(s_KH))).float()
+        return mu_KSW if self.config.v2 else mu_KSW.sum(1, keepdim=True), stop_K2
 
     def draw(self, target_KPD: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For each scored patch: whether it keeps its guidance, its time, and its noise."""
-        options: dict[str, Any] = {
-            "device": generator.device if generator else target_KPD.device,
-            "generator": generator,
-        }
-        keep_K, t_K = (
-            torch.rand(len(target_KPD), **options) >= self.config.cfg_rate,
-            torch.randn(len(target_KPD), **options),
-        )
-        return (
-            keep_K.to(target_KPD),
-            (t_K - 0.4).sigmoid().to(target_KPD),
-            torch.randn(target_KPD.shape, **options).to(target_KPD),
-        )
+        options: Any = {"device": (generator or target_KPD).device, "generator": generator}
+        keep_K = (torch.rand(len(target_KPD), **options) >= self.config.cfg_rate).to(target_KPD)
+        t_K = (torch.randn(len(target_KPD), **options) - 0.4).sigmoid().to(target_KPD)
+        return keep_K, t_K, torch.randn(target_KPD.shape, **options).to(target_KPD)
 
     def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor) -> Tensor:
         """loss/diff and loss/stop, each a mean over the scored patches."""
         mu_KSW, stop_K2 = self.read(batch.ids_N, batch.audio_A, batch.heard_A, batch.before_K, batch=batch)
         noisy_KPD = batch.target_KPD.lerp(noise_KPD, t_K[:, None, None])
         velocity_KPD = self.dit(noisy_KPD, mu_KSW * keep_K[:, None, None], self.dit.embed_time(t_K), batch.previous_KPD)
-        return torch.stack(
-            [F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD), F.cross_entropy(stop_K2, batch.last_K)]
-        )
+        diff = F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD)
+        return torch.stack([diff, F.cross_entropy(stop_K2, batch.last_K)])
 
 
 # ---- Weights and adapters ----
@@ -774,11 +722,8 @@ def read_tensors(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
     """The file's tensors, which must have exactly the wanted names and shapes: a wrong name would stay random."""
     found = common.load(path)
     found = found.get("state_dict", found) if isinstance(found, dict) else {}
-    for old, new in (
-        ("parametrizations.weight.original0", "weight_g"),
-        ("parametrizations.weight.original1", "weight_v"),
-    ):
-        found = {name.replace(old, new): tensor for name, tensor in found.items()}
+    for old, new in (("original0", "weight_g"), ("original1", "weight_v")):  # weight norm, as newer PyTorch names it
+        found = {name.replace(f"parametrizations.weight.{old}", new): tensor for name, tensor in found.items()}
     shapes, expected = ({name: list(getattr(t, "shape", ())) for name, t in each.items()} for each in (found, wanted))
     if wrong := [name for name in expected | shapes if shapes.get(name) != expected.get(name)]:
         first = f"{wrong[0]} is {shapes.get(wrong[0], 'missing')} where {expected.get(wrong[0], 'none')} is expected"
@@ -791,9 +736,7 @@ def load_module(kind: Any, config: Config, path: Path, frozen_dtype: torch.dtype
         with torch.device("meta"):
             module = kind(config)
     except (KeyError, TypeError, RuntimeError) as error:
-        raise UserError(
-            f"{config.folder / 'config.json'}: incomplete or at odds ({error!r}); use a release's"
-        ) from None
+        raise UserError(f"{config.folder / 'config.json'}: is at fault ({error!r}); use a release's") from None
     found = read_tensors(path, module.state_dict())
     for name, like in module.state_dict().items():  # one at a time, so that there is never a second whole copy
         found[name] = found[name].to(frozen_dtype if like.ndim == 2 else like.dtype, copy=True)
@@ -827,9 +770,8 @@ def lora_settings(given: dict[str, Any], v2: bool) -> dict[str, Any]:
 def adapter_settings(folder: Path) -> dict[str, Any]:
     """Without its config, upstream takes an adapter for the usual one."""
     path = folder / "lora_config.json"
-    return (
-        common.load(path, "lora_config") if path.exists() else {"lora_config": {"enable_lm": True, "enable_dit": True}}
-    )
+    usual = {"lora_config": {"enable_lm": True, "enable_dit": True}}
+    return common.load(path, "lora_config") if path.exists() else usual
 
 
 def add_lora(model: VoxCPM, lora: dict[str, Any], weights_from: Path | None) -> None:
@@ -945,24 +887,20 @@ def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: i
 
 def speak(cfg: Config, model: VoxCPM, device: Device, text: str) -> np.ndarray:
     config, text = model.config, re.sub(r"\s+", " ", text)
-    if not text.strip() or (cfg.ref_audio and not config.v2):
-        raise UserError(
-            "only release 2 can use --ref_audio; try --prompt_audio" if text.strip() else "--say is empty; give a text"
-        )
+    if not text.strip():
+        raise UserError("--say is empty; give a text")
+    if cfg.ref_audio and not config.v2:
+        raise UserError("only release 2 can use --ref_audio; try --prompt_audio")
     vae, tokenizer = load_vae(config).to(device.torch), Tokenizer(config.folder)
     nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
     reference_APD, prompt_APD = (
         vae.encode(read_audio(path, config.vae.sample_rate), left) if path else nothing_APD
         for path, left in ((cfg.ref_audio, False), (cfg.prompt_audio, True))
     )
-    ids, usual = (
-        prefix(tokenizer(cfg.prompt_text + text), len(reference_APD), len(prompt_APD)),
-        6 * len(tokenizer(text)),
-    )
+    ids = prefix(tokenizer(cfg.prompt_text + text), len(reference_APD), len(prompt_APD))
+    usual = 6 * len(tokenizer(text))
     if (limit := min(cfg.max_len, usual + 10, config.max_length - len(ids))) < 1:
-        raise UserError(
-            f"the text and prompt take {len(ids)} of the model's {config.max_length} positions; shorten them"
-        )
+        raise UserError(f"text and prompt take {len(ids)} of the model's {config.max_length} positions; shorten them")
     for seed in range(cfg.seed, cfg.seed + cfg.retries + 1):
         with device.autocast():
             patches_APD, ended = sample(model, ids, torch.cat([reference_APD, prompt_APD]), limit, seed, cfg)
@@ -972,9 +910,8 @@ def speak(cfg: Config, model: VoxCPM, device: Device, text: str) -> np.ndarray:
     if not ended:
         note(f"warning: the model did not stop; the speech is cut at the cap of {limit} patches")
     context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
-    return vae.decode(torch.cat([context_APD, patches_APD]))[
-        context_APD[:, :, 0].numel() * math.prod(config.vae.decoder_rates) :
-    ]
+    context = len(context_APD) * config.patch_size * math.prod(config.vae.decoder_rates)
+    return vae.decode(torch.cat([context_APD, patches_APD]))[context:]
 
 
 def say(cfg: Config, device: Device, text: str) -> None:
@@ -1043,9 +980,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     base, lora = config.folder, (adapter_settings(cfg.lora_path)["lora_config"] if cfg.lora_path else {}) | cfg.lora
     lora = lora and lora_settings(lora, config.v2)
     if cfg.sample_rate not in (None, config.vae.sample_rate):
-        raise UserError(
-            f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; leave it out"
-        )
+        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
     if cfg.max_steps < cfg.num_iters:
         note(f"warning: the rate is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
     run.check(tuning="LoRA" if lora else "full", **{f"lora {k}": v for k, v in lora.items() if k != "dropout"})
@@ -1068,17 +1003,14 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     epoch, done, best = 0, 0, None
     if run.resumed:
         common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
-        epoch, done, best = map(
-            common.load(run.resumed / "training_state.json").get, ("epoch", "done", "best_val_loss")
-        )
+        state = common.load(run.resumed / "training_state.json")
+        epoch, done, best = state["epoch"], state["done"], state["best_val_loss"]
     device.compile(model.dit.decoder.layers, dynamic=True)
 
     accum, lambdas_2 = cfg.grad_accum_steps * WORLD, loss_weights(cfg, device)
     patch_seconds = config.patch_size * math.prod(config.vae.encoder_rates) / config.vae.sample_rate
     minutes = sum(len(s.span) for s in samples) * patch_seconds / 60
-    note(
-        f"{sum(p.numel() for p in model.parameters()):,} parameters, of which {sum(map(Tensor.numel, trainable)):,} train"
-    )
+    note(f"{sum(p.numel() for p in model.parameters()):,} parameters, {sum(map(Tensor.numel, trainable)):,} trainable")
     note(f"{len(samples):,} clips ({minutes:.1f} minutes) to train on, {len(val_samples):,} held out")
     note(f"effective batch: {accum} x {cfg.batch_size} clips")
 
@@ -1143,9 +1075,8 @@ def make_demo(folder: Path) -> None:
     sizes = dict(feat_dim=8, residual_lm_num_layers=1, scalar_quantization_latent_dim=16, max_length=512)
     vae = dict(encoder_dim=4, decoder_dim=32, latent_dim=8)
     common.write(folder / "config.json", {**parts, **sizes, "audio_vae_config": vae})
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(["<unk>", *notes])}, "<unk>")
-    )
+    vocab = {word: i for i, word in enumerate(["<unk>", *notes])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     with torch.random.fork_rng([]):  # whether this is cached must not change the run
@@ -1171,9 +1102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder, _ = common.cached(cfg, [], "demo", make_demo)
         cfg.pretrained_path, cfg.train_manifest = cfg.pretrained_path or str(folder), cfg.train_manifest or folder
     if not cfg.train_manifest or not cfg.train_manifest.exists():
-        raise UserError(
-            f"{cfg.train_manifest or 'no clips'}: not found; give --train_manifest a JSONL file or a folder"
-        )
+        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
     config = read_config(find_base(cfg.pretrained_path))
     if config.v2 and cfg.preset and not cfg.demo:
         cfg = parse_args(argv, v2=True)

@@ -20,7 +20,9 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         for name, recipe in RECIPES.items():
             out = folder / f"{name}-{seed}"  # with a cache of its own, so that encoding the text counts too
             split = "--data", text, "--val-frac", 0.1, "--val-batches", 0, "--cache-dir", out / "cache"
-            ours = script("chargclm", "--preset", "laptop", *args.common, *split, "--seed", seed, "--out", out, *recipe.split())
+            ours = script(
+                "chargclm", "--preset", "laptop", *args.common, *split, "--seed", seed, "--out", out, *recipe.split()
+            )
             results[name].append((logged(out, "val_loss")[-1], ours.seconds, peer.seconds / ours.seconds))
     for name, rows in results.items():
         loss, seconds, ratio = map(spread, zip(*rows, strict=True))

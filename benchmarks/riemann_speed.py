@@ -17,7 +17,9 @@ def peer() -> None:
     import torch
     import transformers
 
-    config = transformers.GPT2Config(activation_function="gelu", tie_word_embeddings=False, embd_pdrop=0, use_cache=False)
+    config = transformers.GPT2Config(
+        activation_function="gelu", tie_word_embeddings=False, embd_pdrop=0, use_cache=False
+    )
     model, times = transformers.GPT2LMHeadModel(config).train(), []
     optimizer = transformers.Adafactor(model.parameters(), warmup_init=True)
     for _ in range(STEPS):

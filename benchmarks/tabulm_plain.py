@@ -1,4 +1,4 @@
-"""TabuLM as the description reads, on the script's own weights: tier 1 on every word, padded batches, LAMB by tensor."""
+"""TabuLM as described, on the script's own weights: tier 1 on every word, padded batches, LAMB by tensor."""
 
 import math
 from typing import Any
@@ -72,13 +72,11 @@ def plain_states(model: Any, x: Tensor) -> Tensor:
 
 def plain_losses(model: Any, sequences: list[np.ndarray]) -> Tensor:
     x = torch.nn.utils.rnn.pad_sequence([torch.tensor(each, dtype=torch.long) for each in sequences], batch_first=True)
-    states, true, word, cell, label = (
-        plain_states(model, x),
-        x[..., FIELDS:],
-        x[..., -3] > 0,
-        x[..., -2] > 0,
-        x[..., -1],
-    )
+    states = plain_states(model, x)
+    true = x[..., FIELDS:]
+    word = x[..., -3] > 0
+    cell = x[..., -2] > 0
+    label = x[..., -1]
 
     def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="sum") / max(1, len(targets))

@@ -34,7 +34,11 @@ def peer(flags: list[str]) -> None:
         model.zero_grad()
         times.append(time.perf_counter() - began)
         losses.append(loss.item())
-    print(json.dumps({"rate": 8 / statistics.mean(times[1:]), "building": statistics.mean(building[1:]), "losses": losses}))
+    print(
+        json.dumps(
+            {"rate": 8 / statistics.mean(times[1:]), "building": statistics.mean(building[1:]), "losses": losses}
+        )
+    )
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:

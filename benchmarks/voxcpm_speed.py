@@ -51,7 +51,9 @@ def set_up(data: Path, folder: Path) -> None:
         config[part] |= dict(hidden_dim=512, ffn_dim=2048, num_heads=8, num_layers=2)
     speech = data / "speech" / "ljspeech"
     rows = [json.loads(line) for line in (speech / "train.jsonl").read_text().splitlines()]
-    random_checkpoint(folder / "model", config | {"residual_lm_num_layers": 3, "dtype": "float32"}, [r["text"] for r in rows])
+    random_checkpoint(
+        folder / "model", config | {"residual_lm_num_layers": 3, "dtype": "float32"}, [r["text"] for r in rows]
+    )
     for i, row in enumerate(rows[:CLIPS]):
         ours.write_wav(folder / f"{i}.wav", ours.read_audio(speech / row["audio"], 16000), 16000)
         row["audio"] = str(folder / f"{i}.wav")
@@ -66,17 +68,29 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     audio = sum(json.loads(line)["duration"] for line in clips.read_text().splitlines())
     rounds: dict[str, list] = {"from the second epoch": [], "first epoch": [], "without the VAE": [], "speaking": []}
     for number in range(args.rounds):
-        theirs, out = python(upstream, "train", model, clips, BATCH, executable=args.voxcpm_python), folder / str(number)
-        flags = "--pretrained_path", model, "--train_manifest", clips, "--batch_size", BATCH, "--log-every", CLIPS // BATCH
-        flags += "--out", out, *args.common, "--cache-dir", out / "cache"
-        ours = script("voxcpm", *flags, "--num_iters", 2 * CLIPS // BATCH)
+        theirs = python(upstream, "train", model, clips, BATCH, executable=args.voxcpm_python)
+        out = folder / str(number)
+        flags = (
+            "--pretrained_path",
+            model,
+            "--train_manifest",
+            clips,
+            "--batch_size",
+            BATCH,
+            "--log-every",
+            CLIPS // BATCH,
+        )
+        places = "--out", out, *args.common, "--cache-dir", out / "cache"
+        ours = script("voxcpm", *flags, *places, "--num_iters", 2 * CLIPS // BATCH)
         [cache] = (out / "cache").glob("*/cache.json")  # it is written when the clips are encoded
         encoding = cache.stat().st_mtime - (out / ".lock").stat().st_mtime
         (first, later), peaks = logged(out, "audio_seconds_s"), (ours.peak_gib, theirs.peak_gib)
         rounds["from the second epoch"].append((later, audio / sum(theirs.json.values()), *peaks))
         rounds["first epoch"].append((audio / (audio / first + encoding), audio / sum(theirs.json.values()), *peaks))
         rounds["without the VAE"].append((later, audio / theirs.json["rest"], *peaks))
-        theirs = python(upstream, "say", model, "-", TEXT, 0, PATCHES, folder / "wav.npy", executable=args.voxcpm_python)
+        theirs = python(
+            upstream, "say", model, "-", TEXT, 0, PATCHES, folder / "wav.npy", executable=args.voxcpm_python
+        )
         ours, spoken = python(__file__, "say", model), len(np.load(folder / "wav.npy")) / 16000
         rounds["speaking"].append((PATCHES / 12.5 / ours.json, spoken / theirs.json, ours.peak_gib, theirs.peak_gib))
     for name, rows in rounds.items():

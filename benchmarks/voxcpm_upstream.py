@@ -1,7 +1,7 @@
 """The `voxcpm` package as a black box. Run by the Python of its own environment; see docs/benchmarks.md.
 
-    say MODEL ADAPTER_OR_- TEXT SEED MAX_LEN OUT.npy      speak, and print the seconds that it took
-    train MODEL MANIFEST BATCH_SIZE                       one epoch, and print the seconds with and without the VAE
+say MODEL ADAPTER_OR_- TEXT SEED MAX_LEN OUT.npy      speak, and print the seconds that it took
+train MODEL MANIFEST BATCH_SIZE                       one epoch, and print the seconds with and without the VAE
 """
 
 import json
@@ -23,7 +23,9 @@ def load(folder: str, lora: dict[str, Any] | None = None, training: bool = False
 
     v2 = json.loads(Path(folder, "config.json").read_text()).get("architecture") == "voxcpm2"
     kind, settings = (voxcpm2.VoxCPM2Model, voxcpm2.LoRAConfig) if v2 else (voxcpm.VoxCPMModel, voxcpm.LoRAConfig)
-    return kind.from_local(folder, optimize=False, training=training, device="cpu", lora_config=lora and settings(**lora))
+    return kind.from_local(
+        folder, optimize=False, training=training, device="cpu", lora_config=lora and settings(**lora)
+    )
 
 
 def say(folder: str, adapter: str, text: str, seed: str, max_len: str, out: str) -> float:

@@ -54,11 +54,9 @@ def test_buckets():
 )
 def test_losses_and_gradients_equal_the_plain_spec(corpus_for, flags, one_group):
     cfg, corpus = corpus_for(flags)
-    model, sequences, device = (
-        kit.shake(script.TabuLM(cfg, corpus.vocab.sizes), 0.3),
-        corpus.masked(corpus.train, [1], cfg),
-        kit.device(),
-    )
+    model = kit.shake(script.TabuLM(cfg, corpus.vocab.sizes), 0.3)
+    sequences = corpus.masked(corpus.train, [1], cfg)
+    device = kit.device()
     device.type = "as a GPU would" if one_group else "cpu"
     ours, theirs = model.losses(script.Batch(sequences, device)), plain_losses(model, sequences)
     torch.testing.assert_close(ours, theirs)
@@ -107,10 +105,8 @@ def test_an_ablation_stops_only_its_own_part_from_learning(small, flag, tag, unt
         moved = {name.split(".")[0] for name in first if not torch.equal(first[name], last[name])}
         return first, {name.split(".")[0] for name in first} - moved
 
-    (first, usually), (ablated_first, ablated) = (
-        idle("full", "--warmup-iter 1"),
-        idle("ablated", "--warmup-iter 1", flag),
-    )
+    (first, usually) = idle("full", "--warmup-iter 1")
+    (ablated_first, ablated) = idle("ablated", "--warmup-iter 1", flag)
     kit.assert_identical(first, ablated_first)
     assert ablated == usually | untouched and not usually & untouched
     assert list(kit.Path("ablated").glob(f"tabulm_model*{tag}.pt"))
