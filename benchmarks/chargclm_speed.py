@@ -6,7 +6,8 @@ from pathlib import Path
 from timing import ROOT, logged, python, script, spread
 
 RECIPES = {
-    "sprint": "--width 48 --blocks 1 --ngrams 4 --lr 3e-2 --warmup 3 --epochs 1 --steps-per-epoch 70",
+    "sprint": "--width 32 --blocks 1 --global-taps 4 --mlp-ratio 1 --optimizer adamw --lr 5e-2 --warmup 3 "
+    "--weight-decay 0 --epochs 1 --steps-per-epoch 80",
     "preset": "",
 }
 
