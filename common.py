@@ -1,7 +1,6 @@
 """What every training script needs and no model cares about: flags, text, devices, checkpoints and logs."""
 
 import argparse
-import atexit
 import codecs
 import contextlib
 import ctypes
@@ -45,15 +44,22 @@ class UserError(Exception):
     """A mistake that the user can mend. The message reads 'FILE:LINE: what is wrong; what to do'."""
 
 
+def show(line: str) -> None:
+    with contextlib.suppress(OSError):  # Ctrl-C also ends a `| tee`, and that must not cost the save
+        tqdm.write(line, file=sys.stderr)
+
+
 def note(message: str) -> None:
     """Say something on stderr, once, and in the run's train.log."""
     if RANK == 0 and message not in NOTES:
-        NOTES[message] = None
-        tqdm.write(message, file=sys.stderr)
+        show(message)
+    NOTES[message] = None
 
 
 def fail(message: object) -> NoReturn:
-    print("error:", " ".join(str(message).splitlines()), file=sys.stderr)
+    show("error: " + " ".join(str(message).splitlines()))
+    if WORLD > 1:
+        os._exit(2)  # a tidy exit would wait for ranks that are waiting for this one
     sys.exit(2)
 
 
@@ -64,6 +70,8 @@ def user_errors(memory_flags: str) -> Iterator[None]:
     handlers = [signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in SIGNALS]
     try:
         yield
+        if dist.is_initialized():
+            dist.destroy_process_group()
     except UserError as error:
         fail(error)
     except OSError as error:
@@ -165,6 +173,8 @@ class Flags(argparse.ArgumentParser):
 
 def detect_encoding(path: Path) -> str:
     """UTF-16 or UTF-32 by its mark or its zeros, UTF-8 if all of it is, else Windows-1252 if it reads as such."""
+    if path.is_fifo() or path.is_char_device():
+        raise UserError(f"{path}: a pipe can be read only once; save it to a file first")
     with path.open("rb") as file:
         data = file.read(1 << 20)
         if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -285,9 +295,12 @@ class Device:
         self.type = next(name for name in present if present[name]()) if cfg.device == "auto" else cfg.device
         if not present[self.type]():
             raise UserError(f"--device {self.type}: this PyTorch finds no such device; use --device auto")
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        if (self.type == "mps" and WORLD > 1) or (self.type == "cuda" and local_rank >= torch.cuda.device_count()):
+            raise UserError("more processes than GPUs; lower --nproc-per-node, or use --device cpu")
         self.torch, fastest = torch.device(self.type), "fp32"
         if self.type == "cuda":
-            self.torch = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            self.torch = torch.device("cuda", local_rank)
             torch.cuda.set_device(self.torch)
             torch.set_float32_matmul_precision("highest" if cfg.precision == "fp32" else "high")
             fastest = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
@@ -296,15 +309,17 @@ class Device:
         self.precision = fastest if cfg.precision == "auto" else cfg.precision
         self.scaler = torch.amp.GradScaler(self.type, enabled=self.precision == "fp16")
         self.compiling = cfg.compile == "on" or (cfg.compile == "auto" and self.type == "cuda")
-        if self.type == "cpu" and sys.platform == "linux":  # keep freed memory: mapping it anew is most of a small op
-            for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-                getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, 1 << (30 if option == -1 else 25))
+        if self.type == "cpu" and sys.platform == "linux":  # reuse freed memory: mapping it anew is most of a small op
+            for option, value in ((-1, 1 << 30), (-3, 1 << 25), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
+                getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, value)
         if WORLD > 1 and not dist.is_initialized():  # CPU tensors go by gloo, so a vote never waits for the GPU
             backend = "cpu:gloo,cuda:nccl" if self.type == "cuda" else "gloo"
-            store, _, _ = next(dist.rendezvous("env://"))  # a restart must not find the last attempt's addresses
-            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), store)
+            store, _, _ = next(dist.rendezvous("env://"))
+            # torchrun's store outlives a restart, with the dead ranks' addresses. Only a lone machine counts restarts.
+            alone = os.environ.get("LOCAL_WORLD_SIZE") == str(WORLD)
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if alone else store.add(f"starts/{RANK}", 1)
+            store = dist.PrefixStore(f"attempt/{attempt}", store)
             dist.init_process_group(backend, None, datetime.timedelta(days=1), WORLD, RANK, store)
-            atexit.register(dist.destroy_process_group)
         torch.manual_seed(cfg.seed)
 
     def autocast(self) -> torch.autocast:
@@ -342,7 +357,8 @@ class Device:
             self.scaler.scale(torch.zeros((), device=self.torch))  # wakes the scaler of a rank that had no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
-        norm: Any = torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+        grads = [p.grad for p in params if p.grad is not None]
+        norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
         return (norm.full_tensor() if sharded else norm).to(self.torch)
 
 
@@ -444,12 +460,13 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         yield aside
         for path in [*aside.rglob("*"), aside]:
             sync(path)
-        if folder.exists():
+        if replacing := folder.exists():
             remove(old)
             folder.rename(old)  # still found as a save, should the process die on this line
         aside.rename(folder)
         sync(folder.parent)
-        remove(old)
+        if replacing:
+            remove(old)
 
 
 def checksum(*paths: Path) -> int:
@@ -468,6 +485,8 @@ def saves(out: Path) -> list[Path]:
 
 
 def first_whole(candidates: Sequence[Path]) -> Path:
+    if not any((save / name).exists() for save in candidates for name in ("run.json", "random.pt", "checksums.json")):
+        raise UserError(f"{candidates[0]}: was saved by another program; name that folder itself, and use a new --out")
     for save in candidates:
         try:
             if (version := json.loads((save / "run.json").read_bytes())["format"]) > FORMAT:
@@ -498,14 +517,20 @@ class Run:
 
     Open it, `check` the model and data, load from `resumed` if that is set, then `start` it just before the loop.
     `shown` are the patterns of the files that appear at the top of the folder, as links into the newest save.
+    `starts_from` are the models that it may read, which its own pruning or --overwrite must not reach.
     """
 
-    def __init__(self, cfg: Config, device: Device, shown: Sequence[str]) -> None:
+    def __init__(self, cfg: Config, device: Device, shown: Sequence[str], starts_from: Iterable[Any] = ()) -> None:
         self.cfg, self.device, self.shown, self.out = cfg, device, shown, cfg.out
-        flags = {name: value for name, value in vars(cfg).items() if name not in ("given", "script")}
-        self.flags, self.noted = json.loads(json.dumps(flags, default=str)), 0
         self.stack, self.caught, self.signal, self.stopping = contextlib.ExitStack(), 0, 0, False
         self.opened = self.saved_at = self.clock = time.monotonic()
+        if cfg.checkpoint:
+            raise UserError("--checkpoint picks a model to use, not to train; leave it out")
+        for path in (Path(source).resolve() for source in starts_from if source):
+            if any(path.is_relative_to(save.resolve()) for save in saves(self.out)) or path == self.out.resolve():
+                raise UserError(f"{path}: a run cannot start from its own folder; give another --out")
+        if any(gather(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0")):  # torchrun repeats the first flags
+            cfg.resume, cfg.overwrite = True, False
         if RANK == 0:
             self.out.mkdir(parents=True, exist_ok=True)
             try:
@@ -525,7 +550,7 @@ class Run:
         self.state |= load(self.resumed / "run.json") if self.resumed else {}
         self.step: int = self.state["step"]
         self.window: Any = Counter(self.state["window"])  # sums since the last training record
-        self.overdue, self.unsaved = 0.0, not self.resumed
+        self.overdue, self.unsaved, self.noted = 0.0, not self.resumed, 0
 
     def __enter__(self) -> "Run":
         return self
@@ -533,7 +558,15 @@ class Run:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self.stack.close()
         if error is None and self.signal:
+            if dist.is_initialized():
+                dist.destroy_process_group()
             sys.exit(128 + self.signal)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return json.loads(
+            json.dumps({k: v for k, v in vars(self.cfg).items() if k not in ("given", "script")}, default=str)
+        )
 
     def _matches(self, folder: Path, *more: str) -> list[Path]:
         return sorted({path for pattern in (*self.shown, *more) for path in folder.glob(pattern)})
@@ -543,13 +576,15 @@ class Run:
         identity = json.loads(json.dumps(identity, default=str))
         was = identity | self.state.get("identity", {})
         if changes := [f"{k} was {was[k]!s:.200}, is {v!s:.200}" for k, v in identity.items() if was[k] != v]:
-            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; undo that, or use another --out")
+            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; undo that, or --overwrite")
         self.state["identity"] = was
 
     def start(self, steps: int) -> None:
         """Restore the random state and the log, and take over the signals. `steps` is the run's full length."""
         self.steps, cfg = steps, self.cfg
-        total([0])  # every rank has loaded what it needs before the folder changes
+        mine = self.step, steps, self.state.get("identity")
+        if any(other != mine for other in gather(mine)):  # and no rank is still loading when the folder changes
+            raise UserError(f"{self.out}: the ranks see different saves, data or flags; give them one shared folder")
         self.stopping = 0 < cfg.stop_at <= self.step
         if RANK:
             torch.manual_seed(cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
@@ -679,7 +714,8 @@ class Run:
 
     def log(self, **values: Any) -> None:
         """One record at this step, to train_log.jsonl, TensorBoard and the terminal."""
-        self.clock = time.monotonic()  # an evaluation is not training time
+        if self.state.get("evaluated") == self.step:  # an evaluation is not training time
+            self.clock = time.monotonic()
         if RANK:
             return
         values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
@@ -695,7 +731,7 @@ class Run:
         if "loss" in values and not self.bar.disable:
             self.bar.set_postfix_str(", ".join(s for s in shown if re.match(r"loss |\w+_s ", s)), refresh=False)
         else:
-            tqdm.write(line, file=sys.stderr)
+            show(line)
 
     def save_due(self, scheduled: bool = False) -> bool:
         """Whether to save now. While steps are non-finite, only the end of the run is worth a save."""
@@ -746,7 +782,7 @@ class Run:
         if (best := self.out / str(self.state["best"])).exists():
             targets |= {"best": best.name} | {path.name: f"best/{path.name}" for path in best.glob("best.*")}
         for path in self._matches(self.out):
-            if path.name not in targets:
-                remove(path)
+            if path.name not in targets and path.is_symlink():  # anything else is the user's
+                path.unlink()
         for name in sorted(targets, key=lambda name: "/" in targets[name]):  # the folders first
             link(self.out / name, targets[name])

@@ -19,6 +19,7 @@ import math
 import os
 import random
 import re
+import shutil
 import sys
 import tempfile
 import zlib
@@ -44,7 +45,7 @@ QUICK = dict(quick_start=True, dropout=0.0, final_lr_frac=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": QUICK | dict(encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", enc_layers=6,
                            vocab_size=4000, join_cjk=True, max_src=128, max_tgt=128, ffn=768, bridge_hidden=512,
-                           max_tokens=1000, steps=2700, stage_a=2700, lr=1e-3, warmup=100, eval_every=3000,
+                           max_tokens=1000, steps=1900, stage_a=1900, lr=1e-3, warmup=100, eval_every=2000,
                            cache_encoder=True, train_enc_emb=False, enc_warmup=50),
     "demo": QUICK | dict(vocab_size=400, max_tgt=32, ffn=256, bridge_hidden=128, max_tokens=600, pool=2048, steps=700,
                          stage_a=100, lr=3e-3, warmup=30, enc_lr_mult=1.0, enc_warmup=30, eval_every=350),
@@ -138,9 +139,9 @@ class SourceSide:
                 self.tokenizer = loaded.backend_tokenizer
                 self.config.source_ids = {"pad": loaded.pad_token_id or 0, "unk": loaded.unk_token_id}
         except Exception as error:  # no network, no such model, a model that needs its own code, ...
-            problem = f"cannot be downloaded or opened ({str(error).splitlines()[0][:100]})"
+            problem = f"cannot be downloaded, or opened with a fast tokenizer ({str(error).splitlines()[0][:100]})"
             raise UserError(f"{save or cfg.encoder}: {problem}; name another --encoder, or a folder") from None
-        if self.config.is_encoder_decoder or cfg.enc_layers > self.config.num_hidden_layers:
+        if self.config.is_encoder_decoder or max(1, cfg.enc_layers) > getattr(self.config, "num_hidden_layers", 0):
             raise UserError(f"{cfg.encoder}: not an encoder of {cfg.enc_layers or 1} layers or more; name another")
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
@@ -263,6 +264,7 @@ def prepare(cfg: Config) -> None:
     with filelock.FileLock(data / ".lock"), common.scratch_folder(data / ".prepare.tmp") as aside:
         if (data / "vocab.json").exists():  # the tokenizer stays, or the earlier sources would be lost
             target = open_target(cfg, source)
+            note(f"{data} keeps its target tokenizer and its --join-cjk; another language pair needs another --data")
         else:
             given = cfg.tgt_tokenizer or (save and save / "target.model")
             if not given:
@@ -273,6 +275,8 @@ def prepare(cfg: Config) -> None:
             common.write(aside / "vocab.json", target.vocab)
 
         dev = read_dev(data) if (data / "eval_dev.jsonl").exists() and not cfg.dev else []
+        if cfg.dev and (data / "eval_dev.jsonl").exists():
+            note(f"--dev replaces {len(read_dev(data))} dev pairs; --prepare a source again to get its own back")
         if cfg.dev:
             dev = [{"src": s, "reference": t} for s, _, t in encode_pairs(cfg, "dev", cfg.dev, source, target)]
         holding = {row.get("held_out_of") for row in dev} if dev else set(specs)  # a later source leaves dev alone
@@ -616,6 +620,8 @@ def cache_states(cfg: Config, model: ARMT, corpus: Source, source: SourceSide, d
     shape = (len(corpus.src), 1 + cfg.fusion * source.config.num_hidden_layers, source.config.hidden_size)
 
     def build(folder: Path) -> None:
+        if 2 * math.prod(shape) > shutil.disk_usage(folder).free:
+            raise UserError(f"{cfg.cache_dir}: no room for {math.prod(shape) / 2**29:.0f} GiB; add --cache-encoder 0")
         note(f"{corpus.name}: caching {math.prod(shape) / 2**29:.1f} GiB of encoder states")
         with (folder / "states.bin").open("wb") as file:
             file.truncate(2 * math.prod(shape))
@@ -704,19 +710,23 @@ def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
     if cut := sum(len(src) > source.limit for src in srcs):
         note(f"warning: {cut:,} line(s) are cut to {source.limit} tokens; give one sentence a line")
     srcs = [src[:-1][: source.limit - 1] + src[-1:] for src in srcs]
+    unfinished = 0
     for numbers in by_length(srcs, 4096 // min(cfg.beam, 2)):
         batch = collate([srcs[i] for i in numbers], [[BOS]] * len(numbers), source, target, device)
         with device.autocast():
             found = search(model, *model.memories(batch), target, cfg.beam)
+        unfinished += sum(EOS not in ids for ids in found)
         results |= {texts[i]: target.decode(ids) for i, ids in zip(numbers, found, strict=True)}
+    if unfinished:
+        note(f"warning: {unfinished:,} translation(s) did not end, and are cut at their length limit")
     return [results[line.strip()] for line in lines]
 
 
 def translate_file(cfg: Config, device: Device) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "stdin") if str(cfg.translate) == "-" else cfg.translate
-        if path != cfg.translate:
-            path.write_bytes(sys.stdin.buffer.read())
+        path = cfg.translate if cfg.translate.is_file() else Path(folder, "input")
+        if path != cfg.translate:  # a pipe can be read only once, and finding the encoding is a reading
+            path.write_bytes(sys.stdin.buffer.read() if str(cfg.translate) == "-" else cfg.translate.read_bytes())
         lines = list(common.read_lines(path, cfg.encoding, MAX_LINE))
     references, metrics = [], []
     if cfg.reference:
@@ -817,14 +827,22 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
     if len(fitting) < len(dev):
         note(f"dev: dropped {len(dev) - len(fitting):,} pair(s) longer than --max-src or --max-tgt")
+    dev_checksum = zlib.crc32(json.dumps(fitting).encode())
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
     sampler, best = Sampler(sources, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
     if run.resumed:
         common.restore_optimizer(optimizer, saved["opt"])
         sampler.load_state_dict(saved["sampler"])
-        best = saved["best"]
+        best = saved["best"] if saved["dev"] == dev_checksum else -1.0
+        if best != saved["best"]:
+            note("the dev set has changed, so the next evaluation becomes the best")
     del saved
-    if cfg.cache_encoder and run.step < cfg.stage_a:
+    epochs = (
+        min(cfg.stage_a, cfg.steps) * cfg.accum * WORLD * cfg.max_tokens / sum(len(s.src) + len(s.tgt) for s in sources)
+    )
+    if cfg.cache_encoder and run.step < cfg.stage_a and epochs < 1.2:
+        note("the encoder is not cached: stage A would hardly see a pair twice")
+    elif cfg.cache_encoder and run.step < cfg.stage_a:
         for corpus in sources:
             corpus.states = cache_states(cfg, model, corpus, source, device)
     device.compile((m for m in model.modules() if isinstance(m, SwiGLU | Fusion)), dynamic=True)
@@ -840,7 +858,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     fixed["config.json"] = {"cfg": shape, "args": run.flags, **totals}
 
     def save(improved: bool) -> None:
-        checkpoint = {"model": model.state_dict(), "cfg": shape, "step": run.step, "best": best}
+        checkpoint = {"model": model.state_dict(), "cfg": shape, "step": run.step, "best": best, "dev": dev_checksum}
         files = fixed | {"last.pt": checkpoint | {"opt": optimizer.state_dict(), "sampler": sampler.state_dict()}}
         files |= {"best.pt": checkpoint} if improved else {}
         if run.step >= cfg.steps and not (fitting and run.evaluation_due(1)):
@@ -948,8 +966,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         make_demo(cfg)
     if cfg.prepare:
         return prepare(cfg) if RANK == 0 else None
-    shown = ["last.pt", "best.pt", "config.json", "done.json", "encoder_config.json", "tokenizer.json", "target.model"]
-    with Run(cfg, device, shown) as run:
+    shown = ["last.pt", "best.pt", "done.json", "*config.json", "tokenizer.json", "target.model", "vocab.json"]
+    with Run(cfg, device, shown, starts_from=[cfg.init_from]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
         unseen = [spell(n) for n in range(17, 1000, 125)]

@@ -411,6 +411,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     chars = string.printable if cfg.charset == "ascii" else None
     if cfg.init_from:
         chars = saved["chars"]
+        note(f"the sizes and vocabulary are those of {cfg.init_from}, whatever --charset says")
         for name, value in saved["shape"].items():
             if name in cfg.given and getattr(cfg, name) != value:
                 raise UserError(f"{cfg.init_from}: its {name} is {value}, not {getattr(cfg, name)}; drop that flag")
@@ -495,7 +496,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = Device(cfg)
     if cfg.generate is not None:
         return generate(cfg, device, cfg.generate)
-    with Run(cfg, device, shown=[CHECKPOINT, "vocab_map.pt"]) as run:
+    with Run(cfg, device, shown=[CHECKPOINT, "vocab_map.pt"], starts_from=[cfg.init_from]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
         generate(cfg, device, "The ")

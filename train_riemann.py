@@ -106,7 +106,13 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--no-cpu-accel", False, "keep every micro-batch on the main device")
     add("--force-cpu-accel", False, "run the thread even when the main device is the CPU")
     add("--cpu-micro-step-every", 4, "every Nth micro-batch goes to the thread", low=1)
-    add("--cpu-threads", None, "threads for CPU arithmetic (default: all cores)", int, low=1)
+    add(
+        "--cpu-threads",
+        None,
+        "threads for CPU arithmetic (default: PyTorch's, which is all cores, or one under torchrun)",
+        int,
+        low=1,
+    )
     flags.group("video")
     add("--multimodal", False, "also take optimizer steps on captioned clips")
     add("--multimodal-every", 50, "a video step follows every Nth step", low=1)
@@ -132,6 +138,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
         raise UserError(f"--seq-len {cfg.seq_len}: {cfg.stage} has {cfg.positions} positions; give no more than that")
     if cfg.init_from and cfg.grow_from:
         raise UserError("--init-from and --grow-from both name the first weights; give one")
+    cfg.multimodal |= bool(cfg.multimodal_data) and "multimodal" not in cfg.given
     if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
         raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
     if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel or cfg.precision == "fp16"):
@@ -151,17 +158,18 @@ def estimate(stage: Any, vocab: int = GPT2_VOCAB, shards: int = 1) -> tuple[int,
     return parameters, 4 * (2 * parameters / shards + stage.batch_size * T * (kept + 2 * vocab)) / 2**30 + 0.5
 
 
-def memory_gib(device: Device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device.torch).total_memory / 2**30
+def memory_gib(device_type: str) -> float:
+    if device_type == "cuda":
+        return torch.cuda.get_device_properties().total_memory / 2**30
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30 if os.name == "posix" else math.inf
 
 
 def list_stages(device: Device) -> None:
-    print(f"{'stage':12} width layers {'parameters':>16} {'GiB':>7}  fits {memory_gib(device):.0f} GiB ({device.type})")
+    memory = memory_gib(device.type)
+    print(f"{'stage':12} width layers {'parameters':>16} {'GiB':>7}  fits {memory:.0f} GiB ({device.type})")
     for name, stage in LADDER.items():
         parameters, need = estimate(stage)
-        fits = "yes" if need <= memory_gib(device) else "no"
+        fits = "yes" if need <= memory else "no"
         print(f"{name:12} {stage.width:5} {stage.layers:6} {parameters:16,} {need:7.1f}  {fits}")
 
 
@@ -276,7 +284,7 @@ def read_frames(path: Path, place: object) -> np.ndarray:
     kept: list[np.ndarray] = []
     stride = 1
     try:
-        with path.open("rb") as file, av.open(file, "r") as clip:
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as clip:
             if (clip.duration or 0) > MAX_CLIP_MINUTES * 60 * av.time_base:
                 raise UserError(f"{place}: {path.name} lasts over {MAX_CLIP_MINUTES} minutes; cut it")
             for number, frame in enumerate(clip.decode(video=0)):
@@ -325,45 +333,69 @@ Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's
 
 
 def lean(x: Tensor) -> bool:
-    """Whether to take the two paths below. On a CPU, large temporaries cost time; elsewhere the compiler fuses them."""
+    """Whether to take the paths below. On a CPU, large temporaries cost time; elsewhere the compiler fuses them."""
     return x.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
 
 
 class AccumulatingLinear(torch.autograd.Function):
-    """A linear map whose backward adds straight into weight.grad, where autograd would make a copy to add."""
+    """A linear map whose backward adds straight into weight.grad, where autograd would make a copy to add.
+
+    With `gelu` that comes first, and is computed again in the backward pass rather than kept.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x_BTI: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x_BTI: Tensor, weight_OI: Tensor, bias_O: Tensor, gelu: bool) -> Tensor:
         ctx.save_for_backward(x_BTI)
-        ctx.weight_OI = weight_OI
-        return F.linear(x_BTI, weight_OI, bias_O)
+        ctx.weight_OI, ctx.gelu = weight_OI, gelu
+        return F.linear(F.gelu(x_BTI) if gelu else x_BTI, weight_OI, bias_O)
 
     @staticmethod
-    def backward(ctx: Any, grad_BTO: Tensor) -> tuple[Tensor, None, Tensor | None]:  # type: ignore[override]
-        grad_NO = grad_BTO.flatten(0, -2)
-        ctx.weight_OI.grad.addmm_(grad_NO.T, ctx.saved_tensors[0].flatten(0, -2))
-        return grad_BTO @ ctx.weight_OI, None, grad_NO.sum(0) if ctx.needs_input_grad[2] else None
+    def backward(ctx: Any, grad_BTO: Tensor) -> Any:  # type: ignore[override]
+        [x_BTI], grad_NO = ctx.saved_tensors, grad_BTO.flatten(0, 1)
+        ctx.weight_OI.grad.addmm_(grad_NO.T, (F.gelu(x_BTI) if ctx.gelu else x_BTI).flatten(0, 1))
+        grad_BTI = grad_BTO @ ctx.weight_OI
+        return torch.ops.aten.gelu_backward(grad_BTI, x_BTI) if ctx.gelu else grad_BTI, None, grad_NO.sum(0), None
 
 
 class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        accumulating = lean(x) and self.weight.grad is not None
-        return AccumulatingLinear.apply(x, self.weight, self.bias) if accumulating else super().forward(x)
+    def forward(self, x_BTI: Tensor, gelu: bool = False) -> Tensor:
+        if lean(x_BTI) and self.weight.grad is not None:
+            return AccumulatingLinear.apply(x_BTI, self.weight, self.bias, gelu)
+        return super().forward(F.gelu(x_BTI) if gelu else x_BTI)
 
 
-class InPlaceCrossEntropy(torch.autograd.Function):
-    """Mean cross-entropy in one buffer, not four: the logits become log-probabilities, then their own gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
-        ctx.log_odds_NV, ctx.targets_N = torch.log_softmax(logits_NV, 1, out=logits_NV.data), targets_N
-        return F.nll_loss(ctx.log_odds_NV, targets_N)
+class SlicedHeadLoss(torch.autograd.Function):
+    """The head and its mean cross-entropy, by slices of the vocabulary. The logits become their own gradient."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        odds_NV, ctx.log_odds_NV = ctx.log_odds_NV.exp_(), None
-        odds_NV[torch.arange(len(odds_NV)), ctx.targets_N] -= 1
-        return odds_NV.mul_(grad / len(odds_NV)), None
+    def forward(ctx: Any, x_NC: Tensor, weight_VC: Tensor, targets_N: Tensor) -> Tensor:
+        slices = [x_NC @ part_VC.T for part_VC in weight_VC.split(2048)]
+        total_N1 = torch.stack([logits_NV.logsumexp(1) for logits_NV in slices]).logsumexp(0)[:, None]
+        ctx.save_for_backward(x_NC, targets_N, total_N1, *slices)
+        ctx.weight_VC = weight_VC
+        return (total_N1[:, 0] - (x_NC * weight_VC[targets_N]).sum(1)).mean()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        (x_NC, targets_N, total_N1, *slices), weight_VC = ctx.saved_tensors, ctx.weight_VC
+        scaled_NC, grad_NC = x_NC * (grad / len(x_NC)), -weight_VC[targets_N]
+        weight_VC.grad.index_add_(0, targets_N, -scaled_NC)
+        for logits_NV, part_VC, grad_VC in zip(slices, weight_VC.split(2048), weight_VC.grad.split(2048), strict=True):
+            odds_NV = logits_NV.sub_(total_N1).exp_()
+            grad_NC.addmm_(odds_NV, part_VC)
+            grad_VC.addmm_(odds_NV.T, scaled_NC)
+        return grad_NC * (grad / len(x_NC)), None, None
+
+
+class Head(nn.Linear):
+    """Gives the logits; or, with targets, their mean loss."""
+
+    def forward(self, x_NC: Tensor, targets_N: Tensor | None = None) -> Tensor:
+        if targets_N is None:
+            return super().forward(x_NC)
+        if lean(x_NC) and self.weight.grad is not None:
+            return SlicedHeadLoss.apply(x_NC, self.weight, targets_N)
+        return F.cross_entropy(super().forward(x_NC).float(), targets_N)
 
 
 class Layer(nn.Module):
@@ -373,32 +405,42 @@ class Layer(nn.Module):
         # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
         self.attention = nn.ModuleDict({name: Linear(C, C) for name in ("query", "key", "value", "out")})
         self.mlp = nn.ModuleDict({"dense_h_to_4h": Linear(C, 4 * C), "dense_4h_to_h": Linear(4 * C, C)})
-        self.drop = nn.Dropout(dropout)
+        self.dropout = dropout
+        self.generator: torch.Generator | None = None  # the CPU thread brings its own
+
+    def drop(self, x: Tensor) -> Tensor:
+        if not (self.training and self.dropout and lean(x)):
+            return F.dropout(x, self.dropout, self.training)
+        # A CPU draws slowly, so each 64 random bits serve four elements; and the mask is kept as bytes.
+        dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=self.generator)
+        kept = dice.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * self.dropout) - 32768
+        return (x * kept.view(torch.uint8)).div_(1 - self.dropout)
+
+    def attend(self, q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> Tensor:
+        T, dropout = q_BHTD.shape[2], self.dropout * self.training
+        if not (dropout and lean(q_BHTD)):
+            return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, dropout_p=dropout, is_causal=T > 1)
+        # No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future.
+        q_BHTD, k_BHTD, v_BHTD = q_BHTD.contiguous() / math.sqrt(HEAD_WIDTH), k_BHTD.contiguous(), v_BHTD.contiguous()
+        future_TT, blocks, end = torch.full((T, T), -math.inf).triu(1), [], 0
+        for block_BHTD in q_BHTD.split(max(64, T // 8), dim=2):
+            start, end = end, end + block_BHTD.shape[2]
+            logits_BHTT = (block_BHTD @ k_BHTD[:, :, :end].mT).add_(future_TT[start:end, :end])
+            blocks.append(self.drop(logits_BHTT.softmax(3)) @ v_BHTD[:, :, :end])
+        return torch.cat(blocks, dim=2)
 
     def forward(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
-        normed_BTC, T = self.input_layernorm(x_BTC), x_BTC.shape[1]
-        q_BHTD, k_BHTD, v_BHTD = (
-            self.attention[name](normed_BTC).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
-            for name in ("query", "key", "value")
-        )
+        normed_BTC = self.input_layernorm(x_BTC)
+        projected = (self.attention[name](normed_BTC) for name in ("query", "key", "value"))
+        q_BHTD, k_BHTD, v_BHTD = (each.unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2) for each in projected)
         if cache is not None:
             if start:
                 k_BHTD, v_BHTD = (torch.cat(pair, 2) for pair in zip(cache[self], (k_BHTD, v_BHTD), strict=True))
             cache[self] = k_BHTD, v_BHTD
-        dropout = self.drop.p if self.training else 0.0
-        mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, dropout_p=dropout, is_causal=T > 1)
-        x_BTC = x_BTC + self.drop(self.attention["out"](mixed_BHTD.transpose(1, 2).flatten(2)))
-        hidden = F.gelu(self.mlp["dense_h_to_4h"](self.post_attention_layernorm(x_BTC)))
-        return x_BTC + self.drop(self.mlp["dense_4h_to_h"](hidden))
-
-
-class NextTokenLoss(nn.Module):
-    """A module of its own, so that it is compiled like a layer."""
-
-    def forward(self, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
-        if lean(logits_NV):
-            return InPlaceCrossEntropy.apply(logits_NV, targets_N)
-        return F.cross_entropy(logits_NV.float(), targets_N)
+        mixed_BTC = self.attend(q_BHTD, k_BHTD, v_BHTD).transpose(1, 2).flatten(2)
+        x_BTC = x_BTC + self.drop(self.attention["out"](mixed_BTC))
+        hidden = self.mlp["dense_h_to_4h"](self.post_attention_layernorm(x_BTC))
+        return x_BTC + self.drop(self.mlp["dense_4h_to_h"](hidden, gelu=True))
 
 
 class Riemann(nn.Module):
@@ -406,15 +448,21 @@ class Riemann(nn.Module):
         super().__init__()
         self.word_embeddings, self.position_embeddings = nn.Embedding(vocab, width), nn.Embedding(positions, width)
         self.layers = nn.ModuleList(Layer(width, dropout) for _ in range(layers))
-        self.final_layernorm, self.lm_head = nn.LayerNorm(width), Linear(width, vocab, bias=False)
-        self.criterion, self.grad_checkpointing = NextTokenLoss(), False
+        self.final_layernorm, self.lm_head = nn.LayerNorm(width), Head(width, vocab, bias=False)
+        self.grad_checkpointing = False
         for name, p in self.named_parameters():
             if "layernorm" not in name:
                 nn.init.normal_(p, std=0.02) if p.ndim == 2 else nn.init.zeros_(p)
 
+    def make_gradients(self) -> None:
+        """Before a step on the CPU: buffers to add into. With no other rank, the token table's gradient is sparse."""
+        self.word_embeddings.sparse, self.word_embeddings.weight.grad = WORLD == 1, None
+        for p in self.parameters():
+            if p.grad is None and p is not self.word_embeddings.weight:
+                p.grad = torch.zeros_like(p)
+
     def embed(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
-        table_VC = self.word_embeddings.weight  # once it has a gradient, add only the rows in use to that
-        x_BTC = F.embedding(ids_BT, table_VC, sparse=lean(ids_BT) and table_VC.grad is not None)
+        x_BTC = self.word_embeddings(ids_BT)
         return x_BTC if prefix_BC is None else torch.cat([prefix_BC[:, None], x_BTC], dim=1)
 
     def hidden(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
@@ -428,7 +476,7 @@ class Riemann(nn.Module):
         """The mean loss of every token that has something before it."""
         hidden_BTC = self.hidden(self.embed(ids_BT[:, :-1], prefix_BC))
         targets_BT = ids_BT[:, 1:] if prefix_BC is None else ids_BT
-        return self.criterion(self.lm_head(hidden_BTC.flatten(0, 1)), targets_BT.flatten())
+        return self.lm_head(hidden_BTC.flatten(0, 1), targets_BT.flatten())
 
 
 class VideoPrefix(nn.Module):
@@ -487,14 +535,18 @@ def gpt2_config(cfg: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 def find_weights(source: str | Path) -> Path:
     """The folder with the weights of a run, a save, a model folder or a hub id."""
     advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
-    patterns = ["model*.safetensors", "config.json"]
+    patterns = ["model*.safetensors", "config.json", "tokenizer*.json"]
     path = Path(source) if Path(source).is_file() else common.fetch(source, patterns, advice)
-    return common.find_model(path, "model*.safetensors").parent
+    found = common.find_model(path, "model*.safetensors")
+    if not re.fullmatch(r"model(-.*)?\.safetensors", found.name):
+        raise UserError(f"{found}: is read with the files beside it; name it model.safetensors, in a folder of its own")
+    return found.parent
 
 
 def load_model(folder: Path, dropout: float = 0.0) -> Riemann:
     """The model in a folder of either layout. Its tensors give its sizes."""
-    found = {k: v for path in sorted(folder.glob("model*.safetensors")) for k, v in common.load(path).items()}
+    files = [*folder.glob("model.safetensors")] or sorted(folder.glob("model-*.safetensors"))
+    found = {name: tensor for path in files for name, tensor in common.load(path).items()}
     found = {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
     is_gpt2 = "wte.weight" in found
     if is_gpt2:
@@ -631,7 +683,7 @@ def sample(model: Riemann, x_BTC: Tensor, trained_len: int, eos: int, cfg: Confi
 
 
 def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None) -> None:
-    folder = common.find_model(cfg.checkpoint or cfg.out, "model.safetensors").parent
+    folder = find_weights(common.find_model(cfg.checkpoint or cfg.out, "model.safetensors"))
     tokenizer, state = Tokenizer(folder), common.load(folder / "training_state.json", "trained_len")
     model, prefix_BC = load_model(folder).to(device.torch).eval(), None
     if frames is not None:
@@ -696,7 +748,11 @@ class Adafactor(torch.optim.Optimizer):
                     self.update(local, grad, p.shape, self.state[p], group["lr"])
 
     def update(self, p: Tensor, grad: Tensor, shape: torch.Size, state: dict[str, Any], lr: float | None) -> None:
-        step = state["step"] = state.get("step", 0) + 1
+        step, rows = state.get("step", 0) + 1, None
+        state["step"] = step
+        if grad.is_sparse:  # a row with no gradient does not move, so only the others are worked on
+            grad = grad.coalesce()
+            [rows], grad = grad.indices(), grad.values()
 
         def over_ranks(partial: Tensor) -> Tensor:
             if self.sharded:
@@ -714,12 +770,15 @@ class Adafactor(torch.optim.Optimizer):
         else:
             O, I = shape[-2:]
             slabs = grad.split(max(1, (1 << 20) // I) if p.is_cpu else O, dim=-2)  # their squares stay in the cache
-            row_O = average("row", grad.norm(dim=-1).square() / I)
+            square_O = grad.norm(dim=-1).square() / I
+            row_O = average("row", square_O if rows is None else p.new_zeros(O).index_copy(0, rows, square_O))
             column_I = average("column", over_ranks(torch.stack([s.square().sum(-2) for s in slabs]).sum(0)) / O)
-            grad *= (row_O / (over_ranks(row_O.sum(-1, keepdim=True)) / O)).rsqrt()[..., None]
+            factor_O = (row_O / (over_ranks(row_O.sum(-1, keepdim=True)) / O)).rsqrt()
+            grad *= (factor_O if rows is None else factor_O[rows])[..., None]
             grad *= column_I.rsqrt()[..., None, :]
         rate = relative_rate(step) * rms(p).clamp(min=1e-3) if lr is None else lr
-        p.addcmul_(grad, rate / rms(grad).clamp(min=1), value=-1)
+        size = -rate / rms(grad).clamp(min=1)
+        p.addcmul_(grad, size) if rows is None else p.index_add_(0, rows, grad * size)
 
     def whole_state(self) -> dict[str, Any]:
         """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
@@ -756,12 +815,16 @@ class CpuThread:
         self.executor, self.jobs = ThreadPoolExecutor(max_workers=1), list[Future[Tensor]]()
         self.began, self.waited, self.rounds = time.monotonic(), 0.0, 0
 
-    def submit(self, ids_BT: Tensor, accum: int) -> None:
+    def submit(self, ids_BT: Tensor, accum: int, seed: int) -> None:
         def work() -> Tensor:
+            for layer in self.mirror.modules():  # dropout that the main thread can neither disturb nor rewind
+                if isinstance(layer, Layer):
+                    layer.generator = generator
             share = self.mirror(ids_BT) / accum
             share.backward()
             return share.detach()
 
+        generator = torch.Generator().manual_seed(seed)
         self.wait()
         self.jobs.append(self.executor.submit(work))
 
@@ -778,9 +841,11 @@ class CpuThread:
         for p, twin in zip(self.model.parameters(), self.mirror.parameters(), strict=True):
             if twin.grad is not None:
                 grad, twin.grad = device.scaler.scale(twin.grad.to(p.device)), None
-                p.grad = grad if p.grad is None else p.grad.add_(grad)
+                p.grad = grad if p.grad is None else grad.add_(p.grad)
         self.rounds += 1
-        if self.rounds == 8 and self.waited > (time.monotonic() - self.began) / 2:
+        if self.rounds == 2:  # by now the compiling is done
+            self.began, self.waited = time.monotonic(), 0.0
+        if self.rounds >= 8 and self.waited > (time.monotonic() - self.began) / 2:
             note("the main device mostly waits for the CPU thread; --no-cpu-accel would be faster")
         return loss
 
@@ -795,7 +860,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     source = run.resumed or (find_weights(origin) if origin else None)
     state = common.load(source / "training_state.json") if source and (source / "training_state.json").exists() else {}
     unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
-    inherit = source and (source / "tokenizer.json").exists() and (unchanged or "tokenizer" not in cfg.given)
+    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
+    inherit = source and (source / "tokenizer.json").exists() and (unchanged or learned or "tokenizer" not in cfg.given)
     tokenizer = Tokenizer(source) if source and inherit else load_tokenizer(cfg, files)
     tokens, crc = load_corpus(cfg, files, tokenizer)
     train_tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - cfg.val_frac))])
@@ -815,20 +881,23 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     )
 
     parameters, need = estimate(cfg, tokenizer.size, WORLD if cfg.fsdp else 1)
-    if need > memory_gib(device):
-        note(f"warning: {cfg.stage} needs about {need:.0f} GiB of {memory_gib(device):.0f}; it may run out of memory")
+    if need > memory_gib(device.type):
+        note(f"warning: {cfg.stage} needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
     model = first_model(cfg, source, tokenizer.size)
     if cfg.fsdp:
         shard(model, device)
     threaded = not (cfg.no_cpu_accel or cfg.fsdp) and (device.type != "cpu" or cfg.force_cpu_accel)
-    if threaded and device.type == "cpu" and cfg.grad_checkpointing and cfg.dropout:
-        raise UserError("two CPU threads share one generator, so dropout cannot be recomputed; add --dropout 0")
+    if threaded and estimate(Config(**vars(cfg) | {"grad_checkpointing": False}), tokenizer.size)[1] > memory_gib(
+        "cpu"
+    ):
+        note("warning: the CPU's mirror may not fit this machine's memory; --no-cpu-accel does without it")
     thread = CpuThread(model) if threaded else None
     model.to(device.torch).grad_checkpointing = cfg.grad_checkpointing
     adapter = VideoPrefix(cfg.width).to(device.torch) if cfg.multimodal else nn.Module()
     if isinstance(adapter, VideoPrefix):
         spare_gpu = device.type == "cuda" and WORLD == 1 and torch.cuda.device_count() > 1
-        adapter.frame_encoder.to("cuda:1" if spare_gpu else "cpu")
+        if device.precision != "fp16":  # the loss scaler does not wait for its copy to another device
+            adapter.frame_encoder.to("cuda:1" if spare_gpu else "cpu")
     optimizer = Adafactor([*model.parameters(), *adapter.parameters()], cfg.fsdp)
     seen = clip = 0  # sequences and clips dealt so far
     trained_len = max(cfg.seq_len - 1, state.get("trained_len", cfg.positions * bool(source)))
@@ -837,7 +906,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         optimizer.load_whole_state(common.load(run.resumed / "optimizer.pt"))
         if cfg.multimodal:
             adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
-    device.compile([*model.layers, model.criterion])
+    device.compile([*model.layers, model.lm_head])
 
     epoch, into = divmod(seen, len(rows_BT))
     left = max(0, (cfg.epochs - epoch - 1) * per_epoch + math.ceil((len(rows_BT) - into) / cfg.batch_size))
@@ -846,6 +915,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     note(f"left over: {len(train_tokens) - rows_BT.size} tokens short of a sequence, {left % accum} micro-batch(es)")
 
     def save() -> None:
+        model.zero_grad()  # makes room for the copy in GPT-2's layout
         state = {"stage": cfg.stage, "global_step": run.step, "tokens_seen": seen * cfg.seq_len, "clip_cursor": clip}
         files = {"model.safetensors": to_gpt2(unsharded(model)), "config.json": gpt2_config(cfg, tokenizer)}
         files |= {"training_state.json": state | {"trained_len": trained_len}, "optimizer.pt": optimizer.whole_state()}
@@ -856,8 +926,11 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if safe:
             optimizer.step()
         device.scaler.update()
-        optimizer.zero_grad()
+        model.zero_grad(set_to_none=not keep_grads)
+        model.word_embeddings.zero_grad()
+        adapter.zero_grad()
 
+    keep_grads = device.type == "cpu" and not cfg.fsdp  # buffers that stay are added to in place: see `lean`
     batches = deal(cfg, len(rows_BT), seen)
     run.start(run.step + left // accum if cfg.max_steps is None else min(run.step + left // accum, cfg.max_steps))
     while True:
@@ -868,13 +941,15 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if run.finished:
             return
 
+        if keep_grads:
+            model.make_gradients()
         step_batches = list(itertools.islice(batches, accum))  # the ranks take these in turn
         seen += sum(map(len, step_batches))
         loss = torch.zeros((), device=device.torch)
         for micro_step, numbers in enumerate(step_batches[RANK::WORLD], run.step * cfg.grad_accum + 1):
             ids_BT = torch.from_numpy(rows_BT[numbers].astype(np.int64))
             if thread and micro_step % cfg.cpu_micro_step_every == 0:
-                thread.submit(ids_BT, accum)
+                thread.submit(ids_BT, accum, seed=hash((cfg.seed, RANK, micro_step)) % 2**32)
                 continue
             with device.autocast():
                 share = model(device.put(ids_BT)) / accum
@@ -911,7 +986,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return list_stages(device)
     if cfg.generate is not None:
         return generate(cfg, device, cfg.generate, read_frames(cfg.video, "--video") if cfg.video else None)
-    with Run(cfg, device, shown=["*.safetensors", "config.json", "tokenizer*.json", "training_state.json"]) as run:
+    shown = ["*.safetensors", "config.json", "tokenizer*.json", "training_state.json"]
+    with Run(cfg, device, shown, starts_from=[cfg.init_from, cfg.grow_from]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
         generate(cfg, device, "The", None)

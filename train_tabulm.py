@@ -59,7 +59,7 @@ SHAPE = ("max_seq_len", "max_cell_tokens", "pos", "stem", "use_afsets", "afset_d
          "stem_dim", "seq_tr_nhead", "seq_tr_nlayers", "seq_tr_dim_feedforward", "use_tupe_rel", "use_pos_aware_rel",
          "layernorm_epsilon", "morphology", *ABLATIONS)  # fmt: skip
 LOSSES = ("stem", "afset", "affix", "mcr", "ctp")
-MAX_MIB, MAX_CELLS, WINDOW_ROWS, WINDOW_COLUMNS, MAX_AFFIXES = 256, 5_000_000, 64, 24, 8
+MAX_MIB, MAX_CELLS, WINDOW_ROWS, WINDOW_COLUMNS, MAX_AFFIXES, QA_WINDOWS = 256, 5_000_000, 64, 24, 8, 16
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -159,7 +159,7 @@ NULLS = {"", "-", "–", "na", "n/a", "null", "none"}
 NUMBER = re.compile(r"([-+−]?)[$€£]?(?=[., ]*\d)([\d,. ']+)(e[-+]?\d\d?)? ?(%|frw|rwf|km|kg|ha|m|m2|l|mw|usd|acres|€)?")
 YEAR = r"(?:1[89]|2[0-2])\d\d"
 DATE_FORMS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y",
-              "%B-%d-%Y", "%d-%b-%y", "%Y-%m", "%b-%Y", "%B-%Y")  # fmt: skip
+              "%B-%d-%Y", "%d-%b-%y", "%Y-%m", "%b-%Y", "%B-%Y", "%b-%y")  # fmt: skip
 
 
 class Cell(NamedTuple):
@@ -192,12 +192,13 @@ def read_date(plain: str, month_first: bool) -> str | None:
     """The ISO spelling, if the text is a date."""
     shapes = rf"{YEAR}[-/.]\d\d?[-/.]\d\d?|{YEAR}-\d\d|\d\d?/\d\d?/\d{{2,4}}|\d\d?[-.]\d\d?[-.](\d\d|{YEAR})"
     words = rf"(\d\d?[-. ]+)?[a-z]{{3,9}}[-., ]+(\d\d?,? )?(\d\d|{YEAR})"
-    if not (found := re.fullmatch(rf"({shapes}|{words})([ t]\d\d?:\d\d(:\d\d)?z?)?", plain)):
+    plain = re.sub(r"(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|[ t]00:00(:00)?$", "", plain)
+    if not (found := re.fullmatch(rf"({shapes}|{words})([ t](?P<time>\d\d?:\d\d[\d:.+z-]*( ?[ap]m)?))?", plain)):
         return None
     for form in (*["%m-%d-%Y", "%m-%d-%y"] * month_first, *DATE_FORMS):
         with contextlib.suppress(ValueError):
             date = datetime.strptime(re.sub(r"[-/., ]+", "-", found[1]), form)
-            return date.strftime("%Y-%m-%d" if "%d" in form else "%Y-%m")
+            return f"{date:{'%Y-%m-%d' if '%d' in form else '%Y-%m'}} {found['time'] or ''}".strip()
     return plain if re.fullmatch(rf"\d+/\d+/\d+|{YEAR}-\d\d(-\d\d)?", plain) else None
 
 
@@ -244,7 +245,10 @@ def split_rows(text: str, delimiter: str, limit: int | None = None) -> Rows:
             readings.append(read(strict=True, **style))
         except csv.Error as error:
             unclosed = "end of data" in str(error)  # read loosely, that quote would swallow the rest
-    return max(readings, key=evenness) if readings else [] if unclosed else read()
+    if readings or unclosed:
+        return max(readings, key=evenness, default=[])
+    rows = read()
+    return [] if any("\n" in cell for _, cells in rows for cell in cells) else rows  # a stray quote has joined rows
 
 
 def evenness(rows: Rows) -> tuple[float, int]:
@@ -252,6 +256,14 @@ def evenness(rows: Rows) -> tuple[float, int]:
     lengths = Counter(len(cells) for _, cells in rows if any(cells))
     width = max(lengths, key=lambda n: (lengths[n] * min(n, 2), n), default=1)
     return (lengths[width] / lengths.total() if width > 1 else 0, width)
+
+
+def fit(rows: Rows, delimiter: str) -> tuple[float, float, bool]:
+    """How well a delimiter splits: without the notes that it leaves whole, then with them. Commas may be decimal."""
+    rows = [row for row in rows if any(row[1])]
+    split = [i for i, (_, cells) in enumerate(rows) if len(cells) > 1]
+    body = rows[split[0] : split[-1] + 1] if 2 * len(split) > len(rows) else rows
+    return evenness(body)[0], evenness(rows)[0], delimiter != "," and evenness(rows)[0] > 0
 
 
 def used(cells: list[str]) -> int:
@@ -265,10 +277,13 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     width = max(used(cells) for _, cells in rows if len(cells) == length)
 
     def is_title(line: int, cells: list[str]) -> bool:  # one cell, or a few that stand apart or stop short
-        apart = line + 1 in gaps or line + 2 in gaps or len(cells) < width - 1
-        return guess_header and width > 1 and (used(cells) == 1 or (apart and used(cells) < width))
+        filled, apart = sum(map(bool, cells)), not gaps.isdisjoint(range(line + 1, line + 5))
+        if filled == 1:
+            return width > 2 or (width == 2 and bool(cells[0]))
+        wordy = any(line < n <= line + 4 and sum(c[:1].isalpha() for c in row) == width for n, row in rows[:9])
+        return len(cells) < width - (not apart) or (2 * filled <= width and used(cells) < width and (apart or wordy))
 
-    above = next((i for i, row in enumerate(rows) if not is_title(*row)), len(rows))
+    above = next((i for i, row in enumerate(rows) if not (guess_header and is_title(*row))), len(rows))
     end = max(i + 1 for i, (_, cells) in enumerate(rows) if used(cells) >= min(2, width))
     if not (above + 1 < end < len(rows) and rows[end][0] - 1 in gaps and rows[above + 1][0] - 1 not in gaps):
         end = len(rows)  # lone cells at the end are notes only if a blank line sets them apart
@@ -297,8 +312,8 @@ def read_table(path: Path, cfg: Config) -> Table:
     hint = re.match(r'"?sep=([,;\t|])"?(?=\n)', text)  # Excel's own note on the delimiter
     text = "\n" * len(skipped) + text[hint.end() if hint else 0 :]  # blank, so that lines keep their numbers
     marks = cfg.delimiter or (hint[1] if hint else [mark for mark in ",\t;|" if mark == "," or mark in text])
-    shares = {mark: evenness(split_rows(text, mark, len(skipped) + 200))[0] for mark in marks}
-    delimiter = max(marks, key=lambda mark: (shares[mark], shares[mark] and mark != ","))  # commas may be decimal
+    samples = {mark: split_rows(text, mark, len(skipped) + 200) for mark in marks}
+    delimiter = max(marks, key=lambda mark: fit(samples[mark], mark))
     if text.count(delimiter) + text.count("\n") > MAX_CELLS:
         raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
     lines = split_rows(text, delimiter)
@@ -306,7 +321,10 @@ def read_table(path: Path, cfg: Config) -> Table:
         raise UserError(f"{path}: is empty, or has a quote that never closes; mend or remove it")
 
     columns = [column for column in zip(*find_grid(path, lines, cfg.skip_rows is None), strict=True) if any(column)]
-    comma = decimal_votes(text.lower() for column in columns for text in column[1:200]) > 0
+    some = [text.lower() for column in columns for text in column[1:200]]
+    comma = (decimal_votes(some) or delimiter == ";") > 0
+    if delimiter == ";" and not decimal_votes(some) and any(re.fullmatch(r"\d+[.,]\d{3}", text) for text in some):
+        note(f"warning: {path}: as is usual with semicolons, 1.234 is read as a thousand and more, and 1,234 as less")
     header = [Cell(column[0], normalise(column[0]) or f"col_{c}", HEADER) for c, column in enumerate(columns)]
     data = [read_column(column[1:], comma) for column in columns]
     types = [TYPES[np.bincount([c.type for c in column if c.plain not in NULLS] or [TEXT]).argmax()] for column in data]
@@ -333,8 +351,23 @@ def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
             bad += 1
     if bad and cfg.check_tables:
         sys.exit(2)
+    if bad == len(files) > 0:
+        raise UserError(f"{files[0].parent}: no table could be read; mend them as said above")
     if bad:
         note(f"{bad} of {len(files)} tables could not be read")
+
+
+class Shelf:
+    """A list of tables that holds only the latest few thousand in memory."""
+
+    def __init__(self, files: Iterable[Path], cfg: Config) -> None:
+        self.files, self.read = list(files), functools.lru_cache(2048)(lambda path: read_table(path, cfg))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, i: int) -> Table:
+        return self.read(self.files[i])
 
 
 def held_out(names: Iterable[str], fraction: float) -> set[str]:
@@ -535,8 +568,6 @@ class Corpus:
 
         def build(folder: Path) -> dict[str, Any]:
             names = {table.name for table in read_tables(files, cfg)}
-            if not names:
-                raise UserError(f"{cfg.csv_dir}: no table could be read; --check-tables shows why")
             out, good = held_out(names, cfg.val_frac), [path for path in files if path.name in names]
             words: Counter[str] = Counter()
             for table in read_tables([path for path in good if path.name not in out and not vocabulary], cfg):
@@ -608,7 +639,8 @@ class Batch:
 
     def __init__(self, sequences: list[np.ndarray], device: Device) -> None:
         # A CPU gains from having no padding, and a GPU from having one group.
-        lengths = [max(map(len, sequences)) if device.type != "cpu" else -(-len(s) // 8) * 8 for s in sequences]
+        longest = max(map(len, sequences))
+        lengths = [min(longest, math.ceil(len(s) / 8) * 8) if device.type == "cpu" else longest for s in sequences]
         order = sorted(range(len(sequences)), key=lengths.__getitem__)
         self.groups = [(n, T) for T, n in sorted(Counter(lengths).items())]
         self.starts = np.zeros(len(sequences), int)
@@ -651,7 +683,7 @@ class Layer(nn.Module):
 
     def attend(self, qkv_NC: Tensor, B: int, T: int, bias_BHTT: Tensor | None, rate: float) -> Tensor:
         q_BHTD, k_BHTD, v_BHTD = qkv_NC.view(B, T, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-        if qkv_NC.is_cpu:  # no fused CPU kernel gives the bias a gradient
+        if not qkv_NC.is_cuda:  # only CUDA has a fused kernel with dropout and a gradient for the bias
             logits_BHTT = (q_BHTD * q_BHTD.shape[3] ** -0.5) @ k_BHTD.mT
             odds_BHTT = (logits_BHTT if bias_BHTT is None else logits_BHTT.add_(bias_BHTT)).softmax(3)
             mixed_BHTD = dropout(odds_BHTT, rate) @ v_BHTD
@@ -706,7 +738,7 @@ class TabuLM(nn.Module):
         self.rows, self.columns, self.types = table(130, C), table(66, C), table(7, C)
         self.tier1, self.tier2 = tier(cfg, "morpho", cfg.morpho_dim), tier(cfg, "seq", C)
         self.positions, self.position_norm = nn.Embedding(cfg.max_seq_len + 1, C), nn.LayerNorm(C)
-        self.position_qk, self.rel_bias = nn.Linear(C, 2 * C), nn.Embedding(33, H)
+        self.position_u, self.position_v, self.rel_bias = nn.Linear(C, C), nn.Linear(C, C), nn.Embedding(33, H)
         self.tags, self.pos_bias = sizes["pos"], nn.Embedding(sizes["pos"] ** 2 * 11, H)
         self.tab_bias = nn.Parameter(cfg.tab_init * (torch.arange(H) % 3 == torch.tensor([[0], [1], [-1]])).flatten())
         self.stem_head, self.afset_head = TiedHead(C, self.stems, eps), TiedHead(C, self.afsets, eps)
@@ -744,8 +776,8 @@ class TabuLM(nn.Module):
 
     def position_bias(self, T: int) -> Tensor:
         """Abs and Rel, which depend on no input."""
-        both_TC = self.position_qk(self.position_norm(self.positions.weight[: T + 1]))
-        u_HTD, v_HTD = both_TC.view(T + 1, 2, self.cfg.seq_tr_nhead, -1).permute(1, 2, 0, 3)
+        p_TC, H = self.position_norm(self.positions.weight[: T + 1]), self.cfg.seq_tr_nhead
+        u_HTD, v_HTD = (part(p_TC).view(T + 1, H, -1).transpose(0, 1) for part in (self.position_u, self.position_v))
         all_HTT = (u_HTD @ v_HTD.mT).float() / math.sqrt(2 * u_HTD.shape[2])
         bias_HTT = all_HTT[:, 1:, 1:].clone()
         bias_HTT[:, :, 0], bias_HTT[:, 0] = all_HTT[:, 1, 1:2], all_HTT[:, 0, :1]
@@ -869,7 +901,7 @@ def make_question(table: Table, kind: str, sign: int, rng: random.Random, templa
     return Question(table, text, kind, (x + 1, c) if kind == "lookup" else (top[0] + 1, 0))
 
 
-def made_question(tables: list[Table], seed: object, language: str, rows: int = 0, larger: float = 0.5) -> Question:
+def made_question(tables: Any, seed: object, language: str, rows: int = 0, larger: float = 0.5) -> Question:
     """Each kind is as likely as the others, if the tables allow it. `larger` is the share that asks upwards."""
     rng = random.Random(str(seed))
     sign = 1 if rng.random() < larger else -1
@@ -880,7 +912,7 @@ def made_question(tables: list[Table], seed: object, language: str, rows: int = 
     raise UserError(f"no question can be made of {len(tables)} table(s); their first column must name their rows")
 
 
-def read_questions(path: Path, tables: list[Table], encoding: str | None) -> list[Question]:
+def read_questions(path: Path, tables: Any, encoding: str | None) -> list[Question]:
     """TabQA-kin's format. The gold cell must hold the answer's text; the stated row settles which, if several do."""
     items = common.parse_record(str(path), "".join(common.read_text(path, encoding)))
     by_name, questions = {table.name: table for table in tables}, []
@@ -898,7 +930,8 @@ def read_questions(path: Path, tables: list[Table], encoding: str | None) -> lis
             equal = answer.value is not None and answer.value == cell.value
             if kind != "count" and column in (c, None) and (same or equal):
                 golds.append((r, c))
-        gold = min(golds, key=lambda at: at[0] != item.get("answer_row"), default=None)
+        named = [at for at in golds if table.rows[at[0]][0].plain in normalise(item["question"])]
+        gold = min(named + golds, key=lambda at: at[0] != item.get("answer_row"), default=None)
         questions.append(Question(table, item["question"], kind, gold))
     if not questions:
         raise UserError(f"{path}: holds no questions; give a JSON list of objects with table_file, question and answer")
@@ -945,6 +978,9 @@ def score_questions(model: TabuLM, questions: list[Question], vocab: Vocabulary,
             asked = asked[: cfg.max_seq_len // 6] + asked[-(cfg.max_seq_len // 6) :]
             note(f"questions of over {cfg.max_seq_len // 3} positions lose their middle; --max-seq-len sets that")
         found = list(windows(cells, [marker(CLS), *asked, marker(SEP)], cfg.max_seq_len))
+        if model.training and len(found) > QA_WINDOWS:  # all their activations would be kept
+            found = sorted(found, key=lambda window: question.gold not in window[1])[:QA_WINDOWS]
+            note(f"a training question sees only {QA_WINDOWS} windows of a longer table, its answer's among them")
         sequences += [sequence_TX for sequence_TX, _ in found]
         places.append(np.array([place for _, some in found for place in some]))
     scores = []
@@ -979,6 +1015,9 @@ def exact_match(model: TabuLM, questions: Iterable[Question], vocab: Vocabulary,
 def open_model(cfg: Config, path: Path, pattern: str, device: Device) -> tuple[TabuLM, Vocabulary, dict[str, Any]]:
     """A saved model. Its own settings replace those in `cfg`."""
     saved = common.load(common.find_model(path, pattern), "model_state_dict", "vocabulary", "settings")
+    for name in cfg.given.intersection(SHAPE):
+        if getattr(cfg, name) != saved["settings"][name]:
+            note(f"warning: this model has {name} {saved['settings'][name]}, from pre-training; the flag is unused")
     vars(cfg).update(saved["settings"])
     vocab = Vocabulary(saved["vocabulary"])
     model = TabuLM(cfg, vocab.sizes)
@@ -1078,15 +1117,16 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     source = continued or cfg.exploratory_model_load
     file = common.find_model(source, "tabulm_model*.pt") if source else None
     saved = common.load(file, "model_state_dict", "vocabulary", "settings") if file else {}
+    warm = bool(cfg.exploratory_model_load or saved.get("warm_start"))  # then sizes and vocabularies are inherited
     for name, value in saved.get("settings", {}).items():
         if name in SHAPE and (continued or name not in ABLATIONS):
-            if (name in cfg.given or not cfg.exploratory_model_load) and getattr(cfg, name) != value:
+            if (name in cfg.given or not warm) and getattr(cfg, name) != value:
                 raise UserError(f"{source}: cannot go on: {name} was {value}, is {getattr(cfg, name)}; undo that")
             setattr(cfg, name, value)
-    corpus = Corpus(cfg, saved["vocabulary"] if cfg.exploratory_model_load else None)
+    corpus = Corpus(cfg, saved["vocabulary"] if warm else None)
     if saved and saved["vocabulary"] != corpus.vocab.data:
         raise UserError(f"{source}: cannot resume: the data or its vocabulary changed; undo that, or use another --out")
-    run.check(data=f"{len(corpus.positions_NX):,} positions with checksum {corpus.facts['checksum']:x}")
+    run.check(data=f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out")
 
     model = TabuLM(cfg, corpus.vocab.sizes).to(device.torch)
     optimizer = Lamb(model.parameters(), cfg.peak_lr, cfg.wd)
@@ -1114,7 +1154,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         position = dict(iter=batches_seen, loop=loop, done=done, num_loops=math.ceil(cfg.num_iters * accum / per_loop))
         states = dict(model_state_dict=model.state_dict(), optimizer_state_dict=optimizer.state_dict())
         facts = dict(vocabulary=corpus.vocab.data, trained_on=trained_on, settings={k: getattr(cfg, k) for k in SHAPE})
-        run.save({f"tabulm_model{tags}.pt": {**position, **states, **facts, "lr_scheduler_state_dict": schedule}})
+        extra = dict(lr_scheduler_state_dict=schedule, warm_start=warm)
+        run.save({f"tabulm_model{tags}.pt": {**position, **states, **facts, **extra}})
 
     batches, loop_before = deal(cfg, corpus, loop, done), loop
     run.start(cfg.num_iters)
@@ -1150,15 +1191,21 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
     """Tune for questions, in a run folder of its own inside the pre-trained one's."""
     tuning = {name: getattr(cfg, name) for name in ("qa_match", "qa_rank", "qa_layers")}
+    if pretrained.is_file() or any(pretrained.glob("tabulm_model*.pt")):  # a tuning can go on without it
+        run.check(pretrained_model=f"checksum {common.checksum(common.find_model(pretrained, 'tabulm_model*.pt')):x}")
     model, vocab, saved = open_model(cfg, run.resumed or pretrained, "tabulm_*.pt", device)
     vars(cfg).update(tuning)
-    tables = list(read_tables(table_files(cfg.csv_dir), cfg))
-    asked = read_questions(Path(cfg.finetune_qa), tables, cfg.encoding) if cfg.finetune_qa else []
-    out = held_out([q.table.name for q in asked] or [table.name for table in tables], cfg.val_frac)
-    run.check(**tuning, data=zlib.crc32(repr([[t.rows for t in tables], [q[1:] for q in asked], sorted(out)]).encode()))
-    unseen, tables = [t for t in tables if t.name in out], [t for t in tables if t.name not in out]
-    made = (made_question(unseen, ("val", i), cfg.morphology) for i in range(min(300, 20 * len(unseen))))
-    val = [q for q in asked if q.table.name in out] if asked else list(made)
+    files, crc = {}, 0
+    for table in read_tables(table_files(cfg.csv_dir), cfg):
+        files[table.name], crc = Path(table.facts["file"]), zlib.crc32(repr(table.rows).encode(), crc)
+    asked = read_questions(Path(cfg.finetune_qa), Shelf(files.values(), cfg), cfg.encoding) if cfg.finetune_qa else []
+    out = held_out([q.table.name for q in asked] or files, cfg.val_frac)
+    run.check(**tuning, data=f"checksum {zlib.crc32(repr([[q[1:] for q in asked], sorted(out)]).encode(), crc):x}")
+    unseen, tables = (Shelf((f for name, f in files.items() if (name in out) == held), cfg) for held in (True, False))
+    val = [q for q in asked if q.table.name in out]
+    if not asked:
+        with contextlib.suppress(UserError):  # tables that allow no question give no validation
+            val = [made_question(unseen, ("val", i), cfg.morphology) for i in range(min(300, 20 * len(unseen)))]
     usable = [q for q in asked if q.table.name not in out and q.gold]
     if asked and not usable:
         raise UserError(f"{cfg.finetune_qa}: no training question's answer is a cell of its table; check the file")
@@ -1182,7 +1229,7 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
     if run.resumed:
         common.restore_optimizer(optimizer, saved["optimizer_state_dict"])
     fixed = {"vocabulary": vocab.data, "settings": saved["settings"] | tuning}
-    fixed["trained_on"] = sorted({*saved["trained_on"], *(table.name for table in tables)})
+    fixed["trained_on"] = sorted({*saved["trained_on"], *(files.keys() - out)})
     del saved
 
     run.start(run.step + max(0, math.ceil((cfg.qa_epochs * per_epoch - seen) / accum)))
@@ -1250,14 +1297,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.resume_checkpoint:
         if not cfg.resume_checkpoint.exists():
             raise UserError(f"{cfg.resume_checkpoint}: no such checkpoint; mend --resume-checkpoint, or leave it out")
+        if cfg.overwrite and cfg.out.resolve() in cfg.resume_checkpoint.resolve().parents:
+            raise UserError(f"{cfg.resume_checkpoint}: --overwrite would delete it; continue it in another --out")
+        if common.saves(cfg.out) and not cfg.overwrite:
+            note(f"{cfg.out} holds a run, and its newest save goes on; to go back to a checkpoint, give a new --out")
         cfg.resume = True
     if cfg.finetune_qa is None:
-        with Run(cfg, device, shown=["tabulm_model*.pt"]) as run:
+        with Run(cfg, device, shown=["tabulm_model*.pt"], starts_from=[cfg.exploratory_model_load]) as run:
             train(cfg, device, run)
         if not cfg.demo or run.stopping:
             return
-    pretrained = cfg.checkpoint or cfg.exploratory_model_load or cfg.out
-    tuning = Config(**vars(cfg) | {"out": cfg.out / "qa"} | ({"stop_at": 0} if cfg.finetune_qa is None else {}))
+    own = cfg.out if common.saves(cfg.out) else cfg.resume_checkpoint or cfg.exploratory_model_load
+    pretrained = cfg.checkpoint or own or cfg.out
+    tuning = Config(
+        **vars(cfg) | {"out": cfg.out / "qa", "checkpoint": None} | ({"stop_at": 0} if cfg.finetune_qa is None else {})
+    )
     if not common.saves(tuning.out):
         common.find_model(pretrained, "tabulm_model*.pt")  # say that it is missing before a folder is made
     device = Device(tuning)  # seeds again, so that it makes no difference which process pre-trained

@@ -47,7 +47,7 @@ LORA: dict[str, Any] = dict(enable_lm=False, enable_dit=False, enable_proj=False
                             target_modules_lm=ATTENTION, target_modules_dit=ATTENTION,
                             target_proj_modules=["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj"])  # fmt: skip
 AUDIO_START, AUDIO_END, REFERENCE_START, REFERENCE_END = 101, 102, 103, 104
-AUDIO_SUFFIXES, MAX_SECONDS, VAL_BATCHES = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus"), 300, 10
+AUDIO_SUFFIXES, MAX_SECONDS, VAL_BATCHES = ".wav .flac .mp3 .m4a .ogg .opus .aac .aiff".split(), 300, 10
 COPIED = ["config.json", "audiovae.*", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
@@ -74,9 +74,12 @@ def nearest(word: object, known: Any) -> str:
 
 def yaml_flags(path: Path, encoding: str | None, known: Any) -> list[str]:
     """A config file's keys as flags, so that they are checked like flags."""
+    text = "".join(common.read_text(path, encoding))
     try:
-        content = yaml.safe_load("".join(common.read_text(path, encoding)))
-        if len(json.dumps(content, default=str)) > 1 << 20 or not isinstance(content, dict):
+        for token in yaml.scan(text):
+            if isinstance(token, yaml.AliasToken) and text.count("&") > 4:  # nested, a few lines spell gigabytes
+                raise UserError(f"{path}:{token.start_mark.line + 1}: more than 4 anchors; write the values out")
+        if not isinstance(content := yaml.safe_load(text), dict):
             raise ValueError("not a mapping of settings")
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
@@ -142,7 +145,9 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
         known = [*flags.defaults, "save_path", "log_interval"]
         cfg = flags.parse(yaml_flags(cfg.config_path, cfg.encoding, known) + words)
     lora: dict[str, Any] = {}
-    for layer in [*flags.presets.get(cfg.preset, {}).get("lora", []), *(cfg.lora or [])]:
+    adapters = [adapter_settings(cfg.lora_path)["lora_config"]] if cfg.lora_path else []
+    asked = [] if cfg.lora is flags.presets.get(cfg.preset, {}).get("lora") else cfg.lora or []
+    for layer in [*flags.presets.get(cfg.preset, {}).get("lora", []), *adapters, *asked]:
         lora = lora | layer if layer else {}
     cfg.lora, cfg.max_steps = lora, cfg.max_steps if (cfg.max_steps or 0) > 0 else cfg.num_iters
     for key, weight in cfg.lambdas.items():
@@ -213,7 +218,7 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 
     resampler, parts, seconds = av.AudioResampler("flt", rate=rate), [], 0.0
     try:
-        with path.open("rb") as file, av.open(file, "r") as clip:
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as clip:
             for frame in itertools.chain(clip.decode(audio=0), [None]):
                 if frame and not 1000 <= frame.sample_rate <= 768_000:
                     raise ValueError(f"its sample rate is {frame.sample_rate}")
@@ -267,7 +272,10 @@ def read_manifest(path: Path, encoding: str | None, v2: bool) -> tuple[list[Clip
         return Clip(place, " ".join("".join(common.read_text(twins[0], encoding)).split()), Path(place), None)
 
     if path.is_dir():
-        entries = [(str(file), "") for file in sorted(path.rglob("[!.]*")) if file.suffix.lower() in AUDIO_SUFFIXES]
+        files = sorted(path.rglob("[!.]*"))
+        entries = [(str(file), "") for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
+        if (lonely := sum(file.suffix.lower() == ".txt" for file in files) - len(entries)) > 0:
+            note(f"warning: {path}: {lonely} .txt file(s) have no clip ({' '.join(AUDIO_SUFFIXES)})")
     else:
         entries = [(f"{path}:{n}", line) for n, line in enumerate(common.read_lines(path, encoding), 1) if line.strip()]
     clips, faults = [], [] if entries else [f"{path}: holds no clips; add some"]
@@ -303,6 +311,8 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
     if cfg.val_manifest:
         val_clips, more = read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2)
         faults += more
+        if both := len({clip.audio.resolve() for clip in clips} & {clip.audio.resolve() for clip in val_clips}):
+            note(f"warning: {both} validation clip(s) are also trained on, so val_loss will flatter")
     places = {path: clip.place for clip in clips + val_clips for path in (clip.audio, clip.reference) if path}
     rate = config.vae.sample_rate
 
@@ -323,13 +333,12 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
         if found:
             raise UserError(found[0] + f" ({len(found) - 1} more above)" * (len(found) > 1))
         note(f"encoding {len(places):,} clips")
-        vae, ends, crc = load_vae(config).to(device.torch), [0], 0
+        vae, ends = load_vae(config).to(device.torch), [0]
         with (folder / "patches.bin").open("wb") as file:
             for path in places:
-                file.write((patches_APD := vae.encode(wav_L := read_audio(path, rate)).cpu().numpy()).tobytes())
+                file.write((patches_APD := vae.encode(read_audio(path, rate)).cpu().numpy()).tobytes())
                 ends.append(ends[-1] + len(patches_APD))
-                crc = zlib.crc32(wav_L.data, crc)
-        return ends, crc
+        return ends, common.checksum(*places)
 
     key = vars(config.vae), config.v2, config.patch_size, faults
     folder, (ends, crc) = common.cached(cfg, [*sorted(config.folder.glob("audiovae.*")), *places], key, build)
@@ -347,11 +356,11 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
                 note(f"{place}: {audio.name} is long ({sample.positions} positions), so its batch may run in parts")
             yield sample
 
-    train, val = list(fitting(clips)), list(fitting(val_clips))
     crc = zlib.crc32(repr([(c.text, spans[c.audio], bool(c.reference)) for c in clips + val_clips]).encode(), crc)
     if cfg.val_frac and not cfg.val_manifest:
-        out = set(np.random.default_rng(0).permutation(len(train))[: math.ceil(cfg.val_frac * len(train))].tolist())
-        train, val = ([s for i, s in enumerate(train) if (i in out) == held] for held in (False, True))
+        out = set(np.random.default_rng(0).permutation(len(clips))[: math.ceil(cfg.val_frac * len(clips))].tolist())
+        clips, val_clips = ([clip for i, clip in enumerate(clips) if (i in out) == held] for held in (False, True))
+    train, val = list(fitting(clips)), list(fitting(val_clips))
     if len(train) < cfg.batch_size:
         problem = f"{len(train)} usable clip(s) do not fill a batch of {cfg.batch_size}"
         raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size or raise --max_batch_tokens")
@@ -769,7 +778,9 @@ def lora_settings(given: dict[str, Any], v2: bool) -> dict[str, Any]:
 
 def adapter_settings(folder: Path) -> dict[str, Any]:
     """Without its config, upstream takes an adapter for the usual one."""
-    path = folder / "lora_config.json"
+    if not folder.exists():
+        raise UserError(f"{folder}: no such adapter; mend --lora_path")
+    path = common.find_model(folder, "lora_weights.*").with_name("lora_config.json")
     usual = {"lora_config": {"enable_lm": True, "enable_dit": True}}
     return common.load(path, "lora_config") if path.exists() else usual
 
@@ -789,7 +800,9 @@ def add_lora(model: VoxCPM, lora: dict[str, Any], weights_from: Path | None) -> 
     if not adapter(model):
         raise UserError("lora: no layer is named; fill the lists of target modules")
     if weights_from:
-        path = first_file(weights_from, "lora_weights.safetensors", "lora_weights.ckpt")
+        path = first_file(
+            common.find_model(weights_from, "lora_weights.*").parent, "lora_weights.safetensors", "lora_weights.ckpt"
+        )
         model.load_state_dict(read_tensors(path, adapter(model)), strict=False)
 
 
@@ -977,8 +990,11 @@ def cache_encoder(cfg: Config, model: VoxCPM, patches_APD: np.memmap, device: De
 
 
 def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
-    base, lora = config.folder, (adapter_settings(cfg.lora_path)["lora_config"] if cfg.lora_path else {}) | cfg.lora
-    lora = lora and lora_settings(lora, config.v2)
+    base, lora = config.folder, cfg.lora and lora_settings(cfg.lora, config.v2)
+    with torch.device("meta"):  # whatever is missing or misnamed is said before the clips are encoded
+        weights_file(base), Tokenizer(base)
+        if lora:
+            add_lora(VoxCPM(config), lora, None)
     if cfg.sample_rate not in (None, config.vae.sample_rate):
         raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
     if cfg.max_steps < cfg.num_iters:
@@ -986,7 +1002,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     run.check(tuning="LoRA" if lora else "full", **{f"lora {k}": v for k, v in lora.items() if k != "dropout"})
     samples, val_samples, patches_APD, crc = load_corpus(cfg, config, device)
     fixed = [base / "config.json", base / "tokenizer.json", *[weights_file(base)] * bool(lora)]
-    run.check(data=f"clips with checksum {crc:x}", base_model=f"checksum {common.checksum(*fixed):x}")
+    run.check(val_frac=cfg.val_frac, data=f"checksum {crc:x}", base_model=f"checksum {common.checksum(*fixed):x}")
 
     frozen_dtype = torch.bfloat16 if lora and device.precision == "bf16" else torch.float32  # as autocast would round
     model = load_module(VoxCPM, config, weights_file(base if lora else run.resumed or base), frozen_dtype)
@@ -1001,10 +1017,14 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     trainable = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trainable, cfg.learning_rate, weight_decay=cfg.weight_decay, fused=True)
     epoch, done, best = 0, 0, None
+    yardstick = zlib.crc32(repr([[s[1:] for s in val_samples], cfg.batch_size, cfg.lambdas]).encode())
     if run.resumed:
         common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
         state = common.load(run.resumed / "training_state.json")
         epoch, done, best = state["epoch"], state["done"], state["best_val_loss"]
+        if state["yardstick"] != yardstick and best is not None:
+            note("what val_loss measures has changed, so the next validation becomes the best")
+            best = None
     device.compile(model.dit.decoder.layers, dynamic=True)
 
     accum, lambdas_2 = cfg.grad_accum_steps * WORLD, loss_weights(cfg, device)
@@ -1016,12 +1036,13 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
 
     def save(improved: bool, scheduled: bool) -> None:
         if lora:
-            origin = os.path.abspath(cfg.pretrained_path) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
+            origin = str(base.resolve()) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
             info = {"base_model": cfg.hf_model_id if cfg.distribute else origin, "lora_config": lora}
             files = {"lora_weights.safetensors": adapter(model), "lora_config.json": info}
         else:
             files = base_files(base) | {"model.safetensors": model.state_dict()}
         files["training_state.json"] = {"step": run.step, "epoch": epoch, "done": done, "best_val_loss": best}
+        files["training_state.json"]["yardstick"] = yardstick
         files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
         run.save(files | {"optimizer.pth": optimizer.state_dict()}, improved, keep=scheduled and (cfg.keep or math.inf))
 
@@ -1106,7 +1127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     config = read_config(find_base(cfg.pretrained_path))
     if config.v2 and cfg.preset and not cfg.demo:
         cfg = parse_args(argv, v2=True)
-    with Run(cfg, device, shown=["*.safetensors", "lora_config.json", *COPIED]) as run:
+    shown = ["*.safetensors", "lora_config.json", *COPIED]
+    with Run(cfg, device, shown, starts_from=[config.folder, cfg.lora_path]) as run:
         train(cfg, device, run, config)
     if cfg.demo and RANK == 0 and not run.stopping:
         cfg.wav = cfg.wav if "wav" in cfg.given else cfg.out / "demo.wav"

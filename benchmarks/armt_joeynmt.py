@@ -18,8 +18,7 @@ import yaml
 
 SETTINGS = {  # layers a side, dropout, rate
     "base": (3, 0.1, 1.5e-3),
-    "shallow": (2, 0.0, 1.5e-3),
-    "hot": (2, 0.0, 3e-3),
+    "shallow": (2, 0.0, 2e-3),
 }
 
 

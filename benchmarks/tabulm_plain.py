@@ -48,10 +48,8 @@ def plain_states(model: Any, x: Tensor) -> Tensor:
         states = states + model.rows(row) + model.columns(column) + model.types(x[..., TYPE])
 
     i, j = torch.meshgrid(torch.arange(T), torch.arange(T), indexing="ij")
-    u, v = (
-        part.view(-1, H, states.shape[2] // H)
-        for part in model.position_qk(model.position_norm(model.positions.weight)).chunk(2, 1)
-    )
+    p = model.position_norm(model.positions.weight)
+    u, v = (part(p).view(len(p), H, -1) for part in (model.position_u, model.position_v))
     A = torch.einsum("ahd,bhd->hab", u, v) / math.sqrt(2 * u.shape[2])
     bias = torch.where(i == 0, A[:, :1, :1], torch.where(j == 0, A[:, 1:2, 1:2], A[:, 1 : T + 1, 1 : T + 1]))[None]
     if cfg.use_tupe_rel:

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import av
+import numpy as np
 import pytest
 import torch
 
@@ -22,7 +24,8 @@ TINY = {
     "chargclm": "--demo --width 16 --ngram-rows 31 --context 24 --global-taps 20 --micro-batch-size 2 --dropout 0.1 "
     "--grad-accum 2 --steps-per-epoch 7 --epochs 2 --val-batches 3 --max-new 4",
     "riemann": "--demo --tokenizer bpe:300 --seq-len 16 --batch-size 2 --grad-accum 2 --dropout 0.1 --max-steps 8 "
-    "--multimodal-every 3 --eval-every 4 --val-batches 3 --save-every 2 --warmup 2 --max-new 4",
+    "--multimodal-every 3 --eval-every 4 --val-batches 3 --save-every 2 --warmup 2 --max-new 4 "
+    "--no-cpu-accel 0 --force-cpu-accel --cpu-micro-step-every 3",
     "armt": "--demo --steps 8 --stage-a 4 --max-tokens 60 --pool 24 --accum 2 --dropout 0.1 --eval-every 4 --eval-n 6 "
     "--ffn 32 --bridge-hidden 16 --dec-layers 1 --warmup 2 --max-tgt 12",
     "voxcpm": "--demo --num-iters 8 --batch-size 3 --grad-accum-steps 2 --valid-interval 4 --save-interval 2 --keep 2 "
@@ -116,3 +119,11 @@ def shake(model, std=0.1):
         for p in model.parameters():
             p += std * torch.randn_like(p)
     return model
+
+
+def write_clip(path, frames):
+    with av.open(path, "w") as clip:
+        stream = clip.add_stream("mpeg4", rate=10, width=48, height=32)
+        for level in np.linspace(0, 250, frames):
+            clip.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), level, np.uint8), "rgb24")))
+        clip.mux(stream.encode())

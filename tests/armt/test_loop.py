@@ -13,7 +13,7 @@ import train_armt as script
 
 
 def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
-    flags = "--dropout 0 --quick-start 0 --lr 1e-3 --wd 0.5 --enc-warmup 3 --clip 0.5 --mix kanji:3,digits:1"
+    flags = "--dropout 0 --quick-start 0 --lr 1e-3 --wd 0.5 --enc-warmup 3 --enc-lr-mult 0.5 --final-lr-frac 0.1 --clip 0.5 --mix kanji:3,digits:1"
     ours = kit.weights("armt", kit.tiny("armt", "out", flags))
 
     (cfg, source, target), device = parts, kit.device()
@@ -62,9 +62,10 @@ def test_stage_a_leaves_the_encoder_alone_and_done_waits_for_the_end(parts):
 
 
 @pytest.mark.parametrize("fusion", [0, 1])
-def test_cached_encoder_states_train_alike_and_resume_exactly(fusion):
-    flags = f"--fusion {fusion} --cache-encoder"
+def test_cached_encoder_states_train_alike_and_resume_exactly(fusion, capsys):
+    flags = f"--fusion {fusion} --mix kanji --max-tokens 2000 --pool 500 --cache-encoder"
     whole = kit.weights("armt", kit.tiny("armt", "whole", flags))
+    assert "GiB of encoder states" in capsys.readouterr().err
     plain = kit.tiny("armt", "plain", flags, "0")
     assert kit.logged("whole", "loss") == pytest.approx(kit.logged(plain, "loss"), abs=2e-3)
     kit.tiny("armt", "out", flags, "--stop-at 2")

@@ -20,7 +20,7 @@ def poison(monkeypatch, steps):
 
     def poisoned(device, *optimizers):
         if device.run.step + 1 in steps:
-            next(p for p in optimizers[0].param_groups[0]["params"] if p.grad is not None).grad.fill_(torch.nan)
+            [p.grad for p in optimizers[0].param_groups[0]["params"] if p.grad is not None][-1].fill_(torch.nan)
         return measure(device, *optimizers)
 
     monkeypatch.setattr(common.Run, "start", remember)

@@ -6,7 +6,10 @@ from test_ranks import torchrun
 
 
 def test_sharding_takes_the_same_updates_and_resumes_at_another_number_of_ranks():
-    flags = kit.TINY["riemann"], "--multimodal 0 --dropout 0 --tokenizer bpe:301 --grad-checkpointing"
+    flags = (
+        kit.TINY["riemann"],
+        "--multimodal 0 --force-cpu-accel 0 --dropout 0 --tokenizer bpe:301 --grad-checkpointing",
+    )
     kit.shell("riemann", *flags, "--fsdp --grad-accum 2 --out run --stop-at 3", launcher=torchrun(3))
     kit.shell("riemann", *flags, "--fsdp --grad-accum 3 --out run --stop-at 6", launcher=torchrun(2))
     kit.run("riemann", *flags, "--grad-accum 6 --out run")

@@ -54,7 +54,9 @@ def test_ranks_take_the_steps_of_one_with_more_accumulation(name, world):
         return
     for key in ("loss", "grad_norm", "val_loss", "dev_nll"):
         assert kit.logged("many", key) == pytest.approx(kit.logged("one", key), rel=2e-3)
-    ours, theirs = (torch.cat([w.flatten() for w in kit.weights(name, out).values() if w.ndim > 1]) for out in ("many", "one"))
+    ours, theirs = (
+        torch.cat([w.flatten() for w in kit.weights(name, out).values() if w.ndim > 1]) for out in ("many", "one")
+    )
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 

@@ -1,5 +1,6 @@
 """Stopping, resuming, and the run folder: the same for every script."""
 
+import errno
 import json
 import os
 import shutil
@@ -142,3 +143,34 @@ def test_a_pickled_object_is_refused_without_running_it(capsys):
     torch.save({"model": Trap()}, "bad.pt")
     assert "more than plain data" in kit.refused(capsys, "chargclm", "--generate x --checkpoint bad.pt")
     assert not Path("sprung").exists()
+
+
+@kit.every_script
+def test_a_folder_that_cannot_be_written_is_one_line(name, capsys, monkeypatch):
+    def read_only(path, *_, **__):
+        raise OSError(errno.EROFS, "Read-only file system", str(path))
+
+    kit.tiny(name, "out", "--stop-at 1")
+    monkeypatch.setattr(filelock.FileLock, "acquire", lambda lock, *_, **__: read_only(lock.lock_file))
+    assert "Read-only" in kit.refused(capsys, name, kit.TINY[name], "--out out")
+
+
+def test_a_user_s_copy_of_a_checkpoint_is_left_alone():
+    [path] = kit.tiny("chargclm", "out", "--stop-at 1").glob("Turing_*.pt")
+    shutil.copyfile(path, "out/Turing_mine.pt")
+    assert (kit.tiny("chargclm", "out") / "Turing_mine.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [("chargclm", "--init-from"), ("riemann", "--grow-from"), ("armt", "--init-from"), ("voxcpm", "--lora_path")],
+)
+def test_overwrite_never_deletes_the_model_that_it_starts_from(name, flag, capsys):
+    kit.tiny(name, "out", "--stop-at 1")
+    assert "own folder" in kit.refused(capsys, name, kit.TINY[name], flag, "out/latest --out out --overwrite")
+
+
+def test_a_restart_by_torchrun_does_not_repeat_overwrite(monkeypatch):
+    kit.tiny("chargclm", "out", "--overwrite --stop-at 3")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert "resuming from" in (kit.tiny("chargclm", "out", "--overwrite") / "train.log").read_text()

@@ -2,7 +2,6 @@ import itertools
 import json
 from pathlib import Path
 
-import av
 import kit
 import numpy as np
 import pytest
@@ -17,14 +16,6 @@ def corpus():
     cfg = script.parse_args(["--tokenizer", "bpe:400"])
     tokenizer = script.load_tokenizer(cfg, files := script.corpus_files(cfg))
     return script.load_corpus(cfg, files, tokenizer)[0].tolist(), tokenizer
-
-
-def write_clip(path, frames):
-    with av.open(path, "w") as clip:
-        stream = clip.add_stream("mpeg4", rate=10, width=48, height=32)
-        for level in np.linspace(0, 250, frames):
-            clip.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), level, np.uint8), "rgb24")))
-        clip.mux(stream.encode())
 
 
 def test_tokenizing_in_passages_equals_tokenizing_each_document_whole():
@@ -58,16 +49,16 @@ def test_dealing_covers_each_epoch_and_resumes_anywhere(sequences, size, shuffle
 
 @pytest.mark.parametrize("frames", [3, 200])
 def test_frames_span_the_clip(frames):
-    write_clip("a clip.MP4", frames)
+    kit.write_clip("a clip.MP4", frames)
     levels = script.read_frames(Path("a clip.MP4"), "here").mean((1, 2, 3))
     assert len(levels) == 8 and levels[0] < 10 and levels[-1] > 200 and (np.diff(levels) >= 0).all()
 
 
 def test_clips_train_and_are_captioned_and_a_damaged_one_is_named(capsys):
     Path("clips").mkdir()
-    write_clip("clips/a.mp4", 5)
+    kit.write_clip("clips/a.mp4", 5)
     Path("clips/list.jsonl").write_text(json.dumps({"name": "a", "video": "a.mp4", "prompt": "It brightens."}))
-    flags = "--multimodal-data clips/list.jsonl --multimodal-every 1 --max-steps 25 --eval-every 99"
+    flags = "--multimodal-data clips/list.jsonl --multimodal-every 1 --max-steps 60 --dropout 0 --eval-every 99 --save-every 99"
     kit.tiny("riemann", "out", flags)
     capsys.readouterr()
     kit.run("riemann", "--out out --generate --video clips/a.mp4 --temperature 0")

@@ -25,17 +25,28 @@ def logits(model, ids_BT):
     return model.lm_head(model.hidden(model.embed(ids_BT)))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("recompute", [False, True])
-def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute):
-    model = kit.shake(script.Riemann(50, 128, 2, 20), 0.05)
+def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute, in_place):
+    model = kit.shake(script.Riemann(2100, 128, 2, 20), 0.05)
     twin, model.grad_checkpointing = stock_twin(model), recompute
-    for ids_BT in torch.randint(50, (3, 2, 17)):  # from the second on, gradients are added in place
+    if in_place:
+        model.make_gradients()
+    for ids_BT in torch.randint(2030, 2100, (3, 2, 17)):
         ours, theirs = model(ids_BT), twin(ids_BT, labels=ids_BT).loss
         torch.testing.assert_close(ours, theirs)
         (ours / 3).backward()
         (theirs / 3).backward()
-    ours = script.to_gpt2({name: p.grad for name, p in model.named_parameters()})
+    ours = script.to_gpt2({name: p.grad.to_dense() for name, p in model.named_parameters()})
     torch.testing.assert_close(ours, {name: p.grad for name, p in twin.named_parameters()})
+
+
+def test_blocked_attention_equals_the_fused_one_and_dropout_keeps_the_mean():
+    layer, qkv = script.Layer(64, dropout=1e-9), [torch.randn(2, 3, 150, 64, requires_grad=True) for _ in range(3)]
+    results = layer.train().attend(*qkv), layer.eval().attend(*qkv)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sin().sum(), qkv)) for y in results), atol=1e-4, rtol=0)
+    dropped = script.Layer(64, dropout=0.1).drop(torch.ones(200_001))
+    assert ((dropped == 0).float().mean(), dropped.mean()) == pytest.approx((0.1, 1), abs=0.004)
 
 
 def test_a_video_prefix_is_one_unscored_embedding():
@@ -58,6 +69,7 @@ def test_twenty_steps_equal_transformers_adafactor(lr):
             a.grad = torch.randn_like(a) * 10.0 ** (step % 3)
             a.grad[0] = 0  # as for a token that is not in the batch
             b.grad = a.grad.clone()
+        ours[0].grad = ours[0].grad.to_sparse(1)
         if step % 4 == 1:
             ours[2].grad = theirs[2].grad = None  # as for the frame encoder in a text step
         for optimizer in optimizers:

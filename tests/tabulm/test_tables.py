@@ -43,6 +43,8 @@ def rewritten(delimiter=",", cell=lambda text: text, tail=(), **style):
         rewritten(lineterminator="\n\n"),
         "Sizes, by place\nSource: nobody\n\n" + CLEAN + ",,,\n\nEnd of report",
         "Sizes,,,\n,,,\n" + CLEAN,
+        "Source:,nobody,,\n,Sizes,,\n" + CLEAN,
+        "Sizes, 2024\n" + rewritten(";") + "\nSource: nobody, 2024",
         "sep=;\n" + rewritten(";"),
         rewritten(";", lambda text: {"1234.5": "1.234,5", "-2.25": "-2,25"}.get(text, text)),
         rewritten(cell=lambda text: {"1234.5": "1,234.5"}.get(text, text)),
@@ -59,6 +61,25 @@ def rewritten(delimiter=",", cell=lambda text: text, tail=(), **style):
 )
 def test_tables_as_people_save_them_give_the_clean_one(data):
     assert meaning(read(data)) == meaning(read(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "values"),
+    [
+        ("Sizes, 2022\nName;Value\nA;1,5\nB;2,5\n\nSource: nobody, 2022\n", ["Name", "Value"], [1.5, 2.5]),
+        ("Name;Value\nA;745.213\nB;987\n", ["Name", "Value"], [745213, 987]),
+        ("Name,Size,\n\nA,1,x\n\nB,2,y\n", ["Name", "Size", ""], [1, 2]),
+        ("Name,Size,Tags\nA,1,x|y\nB,2,x|z\n", ["Name", "Size", "Tags"], [1, 2]),
+    ],
+)
+def test_close_calls(text, header, values):
+    table = read(text)
+    assert (table.facts["header"], [row[1].value for row in table.rows[1:]]) == (header, values)
+
+
+def test_a_stray_quote_never_joins_rows():
+    with pytest.raises(common.UserError, match="quote"):
+        read('a,b\nA,"12 inch\nB,5\nC,"x y"\n')
 
 
 def test_types():
