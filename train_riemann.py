@@ -748,8 +748,8 @@ class Adafactor(torch.optim.Optimizer):
                     self.update(local, grad, p.shape, self.state[p], group["lr"])
 
     def update(self, p: Tensor, grad: Tensor, shape: torch.Size, state: dict[str, Any], lr: float | None) -> None:
-        step, rows = state.get("step", 0) + 1, None
-        state["step"] = step
+        step = state["step"] = state.get("step", 0) + 1
+        rows = None
         if grad.is_sparse:  # a row with no gradient does not move, so only the others are worked on
             grad = grad.coalesce()
             [rows], grad = grad.indices(), grad.values()
@@ -887,9 +887,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     if cfg.fsdp:
         shard(model, device)
     threaded = not (cfg.no_cpu_accel or cfg.fsdp) and (device.type != "cpu" or cfg.force_cpu_accel)
-    if threaded and estimate(Config(**vars(cfg) | {"grad_checkpointing": False}), tokenizer.size)[1] > memory_gib(
-        "cpu"
-    ):
+    _, mirror_need = estimate(Config(**vars(cfg) | {"grad_checkpointing": False}), tokenizer.size)
+    if threaded and mirror_need > memory_gib("cpu"):
         note("warning: the CPU's mirror may not fit this machine's memory; --no-cpu-accel does without it")
     thread = CpuThread(model) if threaded else None
     model.to(device.torch).grad_checkpointing = cfg.grad_checkpointing

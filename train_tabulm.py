@@ -49,7 +49,7 @@ SMALL = dict(morpho_dim=32, morpho_tr_nhead=2, morpho_tr_nlayers=1, morpho_tr_di
              qa_warmup=30, qa_epochs=1)  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": SMALL | dict(stem_dim=32, seq_tr_nlayers=3, seq_tr_dim_feedforward=256, bpe_size=4000, num_iters=1500,
-                           warmup_iter=50, peak_lr=1e-2, qa_lr=1e-3, qa_questions=20000, log_every=50),
+                           warmup_iter=50, peak_lr=1e-2, qa_lr=1e-3, qa_questions=16000, log_every=50),
     "demo": SMALL | dict(stem_dim=32, seq_tr_nlayers=2, seq_tr_dim_feedforward=128, num_iters=60, warmup_iter=5,
                          peak_lr=2e-2, qa_lr=2e-3, qa_questions=2400, batch_size=8),
 }  # fmt: skip

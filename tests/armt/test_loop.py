@@ -13,7 +13,8 @@ import train_armt as script
 
 
 def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
-    flags = "--dropout 0 --quick-start 0 --lr 1e-3 --wd 0.5 --enc-warmup 3 --enc-lr-mult 0.5 --final-lr-frac 0.1 --clip 0.5 --mix kanji:3,digits:1"
+    flags = "--dropout 0 --quick-start 0 --lr 1e-3 --wd 0.5 --enc-warmup 3 --enc-lr-mult 0.5"
+    flags += " --final-lr-frac 0.1 --clip 0.5 --mix kanji:3,digits:1"
     ours = kit.weights("armt", kit.tiny("armt", "out", flags))
 
     (cfg, source, target), device = parts, kit.device()

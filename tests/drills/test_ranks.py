@@ -74,6 +74,32 @@ def test_a_signal_to_one_rank_stops_all_and_they_resume_exactly(name, capsys):
     assert "saved by 2 process(es) and resumed by 1" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["riemann", "armt", "tabulm"])
+def test_a_signal_to_torchrun_s_group_saves_once_and_the_run_resumes_exactly(name):
+    longer = {"riemann": "--max-steps", "armt": "--eval-every 50 --steps", "tabulm": "--num-iters"}[name], 100
+    launcher = torchrun(2, "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout=100")
+    command = kit.command(name, kit.TINY[name], *longer, "--out run", launcher=launcher)
+    job, log = subprocess.Popen(command, start_new_session=True), Path("run/train_log.jsonl")
+    wait_for(lambda: log.exists() and b'"loss"' in log.read_bytes())
+    os.killpg(job.pid, signal.SIGUSR1)
+    job.wait(100)
+    step = kit.log("run")[-1]["step"]
+    assert os.readlink("run/latest") == f"step_{step:07d}" and step < 98
+    for out in ("run", "whole"):
+        ranks = start_ranks(name, 2, *longer, "--out", out, "--stop-at", step + 2)
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    kit.assert_identical(kit.weights(name, "run"), kit.weights(name, "whole"))
+
+
+def test_five_clips_and_one_held_out_keep_no_rank_waiting():
+    kit.module("voxcpm").make_demo(Path("base"))
+    for path in sorted(Path("base").glob("*-*"))[12:]:
+        path.unlink()
+    flags = "--train_manifest base --batch-size 1 --num-iters 3 --out"
+    assert [rank.wait(200) for rank in start_ranks("voxcpm", 2, flags, "two")] == [0, 0]
+    assert kit.log("two")[0] == pytest.approx(kit.log(kit.tiny("voxcpm", "one", flags, "one"))[0])
+
+
 def test_two_nodes_carry_on_after_a_rank_dies():
     port = free_port()
     options = (

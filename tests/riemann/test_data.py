@@ -58,7 +58,8 @@ def test_clips_train_and_are_captioned_and_a_damaged_one_is_named(capsys):
     Path("clips").mkdir()
     kit.write_clip("clips/a.mp4", 5)
     Path("clips/list.jsonl").write_text(json.dumps({"name": "a", "video": "a.mp4", "prompt": "It brightens."}))
-    flags = "--multimodal-data clips/list.jsonl --multimodal-every 1 --max-steps 60 --dropout 0 --eval-every 99 --save-every 99"
+    flags = "--multimodal-data clips/list.jsonl --multimodal-every 1 --max-steps 60"
+    flags += " --dropout 0 --eval-every 99 --save-every 99"
     kit.tiny("riemann", "out", flags)
     capsys.readouterr()
     kit.run("riemann", "--out out --generate --video clips/a.mp4 --temperature 0")
