@@ -925,7 +925,7 @@ def spell(n: int) -> tuple[str, str]:
 
 
 def make_demo(cfg: Config) -> None:
-    """A tiny random ModernBERT, and two sources of numbers. Every 25th number is never trained on."""
+    """A tiny random ModernBERT, and two sources of numbers. Every 23rd number is never trained on."""
     import transformers
 
     def build(folder: Path) -> None:
@@ -933,20 +933,21 @@ def make_demo(cfg: Config) -> None:
         vocab = {name: i for i, name in enumerate(names)}
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="[UNK]"))
         tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-        wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]", unk_token="[UNK]")
+        tokenizer.save(str(folder / "tokenizer.json"))
         sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
         ids = dict(
             vocab_size=len(names), pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3
         )
         config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
-        transformers.logging.disable_progress_bar()
         with torch.random.fork_rng([]):  # whether this is cached must not change the run
             torch.manual_seed(0)
-            transformers.AutoModel.from_config(config).save_pretrained(folder)
-        wrapped.save_pretrained(folder)
-        numbers = [n for n in range(1, 1000) if n % 25 != 17]
+            common.write(folder / "model.safetensors", transformers.AutoModel.from_config(config).state_dict())
+        common.write(folder / "config.json", config.to_dict())  # save_pretrained would write only on rank 0
+        named = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]", "unk_token": "[UNK]"}
+        common.write(folder / "tokenizer_config.json", named)
+        numbers = [n for n in range(1, 1000) if n % 23 != 17]
         files = {"kanji": map(spell, numbers), "digits": [(str(n), spell(n)[1]) for n in numbers]}
-        for name, pairs in (files | {"dev": map(spell, range(17, 1000, 25))}).items():
+        for name, pairs in (files | {"dev": map(spell, range(17, 1000, 23))}).items():
             common.write(folder / name, "".join(f"{a}\t{b}\n" for a, b in pairs).encode())
         where = dict(prepare=[f"{name}={folder / name}" for name in files], dev=str(folder / "dev"), data=folder)
         prepare(Config(**vars(cfg) | where | {"encoder": str(folder), "init_from": None}))
@@ -970,7 +971,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with Run(cfg, device, shown, starts_from=[cfg.init_from]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
-        unseen = [spell(n) for n in range(17, 1000, 125)]
+        unseen = [spell(n) for n in range(17, 1000, 138)]
         for (japanese, english), result in zip(unseen, translate(cfg, device, [a for a, _ in unseen]), strict=True):
             print(f"{japanese} -> {result}" + ("" if result == english else f"  (should be: {english})"))
 

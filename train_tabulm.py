@@ -51,7 +51,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "laptop": SMALL | dict(stem_dim=32, seq_tr_nlayers=3, seq_tr_dim_feedforward=256, bpe_size=4000, num_iters=1500,
                            warmup_iter=50, peak_lr=1e-2, qa_lr=1e-3, qa_questions=16000, log_every=50),
     "demo": SMALL | dict(stem_dim=32, seq_tr_nlayers=2, seq_tr_dim_feedforward=128, num_iters=60, warmup_iter=5,
-                         peak_lr=2e-2, qa_lr=2e-3, qa_questions=2400, batch_size=8),
+                         peak_lr=2e-2, qa_lr=1e-3, qa_questions=3200, qa_rows=5, batch_size=8, log_every=20),
 }  # fmt: skip
 ABLATIONS = {"no_mcr": "_noMCR", "no_ctp": "_noCTP", "no_tabular_emb": "_noTabEmb", "no_bias": "_noBias"}
 SHAPE = ("max_seq_len", "max_cell_tokens", "pos", "stem", "use_afsets", "afset_dict_size", "use_affix_bow",

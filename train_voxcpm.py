@@ -1041,8 +1041,8 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
             files = {"lora_weights.safetensors": adapter(model), "lora_config.json": info}
         else:
             files = base_files(base) | {"model.safetensors": model.state_dict()}
-        files["training_state.json"] = {"step": run.step, "epoch": epoch, "done": done, "best_val_loss": best}
-        files["training_state.json"]["yardstick"] = yardstick
+        state = {"step": run.step, "epoch": epoch, "done": done, "best_val_loss": best, "yardstick": yardstick}
+        files["training_state.json"] = state
         files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
         run.save(files | {"optimizer.pth": optimizer.state_dict()}, improved, keep=scheduled and (cfg.keep or math.inf))
 

@@ -3,9 +3,11 @@ import shutil
 
 import kit
 import pytest
+import torch
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.skipif(" " in torch.__file__, reason="PyTorch cannot compile from a path with a space")
 def test_a_compiled_run_agrees_with_a_plain_one_resumes_exactly_and_loads_uncompiled(capsys):
     flags = "--blocks 1 --global-taps 4 --dropout 0 --val-frac 0"
     whole = kit.weights("chargclm", kit.tiny("chargclm", "whole", flags, "--compile on"))

@@ -70,9 +70,16 @@ def test_a_checkpoint_file_resumes_elsewhere_and_a_missing_one_is_an_error(capsy
     assert "gone.pt" in kit.refused(capsys, "tabulm", "--demo --resume-checkpoint gone.pt")
 
 
-def test_the_demo_learns_to_look_up_a_cell_past_the_first_window(capsys):
-    kit.run("tabulm", "--demo --out run")
-    table("Akarere,Inka,Abagore\n" + "".join(f"Nyanza,{n + 100},{n + 200}\n" for n in range(60)) + "Huye,777,888\n")
+def test_an_answer_is_found_past_the_first_window(capsys, monkeypatch):
+    kit.tiny("tabulm", "run")
+    table("Akarere,Intara,Abagore\n" + "".join(f"Nyanza,Kigali,{n + 200}\n" for n in range(60)) + "Huye,Kigali,888\n")
+    monkeypatch.setattr(script.TabuLM, "score_cells", lambda _, batch: batch.x_NX[:, script.RANKING].float())
     capsys.readouterr()
-    kit.run("tabulm", "--out run --table t.csv --ask 'Vuga Abagore ya Huye.'")
+    kit.run("tabulm", "--out run --table t.csv --ask 'Ni iki?'")
     assert capsys.readouterr().out == "888\trow 61 (Huye), column 3 (Abagore)\n"
+
+
+def test_the_demo_learns_to_look_up_cells_of_unseen_tables():
+    kit.run("tabulm", "--demo --out run")
+    losses, scores = kit.logged("run", "val_loss"), kit.log("run/qa")[-1]
+    assert losses[-1] < 0.9 * losses[0] and scores["qa_em_lookup"] >= 80 > scores["qa_first_row_lookup"]
