@@ -181,7 +181,7 @@ def detect_encoding(path: Path) -> str:
             return "utf-32"
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return "utf-16"
-        if data.count(0) > len(data) / 100:
+        if data.count(0) > max(1, len(data) / 100):
             even, odd = data[::2].count(0), data[1::2].count(0)
             if min(even, odd) > max(even, odd) / 4:
                 raise UserError(f"{path}: this is not a text file; save it as UTF-8 text")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from timing import logged, script
 
-STEPS, SMALL_STEPS = 3000, 2000
+STEPS, SMALL_STEPS = 3000, 5000
 FLOPS = {  # for each token: the layers' and head's matrices, and attention, forward and backward
     name: 6 * (12 * layers * width**2 + 2048 * width + layers * 128 * width)
     for name, (width, layers) in {"tiny0": (64, 2), "tiny1": (128, 4)}.items()
@@ -26,7 +26,7 @@ def main(novels: Path, folder: Path) -> None:
         return loss
 
     train("small", "tiny0", SMALL_STEPS, 4e-3)
-    train("grown", "tiny1", STEPS // 2, 2e-3, "--grow-from", folder / "small")
+    train("grown", "tiny1", STEPS // 2, 1.5e-3, "--grow-from", folder / "small")
     train("scratch", "tiny1", STEPS, 2e-3)  # the best of 1e-3, 2e-3 and 4e-3 over 1,000 steps
     share = (SMALL_STEPS * FLOPS["tiny0"] + STEPS // 2 * FLOPS["tiny1"]) / (STEPS * FLOPS["tiny1"])
     print(f"with the small stage, growing takes {share:.2f} of the compute from scratch")
