@@ -334,7 +334,8 @@ Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's
 
 def lean(x: Tensor) -> bool:
     """Whether to take the paths below. On a CPU, large temporaries cost time; elsewhere the compiler fuses them."""
-    return x.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or not torch.is_grad_enabled()
+    return x.is_cpu and not plain
 
 
 class AccumulatingLinear(torch.autograd.Function):

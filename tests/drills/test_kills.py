@@ -1,5 +1,6 @@
 """kill -9 and signals at random moments, and kill -9 at each stage of a save. `--kills N` sets how many."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -39,7 +40,8 @@ def test_no_kill_changes_the_final_weights(name, request):
             process, _ = attempt(fatal_call=0 if number or spare else rng.randint(1, 60))
             process.join(rng.uniform(0.2, 0.9) * seconds if number and not spare else None)
             if process.exitcode is None:
-                os.kill(process.pid, number)
+                with contextlib.suppress(ProcessLookupError):  # it may just have ended
+                    os.kill(process.pid, number)
                 process.join()
             if process.exitcode == 0:
                 break
