@@ -49,7 +49,7 @@ SMALL = dict(morpho_dim=32, morpho_tr_nhead=2, morpho_tr_nlayers=1, morpho_tr_di
              qa_warmup=30, qa_epochs=1)  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": SMALL | dict(stem_dim=32, seq_tr_nlayers=3, seq_tr_dim_feedforward=256, bpe_size=4000, num_iters=1500,
-                           warmup_iter=50, peak_lr=1e-2, qa_lr=1e-3, qa_questions=16000, log_every=50),
+                           warmup_iter=50, peak_lr=1e-2, qa_lr=1e-3, qa_questions=8000, log_every=50),
     "demo": SMALL | dict(stem_dim=32, seq_tr_nlayers=2, seq_tr_dim_feedforward=128, num_iters=60, warmup_iter=5,
                          peak_lr=2e-2, qa_lr=1e-3, qa_questions=3200, qa_rows=5, batch_size=8, log_every=20),
 }  # fmt: skip
@@ -125,7 +125,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--qa-lr", 2e-5, "AdamW's rate")
     add("--qa-warmup", 0, "steps over which the rate rises, to fall linearly after; 0 keeps it constant")
     add("--qa-layers", 4, "top layers that are tuned; 0 is the whole model")
-    add("--qa-match", False, "tell each cell whether the question names it")
+    add("--qa-match", False, "tell each cell whether the question names it, and the question's other words")
     add("--qa-rank", False, "tell each number its rank in its column")
     add("--ask", None, "print the cell of --table that answers this, and exit", metavar="QUESTION")
     add("--table", None, "the table to --ask about", Path)
@@ -842,7 +842,12 @@ class TabuLM(nn.Module):
         x_NX, ranking_N = batch.x_NX, batch.x_NX[:, RANKING]
         flags = [x_NX[:, MATCH] == level for level in (1, 2, 3)] + [ranking_N > 0, ranking_N == 1, ranking_N == 1001]
         features_N7 = 2 * torch.stack([*flags, (ranking_N > 0) * (ranking_N - 501) / 250], dim=1)
-        scores_N, inside_N = self.qa_head(self(batch, self.qa_features(features_N7)))[:, 0].float(), x_NX[:, ROW] > 0
+        # Every position is handed the stems of the words that ask: attention is slow to find them among the cells.
+        sequence_N = (x_NX[:, STEM] == CLS).cumsum(0) - 1
+        asking_NC = self.stems(x_NX[:, STEM]) * (x_NX[:, [MATCH]] == 3)
+        asked_NC = torch.zeros_like(asking_NC).index_add(0, sequence_N, asking_NC).index_select(0, sequence_N)
+        extra_NC = self.qa_features(features_N7) + F.pad(asked_NC, (0, self.qa_head.in_features - asked_NC.shape[1]))
+        scores_N, inside_N = self.qa_head(self(batch, extra_NC))[:, 0].float(), x_NX[:, ROW] > 0
         opener_N, _ = (torch.arange(len(x_NX), device=x_NX.device) * (x_NX[:, STEM] == CEL)).cummax(0)
         sums_N, sizes_N = (torch.zeros_like(scores_N).index_add(0, opener_N, x * inside_N) for x in (scores_N, 1.0))
         return sums_N / sizes_N.clamp(min=1)
