@@ -42,7 +42,10 @@ for name in sys.argv[2:] or ("chargclm", "riemann", "armt", "voxcpm", "tabulm"):
         flags, amount = write_data(name, times, Path(sys.argv[1]).resolve(), folder)
         flags += ["--demo", "--overwrite", "--stop-at", 3, "--out", folder / "run", "--cache-dir", folder / "cache"]
         first = script(name, *flags, *["--prepare", f"a={folder}/ja,{folder}/en"] * (name == "armt"))
+        seconds = first.seconds  # ARMT prepares in a process of its own; the others between the lock and the last cache
+        if name != "armt":
+            built = max(path.stat().st_mtime for path in folder.glob("cache/*/cache.json"))
+            seconds = built - (folder / "run" / ".lock").stat().st_mtime
         second = script(name, *flags)
-        seconds = first.seconds - second.seconds * (name != "armt")  # the second run finds the cache
         print(f"{name}, {amount}: prepared in {seconds:.1f} s; training peaks at {second.peak_gib:.2f} GiB", flush=True)
         shutil.rmtree(folder)
