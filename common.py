@@ -1,6 +1,11 @@
-"""What every training script needs and no model cares about: flags, text, devices, checkpoints and logs."""
+"""What every training script needs and no model cares about.
+
+Errors and notes; flags; a tolerant text reader; devices and ranks; files that are whole or absent (caches, saves);
+and `Run`, which ties a folder, its log and the stop signals together. docs/forking.md shows them in a loop.
+"""
 
 import argparse
+import atexit
 import codecs
 import contextlib
 import ctypes
@@ -18,6 +23,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -56,6 +62,10 @@ def note(message: str) -> None:
     NOTES[message] = None
 
 
+def brief(number: float) -> str:
+    return f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"
+
+
 def fail(message: object) -> NoReturn:
     show("error: " + " ".join(str(message).splitlines()))
     if WORLD > 1:
@@ -79,19 +89,24 @@ def user_errors(memory_flags: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         fail(f"this needs a package that is not installed; pip install {error.name}")
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
-            raise
-        fail(f"out of memory; lower {memory_flags}")
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+            fail(f"out of memory; lower {memory_flags}")
+        if "loading state_dict" in str(error):
+            fail(f"{' '.join(str(error).split())[:300]}; those weights are of another model, so use another --out")
+        raise
     finally:
         for number, handler in zip(SIGNALS, handlers, strict=True):
             signal.signal(number, handler)
+        atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a late Ctrl-C leaves no traceback
 
 
 # ---- Flags ----
 
 
 def boolean(text: str) -> bool:
-    return ("no", "false", "f", "n", "0", "yes", "true", "t", "y", "1").index(text.lower()) >= 5
+    if text.lower() not in ("1", "true", "t", "yes", "y", "0", "false", "f", "no", "n"):
+        raise ValueError(text)
+    return text.lower() in ("1", "true", "t", "yes", "y")
 
 
 class Flags(argparse.ArgumentParser):
@@ -138,7 +153,8 @@ class Flags(argparse.ArgumentParser):
         parse.__name__ = kind.__name__  # argparse calls the type by this name in its errors
         if kind is bool:  # --gate is --gate 1, and --gate 0 undoes a preset
             options |= {"nargs": "?", "const": True, "metavar": "0|1"}
-        action = self.section.add_argument(*names.split(), type=parse, default=argparse.SUPPRESS, help=help, **options)
+        spellings = names.replace("_", "-").split()  # the first names the setting, and the rest are aliases
+        action = self.section.add_argument(*spellings, type=parse, default=argparse.SUPPRESS, help=help, **options)
         self.defaults[action.dest] = default
 
     def format_help(self) -> str:
@@ -231,28 +247,6 @@ def read_lines(path: Path, encoding: str | None = None, limit: int = 1 << 24) ->
         yield from lines
 
 
-def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once."""
-    name = sha256(repr((FORMAT, cfg.encoding, key, [path.resolve() for path in sources])).encode()).hexdigest()[:20]
-    folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{name}"
-    stamp = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, sources)]
-    stamp.append([checksum(cfg.script)])  # an edit to the script may have changed what `build` does
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            built = json.loads((folder / "cache.json").read_bytes())
-            if built["stamp"] == stamp and all((folder / f).stat().st_size == n for f, n in built["sizes"].items()):
-                for message in built["notes"]:
-                    note(message)
-                return folder, built["result"]
-        said = len(NOTES)
-        with atomic_folder(folder) as aside:
-            result = build(aside)
-            sizes = {path.name: path.stat().st_size for path in aside.iterdir()}
-            write(aside / "cache.json", {"stamp": stamp, "sizes": sizes, "notes": [*NOTES][said:], "result": result})
-    return folder, result
-
-
 def read_jsonl(path: Path, encoding: str | None, **fields: type) -> Iterator[tuple[str, Any]]:
     """Each record's place (FILE:LINE) and its object, which must have these fields. Blank lines are passed over."""
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -270,18 +264,6 @@ def parse_record(place: str, line: str, **fields: type) -> Any:
     except (ValueError, RecursionError) as error:
         raise UserError(f"{place}: not valid JSON ({error}); write one object a line") from None
     return record
-
-
-def fetch(name: str | Path, patterns: Sequence[str], advice: str) -> Path:
-    """A local folder as it is, or else these files of a Hugging Face repository."""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
-    from huggingface_hub import snapshot_download
-
-    for offline in (False, True):
-        with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
-            return Path(snapshot_download(str(name), allow_patterns=list(patterns), local_files_only=offline))
-    raise UserError(f"{name}: not a folder, and cannot be downloaded; {advice}")
 
 
 # ---- Devices ----
@@ -308,18 +290,12 @@ class Device:
             fastest = "bf16"
         self.precision = fastest if cfg.precision == "auto" else cfg.precision
         self.scaler = torch.amp.GradScaler(self.type, enabled=self.precision == "fp16")
+        self.prefetching = self.type == "cuda"  # a CPU has no idle core for it, and MPS takes only one thread
         self.compiling = cfg.compile == "on" or (cfg.compile == "auto" and self.type == "cuda")
-        if self.type == "cpu" and sys.platform == "linux":  # reuse freed memory: mapping it anew is most of a small op
-            for option, value in ((-1, 1 << 30), (-3, 1 << 25), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
-                getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, value)
+        if self.type == "cpu" and sys.platform == "linux":
+            reuse_freed_memory()
         if WORLD > 1 and not dist.is_initialized():  # CPU tensors go by gloo, so a vote never waits for the GPU
-            backend = "cpu:gloo,cuda:nccl" if self.type == "cuda" else "gloo"
-            store, _, _ = next(dist.rendezvous("env://"))
-            # torchrun's store outlives a restart, with the dead ranks' addresses. Only a lone machine counts restarts.
-            alone = os.environ.get("LOCAL_WORLD_SIZE") == str(WORLD)
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if alone else store.add(f"starts/{RANK}", 1)
-            store = dist.PrefixStore(f"attempt/{attempt}", store)
-            dist.init_process_group(backend, None, datetime.timedelta(days=1), WORLD, RANK, store)
+            join_ranks("cpu:gloo,cuda:nccl" if self.type == "cuda" else "gloo")
         torch.manual_seed(cfg.seed)
 
     def autocast(self) -> torch.autocast:
@@ -328,8 +304,21 @@ class Device:
 
     def put(self, array: np.ndarray | Tensor) -> Tensor:
         """Copy a batch to the device without waiting for it."""
-        tensor = torch.as_tensor(array)
-        return tensor.pin_memory().to(self.torch, non_blocking=True) if self.type == "cuda" else tensor.to(self.torch)
+        if self.type != "cuda":
+            return torch.as_tensor(array).to(self.torch)
+        with torch.cuda.device(self.torch):  # a new thread would pin through GPU 0
+            return torch.as_tensor(array).pin_memory().to(self.torch, non_blocking=True)
+
+    def prefetch(self, items: Iterator[Item]) -> Iterator[Item]:
+        """Make each item in a thread while the one before is in use. So `items` must use no global generator."""
+        if not self.prefetching:
+            yield from items
+            return
+        with ThreadPoolExecutor(max_workers=1) as thread:
+            ahead: Any = thread.submit(next, items, None)
+            while (item := ahead.result()) is not None:
+                ahead = thread.submit(next, items, None)
+                yield item
 
     def compile(self, modules: Iterable[torch.nn.Module], dynamic: bool | None = None) -> None:
         """Compile in place, which leaves the weights' names alone."""
@@ -357,9 +346,23 @@ class Device:
             self.scaler.scale(torch.zeros((), device=self.torch))  # wakes the scaler of a rank that had no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
-        grads = [p.grad for p in params if p.grad is not None]
-        norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+        norm: Any = torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
         return (norm.full_tensor() if sharded else norm).to(self.torch)
+
+
+def reuse_freed_memory() -> None:
+    """Stop glibc from handing memory back at once: mapping it anew takes most of a small operation's time."""
+    for option, value in ((-1, 1 << 30), (-3, 1 << 25), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, value)
+
+
+def join_ranks(backend: str) -> None:
+    store, _, _ = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, with the dead ranks' addresses. Only a lone machine counts restarts.
+    alone = os.environ.get("LOCAL_WORLD_SIZE") == str(WORLD)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if alone else store.add(f"starts/{RANK}", 1)
+    store = dist.PrefixStore(f"attempt/{attempt}", store)
+    dist.init_process_group(backend, timeout=datetime.timedelta(days=1), world_size=WORLD, rank=RANK, store=store)
 
 
 def total(numbers: Sequence[float]) -> list[float]:
@@ -379,18 +382,21 @@ def gather(value: Item) -> list[Item]:
     return values
 
 
-# ---- Checkpoints ----
+# ---- Files that are whole or absent ----
 
 
 def write(path: Path, content: Any) -> None:
     """Copy a Path, write bytes as they are, and store anything else as the file's suffix says."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, Path | bytes):
-        shutil.copyfile(content, path) if isinstance(content, Path) else path.write_bytes(content)
+    if isinstance(content, Path):
+        shutil.copyfile(content, path)
+    elif isinstance(content, bytes):
+        path.write_bytes(content)
     elif path.suffix == ".json":
         path.write_text(json.dumps(content, indent=1, default=str) + "\n")
     elif path.suffix == ".safetensors":
         safetensors.torch.save_file({k: v.contiguous() for k, v in content.items()}, path, {"format": "pt"})
+        path.chmod(path.parent.stat().st_mode & 0o666)  # it would be its owner's alone, whatever the umask
     else:
         torch.save(content, path)
 
@@ -413,13 +419,11 @@ def load(path: Path, *keys: str) -> Any:
     return content
 
 
-def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Load the moments, but keep today's settings: load_state_dict alone would undo a changed flag."""
-    optimizer.load_state_dict({"state": saved["state"], "param_groups": optimizer.state_dict()["param_groups"]})
-
-
 def remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def link(path: Path, target: str) -> None:
@@ -429,7 +433,7 @@ def link(path: Path, target: str) -> None:
     try:
         aside.symlink_to(target, source.is_dir())
     except OSError:
-        shutil.copytree(source, aside) if source.is_dir() else shutil.copyfile(source, aside)
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, aside)
     if path.is_dir() and not path.is_symlink():
         remove(path)
     aside.replace(path)
@@ -478,6 +482,31 @@ def checksum(*paths: Path) -> int:
     return crc
 
 
+def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
+    """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once."""
+    name = sha256(repr((FORMAT, cfg.encoding, key, [path.resolve() for path in sources])).encode()).hexdigest()[:20]
+    folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{name}"
+    stamp = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, sources)]
+    stamp.append([checksum(cfg.script)])  # an edit to the script may have changed what `build` does
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            built = json.loads((folder / "cache.json").read_bytes())
+            if built["stamp"] == stamp and all((folder / f).stat().st_size == n for f, n in built["sizes"].items()):
+                for message in built["notes"]:
+                    note(message)
+                return folder, built["result"]
+        said = len(NOTES)
+        with atomic_folder(folder) as aside:
+            result = build(aside)
+            sizes = {path.name: path.stat().st_size for path in aside.iterdir()}
+            write(aside / "cache.json", {"stamp": stamp, "sizes": sizes, "notes": [*NOTES][said:], "result": result})
+    return folder, result
+
+
+# ---- Checkpoints ----
+
+
 def saves(out: Path) -> list[Path]:
     """The run's saves, newest first."""
     found = [path for path in out.glob("step_*") if re.fullmatch(r"step_\d+(\.old)?", path.name)]
@@ -512,17 +541,27 @@ def find_model(path: Path, pattern: str) -> Path:
     raise UserError(f"{path}: holds no {pattern}; train first, or give the folder of a run")
 
 
+def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Load the moments, but keep today's settings: load_state_dict alone would undo a changed flag."""
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+# ---- The run ----
+
+
 class Run:
     """A run folder: its lock, its saves, its log, and the signals that stop it. Only rank 0 writes.
 
     Open it, `check` the model and data, load from `resumed` if that is set, then `start` it just before the loop.
-    `shown` are the patterns of the files that appear at the top of the folder, as links into the newest save.
-    `starts_from` are the models that it may read, which its own pruning or --overwrite must not reach.
+    `shown` are the patterns of the files that appear at the top of the folder, as links into the newest save; a file
+    named best.* leads into the best one. `starts_from` are models that pruning or --overwrite must not reach.
     """
 
     def __init__(self, cfg: Config, device: Device, shown: Sequence[str], starts_from: Iterable[Any] = ()) -> None:
         self.cfg, self.device, self.shown, self.out = cfg, device, shown, cfg.out
-        self.stack, self.caught, self.signal, self.stopping = contextlib.ExitStack(), 0, 0, False
+        self.stack = contextlib.ExitStack()
+        self.caught = self.signal = 0  # the signal that this rank has had, and the one that all have agreed on
+        self.stopping = self.overdue = False
         self.opened = self.saved_at = self.clock = time.monotonic()
         if cfg.checkpoint:
             raise UserError("--checkpoint picks a model to use, not to train; leave it out")
@@ -531,6 +570,15 @@ class Run:
                 raise UserError(f"{path}: a run cannot start from its own folder; give another --out")
         if any(gather(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0")):  # torchrun repeats the first flags
             cfg.resume, cfg.overwrite = True, False
+        self.resumed = self._claim_folder()
+        self.state: dict[str, Any] = {"step": 0, "best": None, "kept": [], "bad": 0, "window": {}, "log_bytes": 0}
+        self.state |= load(self.resumed / "run.json") if self.resumed else {}
+        self.step: int = self.state["step"]
+        self.window: Any = Counter(self.state["window"])  # sums since the last training record
+        self.unsaved, self.noted = not self.resumed, 0
+
+    def _claim_folder(self) -> Path | None:
+        """Lock it, refuse to write over what it holds, and find the save to resume from."""
         if RANK == 0:
             self.out.mkdir(parents=True, exist_ok=True)
             try:
@@ -538,24 +586,25 @@ class Run:
             except filelock.Timeout:
                 raise UserError(f"{self.out}: another process trains here; stop it, or use another --out") from None
         total([0])  # the other ranks look only once the folder is locked
-        earlier = [] if cfg.overwrite else saves(self.out)
+        if self.cfg.overwrite:
+            return None
+        earlier = saves(self.out)
         strangers = [path for path in self._matches(self.out, "latest", "best") if not (path.is_symlink() or earlier)]
-        unasked = not cfg.resume and (earlier or (self.out / "train_log.jsonl").exists())
-        if (strangers or unasked) and not cfg.overwrite:
+        if strangers or (not self.cfg.resume and (earlier or (self.out / "train_log.jsonl").exists())):
             self.stack.close()
             advice = f"move {strangers[0].name} away" if strangers else "pass --resume to continue it"
             raise UserError(f"{self.out}: holds an earlier run; {advice}, or --overwrite to start afresh")
-        self.resumed = first_whole(earlier) if earlier else None
-        self.state: dict[str, Any] = {"step": 0, "best": None, "kept": [], "bad": 0, "window": {}, "log_bytes": 0}
-        self.state |= load(self.resumed / "run.json") if self.resumed else {}
-        self.step: int = self.state["step"]
-        self.window: Any = Counter(self.state["window"])  # sums since the last training record
-        self.overdue, self.unsaved, self.noted = 0.0, not self.resumed, 0
+        return first_whole(earlier) if earlier else None
 
     def __enter__(self) -> "Run":
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None and self.stopping and (self.signal or self.step < self.steps):
+            note(f"stopped at step {self.step} and saved in {self.out}; --resume goes on from there")
+        elif error is None:
+            already = "already " if self.resumed and self.saved_at == self.opened else ""
+            note(f"{already}finished at step {self.step}; the model is in {self.out}")
         self.stack.close()
         if error is None and self.signal:
             if dist.is_initialized():
@@ -564,9 +613,8 @@ class Run:
 
     @property
     def flags(self) -> dict[str, Any]:
-        return json.loads(
-            json.dumps({k: v for k, v in vars(self.cfg).items() if k not in ("given", "script")}, default=str)
-        )
+        flags = {name: value for name, value in vars(self.cfg).items() if name not in ("given", "script")}
+        return json.loads(json.dumps(flags, default=str))
 
     def _matches(self, folder: Path, *more: str) -> list[Path]:
         return sorted({path for pattern in (*self.shown, *more) for path in folder.glob(pattern)})
@@ -576,10 +624,12 @@ class Run:
         identity = json.loads(json.dumps(identity, default=str))
         was = identity | self.state.get("identity", {})
         if changes := [f"{k} was {was[k]!s:.200}, is {v!s:.200}" for k, v in identity.items() if was[k] != v]:
-            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; undo that, or --overwrite")
+            preset = self.state["flags"]["preset"]
+            remedy = f"it began with --preset {preset}, so add that" if preset and not self.cfg.preset else "undo that"
+            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; {remedy}, or use another --out")
         self.state["identity"] = was
 
-    def start(self, steps: int) -> None:
+    def start(self, steps: int, curves: Path | None = None) -> None:
         """Restore the random state and the log, and take over the signals. `steps` is the run's full length."""
         self.steps, cfg = steps, self.cfg
         mine = self.step, steps, self.state.get("identity")
@@ -598,9 +648,18 @@ class Run:
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
         self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
         if RANK == 0:
-            self._open_folder()
+            self._tidy_folder()
+            self._open_logs(curves or self.out / "logs")
         note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}")
         self.clock = time.monotonic()
+
+    def _random_state(self) -> dict[str, Any]:
+        kind, keys, *rest = np.random.get_state()
+        state: dict[str, Any] = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
+        state |= {"cpu": torch.get_rng_state(), "scaler": self.device.scaler.state_dict()}
+        if self.device.type != "cpu":
+            state[self.device.type] = torch.get_device_module(self.device.type).get_rng_state()
+        return state
 
     def restore_random(self, save: Path) -> None:
         ranks = load(save / "random.pt")
@@ -615,7 +674,7 @@ class Run:
             if self.device.type != "cpu" and self.device.type in state:
                 torch.get_device_module(self.device.type).set_rng_state(state[self.device.type])
 
-    def _open_folder(self) -> None:
+    def _tidy_folder(self) -> None:
         for path in [*self.out.glob(".step_*.tmp"), self.out / ".discard.tmp", self.out / ".link.tmp"]:
             remove(path)
         for save in saves(self.out):  # newer than the one resumed, so damaged
@@ -631,14 +690,17 @@ class Run:
             copies = sorted(self.out.glob(f"source/step_*/{source.name}"))
             if not copies or copies[-1].read_bytes() != source.read_bytes():
                 write(self.out / "source" / f"step_{self.step:07d}" / source.name, source)
+                if copies and self.resumed:
+                    note(f"changed: {source.name} has been edited since this run began; --overwrite starts afresh")
+
+    def _open_logs(self, curves: Path) -> None:
         self.file = self.stack.enter_context((self.out / "train_log.jsonl").open("ab", buffering=0))
         self.file.truncate(min(self.file.tell(), self.state["log_bytes"]))  # what came after the save will come again
         self.stack.callback(self._write_notes)
         try:
             from torch.utils.tensorboard import SummaryWriter
 
-            folder = getattr(self.cfg, "tensorboard", None) or self.out / "logs"
-            self.board: Any = self.stack.enter_context(SummaryWriter(folder, purge_step=self.step + 1, flush_secs=10))
+            self.board: Any = self.stack.enter_context(SummaryWriter(curves, purge_step=self.step + 1, flush_secs=10))
         except ImportError:
             self.board = None
             note("no curves for TensorBoard; pip install tensorboard to get them")
@@ -651,15 +713,18 @@ class Run:
     def _on_signal(self, number: int, _: object) -> None:
         if number == self.caught == signal.SIGINT:
             os._exit(128 + number)
+        if not self.caught and RANK == 0:
+            with contextlib.suppress(OSError):  # not by `show`, which the signal may have interrupted
+                os.write(2, b"\nsaving after this step; a second Ctrl-C quits without that\n")
         self.caught = number  # only a flag, so that a save never sees half an update
 
     def _poll(self) -> None:
         """Agree with the other ranks on the signal, on stopping, and on whether a timed save is due."""
         now, cfg = time.monotonic(), self.cfg
-        timers = [0 < 60 * cfg.max_minutes <= now - self.opened, 0 < 60 * cfg.save_minutes <= now - self.saved_at]
-        late, self.overdue, *votes = total(timers + [self.caught == number for number in SIGNALS])
-        self.signal = max(number * (vote > 0) for number, vote in zip(SIGNALS, votes, strict=True))
-        self.stopping = bool(self.signal or late or 0 < cfg.stop_at <= self.step)
+        late, overdue = 0 < 60 * cfg.max_minutes <= now - self.opened, 0 < 60 * cfg.save_minutes <= now - self.saved_at
+        late, self.overdue, *votes = map(bool, total([late, overdue, *(self.caught == number for number in SIGNALS)]))
+        self.signal = max((number for number, vote in zip(SIGNALS, votes, strict=True) if vote), default=0)
+        self.stopping = bool(self.signal) or late or 0 < cfg.stop_at <= self.step
 
     def share(self, batches: Sequence[Item]) -> Iterator[Item]:
         """This rank's part of an evaluation. A signal ends it early: look at `signal` before trusting the result."""
@@ -689,73 +754,76 @@ class Run:
             raise UserError(f"{self.out}: ten non-finite steps in a row; lower the rate, or try --precision fp32")
         return False
 
-    def end_step(self, counts: Mapping[str, float], **values: Any) -> None:
-        """Every --log-every steps, log `values` beside the mean losses and the sums of `counts` over steps and ranks.
+    def count(self, amounts: Mapping[str, float]) -> None:
+        """Add every rank's amounts to `window`, which a value of `end_step` may then read."""
+        self.window.update(dict(zip(amounts, total([float(amount) for amount in amounts.values()]), strict=True)))
 
-        A count named `x_s` is logged for each second, `x_per_step` for each step, and `a.b` as key b of a mapping a.
-        A value that is costly may be given as a function.
+    def end_step(self, speeds: Mapping[str, float], **values: Any) -> None:
+        """Look for signals; and every --log-every steps, log the mean losses, the speeds and the values.
+
+        `speeds` are this rank's amounts, logged for each second. A value that is a function is called only then.
         """
-        self.window.update(dict(zip(counts, total(list(counts.values())), strict=True)))
+        self.count(speeds)
         self.window.update(seconds=time.monotonic() - self.clock, steps=1)
         self.clock = time.monotonic()
+        window, speed = self.window, next(iter(speeds))
+        if window["good"]:
+            loss, rate = window["~loss"] / window["good"], window[speed] / window["seconds"]
+            self.bar.set_postfix_str(f"loss {brief(loss)}, {speed} {brief(rate)}", refresh=False)
         self.bar.update()
         if self.step % self.cfg.log_every == 0 or self.step == self.steps:
-            seconds, steps, good = (self.window.pop(key, 0) for key in ("seconds", "steps", "good"))
-            record: dict[str, Any] = {"loss": None}
-            for key, value in self.window.items():
-                if "." in key:
-                    record.setdefault(key.split(".")[0], {})[key.split(".", 1)[1]] = round(value)
-                else:
-                    over = good if key[0] == "~" else seconds if key[-2:] == "_s" else steps if "_per_" in key else 0
-                    record[key.lstrip("~")] = value / over if over else round(value)
-            self.window.clear()
-            self.log(**record | {key: value() if callable(value) else value for key, value in values.items()})
+            record: dict[str, Any] = {"loss": None}  # if no step was finite
+            record |= {key[1:]: window[key] / window["good"] for key in window if key.startswith("~")}
+            record |= {key: window[key] / window["seconds"] for key in speeds}
+            record |= {key: value() if callable(value) else value for key, value in values.items()}
+            window.clear()
+            self.log(**record)
         self._poll()
 
     def log(self, **values: Any) -> None:
         """One record at this step, to train_log.jsonl, TensorBoard and the terminal."""
-        if self.state.get("evaluated") == self.step:  # an evaluation is not training time
+        if evaluation := self.state.get("evaluated") == self.step:  # which is not training time
             self.clock = time.monotonic()
         if RANK:
             return
         values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
         self.file.write(json.dumps({"step": self.step} | values, ensure_ascii=False).encode() + b"\n")
         numbers = {k: v for k, v in values.items() if isinstance(v, int | float)}
-        for key, value in values.items():
-            if self.board and key in numbers:
-                self.board.add_scalar(key, value, self.step)
-            elif self.board and key in ("sample", "examples"):
-                self.board.add_text(key, value if isinstance(value, str) else "\n\n".join(value), self.step)
-        shown = [f"{k} {v:,.0f}" if v >= 1000 else f"{k} {v:.4g}" for k, v in numbers.items()]
-        self._write_notes(line := f"step {self.step}/{self.steps} | " + " | ".join(shown))
-        if "loss" in values and not self.bar.disable:
-            self.bar.set_postfix_str(", ".join(s for s in shown if re.match(r"loss |\w+_s ", s)), refresh=False)
-        else:
+        for key, value in numbers.items() if self.board else ():
+            section = "evaluation" if evaluation else "speed" if key.endswith("_s") else "training"
+            self.board.add_scalar(f"{section}/{key}", value, self.step)
+        if "sample" in values:
+            self.show_sample(values["sample"])
+        line = " | ".join([f"step {self.step}/{self.steps}", *(f"{k} {brief(v)}" for k, v in numbers.items())])
+        self._write_notes(line)
+        if evaluation or (self.bar.disable and ("loss" in values or self.step % self.cfg.log_every == 0)):
             show(line)
+
+    def show_sample(self, text: str) -> None:
+        """To TensorBoard, indented so that it is not read as Markdown."""
+        if RANK == 0 and self.board:
+            self.board.add_text("sample", "    " + text.replace("\n", "\n    "), self.step)
 
     def save_due(self, scheduled: bool = False) -> bool:
         """Whether to save now. While steps are non-finite, only the end of the run is worth a save."""
-        routine = self.step > 0 and not self.state["bad"] and bool(scheduled or self.overdue)
+        routine = self.step > 0 and not self.state["bad"] and (scheduled or self.overdue)
         return self.unsaved and (routine or self.finished)
 
     @property
     def finished(self) -> bool:
         return self.stopping or self.step >= self.steps
 
-    def save(self, files: dict[str, Any], best: bool = False, keep: float = 0) -> None:
+    def save(self, files: dict[str, Any], best: bool = False, keep: bool = False, most_kept: int = 0) -> None:
         """Store the files (see `write`) as this step's save. The newest two saves stay, and so does the best.
 
-        With `keep`, this save stays too, as one of the last `keep` so marked.
+        With `keep` this one stays too, until `most_kept` later ones are so marked; or for ever, if that is 0.
         """
         name, state = f"step_{self.step:07d}", self.state
-        state["best"] = name if best else state["best"]
-        state["kept"] = sorted({*state["kept"], name})[-int(min(keep, 1e9)) :] if keep else state["kept"]
-        kind, keys, *rest = np.random.get_state()
-        rng: dict[str, Any] = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
-        rng |= {"cpu": torch.get_rng_state(), "scaler": self.device.scaler.state_dict()}
-        if self.device.type != "cpu":
-            rng[self.device.type] = torch.get_device_module(self.device.type).get_rng_state()
-        ranks = gather(rng)
+        if best:
+            state["best"] = name
+        if keep:
+            state["kept"] = sorted({*state["kept"], name})[-most_kept:]
+        ranks = gather(self._random_state())
         if RANK == 0:
             try:
                 os.fsync(self.file.fileno())
@@ -774,7 +842,7 @@ class Run:
                     remove(save.rename(self.out / ".discard.tmp"))
         total([0])  # no rank goes on to read a save that is not there yet
         self.saved_at = self.clock = time.monotonic()
-        self.overdue, self.unsaved = 0.0, False
+        self.overdue = self.unsaved = False
 
     def _link(self, newest: Path) -> None:
         """The top-level names lead through `latest`, so that one rename moves them all."""

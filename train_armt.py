@@ -22,6 +22,7 @@ import re
 import shutil
 import sys
 import tempfile
+import textwrap
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -92,7 +93,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags.group("training")
     add("--steps", None, "optimizer steps; required unless a preset gives it", int, low=1)
     add("--stage-a", 2000, "steps with the encoder frozen")
-    add("--accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
+    add("--accum --grad-accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
     add("--lr", 3e-4, "peak learning rate")
     add("--warmup", 1000, "steps over which the rate rises")
     add("--final-lr-frac", 0.1, "the cosine ends at this fraction of the peak")
@@ -101,7 +102,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--train-enc-emb", True, "stage B also trains the encoder's token table, often most of its weights")
     add("--cache-encoder", False, "run the frozen encoder once, into --cache-dir; pays from the second epoch on")
     add("--smoothing", 0.1, "label smoothing", high=1)
-    add("--wd", 0.01, "weight decay")
+    add("--wd --weight-decay", 0.01, "weight decay")
     add("--clip", 1.0, "limit on the gradient's norm", low=1e-9)
     flags.group("using the model")
     add("--translate", None, "translate each line of this file (- is stdin) with the model in --out, and exit", Path)
@@ -111,6 +112,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     cfg = flags.parse(argv)
     if cfg.bf16 is False and "precision" not in cfg.given:
         cfg.precision = "fp32"
+    if cfg.demo and cfg.prepare and "data" not in cfg.given:
+        raise UserError("--demo keeps its data in the cache; give --prepare a --data folder of its own")
     if not (cfg.steps or cfg.prepare or cfg.translate):
         raise UserError("the length of the run is not set; give --steps N or --preset laptop")
     return cfg
@@ -125,8 +128,11 @@ class SourceSide:
     """The encoder's config and tokenizer: from a save, which needs no network, or else from --encoder."""
 
     def __init__(self, cfg: Config, save: Path | None) -> None:
+        if not (save or cfg.demo):
+            note(f"opening the encoder {cfg.encoder}")
         import transformers
 
+        self.save = save
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
@@ -139,8 +145,8 @@ class SourceSide:
                 self.tokenizer = loaded.backend_tokenizer
                 self.config.source_ids = {"pad": loaded.pad_token_id or 0, "unk": loaded.unk_token_id}
         except Exception as error:  # no network, no such model, a model that needs its own code, ...
-            problem = f"cannot be downloaded, or opened with a fast tokenizer ({str(error).splitlines()[0][:100]})"
-            raise UserError(f"{save or cfg.encoder}: {problem}; name another --encoder, or a folder") from None
+            problem = f"cannot be downloaded, or opened with a fast tokenizer ({textwrap.shorten(str(error), 100)})"
+            raise UserError(f"{save or cfg.encoder}: {problem}; name another --encoder, or --preset laptop") from None
         if self.config.is_encoder_decoder or max(1, cfg.enc_layers) > getattr(self.config, "num_hidden_layers", 0):
             raise UserError(f"{cfg.encoder}: not an encoder of {cfg.enc_layers or 1} layers or more; name another")
         self.tokenizer.no_padding()
@@ -188,10 +194,10 @@ class TargetSide:
 # ---- Data: preparing ----
 
 
-def read_pairs(spec: str, encoding: str | None) -> Iterator[tuple[str, str]]:
+def read_pairs(cfg: Config, spec: str) -> Iterator[tuple[str, str]]:
     """The pairs in 'SRC,TGT' or in one tab-separated file. Empty ones come too, so that they are counted."""
     paths = [Path(spec)] if os.path.exists(spec) else [Path(part).expanduser() for part in spec.split(",", 1)]
-    files = [common.read_lines(path, encoding, MAX_LINE) for path in paths]
+    files = [common.read_lines(path, cfg.encoding, MAX_LINE) for path in paths]
     if len(paths) == 1:
         for number, line in enumerate(files[0], 1):
             cells = [*line.rstrip().split("\t"), ""]
@@ -212,9 +218,9 @@ def read_pairs(spec: str, encoding: str | None) -> Iterator[tuple[str, str]]:
 
 
 def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide) -> Iterator[Any]:
-    """Source ids, target ids and target text of each usable pair."""
+    """Corpus ids, target ids and target text of each usable pair."""
     tally: Counter[str] = Counter()
-    pairs = read_pairs(spec, cfg.encoding)
+    pairs = read_pairs(cfg, spec)
     while group := list(itertools.islice(pairs, 4096)):
         whole = [pair for pair in group if all(pair)]
         tally["empty"] += len(group) - len(whole)
@@ -234,7 +240,7 @@ def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: 
 
 
 def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> None:
-    texts = (text for spec in specs for _, text in read_pairs(spec, cfg.encoding) if text)
+    texts = (text for spec in specs for _, text in read_pairs(cfg, spec) if text)
     options: Any = dict(unk_id=UNK, bos_id=BOS, eos_id=EOS, pad_id=PAD, byte_fallback=True, hard_vocab_limit=False)
     with path.open("wb") as file:
         try:
@@ -250,59 +256,72 @@ def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> No
             raise UserError(f"cannot train the target tokenizer ({error}); raise --vocab-size, or add text") from None
 
 
+def choose_target(cfg: Config, specs: list[str], pairs: int, source: SourceSide, aside: Path) -> TargetSide:
+    """The data folder's tokenizer. For a new folder it is given, inherited or trained, and written `aside`."""
+    if (cfg.data / "vocab.json").exists():  # it stays, or the earlier sources would be lost
+        note(f"{cfg.data} keeps its target tokenizer and its --join-cjk; another language pair needs another --data")
+        return open_target(cfg, source)
+    given = cfg.tgt_tokenizer or (source.save and source.save / "target.model")
+    if not given:
+        train_tokenizer(cfg, specs, pairs, aside / "target.model")
+    target = TargetSide(given or aside / "target.model")
+    target.vocab |= {"encoder": cfg.encoder, "encoder_tokenizer": source.checksum, "join_cjk": cfg.join_cjk}
+    common.write(aside / "target.model", target.source)
+    common.write(aside / "vocab.json", target.vocab)
+    return target
+
+
+def write_corpus(aside: Path, name: str, pairs: Iterator[Any], stride: int) -> list[dict[str, Any]]:
+    """Write one source's files. With a stride, one pair in so many is returned for the dev set instead."""
+    held, offsets = [], {"src": array.array("q", [0]), "tgt": array.array("q", [0])}
+    with (aside / f"{name}.src.bin").open("wb") as src_file, (aside / f"{name}.tgt.bin").open("wb") as tgt_file:
+        for number, (src, tgt, text) in enumerate(pairs):
+            if stride and number % stride == 1:
+                held.append({"src": src, "reference": text, "held_out_of": name})
+                continue
+            offsets["src"].append(offsets["src"][-1] + src_file.write(array.array("I", src)) // 4)
+            offsets["tgt"].append(offsets["tgt"][-1] + tgt_file.write(array.array("H", tgt)) // 2)
+    for side, values in offsets.items():
+        np.save(aside / f"{name}.{side}.idx.npy", np.frombuffer(values, np.int64))
+    return held
+
+
 def prepare(cfg: Config) -> None:
     """Add the sources to the data folder. Nothing there changes until all of them are encoded."""
     specs = dict(item.partition("=")[::2] for item in cfg.prepare)
     if len(specs) < len(cfg.prepare) or not all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs):
         raise UserError("--prepare: give NAME=SRC,TGT or NAME=pairs.tsv, each with its own name of letters and digits")
-    sizes = {name: sum(map(all, read_pairs(spec, cfg.encoding))) for name, spec in specs.items()}
-    if not all(sizes.values()):
-        raise UserError(f"{specs[min(sizes, key=sizes.__getitem__)]}: holds no whole pair; check the files")
-    save = common.find_model(cfg.init_from, "last.pt").parent if cfg.init_from else None
-    source, data = SourceSide(cfg, save), cfg.data
-    data.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(data / ".lock"), common.scratch_folder(data / ".prepare.tmp") as aside:
-        if (data / "vocab.json").exists():  # the tokenizer stays, or the earlier sources would be lost
-            target = open_target(cfg, source)
-            note(f"{data} keeps its target tokenizer and its --join-cjk; another language pair needs another --data")
-        else:
-            given = cfg.tgt_tokenizer or (save and save / "target.model")
-            if not given:
-                train_tokenizer(cfg, list(specs.values()), sum(sizes.values()), aside / "target.model")
-            target = TargetSide(given or aside / "target.model")
-            target.vocab |= {"encoder": cfg.encoder, "encoder_tokenizer": source.checksum, "join_cjk": cfg.join_cjk}
-            common.write(aside / "target.model", target.source)
-            common.write(aside / "vocab.json", target.vocab)
-
-        dev = read_dev(data) if (data / "eval_dev.jsonl").exists() and not cfg.dev else []
-        if cfg.dev and (data / "eval_dev.jsonl").exists():
-            note(f"--dev replaces {len(read_dev(data))} dev pairs; --prepare a source again to get its own back")
+    pairs = 0
+    for spec in specs.values():
+        if not (whole := sum(map(all, read_pairs(cfg, spec)))):
+            raise UserError(f"{spec}: holds no whole pair; check the files")
+        pairs += whole
+    source = SourceSide(cfg, common.find_model(cfg.init_from, "last.pt").parent if cfg.init_from else None)
+    cfg.data.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(cfg.data / ".lock"), common.scratch_folder(cfg.data / ".prepare.tmp") as aside:
+        target = choose_target(cfg, list(specs.values()), pairs, source, aside)
+        dev = read_dev(cfg.data) if (cfg.data / "eval_dev.jsonl").exists() else []
+        if cfg.dev and dev:
+            note(f"--dev replaces {len(dev)} dev pairs; --prepare a source again to get its own back")
         if cfg.dev:
             dev = [{"src": s, "reference": t} for s, _, t in encode_pairs(cfg, "dev", cfg.dev, source, target)]
         holding = {row.get("held_out_of") for row in dev} if dev else set(specs)  # a later source leaves dev alone
         dev = [row for row in dev if row.get("held_out_of") not in specs]
         for name, spec in specs.items():
-            stride = max(20, sum(sizes.values()) // HELD_OUT) if name in holding else 0
-            offsets = {"src": array.array("q", [0]), "tgt": array.array("q", [0])}
-            with (aside / f"{name}.src.bin").open("wb") as src_file, (aside / f"{name}.tgt.bin").open("wb") as tgt_file:
-                for number, (src, tgt, text) in enumerate(encode_pairs(cfg, name, spec, source, target)):
-                    if stride and number % stride == 1:
-                        dev.append({"src": src, "reference": text, "held_out_of": name})
-                        continue
-                    offsets["src"].append(offsets["src"][-1] + src_file.write(array.array("I", src)) // 4)
-                    offsets["tgt"].append(offsets["tgt"][-1] + tgt_file.write(array.array("H", tgt)) // 2)
-            for side, values in offsets.items():
-                np.save(aside / f"{name}.{side}.idx.npy", np.frombuffer(values, np.int64))
+            if (cfg.data / f"{name}.src.idx.npy").exists():
+                note(f"warning: this replaces the source {name} in {cfg.data}; another NAME would add to it")
+            stride = max(20, pairs // HELD_OUT) if name in holding else 0
+            dev += write_corpus(aside, name, encode_pairs(cfg, name, spec, source, target), stride)
         if holding & set(specs):
             random.Random(0).shuffle(dev)  # so that the first --eval-n come from every source
             note(f"{len(dev):,} of those pairs are held out as the dev set")
         common.write(aside / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in dev).encode())
 
         for name in specs:  # a source exists once its last file does
-            common.remove(data / f"{name}.src.idx.npy")
+            common.remove(cfg.data / f"{name}.src.idx.npy")
         for path in sorted(aside.iterdir(), key=lambda path: (path.name.endswith(".src.idx.npy"), path.name)):
             common.sync(path)
-            path.replace(data / path.name)
+            path.replace(cfg.data / path.name)
 
 
 # ---- Data: reading and sampling ----
@@ -323,14 +342,15 @@ def read_dev(data: Path) -> list[dict[str, Any]]:
     return [row for _, row in common.read_jsonl(data / "eval_dev.jsonl", None, src=list, reference=str)]
 
 
-class Source:
-    """One prepared corpus, memory-mapped, without the pairs that this model has too few positions for."""
+class Corpus:
+    """One prepared source, memory-mapped, without the pairs that this model has too few positions for."""
 
     def __init__(self, data: Path, name: str, max_src: int, max_tgt: int) -> None:
         self.name, self.states = name, np.zeros(0)
         self.files = [data / f"{name}.{part}" for part in ("src.bin", "tgt.bin", "src.idx.npy", "tgt.idx.npy")]
         try:
-            self.src, self.tgt = np.memmap(self.files[0], np.uint32, "r"), np.memmap(self.files[1], np.uint16, "r")
+            self.src = np.asarray(np.memmap(self.files[0], np.uint32, "r"))  # a plain array slices faster
+            self.tgt = np.asarray(np.memmap(self.files[1], np.uint16, "r"))
             src_at, tgt_at = np.load(self.files[2]), np.load(self.files[3])
             if (src_at[-1], tgt_at[-1], len(src_at)) != (len(self.src), len(self.tgt), len(tgt_at)):
                 raise ValueError("its files disagree")
@@ -346,19 +366,19 @@ class Source:
             note(f"{name}: dropped {len(fits) - self.n:,} pair(s) over --max-src {max_src} or --max-tgt {max_tgt}")
 
 
-def open_sources(cfg: Config, max_src: int) -> tuple[list[Source], list[float]]:
+def open_corpora(cfg: Config, max_src: int) -> tuple[list[Corpus], list[float]]:
     known = sorted(path.name.removesuffix(".src.idx.npy") for path in cfg.data.glob("*.src.idx.npy"))
     mix = dict(item.strip().partition(":")[::2] for item in cfg.mix.split(",")) if cfg.mix else dict.fromkeys(known, "")
     if not mix or not all(name in known and re.fullmatch(r"(\d*\.?\d+(e-?\d)?)?", w) for name, w in mix.items()):
         raise UserError(f"--mix {cfg.mix}: give NAME:WEIGHT,... from the sources in {cfg.data}: {', '.join(known)}")
-    sources = [Source(cfg.data, name, max_src, cfg.max_tgt) for name in mix]
-    weights = [float(mix[s.name] or 1) if cfg.mix else s.n for s in sources]
+    corpora = [Corpus(cfg.data, name, max_src, cfg.max_tgt) for name in mix]
+    weights = [float(mix[c.name] or 1) if cfg.mix else c.n for c in corpora]
     if not sum(weights):
         raise UserError(f"--mix {cfg.mix}: every weight is 0; raise one")
-    for s in sources:
-        if alone := int((s.src_len + s.tgt_len > cfg.max_tokens).sum()):
-            note(f"{s.name}: {alone:,} pair(s) are over --max-tokens {cfg.max_tokens}, and each is a batch by itself")
-    return sources, weights
+    for c in corpora:
+        if alone := int((c.src_len + c.tgt_len > cfg.max_tokens).sum()):
+            note(f"{c.name}: {alone:,} pair(s) are over --max-tokens {cfg.max_tokens}, and each is a batch by itself")
+    return corpora, weights
 
 
 class Sampler:
@@ -368,16 +388,16 @@ class Sampler:
     the count of batches dealt from it, so a resume rebuilds one pool and replays nothing.
     """
 
-    def __init__(self, sources: list[Source], weights: list[float], seed: int, max_tokens: int, pool: int) -> None:
-        self.sources, self.odds = sources, np.array(weights, np.float64) / sum(weights)
+    def __init__(self, corpora: list[Corpus], weights: list[float], seed: int, max_tokens: int, pool: int) -> None:
+        self.corpora, self.odds = corpora, np.array(weights, np.float64) / sum(weights)
         self.seed, self.max_tokens, self.pool = seed, max_tokens, pool
         self.rng, self.orders = np.random.default_rng(seed), dict[int, tuple[int, np.ndarray]]()
-        self.epoch, self.pos = [0] * len(sources), [0] * len(sources)
+        self.epoch, self.pos = [0] * len(corpora), [0] * len(corpora)
         self.refill()
 
     def walk(self, k: int, count: int) -> np.ndarray:
         """The next pairs of source k. Each of its epochs has a permutation of its own."""
-        parts, n = [np.zeros(0, np.int64)], self.sources[k].n
+        parts, n = [np.zeros(0, np.int64)], self.corpora[k].n
         while count:
             if self.pos[k] >= n:
                 self.epoch[k], self.pos[k] = self.epoch[k] + 1, 0
@@ -389,10 +409,10 @@ class Sampler:
 
     def refill(self) -> None:
         self.start = copy.deepcopy({"rng": self.rng.bit_generator.state, "epoch": self.epoch, "pos": self.pos})
-        picks, rows = self.rng.choice(len(self.sources), self.pool, p=self.odds), np.zeros((self.pool, 4), np.int64)
-        for k, source in enumerate(self.sources):
+        picks, rows = self.rng.choice(len(self.corpora), self.pool, p=self.odds), np.zeros((self.pool, 4), np.int64)
+        for k, corpus in enumerate(self.corpora):
             pairs = self.walk(k, int((picks == k).sum()))
-            rows[picks == k] = np.c_[np.full_like(pairs, k), pairs, source.src_len[pairs], source.tgt_len[pairs]]
+            rows[picks == k] = np.c_[np.full_like(pairs, k), pairs, corpus.src_len[pairs], corpus.tgt_len[pairs]]
         rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]
         batches = []
         while len(rows):
@@ -441,17 +461,17 @@ def collate(srcs: Sequence[Any], tgts: Sequence[Any], source: SourceSide, target
 
 
 def fetch_batch(
-    rows: np.ndarray, sources: list[Source], source: SourceSide, target: TargetSide, device: Device, frozen: bool
+    rows: np.ndarray, corpora: list[Corpus], source: SourceSide, target: TargetSide, device: Device, frozen: bool
 ) -> Batch:
     """The pairs that the sampler dealt; with their cached states, while the encoder is frozen."""
-    picks = [(sources[k], sources[k].src_at[i], S, sources[k].tgt_at[i], T) for k, i, S, T in rows]
-    srcs, tgts = [s.src[at : at + S] for s, at, S, _, _ in picks], [s.tgt[at : at + T] for s, _, _, at, T in picks]
+    srcs = [corpora[k].src[corpora[k].src_at[i] :][:S] for k, i, S, _ in rows]
+    tgts = [corpora[k].tgt[corpora[k].tgt_at[i] :][:T] for k, i, _, T in rows]
     batch = collate(srcs, tgts, source, target, device)
-    if not (frozen and sources[0].states.size):
+    if not (frozen and corpora[0].states.size):
         return batch
-    states_BSEC = np.zeros((*batch.src_BS.shape, *sources[0].states.shape[1:]), np.float16)
-    for row_SEC, (s, at, S, _, _) in zip(states_BSEC, picks, strict=True):
-        row_SEC[:S] = s.states[at : at + S]
+    states_BSEC = np.zeros((*batch.src_BS.shape, *corpora[0].states.shape[1:]), np.float16)
+    for row_SEC, (k, i, S, _) in zip(states_BSEC, rows, strict=True):
+        row_SEC[:S] = corpora[k].states[corpora[k].src_at[i] :][:S]
     return batch._replace(states_EBSC=device.put(states_BSEC).permute(2, 0, 1, 3).contiguous().float())
 
 
@@ -549,7 +569,8 @@ class ARMT(nn.Module):
         """Each decoder layer's keys and values for the source, and which of them are not padding."""
         unit_EBSC = self.encode(batch.src_BS, batch.mask_BS, frozen) if batch.states_EBSC is None else batch.states_EBSC
         earlier_EBSC, last_BSC = unit_EBSC.split([len(unit_EBSC) - 1, 1])
-        base_BSC = self.bridge[2](self.bridge[1](last_BSC.squeeze(0) * self.bridge[0].weight).float())
+        first_norm, middle, last_norm = self.bridge
+        base_BSC = last_norm(middle(last_BSC.squeeze(0) * first_norm.weight).float())  # it has unit size already
         memories = base_BSC + self.fusion(earlier_EBSC) if self.fusion else [base_BSC] * len(self.layers)
         null_BMC = self.null.expand(len(base_BSC), -1, -1)
         pairs = zip(self.layers, memories, strict=True)
@@ -574,8 +595,10 @@ class ARMT(nn.Module):
 
 
 def build_model(cfg: Config, source: SourceSide, vocab: int, pretrained: bool) -> ARMT:
-    import transformers
+    import transformers.masking_utils
 
+    # It would look whether each mask hides anything, and a GPU would wait for every look.
+    vars(transformers.masking_utils)["_ignore_bidirectional_mask_sdpa"] = lambda *_, **__: False
     config = source.config
     config.num_hidden_layers = cfg.enc_layers or config.num_hidden_layers
     if getattr(config, "layer_types", None):
@@ -590,22 +613,34 @@ def build_model(cfg: Config, source: SourceSide, vocab: int, pretrained: bool) -
     return ARMT(cfg, encoder, vocab)
 
 
+def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
+    """First values with which the untrained model already says the source's words, as far as the encoder knows them."""
+    emb_VC, table = model.emb.weight, model.encoder.get_input_embeddings().weight
+    names = [name.replace("▁", " ") for name in target.names()]
+    spellings = source.tokenizer.encode_batch(names, add_special_tokens=False)
+    rows = [i for i, each in enumerate(spellings) if i > PAD and each.ids and source.unk not in each.ids]
+    if rows and table.shape[1] == emb_VC.shape[1]:  # a piece starts as the mean of its spelling's rows
+        means = torch.stack([table[spellings[i].ids].mean(0) for i in rows])
+        emb_VC[rows] = F.normalize(means - means.mean(0), dim=1)
+    sign_C = torch.ones(emb_VC.shape[1])
+    sign_C[::2] = -1  # or, the head being tied, each token starts out predicting itself
+    emb_VC *= 0.4  # AdamW's steps have one size, so a smaller table learns sooner; the gain makes up for it
+    model.norm.weight.copy_(sign_C / 0.4)
+    nn.init.normal_(model.pos.weight, std=0.25)
+    if model.fusion:  # the encoder's states pass unchanged through the fusion and the cross-attention to the head
+        model.fusion.gamma.fill_(1)
+        model.fusion.wo.weight.diagonal().add_(1)
+        for layer in model.layers:
+            layer.kv2.weight[len(sign_C) :].diagonal().add_(0.5)
+            layer.o2.weight.diagonal().add_(0.5 * sign_C)
+
+
 @torch.no_grad()
 def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide) -> None:
     """The optional first values of a fresh model."""
     emb_VC = model.emb.weight
     if cfg.quick_start:
-        model.norm.weight[::2] = -1  # or, the head being tied, each token starts out predicting itself
-        nn.init.normal_(model.pos.weight, std=0.5)
-        if model.fusion:
-            model.fusion.gamma.fill_(1)
-        table = model.encoder.get_input_embeddings().weight  # a piece starts as the mean of its spelling's rows
-        names = [name.replace("▁", " ") for name in target.names()]
-        spellings = source.tokenizer.encode_batch(names, add_special_tokens=False)
-        rows = [i for i, each in enumerate(spellings) if i > PAD and each.ids and source.unk not in each.ids]
-        if rows and table.shape[1] == emb_VC.shape[1]:
-            means = torch.stack([table[spellings[i].ids].mean(0) for i in rows])
-            emb_VC[rows] = F.normalize(means - means.mean(0), dim=1)
+        quick_start(model, source, target)
     if cfg.init_emb and cfg.emb_table:
         table = common.load(cfg.emb_table)
         table = table.get("model", table).get("shared.weight") if isinstance(table, dict) else table
@@ -615,14 +650,14 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
         emb_VC[pieces_V >= 0] = table[pieces_V[pieces_V >= 0]].float()
 
 
-def cache_states(cfg: Config, model: ARMT, corpus: Source, source: SourceSide, device: Device) -> np.ndarray:
+def cache_states(cfg: Config, model: ARMT, corpus: Corpus, source: SourceSide, device: Device) -> np.ndarray:
     """The frozen encoder's states for every source token of the corpus, in float16, memory-mapped."""
     shape = (len(corpus.src), 1 + cfg.fusion * source.config.num_hidden_layers, source.config.hidden_size)
 
     def build(folder: Path) -> None:
         if 2 * math.prod(shape) > shutil.disk_usage(folder).free:
             raise UserError(f"{cfg.cache_dir}: no room for {math.prod(shape) / 2**29:.0f} GiB; add --cache-encoder 0")
-        note(f"{corpus.name}: caching {math.prod(shape) / 2**29:.1f} GiB of encoder states")
+        common.show(f"{corpus.name}: caching {math.prod(shape) / 2**29:.1f} GiB of encoder states")
         with (folder / "states.bin").open("wb") as file:
             file.truncate(2 * math.prod(shape))
             for S in np.unique(corpus.src_len):  # sources of one length need no padding
@@ -698,13 +733,17 @@ def open_run(cfg: Config, path: Path) -> tuple[dict[str, Any], SourceSide, Targe
     return saved, SourceSide(cfg, file.parent), target
 
 
-@torch.no_grad()
-def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
-    cfg.given = cfg.given - set(SHAPE)
+def open_model(cfg: Config, device: Device) -> tuple[ARMT, SourceSide, TargetSide]:
+    cfg.given = cfg.given - set(SHAPE)  # so that the flags that trained it may stay on the command line
     saved, source, target = open_run(cfg, cfg.checkpoint or cfg.out)
     model = build_model(cfg, source, len(target.ids), pretrained=False)
-    model.load_state_dict(saved.pop("model"))
-    model.to(device.torch).eval()
+    model.load_state_dict(saved["model"])
+    return model.to(device.torch).eval(), source, target
+
+
+@torch.no_grad()
+def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
+    model, source, target = open_model(cfg, device)
     texts = list(dict.fromkeys(line.strip() for line in lines if line.strip()))
     srcs, results = source.encode(texts, target.vocab["join_cjk"]), {"": ""}
     if cut := sum(len(src) > source.limit for src in srcs):
@@ -763,6 +802,8 @@ def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide
     chrf = sacrebleu.CHRF().corpus_score(texts, [[row["reference"] for row in dev]]).score
     sums = common.total([nats, tokens])
     run.log(dev_nll=sums[0] / sums[1], dev_chrf=chrf, examples=texts[:3])
+    triples = [(source.tokenizer.decode(row["src"]), texts[i], row["reference"]) for i, row in enumerate(dev[:3])]
+    run.show_sample("\n".join("source:    {}\noutput:    {}\nreference: {}\n".format(*triple) for triple in triples))
     return chrf
 
 
@@ -771,11 +812,12 @@ def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide
 
 def make_optimizer(cfg: Config, model: ARMT) -> torch.optim.AdamW:
     """Four groups: decoder and encoder, each with and without weight decay."""
-    groups: Any = [{"params": [], "kind": kind, "weight_decay": wd} for kind in ("dec", "enc") for wd in (cfg.wd, 0.0)]
+    groups: dict[tuple[str, bool], list[Tensor]] = {key: [] for key in itertools.product(("dec", "enc"), (True, False))}
     for name, p in model.named_parameters():
-        exempt = p.ndim < 2 or name in ("emb.weight", "pos.weight", "null", "fusion.gamma", "fusion.logits")
-        groups[2 * name.startswith("encoder.") + exempt]["params"].append(p)
-    return torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.98), fused=True)
+        decays = p.ndim > 1 and name not in ("emb.weight", "pos.weight", "null", "fusion.gamma", "fusion.logits")
+        groups["enc" if name.startswith("encoder.") else "dec", decays].append(p)
+    settings = [{"params": ps, "kind": kind, "weight_decay": cfg.wd * decays} for (kind, decays), ps in groups.items()]
+    return torch.optim.AdamW(settings, cfg.lr, betas=(0.9, 0.98), fused=True)
 
 
 def learning_rates(cfg: Config, step: int) -> dict[str, float]:
@@ -810,9 +852,20 @@ def first_model(cfg: Config, run: Run) -> tuple[ARMT, dict[str, Any], SourceSide
         known = dict(zip(before.names(), saved["model"]["emb.weight"], strict=True))
         rows = [known.get(name, fresh) for name, fresh in zip(target.names(), model.emb.weight.data, strict=True)]
         saved["model"]["emb.weight"] = torch.stack(rows)
-    model.load_state_dict(saved.pop("model")) if saved else initialise(cfg, model, source, target)
+    if saved:
+        model.load_state_dict(saved.pop("model"))
+    else:
+        initialise(cfg, model, source, target)
     model.encoder.get_input_embeddings().requires_grad_(cfg.train_enc_emb)
     return model, saved, source, target
+
+
+def load_dev(cfg: Config, source: SourceSide, target: TargetSide) -> list[dict[str, Any]]:
+    dev = [row | {"tgt": target.encode([row["reference"]])[0]} for row in read_dev(cfg.data)[: cfg.eval_n or None]]
+    fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
+    if len(fitting) < len(dev):
+        note(f"dev: dropped {len(dev) - len(fitting):,} pair(s) longer than --max-src or --max-tgt")
+    return fitting
 
 
 def train(cfg: Config, device: Device, run: Run) -> None:
@@ -821,15 +874,13 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     import sacrebleu  # noqa: F401  (if it is missing, say so now and not at the first evaluation)
 
     model, saved, source, target = first_model(cfg, run)
-    sources, weights = open_sources(cfg, source.limit)
-    run.check(data=", ".join(f"{s.name} with checksum {common.checksum(*s.files):x}" for s in sources))
-    dev = [row | {"tgt": target.encode([row["reference"]])[0]} for row in read_dev(cfg.data)[: cfg.eval_n or None]]
-    fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
-    if len(fitting) < len(dev):
-        note(f"dev: dropped {len(dev) - len(fitting):,} pair(s) longer than --max-src or --max-tgt")
-    dev_checksum = zlib.crc32(json.dumps(fitting).encode())
+    corpora, weights = open_corpora(cfg, source.limit)
+    run.check(data=", ".join(f"{c.name} with checksum {common.checksum(*c.files):x}" for c in corpora))
+    dev = load_dev(cfg, source, target)
+    dev_checksum = zlib.crc32(json.dumps(dev).encode())
+
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
-    sampler, best = Sampler(sources, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
+    sampler, best = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
     if run.resumed:
         common.restore_optimizer(optimizer, saved["opt"])
         sampler.load_state_dict(saved["sampler"])
@@ -837,48 +888,64 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if best != saved["best"]:
             note("the dev set has changed, so the next evaluation becomes the best")
     del saved
-    epochs = (
-        min(cfg.stage_a, cfg.steps) * cfg.accum * WORLD * cfg.max_tokens / sum(len(s.src) + len(s.tgt) for s in sources)
-    )
-    if cfg.cache_encoder and run.step < cfg.stage_a and epochs < 1.2:
-        note("the encoder is not cached: stage A would hardly see a pair twice")
-    elif cfg.cache_encoder and run.step < cfg.stage_a:
-        for corpus in sources:
-            corpus.states = cache_states(cfg, model, corpus, source, device)
+    accum, position = cfg.accum * WORLD, sampler.state_dict()
+    if cfg.cache_encoder and run.step < cfg.stage_a:
+        if min(cfg.stage_a, cfg.steps) * accum * cfg.max_tokens < 1.2 * sum(len(c.src) + len(c.tgt) for c in corpora):
+            note("the encoder is not cached: stage A would hardly see a pair twice")
+        else:
+            for corpus in corpora:
+                corpus.states = cache_states(cfg, model, corpus, source, device)
     device.compile((m for m in model.modules() if isinstance(m, SwiGLU | Fusion)), dynamic=True)
 
     parameters, in_encoder = (sum(p.numel() for p in part.parameters()) for part in (model, model.encoder))
-    sizes, accum = {s.name: s.n for s in sources}, cfg.accum * WORLD
-    note(f"{parameters:,} parameters, {in_encoder:,} in the encoder; pairs: {sizes}, and {len(fitting):,} in dev")
+    sizes = {c.name: c.n for c in corpora}
+    note(f"{parameters:,} parameters, {in_encoder:,} in the encoder; pairs: {sizes}, and {len(dev):,} in dev")
     note(f"effective batch: {accum} x at most {cfg.max_tokens:,} padded tokens")
-    shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout")} | {"vocab": len(target.ids)}
-    fixed = {"target.model": target.source, "vocab.json": target.vocab, "encoder_config.json": source.config.to_dict()}
-    fixed["tokenizer.json"] = source.tokenizer.to_str().encode()
-    totals = {"params_total": parameters, "params_encoder": in_encoder, "sources": sizes}
-    fixed["config.json"] = {"cfg": shape, "args": run.flags, **totals}
 
     def save(improved: bool) -> None:
+        shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout")} | {"vocab": len(target.ids)}
         checkpoint = {"model": model.state_dict(), "cfg": shape, "step": run.step, "best": best, "dev": dev_checksum}
-        files = fixed | {"last.pt": checkpoint | {"opt": optimizer.state_dict(), "sampler": sampler.state_dict()}}
-        files |= {"best.pt": checkpoint} if improved else {}
-        if run.step >= cfg.steps and not (fitting and run.evaluation_due(1)):
+        totals = {"params_total": parameters, "params_encoder": in_encoder, "sources": sizes}
+        files = {
+            "last.pt": checkpoint | {"opt": optimizer.state_dict(), "sampler": position},
+            "config.json": {"cfg": shape, "args": run.flags, **totals},
+            "encoder_config.json": source.config.to_dict(),
+            "tokenizer.json": source.tokenizer.to_str().encode(),
+            "target.model": target.source,
+            "vocab.json": target.vocab,
+        }
+        if improved:
+            files["best.pt"] = checkpoint
+        if run.step >= cfg.steps and not (dev and run.evaluation_due(1)):
             files["done.json"] = {"step": run.step, "best_dev_chrf": best}
         run.save(files, best=improved)
 
-    gauges: dict[str, Any] = {"epochs": lambda: dict(zip(sizes, sampler.epoch, strict=True))}
+    def load_steps(first: int) -> Iterator[tuple[dict[str, Any], dict[str, int], list[Batch], Counter[str]]]:
+        """For each step: the sampler's state and epochs after it, this rank's batches, and their pairs by source."""
+        for step in itertools.count(first):
+            batches, mix = [], Counter({f"mix.{name}": 0 for name in sizes})
+            for rows in [next(sampler) for _ in range(accum)][RANK::WORLD]:  # the ranks share one stream
+                batches.append(fetch_batch(rows, corpora, source, target, device, frozen=step < cfg.stage_a))
+                mix.update(f"mix.{corpora[k].name}" for k in rows[:, 0])
+            yield sampler.state_dict(), dict(zip(sizes, sampler.epoch, strict=True)), batches, mix
+
+    gauges: dict[str, Any] = {  # functions, so that only a step that is logged waits for their values
+        "rows_per_step": lambda: run.window["rows_s"] / run.window["steps"],
+        "mix": lambda: {name: round(run.window[f"mix.{name}"]) for name in sizes},
+    }
     if fusion := model.fusion:
         gauges["gamma_abs"] = lambda: fusion.gamma.abs().mean().item()
         gauges["depth_entropy"] = lambda: torch.special.entr(fusion.logits.softmax(1)).sum(1).tolist()
     if device.type == "cuda":
         gauges["peak_gib"] = lambda: torch.cuda.max_memory_allocated() / 2**30
-    first_step = run.step
+    steps, first_step = device.prefetch(load_steps(run.step)), run.step
     run.start(cfg.steps)
     if run.step < cfg.steps and RANK == 0:
         common.remove(cfg.out / "done.json")  # --steps was raised
     while True:
         chrf = -1.0
-        if fitting and run.step and run.evaluation_due(1 if run.step == cfg.stop_at else cfg.eval_every):
-            chrf = validate(model, fitting, source, target, device, run)
+        if dev and run.step and run.evaluation_due(1 if run.step == cfg.stop_at else cfg.eval_every):
+            chrf = validate(model, dev, source, target, device, run)
         improved, best = chrf > best, max(best, chrf)
         run.stopping |= 0 < cfg.max_steps_this_run <= run.step - first_step
         if improved or run.save_due():
@@ -886,28 +953,27 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if run.finished:
             return
 
-        frozen, rates = run.step < cfg.stage_a, learning_rates(cfg, run.step)
-        for group in optimizer.param_groups:
-            group["lr"] = rates[group["kind"]]
-        losses_2 = torch.zeros(2, device=device.torch)
-        counts = Counter(dict.fromkeys(["tgt_tok_s", "rows_s", "rows_per_step", *(f"mix.{n}" for n in sizes)], 0))
-        for rows in [next(sampler) for _ in range(accum)][RANK::WORLD]:  # the ranks share one stream
-            batch = fetch_batch(rows, sources, source, target, device, frozen)
+        position, epochs, batches, mix = next(steps)
+        frozen, losses_2 = run.step < cfg.stage_a, torch.zeros(2, device=device.torch)
+        for batch in batches:
             with device.autocast():
                 loss, nll = model.loss(batch, *model.memories(batch, frozen), cfg.smoothing)
             device.scaler.scale(loss / accum).backward()
             losses_2 += torch.stack([loss, nll]).detach() / accum
-            counts.update(tgt_tok_s=len(batch.scored_N), rows_s=len(rows), rows_per_step=len(rows))
-            counts.update(f"mix.{sources[k].name}" for k in rows[:, 0])
 
+        rates = learning_rates(cfg, run.step)
+        for group in optimizer.param_groups:
+            group["lr"] = rates[group["kind"]]
         grad_norm = device.gradient_norm(optimizer)
         if run.accept(grad_norm, loss=losses_2[0], nll=losses_2[1]):
             nn.utils.clip_grads_with_norm_(model.parameters(), cfg.clip, grad_norm)
             optimizer.step()
         device.scaler.update()
         optimizer.zero_grad()
-        stage = "A" if frozen else "B"
-        run.end_step(counts, stage=stage, lr=rates["dec"], enc_lr=rates["enc"], grad_norm=grad_norm.item, **gauges)
+        values = {"stage": "A" if frozen else "B", "lr": rates["dec"], "enc_lr": rates["enc"], "epochs": epochs}
+        run.count(mix)
+        speeds = {"tgt_tok_s": sum(len(batch.scored_N) for batch in batches), "rows_s": mix.total()}
+        run.end_step(speeds, grad_norm=grad_norm.item, **values, **gauges)
 
 
 # ---- The demo's made-up task ----
@@ -935,9 +1001,8 @@ def make_demo(cfg: Config) -> None:
         tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
         tokenizer.save(str(folder / "tokenizer.json"))
         sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
-        ids = dict(
-            vocab_size=len(names), pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3
-        )
+        sizes["vocab_size"] = len(names)
+        ids = dict(pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
         config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
         with torch.random.fork_rng([]):  # whether this is cached must not change the run
             torch.manual_seed(0)

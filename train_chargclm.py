@@ -65,7 +65,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags.group("training (on CPU and MPS the defaults shrink: see the manual)")
     add("--epochs", 100, "epochs; each ends with a validation and a save", low=1)
     add("--steps-per-epoch", 500, "at most this many micro-batches in an epoch, over all ranks", low=1)
-    add("--micro-batch-size", 8, "windows in a micro-batch", low=1)
+    add("--micro-batch-size --batch-size", 8, "windows in a micro-batch", low=1)
     add("--grad-accum", 4, "micro-batches in an optimizer step, on each rank", low=1)
     add("--seq-len", None, "characters in a window (default: --context)", int, low=2)
     add("--lr", 5e-4, "peak learning rate")
@@ -142,7 +142,8 @@ def text_files(cfg: Config) -> list[Path]:
         return [cfg.data]
     files = sorted(path for path in cfg.data.glob("[!.]*.[tT][xX][tT]") if path.is_file())
     if not files:
-        raise UserError(f"{cfg.data}: no such file, nor a folder with .txt files; point --data at your text")
+        problem = "holds no .txt files" if cfg.data.is_dir() else "no such file or folder"
+        raise UserError(f"{cfg.data}: {problem}; point --data at a text file, or a folder of .txt files")
     return files
 
 
@@ -451,43 +452,50 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         vocab = {"vocab_size": len(chars) + OFFSET, "PAD_ID": PAD, "SEP_ID": SEP, "EOS_ID": EOS, "CHARS": chars}
         run.save({checkpoint_name(parameters): checkpoint, "vocab_map.pt": vocab})
 
-    batches = epoch_batches(cfg, windows, epoch)
-    steps_left = math.ceil(len(batches[math.ceil(seen / cfg.micro_batch_size) :]) / accum)
-    steps_left += (cfg.epochs - epoch - 1) * math.ceil(len(batches) / accum)
-    run.start(run.step + steps_left * (epoch < cfg.epochs))
-    while epoch < cfg.epochs and not run.stopping:
-        first = math.ceil(seen / cfg.micro_batch_size)
-        mine = range(first, len(batches))[:accum]  # the step's micro-batches, which the ranks take in turn
-        if mine:  # empty if the last run was stopped inside this epoch's validation
-            loss, tokens = torch.zeros((), device=device.torch), 0
-            for i in mine[RANK::WORLD]:
-                x_BT, y_BT = cut_windows(train_ids, batches[i], cfg.seq_len, device)
-                with device.autocast():
-                    micro_loss = model.loss(x_BT, y_BT)
-                divisor = len(mine) if i == len(batches) - 1 else accum  # only the epoch's very last is scaled up
-                device.scaler.scale(micro_loss / divisor).backward()
-                loss += micro_loss.detach() / len(mine)
-                tokens += x_BT.numel()
+    def load_steps(first_epoch: int, first: int) -> Iterator[tuple[int, int, list[tuple[Tensor, Tensor, int]]]]:
+        """For each step: the data position after it, its count of micro-batches, and this rank's, with divisors."""
+        for epoch in range(first_epoch, cfg.epochs):
+            order = epoch_batches(cfg, windows, epoch)
+            for start in range(first if epoch == first_epoch else 0, per_epoch, accum):
+                dealt, batches = range(per_epoch)[start : start + accum], []
+                for i in dealt[RANK::WORLD]:
+                    divisor = len(dealt) if i == per_epoch - 1 else accum  # only the epoch's very last is scaled up
+                    batches.append((*cut_windows(train_ids, order[i], cfg.seq_len, device), divisor))
+                yield dealt.stop * cfg.micro_batch_size, len(dealt), batches
 
-            lr = learning_rate(cfg, epoch, run.step, run.steps)
-            if run.accept(device.gradient_norm(*optimizers), loss=loss):
-                for optimizer in optimizers:
-                    for group in optimizer.param_groups:
-                        group["lr"] = lr
-                    optimizer.step()
-            device.scaler.update()
-            model.zero_grad()
-            seen = mine.stop * cfg.micro_batch_size
-            run.end_step({"tokens_s": tokens}, lr=lr, epoch=epoch + 1)
-
-        epoch_over = seen >= len(batches) * cfg.micro_batch_size or not mine
+    per_epoch = min(cfg.steps_per_epoch, math.ceil(windows / cfg.micro_batch_size))  # in micro-batches
+    done = min(per_epoch, math.ceil(seen / cfg.micro_batch_size))
+    left = math.ceil((per_epoch - done) / accum) + (cfg.epochs - epoch - 1) * math.ceil(per_epoch / accum)
+    steps = device.prefetch(load_steps(epoch, done))
+    run.start(run.step + left if epoch < cfg.epochs else run.step)
+    while True:
+        epoch_over = math.ceil(seen / cfg.micro_batch_size) >= per_epoch
         if epoch_over and len(val_ids) >= 2:
             validate(cfg, model, val_ids, chars, device, run)
-        if epoch_over and not run.signal:
+        if epoch_over and not run.signal:  # or else the resumed run validates first
             epoch, seen = epoch + 1, 0
-            batches = epoch_batches(cfg, windows, epoch)
         if run.save_due(epoch_over):
             save()
+        if run.finished:
+            return
+
+        seen, dealt, batches = next(steps)
+        loss = torch.zeros((), device=device.torch)
+        for x_BT, y_BT, divisor in batches:
+            with device.autocast():
+                micro_loss = model.loss(x_BT, y_BT)
+            device.scaler.scale(micro_loss / divisor).backward()
+            loss += micro_loss.detach() / dealt  # the log has the plain mean, in a short step too
+
+        lr = learning_rate(cfg, epoch, run.step, run.steps)
+        if run.accept(device.gradient_norm(*optimizers), loss=loss):
+            for optimizer in optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = lr
+                optimizer.step()
+        device.scaler.update()
+        model.zero_grad()
+        run.end_step({"tokens_s": sum(x_BT.numel() for x_BT, _, _ in batches)}, lr=lr, epoch=epoch + 1)
 
 
 @common.user_errors("--micro-batch-size, --seq-len or --width")

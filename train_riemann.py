@@ -11,6 +11,7 @@ A run folder opens in transformers as a stock GPT-2. The manual is docs/riemann.
 # Shapes: B batch, T time, C width, H heads, D head width, V vocabulary, N tokens of a batch, I in, O out,
 # F frames, S a frame's side
 
+import contextlib
 import copy
 import itertools
 import json
@@ -19,6 +20,7 @@ import os
 import re
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -78,7 +80,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--checkpoint-root", None, "short for --out ROOT/STAGE (default: runs/riemann)", Path)
     add("--save-every", 500, "optimizer steps between saves", low=1)
     flags.group("data")
-    add("--data-dir", Path("data"), "a folder with pretrain_corpus.txt, or else .txt and .jsonl files; or one file")
+    add("--data-dir --data", Path("data"), "a file, or a folder with pretrain_corpus.txt or else any .txt and .jsonl")
     add("--tokenizer", "gpt2", "a hub id or folder, or bpe:N to learn N tokens from the data; growing inherits it")
     add("--num-workers", 2, "threads that tokenize")
     add("--shuffle", False, "take the sequences in a new random order each epoch")
@@ -93,7 +95,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--no-pretrained-init", False, "start stage 0 from random weights, not OpenPeerLLM's")
     add("--dropout", 0.1, "on attention weights and residual branches", high=1)
     flags.group("training")
-    add("--max-steps", None, "end after this many optimizer steps (default: when the epochs end)", int)
+    add("--max-steps --steps", None, "end after this many optimizer steps (default: when the epochs end)", int)
     add("--epochs", 1, "passes over the corpus", low=1)
     add("--batch-size", None, "sequences in a micro-batch (default: the stage's)", int, low=1)
     add("--grad-accum", None, "micro-batches in an optimizer step, on each rank (default: the stage's)", int, low=1)
@@ -106,13 +108,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--no-cpu-accel", False, "keep every micro-batch on the main device")
     add("--force-cpu-accel", False, "run the thread even when the main device is the CPU")
     add("--cpu-micro-step-every", 4, "every Nth micro-batch goes to the thread", low=1)
-    add(
-        "--cpu-threads",
-        None,
-        "threads for CPU arithmetic (default: PyTorch's, which is all cores, or one under torchrun)",
-        int,
-        low=1,
-    )
+    add("--cpu-threads", None, "threads for CPU arithmetic (default: all cores, or 1 under torchrun)", int, low=1)
     flags.group("video")
     add("--multimodal", False, "also take optimizer steps on captioned clips")
     add("--multimodal-every", 50, "a video step follows every Nth step", low=1)
@@ -125,10 +121,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--top-k", 50, "sample among this many likeliest tokens; 0 is all")
     cfg = flags.parse(argv)
 
-    named = [name for name in LADDER if {cfg.stage, f"stage{cfg.stage}"} & {name, name.split("_")[0]}]
-    if not named:
+    cfg.stage = f"stage{cfg.stage}" if cfg.stage.isdigit() else cfg.stage
+    cfg.stage = "stage0_124m" if cfg.stage == "stage0" else cfg.stage
+    if cfg.stage not in LADDER:
         raise UserError(f"--stage {cfg.stage}: no such stage; choose one of {', '.join(LADDER)}")
-    cfg.stage = named[0]
     for name, value in LADDER[cfg.stage]._asdict().items():
         if getattr(cfg, name, None) is None:
             setattr(cfg, name, value)
@@ -186,7 +182,8 @@ def corpus_files(cfg: Config) -> list[Path]:
     files = [cfg.data_dir] if cfg.data_dir.is_file() else sorted(cfg.data_dir.glob("[!.]*"))
     files = [path for path in files if path.suffix.lower() in (".txt", ".jsonl") or path == cfg.data_dir]
     if not files:
-        raise UserError(f"{cfg.data_dir}: no folder with .txt or .jsonl files; point --data-dir at your text")
+        problem = "holds no .txt or .jsonl files" if cfg.data_dir.is_dir() else "no such file or folder"
+        raise UserError(f"{cfg.data_dir}: {problem}; point --data-dir at your text")
     return [path for path in files if path.name.lower() == "pretrain_corpus.txt"] or files
 
 
@@ -201,12 +198,24 @@ def passages(files: list[Path], encoding: str | None) -> Iterator[tuple[str, boo
             rest = ""
             for text in document:
                 rest, start = rest + text, 0
-                while len(rest) - start > 16386 and (found := seam.match(rest, start)):
+                while len(rest) - start > 16384 + 2 and (found := seam.match(rest, start)):  # it looks 2 ahead
                     yield found[0], False
                     start = found.end()
                 rest = rest[start:]
             if rest:
                 yield rest, True
+
+
+def fetch(name: str | Path, patterns: list[str], advice: str) -> Path:
+    """A local folder as it is, or else these files of a Hugging Face repository."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    from huggingface_hub import snapshot_download
+
+    for offline in (False, True):
+        with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
+            return Path(snapshot_download(str(name), allow_patterns=patterns, local_files_only=offline))
+    raise UserError(f"{name}: not a folder, and cannot be downloaded; {advice}")
 
 
 class Tokenizer:
@@ -237,7 +246,7 @@ class Tokenizer:
 
 def load_tokenizer(cfg: Config, files: list[Path]) -> Tokenizer:
     if not (size := re.fullmatch(r"bpe:(\d+)", cfg.tokenizer)):
-        return Tokenizer(common.fetch(cfg.tokenizer, ["tokenizer*.json"], "give --tokenizer a folder, or bpe:8192"))
+        return Tokenizer(fetch(cfg.tokenizer, ["tokenizer*.json"], "give --tokenizer a folder, or bpe:8192"))
 
     def learn(folder: Path) -> None:
         bpe = tokenizers.ByteLevelBPETokenizer()
@@ -253,7 +262,7 @@ def load_corpus(cfg: Config, files: list[Path], tokenizer: Tokenizer) -> tuple[n
     dtype = np.min_scalar_type(tokenizer.size)
 
     def build(folder: Path) -> int:
-        note(f"tokenizing {len(files)} file(s)")
+        common.show(f"tokenizing {len(files)} file(s)")
         stream, crc = passages(files, cfg.encoding), 0
         with (folder / "tokens.bin").open("wb") as file:
             while group := list(itertools.islice(stream, 256)):
@@ -332,8 +341,8 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's keys and values
 
 
-def lean(x: Tensor) -> bool:
-    """Whether to take the paths below. On a CPU, large temporaries cost time; elsewhere the compiler fuses them."""
+def cpu_fast_path(x: Tensor) -> bool:
+    """Whether to spare a CPU its large temporaries; elsewhere the compiler does. Return False for plain PyTorch."""
     plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or not torch.is_grad_enabled()
     return x.is_cpu and not plain
 
@@ -360,7 +369,7 @@ class AccumulatingLinear(torch.autograd.Function):
 
 class Linear(nn.Linear):
     def forward(self, x_BTI: Tensor, gelu: bool = False) -> Tensor:
-        if lean(x_BTI) and self.weight.grad is not None:
+        if cpu_fast_path(x_BTI) and self.weight.grad is not None:
             return AccumulatingLinear.apply(x_BTI, self.weight, self.bias, gelu)
         return super().forward(F.gelu(x_BTI) if gelu else x_BTI)
 
@@ -394,7 +403,7 @@ class Head(nn.Linear):
     def forward(self, x_NC: Tensor, targets_N: Tensor | None = None) -> Tensor:
         if targets_N is None:
             return super().forward(x_NC)
-        if lean(x_NC) and self.weight.grad is not None:
+        if cpu_fast_path(x_NC) and self.weight.grad is not None:
             return SlicedHeadLoss.apply(x_NC, self.weight, targets_N)
         return F.cross_entropy(super().forward(x_NC).float(), targets_N)
 
@@ -410,7 +419,7 @@ class Layer(nn.Module):
         self.generator: torch.Generator | None = None  # the CPU thread brings its own
 
     def drop(self, x: Tensor) -> Tensor:
-        if not (self.training and self.dropout and lean(x)):
+        if not (self.training and self.dropout and cpu_fast_path(x)):
             return F.dropout(x, self.dropout, self.training)
         # A CPU draws slowly, so each 64 random bits serve four elements; and the mask is kept as bytes.
         dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=self.generator)
@@ -419,7 +428,7 @@ class Layer(nn.Module):
 
     def attend(self, q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> Tensor:
         T, dropout = q_BHTD.shape[2], self.dropout * self.training
-        if not (dropout and lean(q_BHTD)):
+        if not (dropout and cpu_fast_path(q_BHTD)):
             return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, dropout_p=dropout, is_causal=T > 1)
         # No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future.
         q_BHTD, k_BHTD, v_BHTD = q_BHTD.contiguous() / math.sqrt(HEAD_WIDTH), k_BHTD.contiguous(), v_BHTD.contiguous()
@@ -456,11 +465,11 @@ class Riemann(nn.Module):
                 nn.init.normal_(p, std=0.02) if p.ndim == 2 else nn.init.zeros_(p)
 
     def make_gradients(self) -> None:
-        """Before a step on the CPU: buffers to add into. With no other rank, the token table's gradient is sparse."""
-        self.word_embeddings.sparse, self.word_embeddings.weight.grad = WORLD == 1, None
+        """Zeroed buffers for the CPU's paths to add into. The token table then gets only the rows that are used."""
+        self.word_embeddings.sparse = True
         for p in self.parameters():
-            if p.grad is None and p is not self.word_embeddings.weight:
-                p.grad = torch.zeros_like(p)
+            if p.requires_grad:
+                p.grad = torch.zeros_like(p) if p.grad is None else p.grad.zero_()
 
     def embed(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
         x_BTC = self.word_embeddings(ids_BT)
@@ -503,8 +512,8 @@ Weights = dict[str, Tensor]
 GPT2_NAMES = {
     "word_embeddings": "transformer.wte", "position_embeddings": "transformer.wpe", "layers.": "transformer.h.",
     "final_layernorm": "transformer.ln_f", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2",
-    "attention.query": "attn.c_attn", "attention.out": "attn.c_proj",
-    "dense_h_to_4h": "c_fc", "dense_4h_to_h": "c_proj",
+    "attention.query": "attn.c_attn", "attention.key": "attn.c_attn", "attention.value": "attn.c_attn",
+    "attention.out": "attn.c_proj", "dense_h_to_4h": "c_fc", "dense_4h_to_h": "c_proj",
 }  # fmt: skip
 
 
@@ -514,14 +523,16 @@ def gpt2_name(name: str) -> str:
     return name
 
 
-def to_gpt2(weights: Weights) -> Weights:
-    """GPT-2 fuses query, key and value, and stores the layers' matrices transposed."""
-    result = {}
+def to_gpt2(weights: dict[str, Any]) -> Weights:
+    """GPT-2 fuses query, key and value, and transposes the layers' matrices. Every rank calls; rank 0 receives."""
+    fused = defaultdict(list)
     for name, tensor in weights.items():
-        if ".query." in name:
-            tensor = torch.cat([weights[name.replace("query", part)] for part in ("query", "key", "value")])
-        if ".key." not in name and ".value." not in name:
-            result[gpt2_name(name)] = tensor.t() if name.startswith("layers.") else tensor
+        fused[gpt2_name(name)].append(tensor)
+    result = {}
+    for name, tensors in fused.items():  # one at a time, so that shards become only one whole copy
+        parts = [tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors]
+        if RANK == 0:
+            result[name] = (torch.cat([part.t() for part in parts], -1) if ".h." in name else parts[0]).cpu()
     return result
 
 
@@ -537,7 +548,7 @@ def find_weights(source: str | Path) -> Path:
     """The folder with the weights of a run, a save, a model folder or a hub id."""
     advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
     patterns = ["model*.safetensors", "config.json", "tokenizer*.json"]
-    path = Path(source) if Path(source).is_file() else common.fetch(source, patterns, advice)
+    path = Path(source) if Path(source).is_file() else fetch(source, patterns, advice)
     found = common.find_model(path, "model*.safetensors")
     if not re.fullmatch(r"model(-.*)?\.safetensors", found.name):
         raise UserError(f"{found}: is read with the files beside it; name it model.safetensors, in a folder of its own")
@@ -556,7 +567,7 @@ def load_model(folder: Path, dropout: float = 0.0) -> Riemann:
     def take(name: str) -> Tensor:
         if not is_gpt2:
             return found[name]
-        tensor = found[gpt2_name(re.sub(r"\.(key|value)\.", ".query.", name)).removeprefix("transformer.")]
+        tensor = found[gpt2_name(name).removeprefix("transformer.")]
         tensor = tensor.t() if name.startswith("layers.") else tensor
         parts = [i for i, part in enumerate((".query.", ".key.", ".value.")) if part in name]
         return tensor.chunk(3)[parts[0]] if parts else tensor
@@ -652,13 +663,6 @@ def shard(model: Riemann, device: Device) -> None:
     model.load_state_dict(parts, assign=True)
 
 
-def unsharded(model: Riemann) -> Weights:
-    """The whole weights, on rank 0's CPU. Every rank must call this."""
-    weights: Any = model.state_dict()
-    whole = ((name, t.full_tensor() if hasattr(t, "full_tensor") else t) for name, t in weights.items())
-    return {name: tensor.cpu() for name, tensor in whole if RANK == 0}
-
-
 # ---- Using the model ----
 
 
@@ -684,6 +688,8 @@ def sample(model: Riemann, x_BTC: Tensor, trained_len: int, eos: int, cfg: Confi
 
 
 def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None) -> None:
+    if not (cfg.checkpoint or cfg.out.exists()):
+        raise UserError(f"{cfg.out}: no such run; name the one that you trained, by its --stage or --out")
     folder = find_weights(common.find_model(cfg.checkpoint or cfg.out, "model.safetensors"))
     tokenizer, state = Tokenizer(folder), common.load(folder / "training_state.json", "trained_len")
     model, prefix_BC = load_model(folder).to(device.torch).eval(), None
@@ -693,7 +699,9 @@ def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None
         adapter = VideoPrefix(sizes(model)[1]).to(device.torch)
         adapter.load_state_dict(common.load(folder / "adapter.safetensors"))
         prefix_BC = adapter(frames)
-    ids = tokenizer.encode([prompt])[0] or [tokenizer.eos] * (frames is None)
+    [ids] = tokenizer.encode([prompt])
+    if not ids and frames is None:
+        ids = [tokenizer.eos]
     x_BTC = model.embed(torch.tensor([ids], dtype=torch.long, device=device.torch), prefix_BC)
     text = tokenizer.core.decode(ids + list(sample(model, x_BTC, state["trained_len"], tokenizer.eos, cfg)))
     if frames is not None:  # captions are learned with no end token, so stop with the sentence
@@ -707,13 +715,15 @@ def validate(cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: Tokeniz
     model.eval()
     T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
     rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)
-    firsts = list(range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None])
+    firsts = range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None]
     nats, rows = torch.zeros((), device=device.torch), 0
-    for first in run.share(firsts + [-1] * (-len(firsts) % WORLD)):  # sharded ranks must run together: -1 fills in
-        ids_BT = device.put(rows_BT[max(0, first) :][: cfg.batch_size].astype(np.int64))
+    fillers = [(0, False)] * (-len(firsts) % WORLD)  # sharded ranks must all run as many batches
+    for first, counts in run.share([(first, True) for first in firsts] + fillers):
+        ids_BT = device.put(rows_BT[first : first + cfg.batch_size].astype(np.int64))
         with device.autocast():
-            nats += model(ids_BT) * (counted := len(ids_BT) * (first >= 0))
-        rows += counted
+            loss = model(ids_BT)
+        if counts:
+            nats, rows = nats + loss * len(ids_BT), rows + len(ids_BT)
     sums, new = common.total([nats.item(), rows]), []
     if cfg.fsdp:
         model.reshard()  # type: ignore[operator]
@@ -730,7 +740,7 @@ def validate(cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: Tokeniz
 
 
 class Adafactor(torch.optim.Optimizer):
-    """Adafactor (Shazeer and Stern, 2018) as transformers has it, but working inside the gradients' own memory.
+    """Adafactor (Shazeer and Stern, 2018) as transformers has it, but batched, and inside the gradients' own memory.
 
     With a rate of None the step is relative: it warms up by 1e-6 an update, and scales with each tensor's size.
     If `sharded`, each rank holds some rows of every tensor, and the statistics of those rows.
@@ -743,17 +753,22 @@ class Adafactor(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
+            alike = defaultdict(list)
             for p in group["params"]:
                 if p.grad is not None:
-                    local, grad = (p.to_local(), p.grad.to_local()) if self.sharded else (p, p.grad)
-                    self.update(local, grad, p.shape, self.state[p], group["lr"])
+                    self.state[p]["step"] = self.state[p].get("step", 0) + 1
+                    alike[p.shape, p.device, self.state[p]["step"]].append(p)
+            for params in alike.values():  # a batch saves a GPU its launches, but must fit a CPU's cache
+                size = max(1, (1 << 20 if params[0].is_cpu else 1 << 27) // params[0].numel())
+                for first in range(0, len(params), size):
+                    self.update(params[first : first + size], group["lr"])
 
-    def update(self, p: Tensor, grad: Tensor, shape: torch.Size, state: dict[str, Any], lr: float | None) -> None:
-        step = state["step"] = state.get("step", 0) + 1
-        rows = None
-        if grad.is_sparse:  # a row with no gradient does not move, so only the others are worked on
-            grad = grad.coalesce()
-            [rows], grad = grad.indices(), grad.values()
+    def update(self, params: list[Any], lr: float | None) -> None:
+        """One step for N tensors of one shape."""
+        shape, states = params[0].shape, [self.state[p] for p in params]
+        step = states[0]["step"]
+        weights = [p.to_local() if self.sharded else p for p in params]
+        grad = stack([p.grad.to_local() if self.sharded else p.grad for p in params])
 
         def over_ranks(partial: Tensor) -> Tensor:
             if self.sharded:
@@ -761,40 +776,45 @@ class Adafactor(torch.optim.Optimizer):
             return partial
 
         def average(name: str, square: Tensor) -> Tensor:
-            return state.setdefault(name, torch.zeros_like(square)).lerp_(square + 1e-30, step**-0.8)
+            mean = stack([state[name] for state in states]) if step > 1 else torch.zeros_like(square)
+            for state, own in zip(states, mean.lerp_(square + 1e-30, step**-0.8), strict=True):
+                state[name] = own
+            return mean
 
         def rms(x: Tensor) -> Tensor:  # row by row: one float32 sum of millions of squares loses digits
-            return (over_ranks(x.norm(dim=-1).square().sum()) / shape.numel()).sqrt()
+            return (over_ranks(x.norm(dim=-1, keepdim=True).square().flatten(1).sum(1)) / shape.numel()).sqrt()
 
-        if p.ndim < 2:
+        if len(shape) < 2:
             grad *= average("square", grad.square()).rsqrt()
         else:
             O, I = shape[-2:]
-            slabs = grad.split(max(1, (1 << 20) // I) if p.is_cpu else O, dim=-2)  # their squares stay in the cache
-            square_O = grad.norm(dim=-1).square() / I
-            row_O = average("row", square_O if rows is None else p.new_zeros(O).index_copy(0, rows, square_O))
-            column_I = average("column", over_ranks(torch.stack([s.square().sum(-2) for s in slabs]).sum(0)) / O)
-            factor_O = (row_O / (over_ranks(row_O.sum(-1, keepdim=True)) / O)).rsqrt()
-            grad *= (factor_O if rows is None else factor_O[rows])[..., None]
-            grad *= column_I.rsqrt()[..., None, :]
-        rate = relative_rate(step) * rms(p).clamp(min=1e-3) if lr is None else lr
-        size = -rate / rms(grad).clamp(min=1)
-        p.addcmul_(grad, size) if rows is None else p.index_add_(0, rows, grad * size)
+            slabs = grad.split(max(1, (1 << 20) // I) if grad.is_cpu else O, dim=-2)  # their squares stay in the cache
+            row_NO = average("row", grad.norm(dim=-1).square() / I)
+            column_NI = average("column", over_ranks(torch.stack([s.square().sum(-2) for s in slabs]).sum(0)) / O)
+            grad *= (row_NO / (over_ranks(row_NO.sum(-1, keepdim=True)) / O)).rsqrt()[..., None]
+            grad *= column_NI.rsqrt()[..., None, :]
+        rate = relative_rate(step) * rms(stack(weights)).clamp(min=1e-3) if lr is None else lr
+        for weight, direction, size in zip(weights, grad, -rate / rms(grad).clamp(min=1), strict=True):
+            weight.addcmul_(direction, size)
 
-    def whole_state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
-        states = {i: dict(state) for i, state in self.state_dict()["state"].items()}
-        for state in states.values() if self.sharded else ():
+        saved = super().state_dict()
+        for i, state in saved["state"].items() if self.sharded else ():
             name = "row" if "row" in state else "square"
-            state[name] = torch.cat(common.gather(state[name].cpu()))
-        return {"state": states}
+            saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
+        return saved
 
-    def load_whole_state(self, saved: dict[str, Any]) -> None:
-        for state in saved["state"].values() if self.sharded else ():
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for state in state_dict["state"].values() if self.sharded else ():
             name = "row" if "row" in state else "square"
             rows = math.ceil(len(state[name]) / WORLD)
             state[name] = state[name][RANK * rows : (RANK + 1) * rows]
-        common.restore_optimizer(self, saved)
+        super().load_state_dict(state_dict)
+
+
+def stack(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # a lone tensor needs no copy
 
 
 def relative_rate(step: int) -> float:
@@ -854,16 +874,46 @@ class CpuThread:
         self.mirror.load_state_dict(self.model.state_dict())
 
 
+def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | None:
+    if cfg.no_cpu_accel or cfg.fsdp or (device.type == "cpu" and not cfg.force_cpu_accel):
+        return None
+    _, need = estimate(Config(**vars(cfg) | {"grad_checkpointing": False}), sizes(model)[0])
+    if need > memory_gib("cpu"):
+        note("warning: the CPU's mirror may not fit this machine's memory; --no-cpu-accel does without it")
+    return CpuThread(model)
+
+
+def make_adapter(cfg: Config, device: Device) -> nn.Module:
+    """The video prefix, with its frame encoder off the main device; without video, a module with no weights."""
+    if not cfg.multimodal:
+        return nn.Module()
+    adapter = VideoPrefix(cfg.width).to(device.torch)
+    if device.precision != "fp16":  # the loss scaler does not wait for its copy to another device
+        spare_gpu = device.type == "cuda" and WORLD == 1 and torch.cuda.device_count() > 1
+        adapter.frame_encoder.to("cuda:1" if spare_gpu else "cpu")
+    return adapter
+
+
+def find_start(cfg: Config, files: list[Path], run: Run) -> tuple[Path | None, Tokenizer]:
+    """The folder that the first weights come from, if any, and the tokenizer: by default, that folder's."""
+    if cfg.grow_from and not run.resumed and not Path(cfg.grow_from).expanduser().exists():
+        raise UserError(f"{cfg.grow_from}: there is no run to grow from; train that stage first")
+    origin = cfg.grow_from or cfg.init_from
+    if not origin and cfg.stage == "stage0_124m" and not cfg.no_pretrained_init:
+        origin = OPENPEER
+    source = run.resumed or (find_weights(origin) if origin else None)
+    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
+    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
+    if source and (source / "tokenizer.json").exists() and (unchanged or learned or "tokenizer" not in cfg.given):
+        return source, Tokenizer(source)
+    return source, load_tokenizer(cfg, files)
+
+
 def train(cfg: Config, device: Device, run: Run) -> None:
     files = corpus_files(cfg)
     frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
-    origin = cfg.grow_from or cfg.init_from or (cfg.stage == "stage0_124m" and not cfg.no_pretrained_init and OPENPEER)
-    source = run.resumed or (find_weights(origin) if origin else None)
-    state = common.load(source / "training_state.json") if source and (source / "training_state.json").exists() else {}
-    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
-    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
-    inherit = source and (source / "tokenizer.json").exists() and (unchanged or learned or "tokenizer" not in cfg.given)
-    tokenizer = Tokenizer(source) if source and inherit else load_tokenizer(cfg, files)
+    source, tokenizer = find_start(cfg, files, run)
+    saved = common.load(source / "training_state.json") if source and (source / "training_state.json").exists() else {}
     tokens, crc = load_corpus(cfg, files, tokenizer)
     train_tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - cfg.val_frac))])
     rows_BT = train_tokens[: len(train_tokens) // cfg.seq_len * cfg.seq_len].reshape(-1, cfg.seq_len)
@@ -887,23 +937,16 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     model = first_model(cfg, source, tokenizer.size)
     if cfg.fsdp:
         shard(model, device)
-    threaded = not (cfg.no_cpu_accel or cfg.fsdp) and (device.type != "cpu" or cfg.force_cpu_accel)
-    _, mirror_need = estimate(Config(**vars(cfg) | {"grad_checkpointing": False}), tokenizer.size)
-    if threaded and mirror_need > memory_gib("cpu"):
-        note("warning: the CPU's mirror may not fit this machine's memory; --no-cpu-accel does without it")
-    thread = CpuThread(model) if threaded else None
+    thread = start_thread(cfg, model, device)
     model.to(device.torch).grad_checkpointing = cfg.grad_checkpointing
-    adapter = VideoPrefix(cfg.width).to(device.torch) if cfg.multimodal else nn.Module()
-    if isinstance(adapter, VideoPrefix):
-        spare_gpu = device.type == "cuda" and WORLD == 1 and torch.cuda.device_count() > 1
-        if device.precision != "fp16":  # the loss scaler does not wait for its copy to another device
-            adapter.frame_encoder.to("cuda:1" if spare_gpu else "cpu")
+    adapter = make_adapter(cfg, device)
     optimizer = Adafactor([*model.parameters(), *adapter.parameters()], cfg.fsdp)
+    run.check(optimizer=type(optimizer).__name__)
     seen = clip = 0  # sequences and clips dealt so far
-    trained_len = max(cfg.seq_len - 1, state.get("trained_len", cfg.positions * bool(source)))
+    trained_len = max(cfg.seq_len - 1, saved.get("trained_len", cfg.positions if source else 0))
     if run.resumed:
-        seen, clip = state["tokens_seen"] // cfg.seq_len, state["clip_cursor"]
-        optimizer.load_whole_state(common.load(run.resumed / "optimizer.pt"))
+        seen, clip = saved["tokens_seen"] // cfg.seq_len, saved["clip_cursor"]
+        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
         if cfg.multimodal:
             adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
     device.compile([*model.layers, model.lm_head])
@@ -917,21 +960,39 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     def save() -> None:
         model.zero_grad()  # makes room for the copy in GPT-2's layout
         state = {"stage": cfg.stage, "global_step": run.step, "tokens_seen": seen * cfg.seq_len, "clip_cursor": clip}
-        files = {"model.safetensors": to_gpt2(unsharded(model)), "config.json": gpt2_config(cfg, tokenizer)}
-        files |= {"training_state.json": state | {"trained_len": trained_len}, "optimizer.pt": optimizer.whole_state()}
+        files = {"model.safetensors": to_gpt2(model.state_dict()), "config.json": gpt2_config(cfg, tokenizer)}
+        files |= {"training_state.json": state | {"trained_len": trained_len}, "optimizer.pt": optimizer.state_dict()}
         files |= {"adapter.safetensors": adapter.state_dict()} if cfg.multimodal else {}
         run.save({**files, "tokenizer.json": tokenizer.source, "tokenizer_config.json": tokenizer.config})
 
-    def update(safe: bool) -> None:
-        if safe:
-            optimizer.step()
-        device.scaler.update()
-        model.zero_grad(set_to_none=not keep_grads)
-        model.word_embeddings.zero_grad()
-        adapter.zero_grad()
+    def load_steps(seen: int) -> Iterator[tuple[int, list[Tensor]]]:
+        """For each step: the data position after it, and this rank's micro-batches, still on the CPU."""
+        stream = deal(cfg, len(rows_BT), seen)
+        while dealt := list(itertools.islice(stream, accum)):
+            seen += sum(map(len, dealt))
+            yield seen, [torch.from_numpy(rows_BT[numbers].astype(np.int64)) for numbers in dealt[RANK::WORLD]]
 
-    keep_grads = device.type == "cpu" and not cfg.fsdp  # buffers that stay are added to in place: see `lean`
-    batches = deal(cfg, len(rows_BT), seen)
+    def zero_gradients() -> None:
+        adapter.zero_grad()
+        if device.type == "cpu" and not cfg.fsdp:
+            model.make_gradients()
+        else:
+            model.zero_grad()
+
+    def video_step(number: int) -> None:
+        zero_gradients()
+        ids_BT = device.put(torch.tensor([caption_ids[number][:MAX_CAPTION]]))
+        with device.autocast(), torch.compiler.set_stance("force_eager"):  # each caption has its own length
+            loss = model(ids_BT, adapter(frames[number]))
+            device.scaler.scale(loss / accum / WORLD).backward()  # every rank takes the same clip
+        if device.gradient_norm(optimizer).isfinite():
+            optimizer.step()
+            run.log(multimodal_loss=loss.item())
+        else:
+            note("warning: a non-finite video step is skipped")
+        device.scaler.update()
+
+    steps = device.prefetch(load_steps(seen))
     run.start(run.step + left // accum if cfg.max_steps is None else min(run.step + left // accum, cfg.max_steps))
     while True:
         if len(val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
@@ -941,39 +1002,35 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if run.finished:
             return
 
-        if keep_grads:
-            model.make_gradients()
-        step_batches = list(itertools.islice(batches, accum))  # the ranks take these in turn
-        seen += sum(map(len, step_batches))
-        loss = torch.zeros((), device=device.torch)
-        for micro_step, numbers in enumerate(step_batches[RANK::WORLD], run.step * cfg.grad_accum + 1):
-            ids_BT = torch.from_numpy(rows_BT[numbers].astype(np.int64))
+        seen, batches = next(steps)
+        loss, cpu_micro_steps = torch.zeros((), device=device.torch), 0
+        zero_gradients()
+        for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
             if thread and micro_step % cfg.cpu_micro_step_every == 0:
                 thread.submit(ids_BT, accum, seed=hash((cfg.seed, RANK, micro_step)) % 2**32)
+                cpu_micro_steps += 1
                 continue
             with device.autocast():
                 share = model(device.put(ids_BT)) / accum
             device.scaler.scale(share * (WORLD if cfg.fsdp else 1)).backward()  # FSDP averages, where we sum
             loss += share.detach()
-        counts = {"tokens_s": sum(map(len, step_batches[RANK::WORLD])) * cfg.seq_len, "cpu_micro_steps": 0}
         if thread:
-            counts["cpu_micro_steps"] = len(thread.jobs)
             loss += thread.collect(device)
-        lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step, run.steps)
-        update(run.accept(device.gradient_norm(optimizer), loss=loss))
-        lr = relative_rate(optimizer.state[model.lm_head.weight].get("step", 1)) if lr is None else lr
 
+        lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step, run.steps)
+        if run.accept(device.gradient_norm(optimizer), loss=loss):
+            optimizer.step()
+        device.scaler.update()
+        if lr is None:
+            lr = relative_rate(optimizer.state[model.lm_head.weight].get("step", 1))
         if cfg.multimodal and run.step % cfg.multimodal_every == 0:
-            number, clip = clip % len(captions), clip + 1
-            ids_BT = device.put(torch.tensor([caption_ids[number][:MAX_CAPTION]]))
-            with device.autocast(), torch.compiler.set_stance("force_eager"):  # each caption has its own length
-                loss = model(ids_BT, adapter(frames[number]))
-                device.scaler.scale(loss / accum / WORLD).backward()  # every rank takes the same clip
-            update(safe := bool(device.gradient_norm(optimizer).isfinite()))
-            run.log(multimodal_loss=loss.item()) if safe else note("warning: a non-finite video step is skipped")
+            video_step(clip % len(captions))
+            clip += 1
         if thread:
             thread.sync()
-        run.end_step(counts, lr=lr)
+        run.count({"cpu_micro_steps": cpu_micro_steps})
+        speeds = {"tokens_s": sum(map(Tensor.numel, batches))}
+        run.end_step(speeds, lr=lr, cpu_micro_steps=lambda: round(run.window["cpu_micro_steps"]))
 
 
 @common.user_errors("--batch-size, --seq-len or --stage, or add --grad-checkpointing")

@@ -10,7 +10,7 @@ Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual
 """
 
 # Shapes: B sequences, T positions, N positions of a whole batch, U distinct words, C width, H heads, D head width,
-# V vocabulary, X the fields of a position (POS, STEM, ...), Q cells
+# V vocabulary, X the fields of a position (POS, STEM, ...), Q cells, L losses
 
 import contextlib
 import csv
@@ -67,10 +67,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add = flags.add
     add("--gpus -g", 1, "relaunch under torchrun on this many GPUs, if there are; 0 is the CPU")
     add("--resume-checkpoint", None, "continue from this checkpoint file", Path)
-    add("--exploratory-model-load", None, "start from the weights, sizes and vocabularies of this run or file", Path)
+    add("--exploratory-model-load --init-from", None, "start from this run's weights, sizes and vocabularies", Path)
     add("--save-every", 50, "loops between saves", low=1)
     flags.group("tables")
-    add("--csv-dir", None, "a folder of .csv and .tsv files (default: $TABULM_CSV_DIR, else HOME/data/tables)", Path)
+    add("--csv-dir --data", None, "a folder of .csv and .tsv (default: $TABULM_CSV_DIR, else HOME/data/tables)", Path)
     add("--home-path", Path("./"), "the HOME of that default")
     add("--check-tables", None, "show how this file, or each in this folder, is read, and exit", Path)
     add("--delimiter", None, "the character between cells, or 'tab' (default: found out)")
@@ -108,13 +108,13 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--no-tabular-emb", False, "ablation: no row, column and type embeddings")
     add("--no-bias", False, "ablation: no attention bias for rows, columns and the header")
     flags.group("pre-training")
-    add("--num-iters", 200000, "optimizer steps; 0 saves an untrained model")
+    add("--num-iters --steps", 200000, "optimizer steps; 0 saves an untrained model")
     add("--batch-size", 20, "sequences in a batch", low=1)
-    add("--accumulation-steps", 128, "batches in an optimizer step, on each rank", low=1)
+    add("--accumulation-steps --grad-accum", 128, "batches in an optimizer step, on each rank", low=1)
     add("--number-of-load-batches", 384, "at most this many batches in a loop", low=1)
-    add("--peak-lr", 4e-4, "LAMB's peak rate")
-    add("--warmup-iter", 2000, "steps over which the rate rises")
-    add("--wd", 0.01, "weight decay")
+    add("--peak-lr --lr", 4e-4, "LAMB's peak rate")
+    add("--warmup-iter --warmup", 2000, "steps over which the rate rises")
+    add("--wd --weight-decay", 0.01, "weight decay")
     flags.group("questions")
     add("--finetune-qa", None, "tune the model in --out on these questions, or on made ones", nargs="?", const="")
     add("--score-qa", None, "score the tuned model on these questions, or on made ones, and exit", nargs="?", const="")
@@ -276,12 +276,15 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     length = evenness(rows)[1]
     width = max(used(cells) for _, cells in rows if len(cells) == length)
 
-    def is_title(line: int, cells: list[str]) -> bool:  # one cell, or a few that stand apart or stop short
-        filled, apart = sum(map(bool, cells)), not gaps.isdisjoint(range(line + 1, line + 5))
-        if filled == 1:
+    def is_title(line: int, cells: list[str]) -> bool:
+        filled = sum(map(bool, cells))
+        if filled == 1:  # 'Census 2022,,'; but ',Total' heads two columns
             return width > 2 or (width == 2 and bool(cells[0]))
+        apart = not gaps.isdisjoint(range(line + 1, line + 5))  # a blank line follows soon
         wordy = any(line < n <= line + 4 and sum(c[:1].isalpha() for c in row) == width for n, row in rows[:9])
-        return len(cells) < width - (not apart) or (2 * filled <= width and used(cells) < width and (apart or wordy))
+        short = len(cells) < (width if apart else width - 1)  # a header may lack only the row names' cell
+        sparse = 2 * filled <= width and used(cells) < width  # 'Source:,NISR,,,'
+        return short or (sparse and (apart or wordy))  # wordy: a likelier header follows
 
     above = next((i for i, row in enumerate(rows) if not (guess_header and is_title(*row))), len(rows))
     end = max(i + 1 for i, (_, cells) in enumerate(rows) if used(cells) >= min(2, width))
@@ -335,6 +338,8 @@ def read_table(path: Path, cfg: Config) -> Table:
 
 def table_files(path: Path) -> list[Path]:
     files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in (".csv", ".tsv")]
+    if sheets := sum(file.suffix.lower() in (".xls", ".xlsx", ".ods") for file in path.glob("[!.]*")):
+        note(f"warning: {path}: {sheets} spreadsheet(s) are not read; export them as CSV")
     if not files and not path.is_file():
         raise UserError(f"{path}: no such table, nor a folder with .csv or .tsv files; point --csv-dir at your tables")
     return files or [path]
@@ -379,12 +384,11 @@ def held_out(names: Iterable[str], fraction: float) -> set[str]:
 # ---- Data: words ----
 
 Analysis = tuple[str, str, list[str]]  # word class, stem, affixes as CLASS:slot:text
-NOUNS = {surface: plain for entry in ("u+mu umu umw, a+ba aba, i+mi imi imy, a+ma ama, i+ki iki igi icy, i+bi ibi iby, "
-         "u+ru uru urw, a+ka aka aga, u+tu utu udu, u+bu ubu ubw, u+ku uku ugu, a+ha aha, i+n in im").split(", ")
-         for plain, *surfaces in [entry.split()] for surface in surfaces}  # fmt: skip
-SUBJECTS = {s: s for s in "ku ba bi ki zi ru ka tu bu ha ri mu a u i".split()} | dict(
-    gu="ku", kw="ku", gi="ki", du="tu"
-)
+NOUNS = dict(umu="u+mu", umw="u+mu", aba="a+ba", imi="i+mi", imy="i+mi", ama="a+ma", iki="i+ki", igi="i+ki", icy="i+ki",
+             ibi="i+bi", iby="i+bi", uru="u+ru", urw="u+ru", aka="a+ka", aga="a+ka", utu="u+tu", udu="u+tu", ubu="u+bu",
+             ubw="u+bu", uku="u+ku", ugu="u+ku", aha="a+ha", im="i+n") | {"in": "i+n"}  # fmt: skip
+SUBJECTS = {prefix: prefix for prefix in "ku ba bi ki zi ru ka tu bu ha ri mu a u i".split()}
+SUBJECTS |= dict(gu="ku", kw="ku", gi="ki", du="tu")
 PAST_SUBJECTS = dict(ya="a", wa="u", bya="bi", cya="ki", rya="ri", rwa="ru", bwa="bu", twa="tu", za="zi")
 
 
@@ -428,9 +432,8 @@ def read_analyses(prefix: Path, encoding: str | None) -> Iterator[tuple[str, Ana
             affixes = [item for item in mine if re.fullmatch(r"[^:]+:\d+:.+", item)]
             pieces = [item.partition(":") for item in mine if item not in affixes]
             if len(pieces) == stems and len(mine) == count:
-                analyses.append(
-                    (pieces[0][0], "".join(text for _, _, text in pieces).replace("▁", "").lower(), affixes)
-                )
+                stem = "".join(text for _, _, text in pieces).replace("▁", "").lower()
+                analyses.append((pieces[0][0], stem, affixes))
         if items or not len(analyses) == len(records) == len(plain.split()):
             skipped += 1
         else:
@@ -450,6 +453,7 @@ SPECIALS = ["<PAD>", "<UNK>", "<CLS>", "<SEP>", "<MSK>", "[TAB]", "[ROW]", "[CEL
 PAD, UNK, CLS, SEP, MSK, TAB, NEW_ROW, CEL, EMPTY = range(len(SPECIALS))
 POS, STEM, AFSET, AFFIXES = 0, 1, 2, slice(3, 3 + MAX_AFFIXES)  # a position's fields: first its word,
 ROW, COLUMN, TYPE, NULL, MATCH, RANKING, FIELDS = range(AFFIXES.stop, AFFIXES.stop + 7)  # then its cell
+IS_WORD, IS_CELL, LABEL = range(FIELDS + ROW, FIELDS + ROW + 3)  # `mask` adds the true word from FIELDS on, then these
 NO_AFFIXES = 1  # the affix set of plain words, of markers, and of rare sets
 
 
@@ -490,9 +494,8 @@ class Vocabulary:
             counts["affix"].update(dict.fromkeys(affixes, n))
 
         def commonest(kind: str, least: int, most: int) -> list[str]:
-            return sorted((k for k, n in counts[kind].items() if n >= least), key=lambda k: (-counts[kind][k], k))[
-                :most
-            ]
+            frequent = (name for name, n in counts[kind].items() if n >= least)
+            return sorted(frequent, key=lambda name: (-counts[kind][name], name))[:most]
 
         stems = dict.fromkeys(commonest("stem", 2, 30000))
         rest = (word for word in words.elements() if "{}:{}".format(*cls.analyse(word, data)) not in stems)
@@ -524,9 +527,13 @@ class Vocabulary:
 # ---- Data: windows and masks ----
 
 
+def cell_limit(cfg: Config) -> int:
+    return min(cfg.max_cell_tokens, cfg.max_seq_len // 8 - 1)
+
+
 def encode_cells(rows: list[list[Cell]], vocab: Vocabulary, cfg: Config) -> tuple[list[list[np.ndarray]], int]:
     """Each cell's positions, [CEL] first; and how many cells were cut."""
-    limit, cuts, encoded = min(cfg.max_cell_tokens, cfg.max_seq_len // 8 - 1), 0, []
+    limit, cuts, encoded = cell_limit(cfg), 0, []
     for cell in itertools.chain(*rows):
         positions, cut = vocab.encode(cell.plain, limit)
         cell_TX = np.array([marker(CEL), *(positions or [marker(EMPTY)])], np.int32)
@@ -583,7 +590,8 @@ class Corpus:
                         file.write(sequence_TX.data)
                         spans[table.name in out].append((at, at := at + len(sequence_TX)))
             if cuts:
-                note(f"{cuts:,} long cell(s) are cut; --max-cell-tokens and --max-seq-len set the limit")
+                limit = f"{cell_limit(cfg)} tokens, of which each digit takes one"
+                note(f"{cuts:,} long cell(s) are cut to {limit}; --max-cell-tokens and --max-seq-len set that")
             np.savez(folder / "spans.npz", train=spans[False], val=spans[True])
             common.write(folder / "vocabulary.json", vocab.data)
             crc = common.checksum(folder / "windows.bin")
@@ -603,7 +611,7 @@ class Corpus:
 
 
 def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], cfg: Config) -> np.ndarray:
-    """The input, then the true word, then three marks: scored as a word, scored as a cell, the column's class + 1."""
+    """The input, then the true word, then IS_WORD and IS_CELL (which loss scores it) and LABEL (its column's type)."""
     x_TX, T = np.array(true_TX), len(true_TX)
     row_T, column_T, opens_T = true_TX[:, ROW], true_TX[:, COLUMN], true_TX[:, STEM] == CEL
     content_T, cell_T, cells = (row_T > 0) & ~opens_T, np.cumsum(opens_T) - 1, int(opens_T.sum())
@@ -614,16 +622,19 @@ def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], c
     lows = [len(SPECIALS), len(SPECIALS), NO_AFFIXES]
     random_T3 = rng.integers(lows, [sizes["pos"], sizes["stem"], sizes["afset"]], (T, 3))
 
+    # Half of the columns hide their header and types, and are asked for their commonest type.
     votes, voters_T = np.zeros((WINDOW_COLUMNS + 1, 4), int), opens_T & (row_T > 1) & (true_TX[:, NULL] == 0)
     np.add.at(votes, (column_T[voters_T], true_TX[voters_T, TYPE] - NUMERIC), 1)
     in_column_T = (drawn & votes.any(1) & (not cfg.no_ctp))[column_T]
     heading_T = in_column_T & (row_T == 1)
-    label_T = np.where(heading_T & opens_T, votes.argmax(1)[column_T] + 1, 0)
+    label_T = np.where(heading_T & opens_T, votes.argmax(1)[column_T] + 1, 0)  # 0 is none
 
+    # 15% of the cells are hidden whole.
     priority[cell_T[heading_T]] = 2  # so these come last
     chosen = np.argsort(priority)[: 0 if cfg.no_mcr else max(1, int(0.15 * cells))]
     in_cell_T = np.isin(cell_T, chosen) & (row_T > 0)
 
+    # 15% of the other words are scored: 80% of those are masked, and 10% swapped.
     word_T = content_T & (true_TX[:, STEM] != EMPTY) & ~in_cell_T & ~heading_T & (pick_T < 0.15)
     hidden_T, swapped_T = (in_cell_T | heading_T) & content_T, word_T & (how_T >= 0.8) & (how_T < 0.9)
     x_TX[hidden_T | (word_T & (how_T < 0.8)), :3] = MSK, MSK, NO_AFFIXES
@@ -743,9 +754,8 @@ class TabuLM(nn.Module):
         self.tab_bias = nn.Parameter(cfg.tab_init * (torch.arange(H) % 3 == torch.tensor([[0], [1], [-1]])).flatten())
         self.stem_head, self.afset_head = TiedHead(C, self.stems, eps), TiedHead(C, self.afsets, eps)
         self.affix_head = TiedHead(C, self.affixes, eps)
-        self.type_head = nn.Sequential(
-            nn.Linear(C, C // 2), nn.GELU(), nn.LayerNorm(C // 2, 1e-6), nn.Linear(C // 2, 4)
-        )
+        half = C // 2
+        self.type_head = nn.Sequential(nn.Linear(C, half), nn.GELU(), nn.LayerNorm(half, 1e-6), nn.Linear(half, 4))
         self.qa_head, self.qa_features = nn.Linear(C, 1), nn.Linear(7, C, bias=False)
         self.buckets_TT = nn.Buffer(distance_buckets(cfg.max_seq_len), persistent=False)
         for module in self.modules():
@@ -755,11 +765,14 @@ class TabuLM(nn.Module):
                     module.weight.data[PAD] = 0
                 if isinstance(module, nn.Linear) and module.bias is not None:
                     nn.init.zeros_(module.bias)
+        # A part that is added here, after the loop, leaves the others' first values as they were.
 
     def encode_words(self, batch: Batch) -> Tensor:
         """Tier 1's output for each distinct word. Words with as many affixes form a group, so nothing is padded."""
-        words_UX, tables = batch.words_UX, [*zip(self.slots, self.slot_fields, strict=True)]
-        slots = [table(words_UX[:, [field]]) for table, field in tables + [(self.afsets, AFSET)] * self.cfg.use_afsets]
+        words_UX = batch.words_UX
+        slots = [table(words_UX[:, field, None]) for table, field in zip(self.slots, self.slot_fields, strict=True)]
+        if self.cfg.use_afsets:
+            slots.append(self.afsets(words_UX[:, AFSET, None]))
         K, counts = len(slots), [n for n, _ in batch.word_groups]
         morphemes_UTC = torch.cat([*slots, self.affixes(words_UX[:, AFFIXES][:, : batch.word_groups[-1][1]])], dim=1)
         groups = [(n, max(1, K + affixes)) for n, affixes in batch.word_groups]
@@ -770,7 +783,7 @@ class TabuLM(nn.Module):
         outputs = []
         for part, (n, affixes) in zip(x_NC.split([n * T for n, T in groups]), batch.word_groups, strict=True):
             states_UTC = part.view(n, -1, part.shape[1])
-            bag = [states_UTC[:, K : K + affixes].sum(1)] * self.cfg.use_affix_bow
+            bag = [states_UTC[:, K : K + affixes].sum(1)] if self.cfg.use_affix_bow else []
             outputs.append(torch.cat([states_UTC[:, :K].flatten(1), *bag], dim=1))
         return torch.cat(outputs)
 
@@ -817,8 +830,8 @@ class TabuLM(nn.Module):
         return x_NC
 
     def losses(self, batch: Batch) -> Tensor:
-        """The five LOSSES. Each is a mean over its targets in the batch, and 0 if it is off or has none."""
-        states_NC, (word_N, cell_N, label_N) = self(batch), batch.host_NX[:, -3:].T
+        """The LOSSES, in order. Each is a mean over its targets in the batch, and 0 if it is off or has none."""
+        states_NC, (word_N, cell_N, label_N) = self(batch), batch.host_NX[:, [IS_WORD, IS_CELL, LABEL]].T
         losses = dict.fromkeys(LOSSES, states_NC[0, 0].float() * 0)
         for name, chosen_N in (("stem", word_N), ("mcr", cell_N)):
             if chosen_N.any():
@@ -834,7 +847,7 @@ class TabuLM(nn.Module):
             losses["affix"] = F.kl_div(log_odds_NV, F.normalize(wanted_NV, p=1), reduction="batchmean")
         if label_N.any():
             chosen_NC, x_NX = batch.where(label_N, states_NC)
-            losses["ctp"] = F.cross_entropy(self.type_head(chosen_NC).float(), x_NX[:, -1] - 1)
+            losses["ctp"] = F.cross_entropy(self.type_head(chosen_NC).float(), x_NX[:, LABEL] - 1)
         return torch.stack(list(losses.values()))
 
     def score_cells(self, batch: Batch) -> Tensor:
@@ -844,7 +857,7 @@ class TabuLM(nn.Module):
         features_N7 = 2 * torch.stack([*flags, (ranking_N > 0) * (ranking_N - 501) / 250], dim=1)
         # Every position is handed the stems of the words that ask: attention is slow to find them among the cells.
         sequence_N = (x_NX[:, STEM] == CLS).cumsum(0) - 1
-        asking_NC = self.stems(x_NX[:, STEM]) * (x_NX[:, [MATCH]] == 3)
+        asking_NC = self.stems(x_NX[:, STEM]) * (x_NX[:, MATCH, None] == 3)
         asked_NC = torch.zeros_like(asking_NC).index_add(0, sequence_N, asking_NC).index_select(0, sequence_N)
         extra_NC = self.qa_features(features_N7) + F.pad(asked_NC, (0, self.qa_head.in_features - asked_NC.shape[1]))
         scores_N, inside_N = self.qa_head(self(batch, extra_NC))[:, 0].float(), x_NX[:, ROW] > 0
@@ -1009,7 +1022,7 @@ def exact_match(model: TabuLM, questions: Iterable[Question], vocab: Vocabulary,
     model.eval()
     marks = [(q.kind, answer(model, q, vocab, device) == q.gold, bool(q.gold and q.gold[0] == 1)) for q in questions]
     marks, scores = [mark for part in common.gather(marks) for mark in part], dict[str, float]()
-    for kind in sorted({kind for kind, _, _ in marks}) + [""] * bool(marks):
+    for kind in sorted({name for mark in marks for name in ("", mark[0])}):  # "" is all kinds together
         _, right, first = zip(*(mark for mark in marks if kind in (mark[0], "")), strict=True)
         values = {"qa_em": 100 * np.mean(right), "qa_first_row": 100 * np.mean(first), "qa_n": len(right)}
         scores |= {f"{name}_{kind}".rstrip("_"): round(float(value), 1) for name, value in values.items()}
@@ -1057,12 +1070,12 @@ def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Ru
     model.eval()
     spans = np.random.default_rng(0).permutation(corpus.val)
     firsts = range(0, len(spans), cfg.batch_size)[: cfg.val_batches or None]
-    sums_5 = torch.zeros(5, device=device.torch)
+    sums_L = torch.zeros(len(LOSSES), device=device.torch)
     for first in run.share(firsts):
         with device.autocast():
-            sums_5 += model.losses(Batch(corpus.masked(spans[first : first + cfg.batch_size], [0], cfg), device))
+            sums_L += model.losses(Batch(corpus.masked(spans[first : first + cfg.batch_size], [0], cfg), device))
     if not run.signal:
-        means = {f"val_{name}": x / len(firsts) for name, x in zip(LOSSES, common.total(sums_5.tolist()), strict=True)}
+        means = {f"val_{name}": x / len(firsts) for name, x in zip(LOSSES, common.total(sums_L.tolist()), strict=True)}
         run.log(val_loss=sum(means.values()), **means)
     model.train()
 
@@ -1117,6 +1130,15 @@ def deal(cfg: Config, corpus: Corpus, loop: int, done: int) -> Iterator[tuple[in
         loop, done = loop + 1, 0
 
 
+def check_resume_checkpoint(cfg: Config) -> None:
+    if not cfg.resume_checkpoint.exists():
+        raise UserError(f"{cfg.resume_checkpoint}: no such checkpoint; mend --resume-checkpoint, or leave it out")
+    if cfg.overwrite and cfg.out.resolve() in cfg.resume_checkpoint.resolve().parents:
+        raise UserError(f"{cfg.resume_checkpoint}: --overwrite would delete it; continue it in another --out")
+    if common.saves(cfg.out) and not cfg.overwrite:
+        note(f"{cfg.out} holds a run, and its newest save goes on; to go back to a checkpoint, give a new --out")
+
+
 def train(cfg: Config, device: Device, run: Run) -> None:
     continued = run.resumed or cfg.resume_checkpoint
     source = continued or cfg.exploratory_model_load
@@ -1162,7 +1184,14 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         extra = dict(lr_scheduler_state_dict=schedule, warm_start=warm)
         run.save({f"tabulm_model{tags}.pt": {**position, **states, **facts, **extra}})
 
-    batches, loop_before = deal(cfg, corpus, loop, done), loop
+    def load_steps(loop: int, done: int) -> Iterator[tuple[int, int, list[Batch]]]:
+        """For each step: the data position after it, and this rank's batches. A step runs on across loops."""
+        stream = deal(cfg, corpus, loop, done)
+        while dealt := list(itertools.islice(stream, accum)):
+            masked = (corpus.masked(spans, [cfg.seed, number], cfg) for number, _, spans in dealt[RANK::WORLD])
+            yield *dealt[-1][:2], [Batch(sequences, device) for sequences in masked]
+
+    steps, loop_before = device.prefetch(load_steps(loop, done)), loop
     run.start(cfg.num_iters)
     if file and continued and not run.resumed and file.with_name("random.pt").exists():
         run.restore_random(file.parent)
@@ -1174,23 +1203,30 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if run.finished:
             return
 
-        step_batches = list(itertools.islice(batches, accum))  # the ranks take these in turn, and loops run on
-        losses_5, sequences = torch.zeros(5, device=device.torch), 0
-        for number, _, spans in step_batches[RANK::WORLD]:
-            batch = Batch(corpus.masked(spans, [cfg.seed, number], cfg), device)
-            with device.autocast():
-                shares_5 = model.losses(batch) / accum
-            device.scaler.scale(shares_5.sum()).backward()
-            losses_5, sequences = losses_5 + shares_5.detach(), sequences + len(spans)
         loop_before, batches_seen = loop, batches_seen + accum
-        loop, done, _ = step_batches[-1]
+        loop, done, batches = next(steps)
+        losses_L = torch.zeros(len(LOSSES), device=device.torch)
+        for batch in batches:
+            with device.autocast():
+                shares_L = model.losses(batch) / accum
+            device.scaler.scale(shares_L.sum()).backward()
+            losses_L += shares_L.detach()
 
         lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg.peak_lr, run.step + 1, cfg.warmup_iter, cfg.num_iters)
-        if run.accept(device.gradient_norm(optimizer), loss=losses_5.sum(), **dict(zip(LOSSES, losses_5, strict=True))):
+        if run.accept(device.gradient_norm(optimizer), loss=losses_L.sum(), **dict(zip(LOSSES, losses_L, strict=True))):
             optimizer.step()
         device.scaler.update()
         optimizer.zero_grad()
-        run.end_step({"sequences_s": sequences}, lr=lr, loop=loop)
+        run.end_step({"sequences_s": sum(len(batch.starts) for batch in batches)}, lr=lr, loop=loop)
+
+
+def find_pretrained(cfg: Config) -> Path:
+    """The model to tune: --checkpoint, or the run in --out, or what that run would have started from."""
+    own = cfg.out if common.saves(cfg.out) else cfg.resume_checkpoint or cfg.exploratory_model_load
+    pretrained = cfg.checkpoint or own or cfg.out
+    if not common.saves(cfg.out / "qa"):
+        common.find_model(pretrained, "tabulm_model*.pt")  # say that it is missing before a folder is made
+    return pretrained
 
 
 def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
@@ -1226,9 +1262,16 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
             return made_question(tables, (cfg.seed, number), cfg.morphology, cfg.qa_rows, larger=0.7)
         return usable[np.random.default_rng([cfg.seed, number // per_epoch]).permutation(per_epoch)[number % per_epoch]]
 
+    if not usable:
+        language = (
+            "English" if cfg.morphology == "none" else "Kinyarwanda (for English, pre-train with --morphology none)"
+        )
+        note(f"the made questions are in {language}, such as: {question(0).text}")
     model.requires_grad_(not cfg.qa_layers)
-    for part in (model.qa_head, *model.tier2[-cfg.qa_layers :], *[model.qa_features] * (cfg.qa_match or cfg.qa_rank)):
+    for part in (model.qa_head, *model.tier2[-cfg.qa_layers :]):
         part.requires_grad_(True)
+    if cfg.qa_match or cfg.qa_rank:
+        model.qa_features.requires_grad_(True)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.01, fused=True)
     seen = saved["seen"] if run.resumed else 0
     if run.resumed:
@@ -1283,6 +1326,15 @@ def make_demo_tables(folder: Path) -> None:
         common.write(folder / f"{number}.csv", "".join(",".join(row) + "\n" for row in rows).encode())
 
 
+def show_demo(cfg: Config, device: Device) -> None:
+    """Ask about a table that was held out."""
+    cfg.table = cfg.csv_dir / min(held_out((path.name for path in table_files(cfg.csv_dir)), 0.01))
+    header, *rows = read_table(cfg.table, cfg).rows
+    cfg.ask, cfg.checkpoint = f"Vuga {header[2].text} ya {rows[2][0].text}.", None
+    print(cfg.table.read_text() + cfg.ask)
+    use_model(cfg, device)
+
+
 @common.user_errors("--batch-size (and raise --accumulation-steps), --max-seq-len or --qa-batch-size")
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
@@ -1300,34 +1352,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.ask is not None or cfg.score_qa is not None:
         return use_model(cfg, device)
     if cfg.resume_checkpoint:
-        if not cfg.resume_checkpoint.exists():
-            raise UserError(f"{cfg.resume_checkpoint}: no such checkpoint; mend --resume-checkpoint, or leave it out")
-        if cfg.overwrite and cfg.out.resolve() in cfg.resume_checkpoint.resolve().parents:
-            raise UserError(f"{cfg.resume_checkpoint}: --overwrite would delete it; continue it in another --out")
-        if common.saves(cfg.out) and not cfg.overwrite:
-            note(f"{cfg.out} holds a run, and its newest save goes on; to go back to a checkpoint, give a new --out")
+        check_resume_checkpoint(cfg)
         cfg.resume = True
     if cfg.finetune_qa is None:
         with Run(cfg, device, shown=["tabulm_model*.pt"], starts_from=[cfg.exploratory_model_load]) as run:
             train(cfg, device, run)
         if not cfg.demo or run.stopping:
             return
-    own = cfg.out if common.saves(cfg.out) else cfg.resume_checkpoint or cfg.exploratory_model_load
-    pretrained = cfg.checkpoint or own or cfg.out
-    tuning = Config(
-        **vars(cfg) | {"out": cfg.out / "qa", "checkpoint": None} | ({"stop_at": 0} if cfg.finetune_qa is None else {})
-    )
-    if not common.saves(tuning.out):
-        common.find_model(pretrained, "tabulm_model*.pt")  # say that it is missing before a folder is made
+        cfg.stop_at = 0  # the demo goes on to tune
+    tuning = Config(**vars(cfg) | {"out": cfg.out / "qa", "checkpoint": None})
+    pretrained = find_pretrained(cfg)
     device = Device(tuning)  # seeds again, so that it makes no difference which process pre-trained
     with Run(tuning, device, shown=["tabulm_qa.pt"]) as run:
         finetune(tuning, device, run, pretrained)
     if cfg.made_up and RANK == 0 and not run.stopping:
-        cfg.table = cfg.csv_dir / min(held_out((path.name for path in table_files(cfg.csv_dir)), 0.01))
-        header, *rows = read_table(cfg.table, cfg).rows
-        cfg.ask, cfg.checkpoint = f"Vuga {header[2].text} ya {rows[2][0].text}.", None
-        print(cfg.table.read_text() + cfg.ask)
-        use_model(cfg, device)
+        show_demo(cfg, device)
 
 
 if __name__ == "__main__":

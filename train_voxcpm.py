@@ -14,6 +14,7 @@ The manual is docs/voxcpm.md.
 # Shapes: B samples, T time, N positions of a whole batch, A patches that are read, K patches that are scored,
 # P frames of a patch, D latent width, C any width, H LM width, E encoder width, W DiT width, S slots, L audio samples
 
+import contextlib
 import difflib
 import functools
 import itertools
@@ -48,6 +49,7 @@ LORA: dict[str, Any] = dict(enable_lm=False, enable_dit=False, enable_proj=False
                             target_proj_modules=["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj"])  # fmt: skip
 AUDIO_START, AUDIO_END, REFERENCE_START, REFERENCE_END = 101, 102, 103, 104
 AUDIO_SUFFIXES, MAX_SECONDS, VAL_BATCHES = ".wav .flac .mp3 .m4a .ogg .opus .aac .aiff".split(), 300, 10
+STRETCH = 4096  # frames that the VAE works on at a time, on a CPU
 COPIED = ["config.json", "audiovae.*", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
@@ -91,6 +93,16 @@ def yaml_flags(path: Path, encoding: str | None, known: Any) -> list[str]:
     return [f"--{k}={v if isinstance(v, str) else json.dumps(v, default=str)}" for k, v in given.items()]
 
 
+def merge_lora(cfg: Config, of_preset: list[dict[str, Any]]) -> dict[str, Any]:
+    """The preset's settings yield to those of --lora_path, and those to each --lora in turn. {} drops all before it."""
+    of_adapter = [adapter_settings(cfg.lora_path)["lora_config"]] if cfg.lora_path else []
+    of_flags = [] if cfg.lora is of_preset else cfg.lora or []
+    lora: dict[str, Any] = {}
+    for layer in of_preset + of_adapter + of_flags:
+        lora = lora | layer if layer else {}
+    return lora
+
+
 def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     flags = common.Flags(__file__, __doc__, presets(v2))
     add = flags.add
@@ -98,13 +110,13 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     add("--save-path", None, "another name for --out", Path, dest="out")
     add("--log-interval", flags.defaults["log_every"], "another name for --log-every", low=1, dest="log_every")
     add("--tensorboard", None, "the folder for curves and spoken samples (default: logs, in the run folder)", Path)
-    add("--save-interval", 10000, "optimizer steps between saves that are kept", low=1)
+    add("--save-interval --save-every", 10000, "optimizer steps between saves that are kept", low=1)
     add("--keep", 0, "keep only this many of those, and the best; 0 is all")
     flags.group("data")
-    add("--train-manifest", None, 'JSONL of {"audio": path, "text": words}, or a folder of clips with .txt twins', Path)
+    add("--train-manifest --data", None, 'JSONL of {"audio": path, "text": words}, or clips with .txt twins', Path)
     add("--val-manifest", "", "the same, for validation")
     add("--val-frac", 0.0, "without that, hold out this fraction of the clips", high=1)
-    add("--valid-interval", 1000, "optimizer steps between validations", low=1)
+    add("--valid-interval --eval-every", 1000, "optimizer steps between validations", low=1)
     add("--sample-rate", None, "must be the checkpoint's (default: the checkpoint's)", int, low=1)
     add("--out-sample-rate", 0, "has no effect: the checkpoint's own rate is used")
     add("--num-workers", 2, "threads that decode audio")
@@ -116,11 +128,11 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     add("--hf-model-id", "", "the base model's hub id")
     add("--distribute", False, "record that id in the adapter as its base, not the path")
     flags.group("training")
-    add("--num-iters", 100000, "optimizer steps")
+    add("--num-iters --steps", 100000, "optimizer steps")
     add("--batch-size", 1, "clips in a micro-batch", low=1)
-    add("--grad-accum-steps", 1, "micro-batches in an optimizer step, on each rank", low=1)
-    add("--learning-rate", 1e-4, "peak learning rate")
-    add("--warmup-steps", 1000, "steps over which the rate rises")
+    add("--grad-accum-steps --grad-accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
+    add("--learning-rate --lr", 1e-4, "peak learning rate")
+    add("--warmup-steps --warmup", 1000, "steps over which the rate rises")
     add("--max-steps", None, "the step at which the cosine reaches 0 (default: --num-iters)", int, low=-1)
     add("--weight-decay", 0.01, "decoupled weight decay")
     add("--max-grad-norm", 0.0, "limit on the gradient's norm; 0 is none")
@@ -144,12 +156,8 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     if cfg.config_path:
         known = [*flags.defaults, "save_path", "log_interval"]
         cfg = flags.parse(yaml_flags(cfg.config_path, cfg.encoding, known) + words)
-    lora: dict[str, Any] = {}
-    adapters = [adapter_settings(cfg.lora_path)["lora_config"]] if cfg.lora_path else []
-    asked = [] if cfg.lora is flags.presets.get(cfg.preset, {}).get("lora") else cfg.lora or []
-    for layer in [*flags.presets.get(cfg.preset, {}).get("lora", []), *adapters, *asked]:
-        lora = lora | layer if layer else {}
-    cfg.lora, cfg.max_steps = lora, cfg.max_steps if (cfg.max_steps or 0) > 0 else cfg.num_iters
+    cfg.lora = merge_lora(cfg, flags.presets.get(cfg.preset, {}).get("lora", []))
+    cfg.max_steps = cfg.max_steps if (cfg.max_steps or 0) > 0 else cfg.num_iters
     for key, weight in cfg.lambdas.items():
         if key not in ("loss/diff", "loss/stop") or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
             raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for loss/diff and loss/stop")
@@ -173,6 +181,7 @@ def read_config(folder: Path) -> Config:
     vae |= dict(out_sample_rate=48000, sr_bin_boundaries=[20000, 30000, 40000]) | (raw.get("audio_vae_config") or {})
     vae |= {} if v2 else dict(out_sample_rate=vae["sample_rate"], sr_bin_boundaries=None)
     cfm = raw["dit_config"].get("cfm_config", {})
+    conditioning = vae.get("cond_type", "scale_bias")
     unused = {
         f"architecture {architecture}": architecture not in ("voxcpm", "voxcpm2"),
         "lm_config.no_rope": raw["lm_config"].get("no_rope"),
@@ -181,8 +190,7 @@ def read_config(folder: Path) -> Config:
         "noise_cond_prob_range": any(cfm.get("noise_cond_prob_range", ())),
         "depthwise: false": not vae.get("depthwise", True),
         "use_noise_block": vae.get("use_noise_block"),
-        "a cond_type other than scale_bias": vae.get("cond_type", "scale_bias")
-        not in ("scale_bias", "scale_bias_init"),
+        "a cond_type other than scale_bias": conditioning not in ("scale_bias", "scale_bias_init"),
         "cond_out_layer": vae.get("cond_out_layer"),
     }
     if refused := [name for name, used in unused.items() if used]:
@@ -328,11 +336,11 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
     def build(folder: Path) -> tuple[list[int], int]:
         with ThreadPoolExecutor(max(1, cfg.num_workers)) as pool:
             found = [*faults, *filter(None, pool.map(inspect, places))]
-        for fault in found[1:]:
+        for fault in found[:-1]:
             note(fault)
         if found:
-            raise UserError(found[0] + f" ({len(found) - 1} more above)" * (len(found) > 1))
-        note(f"encoding {len(places):,} clips")
+            raise UserError(found[-1] + (f" ({len(found) - 1} more above)" if found[:-1] else ""))
+        common.show(f"encoding {len(places):,} clips")
         vae, ends = load_vae(config).to(device.torch), [0]
         with (folder / "patches.bin").open("wb") as file:
             for path in places:
@@ -409,40 +417,52 @@ class Batch(NamedTuple):
 
 def collate(samples: list[Sample], patches_APD: np.ndarray, heard_A: np.ndarray, device: Device) -> Batch:
     rows = [prefix(s.ids, len(s.reference), len(s.span) - 1) for s in samples]
-    ids_N, ends_B, lengths_B = np.concatenate(rows), np.cumsum(list(map(len, rows))), np.array(list(map(len, rows)))
-    real_BT = np.arange(lengths_B.max()) < lengths_B[:, None]
-    spread_BT = (np.cumsum(real_BT) - 1).reshape(real_BT.shape)
+    ids_N, lengths_B = np.concatenate(rows), np.array([len(row) for row in rows])
+    real_BT, ends_B = np.arange(lengths_B.max()) < lengths_B[:, None], lengths_B.cumsum()
     before_K = np.concatenate([np.arange(end - len(s.span), end) for s, end in zip(samples, ends_B, strict=True)])
     target_KPD, last_K = patches_APD[[i for s in samples for i in s.span]], np.isin(before_K, ends_B - 1)
-    previous_KPD = np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)  # zeros before a clip's first patch
-    heard = heard_A[[i for s in samples for i in (*s.reference, *s.span[:-1])]]
-    inputs = ids_N.clip(0), np.flatnonzero(ids_N < 0), heard, spread_BT, np.flatnonzero(real_BT)
-    return Batch(*map(device.put, (*inputs, before_K, target_KPD, previous_KPD, last_K.astype(np.int64))))
+    return Batch(
+        ids_N=device.put(ids_N.clip(0)),
+        audio_A=device.put(np.flatnonzero(ids_N < 0)),
+        heard_A=device.put(heard_A[[i for s in samples for i in (*s.reference, *s.span[:-1])]]),
+        spread_BT=device.put((real_BT.cumsum() - 1).reshape(real_BT.shape)),
+        gather_N=device.put(np.flatnonzero(real_BT)),
+        before_K=device.put(before_K),
+        target_KPD=device.put(target_KPD),
+        previous_KPD=device.put(np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)),  # zeros before a first patch
+        last_K=device.put(last_K.astype(np.int64)),
+    )
 
 
 # ---- Model: the audio VAE ----
 
 
 class Conv(nn.Module):
-    """A causal convolution with weight norm. It is never trained, so the norm is folded in once."""
+    """A causal convolution with weight norm, on one clip with its channels last: the layout of the fastest kernels."""
 
     def __init__(self, C: int, out: int, size: int, left: int | None = None, up: bool = False, **options: int) -> None:
         super().__init__()
         self.left = (size - 1) * options.get("dilation", 1) if left is None else left
-        self.up = up
-        self.options = options
+        self.up, self.options = up, options
         self.weight_v = nn.Parameter(torch.randn((C, out, size) if up else (out, C // options.get("groups", 1), size)))
         self.weight_g = nn.Parameter(torch.full((C if up else out, 1, 1), 0.7))
         self.bias = nn.Parameter(torch.zeros(out))
 
     @functools.cached_property
     def kernel(self) -> Tensor:
-        return self.weight_g * self.weight_v / self.weight_v.norm(dim=(1, 2), keepdim=True)
+        """It is never trained, so the norm is folded in once."""
+        return self.weight_v * (self.weight_g / self.weight_v.norm(dim=(1, 2), keepdim=True))
 
-    def forward(self, x_BCT: Tensor) -> Tensor:
-        if self.up:
-            return F.conv_transpose1d(x_BCT, self.kernel, self.bias, **self.options)[..., : -self.options["stride"]]
-        return F.conv1d(F.pad(x_BCT, (self.left, 0)) if self.left else x_BCT, self.kernel, self.bias, **self.options)
+    def forward(self, x_TC: Tensor) -> Tensor:
+        if self.up:  # a frame gives two strides of samples, and the second falls on the next frame's first
+            own_TSC, next_TSC = (x_TC @ self.kernel.flatten(1)).unflatten(1, (len(self.bias), -1)).mT.chunk(2, dim=1)
+            y_TSC = own_TSC.contiguous().add_(self.bias)
+            y_TSC[1:] += next_TSC[:-1]
+            return y_TSC.flatten(0, 1)
+        if self.kernel.shape[2] == 1:
+            return F.linear(x_TC, self.kernel[:, :, 0], self.bias)
+        image_1C1T = F.pad(x_TC, (0, 0, self.left, 0))[None, None].permute(0, 3, 1, 2)
+        return F.conv2d(image_1C1T, self.kernel[:, :, None], self.bias, **self.options)[0, :, 0].T
 
 
 class Snake(nn.Module):
@@ -450,22 +470,38 @@ class Snake(nn.Module):
         super().__init__()
         self.alpha = nn.Parameter(torch.ones(1, C, 1))
 
-    def forward(self, x_BCT: Tensor) -> Tensor:
-        return (self.alpha * x_BCT).sin_().square_().div_(self.alpha + 1e-9).add_(x_BCT)
+    def forward(self, x_TC: Tensor) -> Tensor:
+        alpha_C = self.alpha.flatten()
+        wave_TC = (x_TC * alpha_C).sin_().square_()
+        return torch.addcmul(x_TC, wave_TC, 1 / (alpha_C + 1e-9), out=wave_TC)
 
 
 class Block(nn.Module):
-    def __init__(self, *parts: nn.Module, residual: bool = False) -> None:
+    def __init__(self, *parts: nn.Module) -> None:
         super().__init__()
-        self.block, self.residual = nn.Sequential(*parts), residual
+        self.block = nn.Sequential(*parts)
 
-    def forward(self, x_BCT: Tensor) -> Tensor:
-        return self.block(x_BCT).add_(x_BCT) if self.residual else self.block(x_BCT)
+    def forward(self, x_TC: Tensor) -> Tensor:
+        return self.block(x_TC)
+
+
+class Unit(Block):
+    """A residual unit. A CPU takes it in stretches that stay in the cache, each with the past that it needs."""
+
+    def __init__(self, C: int, dilation: int) -> None:
+        super().__init__(Snake(C), Conv(C, C, 7, dilation=dilation, groups=C), Snake(C), Conv(C, C, 1))
+        self.past = 6 * dilation
+
+    def forward(self, x_TC: Tensor) -> Tensor:
+        y_TC, stretch = x_TC.new_empty(x_TC.shape), STRETCH if x_TC.is_cpu else len(x_TC)
+        for start in range(0, len(x_TC), stretch):
+            past, now = min(start, self.past), slice(start, start + stretch)
+            torch.add(x_TC[now], self.block(x_TC[start - past : now.stop])[past:], out=y_TC[now])
+        return y_TC
 
 
 def units(C: int) -> list[nn.Module]:
-    parts = ([Snake(C), Conv(C, C, 7, dilation=d, groups=C), Snake(C), Conv(C, C, 1)] for d in (1, 3, 9))
-    return [Block(*each, residual=True) for each in parts]
+    return [Unit(C, dilation) for dilation in (1, 3, 9)]
 
 
 class AudioVAE(nn.Module):
@@ -497,19 +533,19 @@ class AudioVAE(nn.Module):
     def encode(self, wav_L: np.ndarray, left: bool = False) -> Tensor:
         """Patches [A, P, D]. Silence fills the last one; or the first, for a prompt that is to be continued."""
         extra = -len(wav_L) % (self.P * math.prod(self.vae.encoder_rates))
-        x_11L = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra)).to(self.encoder.fc_mu.bias)[None, None]
-        return self.encoder.fc_mu(self.encoder(x_11L))[0].T.unflatten(0, (-1, self.P))
+        x_L1 = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra)).to(self.encoder.fc_mu.bias)[:, None]
+        return self.encoder.fc_mu(self.encoder(x_L1)).unflatten(0, (-1, self.P))
 
     @torch.no_grad()
     def decode(self, patches_APD: Tensor) -> np.ndarray:
-        x_BCT = patches_APD.flatten(0, 1).T[None]
+        x_TC = patches_APD.flatten(0, 1)
         rate_bin = sum(edge < self.vae.out_sample_rate for edge in self.vae.sr_bin_boundaries or ())
         for i, part in enumerate(self.decoder.model):
             if str(i) in self.decoder.sr_cond_model:
                 scale, bias = self.decoder.sr_cond_model[str(i)].values()
-                x_BCT = x_BCT * scale.weight[rate_bin, :, None] + bias.weight[rate_bin, :, None]
-            x_BCT = part(x_BCT)
-        return x_BCT.tanh().flatten().cpu().numpy()
+                x_TC = x_TC * scale.weight[rate_bin] + bias.weight[rate_bin]
+            x_TC = part(x_TC)
+        return x_TC.tanh().flatten().cpu().numpy()
 
 
 # ---- Model: the four transformers ----
@@ -792,7 +828,7 @@ def add_lora(model: VoxCPM, lora: dict[str, Any], weights_from: Path | None) -> 
     layers = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
     for part, scope in scopes.items():
         key = "target_proj_modules" if part == "proj" else f"target_modules_{part}"
-        for target in lora[key] * lora[f"enable_{part}"]:
+        for target in lora[key] if lora[f"enable_{part}"] else ():
             if not (matches := [name for name in layers if re.fullmatch(scope + re.escape(str(target)), name)]):
                 raise UserError(f"lora: {key} names {target}, and this model has no such layer there; remove it")
             for name in matches:
@@ -800,9 +836,8 @@ def add_lora(model: VoxCPM, lora: dict[str, Any], weights_from: Path | None) -> 
     if not adapter(model):
         raise UserError("lora: no layer is named; fill the lists of target modules")
     if weights_from:
-        path = first_file(
-            common.find_model(weights_from, "lora_weights.*").parent, "lora_weights.safetensors", "lora_weights.ckpt"
-        )
+        folder = common.find_model(weights_from, "lora_weights.*").parent
+        path = first_file(folder, "lora_weights.safetensors", "lora_weights.ckpt")
         model.load_state_dict(read_tensors(path, adapter(model)), strict=False)
 
 
@@ -811,11 +846,18 @@ def adapter(model: VoxCPM) -> dict[str, Tensor]:
 
 
 def find_base(name: str | None) -> Path:
+    """The folder of a checkpoint, given as a folder, a run or a hub id."""
     if not name:
         raise UserError("there is no base model; give --pretrained_path a VoxCPM checkpoint's folder or hub id")
+    if Path(name).expanduser().is_dir():
+        return common.find_model(Path(name).expanduser(), "config.json").parent
+    from huggingface_hub import snapshot_download
+
     patterns = [*COPIED, "model.safetensors", "pytorch_model.bin"]
-    folder = common.fetch(name, patterns, "give --pretrained_path the folder of a VoxCPM checkpoint")
-    return common.find_model(folder, "config.json").parent
+    for offline in (False, True):
+        with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
+            return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
+    raise UserError(f"{name}: not a folder, and cannot be downloaded; give --pretrained_path a checkpoint's folder")
 
 
 def base_files(folder: Path) -> dict[str, Any]:
@@ -825,10 +867,12 @@ def base_files(folder: Path) -> dict[str, Any]:
 
 def open_model(cfg: Config) -> VoxCPM:
     """The model to speak with: a run's, or else --pretrained_path with any --lora_path. An adapter is folded in."""
-    folder = cfg.lora_path
-    if not folder and (cfg.checkpoint or not cfg.pretrained_path or cfg.merge or cfg.demo or "out" in cfg.given):
-        folder = cfg.checkpoint or cfg.out
-    if folder:
+    folder = cfg.lora_path or cfg.checkpoint
+    if not folder and (not cfg.pretrained_path or cfg.merge or cfg.demo or "out" in cfg.given):
+        folder = cfg.out
+    if folder and folder.is_file() and folder.stem not in ("model", "pytorch_model", "lora_weights"):
+        raise UserError(f"{folder}: weights are read by name, with the files beside them; give a save's folder")
+    if folder:  # a run's best or newest save, or else the folder itself
         folder = common.find_model(folder, "*config.json" if common.saves(folder) else "*").parent
     lora = adapter_settings(folder) if folder and any(folder.glob("lora_weights.*")) else None
     if lora:
@@ -898,13 +942,13 @@ def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: i
     return torch.cat(patches), False
 
 
-def speak(cfg: Config, model: VoxCPM, device: Device, text: str) -> np.ndarray:
+def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) -> np.ndarray:
     config, text = model.config, re.sub(r"\s+", " ", text)
     if not text.strip():
         raise UserError("--say is empty; give a text")
     if cfg.ref_audio and not config.v2:
         raise UserError("only release 2 can use --ref_audio; try --prompt_audio")
-    vae, tokenizer = load_vae(config).to(device.torch), Tokenizer(config.folder)
+    tokenizer = Tokenizer(config.folder)
     nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
     reference_APD, prompt_APD = (
         vae.encode(read_audio(path, config.vae.sample_rate), left) if path else nothing_APD
@@ -929,7 +973,8 @@ def speak(cfg: Config, model: VoxCPM, device: Device, text: str) -> np.ndarray:
 
 def say(cfg: Config, device: Device, text: str) -> None:
     model = open_model(cfg).to(device.torch)
-    write_wav(cfg.wav, speak(cfg, model, device, text), model.config.vae.out_sample_rate)
+    wav_L = speak(cfg, model, load_vae(model.config).to(device.torch), device, text)
+    write_wav(cfg.wav, wav_L, model.config.vae.out_sample_rate)
     print(cfg.wav)
 
 
@@ -958,7 +1003,8 @@ def validate(cfg: Config, model: VoxCPM, samples: list[Sample], to_batch: Any, d
         with device.autocast(), torch.compiler.set_stance("force_eager"):
             patches_APD, _ = sample(model, ids, nothing_APD, min(len(samples[0].span), 25), 0, cfg)
         wav_L = load_vae(model.config).to(device.torch).decode(patches_APD)
-        run.board.add_audio("sample", np.nan_to_num(wav_L), run.step, model.config.vae.out_sample_rate)
+        run.show_sample(Tokenizer(model.config.folder).core.decode(samples[0].ids))
+        run.board.add_audio("speech", np.nan_to_num(wav_L), run.step, model.config.vae.out_sample_rate)
     model.train()
     return loss
 
@@ -1001,7 +1047,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         note(f"warning: the rate is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
     run.check(tuning="LoRA" if lora else "full", **{f"lora {k}": v for k, v in lora.items() if k != "dropout"})
     samples, val_samples, patches_APD, crc = load_corpus(cfg, config, device)
-    fixed = [base / "config.json", base / "tokenizer.json", *[weights_file(base)] * bool(lora)]
+    fixed = [base / "config.json", base / "tokenizer.json"] + ([weights_file(base)] if lora else [])
     run.check(val_frac=cfg.val_frac, data=f"checksum {crc:x}", base_model=f"checksum {common.checksum(*fixed):x}")
 
     frozen_dtype = torch.bfloat16 if lora and device.precision == "bf16" else torch.float32  # as autocast would round
@@ -1044,10 +1090,17 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         state = {"step": run.step, "epoch": epoch, "done": done, "best_val_loss": best, "yardstick": yardstick}
         files["training_state.json"] = state
         files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
-        run.save(files | {"optimizer.pth": optimizer.state_dict()}, improved, keep=scheduled and (cfg.keep or math.inf))
+        run.save(files | {"optimizer.pth": optimizer.state_dict()}, improved, keep=scheduled, most_kept=cfg.keep)
 
-    batches = deal(cfg, samples, epoch, done)
-    run.start(cfg.num_iters)
+    def load_steps(epoch: int, done: int) -> Iterator[tuple[int, int, list[tuple[Batch, float]]]]:
+        """For each step: the data position after it, and this rank's batches, each with its share of a micro-batch."""
+        stream = deal(cfg, samples, epoch, done)
+        while dealt := list(itertools.islice(stream, accum)):
+            parts = (part for _, _, clips in dealt[RANK::WORLD] for part in in_parts(clips, cfg.max_batch_tokens))
+            yield *dealt[-1][:2], [(to_batch(clips), share) for clips, share in parts]
+
+    steps = device.prefetch(load_steps(epoch, done))
+    run.start(cfg.num_iters, curves=cfg.tensorboard)
     while True:
         improved, scheduled = False, run.step > 0 and run.step % cfg.save_interval == 0
         if val_samples and run.evaluation_due(cfg.valid_interval):
@@ -1059,16 +1112,13 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         if run.finished:
             return
 
-        step_batches = list(itertools.islice(batches, accum))  # the ranks take these in turn
-        epoch, done, _ = step_batches[-1]
-        losses_2, patches = torch.zeros(2, device=device.torch), 0
-        for _, _, micro_batch in step_batches[RANK::WORLD]:
-            for part, share in in_parts(micro_batch, cfg.max_batch_tokens):
-                batch = to_batch(part)
-                with device.autocast():
-                    shares_2 = model(batch, *model.draw(batch.target_KPD)) * share / accum
-                device.scaler.scale(shares_2 @ lambdas_2).backward()
-                losses_2, patches = losses_2 + shares_2.detach(), patches + len(batch.target_KPD)
+        epoch, done, batches = next(steps)
+        losses_2 = torch.zeros(2, device=device.torch)
+        for batch, share in batches:
+            with device.autocast():
+                shares_2 = model(batch, *model.draw(batch.target_KPD)) * share / accum
+            device.scaler.scale(shares_2 @ lambdas_2).backward()
+            losses_2 += shares_2.detach()
 
         lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step)
         grad_norm = device.gradient_norm(optimizer)
@@ -1078,7 +1128,8 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
             optimizer.step()
         device.scaler.update()
         optimizer.zero_grad()
-        run.end_step({"audio_seconds_s": patches * patch_seconds}, lr=lr, epoch=epoch + done / len(samples))
+        seconds = patch_seconds * sum(len(batch.target_KPD) for batch, _ in batches)
+        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=epoch + done / len(samples))
 
 
 # ---- The demo's made-up checkpoint and clips ----

@@ -2,19 +2,17 @@
 
     python benchmarks/armt_joeynmt.py --python JOEY_ENV/bin/python --data TANAKA --setting base
 
-docs/benchmarks.md says how to make JOEY_ENV. Prints one JSON object with dev and test scores.
+docs/benchmarks.md says how to make JOEY_ENV.
 """
 
 import argparse
-import json
-import signal
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import sacrebleu
 import yaml
+from timing import python
 
 SETTINGS = {  # layers a side, dropout, rate
     "base": (3, 0.1, 1.5e-3),
@@ -63,7 +61,7 @@ def config(data: Path, folder: Path, setting: str) -> dict[str, Any]:
             "batch_type": "token",
             "epochs": 1000,
             "validation_freq": 10**9,  # all of its time goes to training
-            "logging_freq": 100,
+            "logging_freq": 25,
             "overwrite": True,
             "shuffle": True,
         },
@@ -77,26 +75,20 @@ def config(data: Path, folder: Path, setting: str) -> dict[str, Any]:
     }
 
 
-def run(python: str, data: Path, setting: str, seconds: float) -> dict[str, Any]:
-    result: dict[str, Any] = {"system": f"joeynmt {setting}", "seconds": seconds}
+def run(executable: str, data: Path, setting: str, seconds: float) -> list[tuple[float, float]]:
+    """Print its scores, and return its loss against time."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "cfg.yaml").write_text(yaml.safe_dump(config(data.resolve(), folder, setting)))
-        joey = [python, "-m", "joeynmt"]
-        with subprocess.Popen(
-            [*joey, "train", folder / "cfg.yaml", "--skip-test"],
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
-        ) as training:
-            try:
-                training.wait(seconds)
-            except subprocess.TimeoutExpired:
-                training.send_signal(signal.SIGINT)  # it saves on this
-        subprocess.run([*joey, "test", folder / "cfg.yaml", "-o", folder / "hyp"], check=True)
+        folder, cfg = Path(name), Path(name, "cfg.yaml")
+        cfg.write_text(yaml.safe_dump(config(data.resolve(), folder, setting)))
+        trained = python("-m", "joeynmt", "train", cfg, "--skip-test", executable=executable, interrupt_at=seconds)
+        python("-m", "joeynmt", "test", cfg, "-o", folder / "hyp", executable=executable)
+        print(f"JoeyNMT {setting}: {seconds:.0f} s, peak {trained.peak_gib:.1f} GiB")
         for split in ("dev", "test"):
-            lines, wanted = ((p.read_text().splitlines()) for p in (folder / f"hyp.{split}", data / f"{split}.en"))
-            result[f"{split}_chrf"] = round(sacrebleu.corpus_chrf(lines, [wanted]).score, 1)
-            result[f"{split}_bleu"] = round(sacrebleu.corpus_bleu(lines, [wanted], force=True).score, 1)
-    return result
+            lines, wanted = (path.read_text().splitlines() for path in (folder / f"hyp.{split}", data / f"{split}.en"))
+            chrf, bleu = sacrebleu.corpus_chrf(lines, [wanted]), sacrebleu.corpus_bleu(lines, [wanted], force=True)
+            print(f"JoeyNMT {setting}, beam 1: {split} chrF {chrf.score:.1f}, BLEU {bleu.score:.1f}", flush=True)
+    curve = trained.curve(r"Batch Loss: +([\d.]+)")  # of single batches, so four are averaged
+    return [(curve[i][0], sum(loss for _, loss in curve[i - 3 : i + 1]) / 4) for i in range(3, len(curve), 2)]
 
 
 if __name__ == "__main__":
@@ -106,4 +98,4 @@ if __name__ == "__main__":
     parser.add_argument("--setting", choices=SETTINGS, default="base")
     parser.add_argument("--seconds", type=float, default=600)
     args = parser.parse_args()
-    print(json.dumps(run(args.python, args.data, args.setting, args.seconds)))
+    run(args.python, args.data, args.setting, args.seconds)

@@ -40,28 +40,32 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def main(path: Path, seed: int) -> None:
+def main(path: Path, seed: int, precision: str) -> None:
     torch.manual_seed(seed)
     alphabet, ids = np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)
     train, held_out = torch.from_numpy(ids).tensor_split([int(0.9 * len(ids))])
     model = GPT(len(alphabet))
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-    windows = train.unfold(0, CONTEXT + 1, 1)
+    windows, losses = train.unfold(0, CONTEXT + 1, 1), []
     for step in range(STEPS):
         cosine = (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))) / 2
         for group in optimizer.param_groups:
             group["lr"] = 1e-3 * (step + 1) / (WARMUP + 1) if step < WARMUP else 1e-4 + 9e-4 * cosine
-        model(windows[torch.randint(len(windows), (BATCH,))]).backward()
+        with torch.autocast("cpu", enabled=precision == "bf16"):
+            loss = model(windows[torch.randint(len(windows), (BATCH,))])
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        losses.append(loss.item())
+        if len(losses) % 50 == 0:
+            print(f"step {step + 1} | loss {np.mean(losses[-50:]):.4f}", file=sys.stderr)
     with torch.no_grad():
         windows = held_out.unfold(0, CONTEXT + 1, CONTEXT)
-        print(
-            json.dumps({"val_loss": sum(model(part).item() * len(part) for part in windows.split(32)) / len(windows)})
-        )
+        nats = sum(model(part).item() * len(part) for part in windows.split(32))
+    print(json.dumps({"val_loss": nats / len(windows)}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -1,56 +1,66 @@
-"""Stage 0 beside transformers' GPT-2 and Adafactor: 4 micro-batches of 2 x 256 tokens a step, dropout 0.1."""
+"""Stage 0 beside transformers' GPT-2 and Adafactor, with dropout 0.1, on made-up text."""
 
 import argparse
-import json
-import random
-import statistics
-import time
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from timing import logged, python, report, script
+import made_up
+from timing import our_speed, python, report, speed
 
-VOCAB, BATCH, T, ACCUM, STEPS = 50257, 2, 256, 4, 3  # the first step is not counted
-FLOPS = 6 * (12 * 12 * 768**2 + VOCAB * 768 + 12 * T * 768)  # a token's matrix products, with causal attention
+VOCAB = 50257
 
 
-def peer() -> None:
+def peer(steps: int, flags: list[str]) -> Iterator[int]:
     import torch
     import transformers
 
-    config = transformers.GPT2Config(
-        activation_function="gelu", tie_word_embeddings=False, embd_pdrop=0, use_cache=False
-    )
-    model, times = transformers.GPT2LMHeadModel(config).train(), []
-    optimizer = transformers.Adafactor(model.parameters(), warmup_init=True)
-    for _ in range(STEPS):
-        began = time.perf_counter()
-        for ids in torch.randint(VOCAB, (ACCUM, BATCH, T)):
-            (model(ids, labels=ids).loss / ACCUM).backward()
+    import train_riemann as script
+
+    cfg = script.parse_args(flags)
+    device = script.Device(cfg)
+    config = transformers.GPT2Config(**script.gpt2_config(cfg, script.Config(size=VOCAB, eos=0)), use_cache=False)  # type: ignore[arg-type]
+    model = transformers.GPT2LMHeadModel(config).train()
+    optimizer = transformers.Adafactor(torch.nn.Module.to(model, device.torch).parameters(), warmup_init=True)
+    device.compile([*model.transformer.h, model.lm_head])
+    for _ in range(steps):
+        for ids in (
+            step_ids := torch.randint(VOCAB, (cfg.grad_accum, cfg.batch_size, cfg.seq_len), device=device.torch)
+        ):
+            with device.autocast():
+                loss = model(ids, labels=ids).loss
+            (loss / cfg.grad_accum).backward()
         optimizer.step()
         optimizer.zero_grad()
-        times.append(time.perf_counter() - began)
-    print(json.dumps(ACCUM * BATCH * T / statistics.median(times[1:])))
+        loss.item()
+        yield step_ids.numel()
+
+
+def measure(args: argparse.Namespace, folder: Path, sizes: tuple[int, int, int], warm_up: int, steps: int) -> None:
+    (accum, B, T), (stage, C, layers) = sizes, ("tiny0", 64, 2) if args.rehearse else ("stage0", 768, 12)
+    made_up.write_tokenizer(folder, VOCAB)
+    (folder / "pretrain_corpus.txt").write_text(" ".join(made_up.sentences(steps * accum * B * T // 10, VOCAB)))
+    flags = ["--data-dir", folder, "--tokenizer", folder, "--out", folder / "run", "--stage", stage, *args.common]
+    flags += ["--no-pretrained-init", "--no-cpu-accel", "--grad-accum", accum, "--batch-size", B, "--seq-len", T]
+    ours, theirs = [], []
+    for _ in range(args.rounds):
+        theirs.append(speed(python(__file__, steps, *flags), warm_up))
+        ours.append(our_speed("riemann", flags, warm_up, steps))
+    flops = 6 * (12 * layers * C * C + VOCAB * C + layers * T * C)  # a token's; attention counts its causal half
+    report(args, f"riemann {stage}, {accum} x {B} x {T}, tokens/s", ours, theirs, flops)
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    import tokenizers
+    measure(args, folder, (4, 2, 256), warm_up=1, steps=3)
 
-    words = ["<|endoftext|>", *map(str, range(1, VOCAB))]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, words[0]))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "pretrain_corpus.txt").write_text(" ".join(random.Random(0).choices(words[1:], k=10_000)))
-    data = "--data-dir", folder, "--tokenizer", folder, "--out", folder / "run", "--overwrite", "--no-pretrained-init"
-    sizes = "--batch-size", BATCH, "--seq-len", T, "--grad-accum", ACCUM, "--max-steps", STEPS, "--log-every", 1
-    rounds = []
-    for _ in range(args.rounds):
-        theirs, ours = python(__file__), script("riemann", *data, *sizes, *args.common)
-        rate = statistics.median(logged(folder / "run", "tokens_s")[1:])
-        rounds.append((rate, theirs.json, ours.peak_gib, theirs.peak_gib))
-    report("riemann stage 0, tokens/s", rounds)
-    share = statistics.median(rate for rate, *_ in rounds) * FLOPS / 1e9 / args.gflops
-    print(f"riemann stage 0: {share:.0%} of the matrix-product rate")
+
+def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
+    if args.rehearse:
+        return measure(args, folder, (2, 1, 8), warm_up=1, steps=2)
+    measure(args, folder, (8, 16, 1024), warm_up=3, steps=13)
 
 
 if __name__ == "__main__":
-    peer()
+    from steps import time_peer
+
+    time_peer(peer(int(sys.argv[1]), sys.argv[2:]))

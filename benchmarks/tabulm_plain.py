@@ -53,9 +53,8 @@ def plain_states(model: Any, x: Tensor) -> Tensor:
     A = torch.einsum("ahd,bhd->hab", u, v) / math.sqrt(2 * u.shape[2])
     bias = torch.where(i == 0, A[:, :1, :1], torch.where(j == 0, A[:, 1:2, 1:2], A[:, 1 : T + 1, 1 : T + 1]))[None]
     if cfg.use_tupe_rel:
-        bias = bias + model.rel_bias(torch.tensor([[bucket(a, b) for b in range(T)] for a in range(T)])).permute(
-            2, 0, 1
-        )
+        buckets = torch.tensor([[bucket(a, b) for b in range(T)] for a in range(T)])
+        bias = bias + model.rel_bias(buckets).permute(2, 0, 1)
     if cfg.use_pos_aware_rel:
         near = ((i - j).abs() <= 5) & (i != j) & (i > 0) & (j > 0)
         index = (pos[:, :, None] * model.tags + pos[:, None]) * 11 + (j - i + 5).clamp(0, 10)
@@ -81,16 +80,13 @@ def plain_losses(model: Any, sequences: list[np.ndarray]) -> Tensor:
 
     affixed = word & (true[..., AFFIXES] > 0).any(2)
     log_p = model.affix_head(states[affixed], model.affixes).log_softmax(1)
-    affix = torch.zeros(())
-    for row, ids in zip(log_p, true[affixed][:, AFFIXES].tolist(), strict=True):
-        distinct = sorted(set(ids) - {0})
-        affix = affix + (-math.log(len(distinct)) - row[distinct].mean()) / len(log_p)
+    wanted = F.one_hot(true[affixed][:, AFFIXES], log_p.shape[1])[..., 1:].amax(1)  # each affix once, and no padding
+    wanted = wanted / wanted.sum(1, keepdim=True)
+    affix = (wanted.xlogy(wanted) - wanted * log_p[:, 1:]).sum() / max(1, len(log_p))
     stem, mcr = (mean_loss(model.stem_head(states[at], model.stems), true[at][:, STEM]) for at in (word, cell))
-    afset = (
-        mean_loss(model.afset_head(states[word], model.afsets), true[word][:, AFSET])
-        if model.cfg.use_afsets
-        else 0 * stem
-    )
+    afset = 0 * stem
+    if model.cfg.use_afsets:
+        afset = mean_loss(model.afset_head(states[word], model.afsets), true[word][:, AFSET])
     ctp = mean_loss(model.type_head(states[label > 0]), label[label > 0] - 1)
     return torch.stack([stem, afset, affix * model.cfg.predict_affixes, mcr, ctp])
 

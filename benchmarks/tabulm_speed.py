@@ -1,59 +1,61 @@
-"""The default TabuLM beside the plain one, on WikiTableQuestions: the same batches of 8, masks and first weights."""
+"""The default TabuLM beside the plain one: the same batches, masks and first weights."""
 
 import argparse
 import itertools
-import json
-import statistics
+import random
 import sys
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from tabulm_wikitables import unpack
-from timing import logged, python, report, script
-
-STEPS = 4  # the first is not counted
-FLAGS = f"--batch-size 8 --accumulation-steps 1 --num-iters {STEPS} --warmup-iter 1 --val-frac 0 --log-every 1"
+from timing import our_flops, our_speed, python, report, speed
 
 
-def peer(flags: list[str]) -> None:
+def peer(steps: int, flags: list[str]) -> Iterator[int]:
     from tabulm_plain import plain_lamb, plain_losses
 
-    import train_tabulm as ours
+    import train_tabulm as script
 
-    cfg = ours.parse_args(flags)
-    device, corpus = ours.Device(cfg), ours.Corpus(cfg, None)
-    model, times, building, losses = ours.TabuLM(cfg, corpus.vocab.sizes), [], [], []
+    cfg = script.parse_args(flags)
+    device, corpus = script.Device(cfg), script.Corpus(cfg, None)
+    model = script.TabuLM(cfg, corpus.vocab.sizes).to(device.torch)
     state: dict = {}
-    for n, (loop, _, spans) in enumerate(itertools.islice(ours.deal(cfg, corpus, 0, 0), STEPS), 1):
-        began = time.perf_counter()
-        ours.Batch(sequences := corpus.masked(spans, [cfg.seed, loop], cfg), device)
-        building.append(-began + (began := time.perf_counter()))
-        loss = plain_losses(model, sequences).sum()
+    for n, (loop, _, spans) in enumerate(itertools.islice(script.deal(cfg, corpus, 0, 0), steps), 1):
+        with device.torch, device.autocast():
+            loss = plain_losses(model, corpus.masked(spans, [cfg.seed, loop], cfg)).sum()
         loss.backward()
-        plain_lamb(model, state, ours.learning_rate(cfg.peak_lr, n, 1, STEPS), cfg.wd)
+        plain_lamb(model, state, script.learning_rate(cfg.peak_lr, n, cfg.warmup_iter, cfg.num_iters), cfg.wd)
         model.zero_grad()
-        times.append(time.perf_counter() - began)
-        losses.append(loss.item())
-    print(
-        json.dumps(
-            {"rate": 8 / statistics.mean(times[1:]), "building": statistics.mean(building[1:]), "losses": losses}
-        )
-    )
+        yield len(spans)
+
+
+def measure(args: argparse.Namespace, tables: Path, sizes: str, warm_up: int, steps: int) -> None:
+    flags = ["--csv-dir", tables, "--out", tables / "run", "--accumulation-steps", 1, "--val-frac", 0]
+    flags += [*sizes.split(), *args.common]
+    ours, theirs = [], []
+    for _ in range(args.rounds):
+        ours.append(our_speed("tabulm", flags, warm_up, steps))
+        theirs.append(speed(python(__file__, steps, *flags), warm_up))
+    report(args, "tabulm, sequences/s", ours, theirs, our_flops("tabulm", flags, warm_up, steps))
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
     unpack(args.data / "tables" / "wikitablequestions", folder)
-    flags = *FLAGS.split(), "--csv-dir", folder / "test", "--out", folder / "run", "--overwrite", *args.common
-    rounds = []
-    for _ in range(args.rounds):
-        ours, theirs = script("tabulm", *flags), python(__file__, *flags)
-        rate = statistics.harmonic_mean(logged(folder / "run", "sequences_s")[1:])
-        rounds.append((rate, theirs.json["rate"], ours.peak_gib, theirs.peak_gib))
-    report("tabulm, sequences/s", rounds)
-    for name, losses in (("ours", logged(folder / "run", "loss")), ("plain", theirs.json["losses"])):
-        print(f"tabulm losses, {name}:", *(f"{loss:.3f}" for loss in losses))
-    print(f"tabulm: building batches takes {theirs.json['building'] * rate / 8:.1%} of a step")
+    measure(args, folder / "test", "--batch-size 8", warm_up=1, steps=3)
+
+
+def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
+    rng, words = random.Random(0), "abaturage abagore amashuri ibitaro umusaruro barahinga bacuruza bubaka".split()
+    for number in range(4 if args.rehearse else 400):
+        rows = [rng.sample(words, 4)]
+        rows += [[*rng.sample(words, 2), *map(str, rng.sample(range(9999), 2))] for _ in range(rng.randint(5, 60))]
+        (folder / f"{number}.csv").write_text("\n".join(map(",".join, rows)))
+    if args.rehearse:
+        return measure(args, folder, "--preset laptop --batch-size 2", warm_up=1, steps=2)
+    measure(args, folder, "--batch-size 20", warm_up=5, steps=25)
 
 
 if __name__ == "__main__":
-    peer(sys.argv[1:])
+    from steps import time_peer
+
+    time_peer(peer(int(sys.argv[1]), sys.argv[2:]))

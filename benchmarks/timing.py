@@ -1,11 +1,15 @@
-"""What the benchmarks share: timed child processes, run logs, and the machine's matrix-product rate."""
+"""What the benchmarks share: timed child processes, their logs, and the lines of the report."""
 
+import argparse
 import json
 import os
+import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,24 +23,39 @@ class Result(NamedTuple):
     seconds: float
     peak_gib: float
     stdout: str
+    stderr: list[tuple[float, str]]  # each line, with the second in which it came
 
     @property
     def json(self) -> Any:
         return json.loads(self.stdout.splitlines()[-1])
 
+    def curve(self, pattern: str = r"\| loss ([\d.]+)", after: float = 0) -> list[tuple[float, float]]:
+        """The training loss against time."""
+        return [(after + at, float(found[1])) for at, line in self.stderr if (found := re.search(pattern, line))]
 
-def python(*words: object, executable: str = sys.executable) -> Result:
+
+def python(*words: object, executable: str = sys.executable, interrupt_at: float = 1e6) -> Result:
     """Run Python in a process of its own; its time runs from before the imports to the exit."""
     began = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        child = subprocess.Popen([executable, *map(str, words)], stdout=out, stderr=err)
+    with tempfile.TemporaryFile("w+") as out:
+        child: Any = subprocess.Popen(
+            [executable, *map(str, words)],
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
+        )
+        timer = threading.Timer(interrupt_at, os.kill, (child.pid, signal.SIGINT))
+        timer.daemon = True
+        timer.start()
+        lines = [(time.perf_counter() - began, line) for line in child.stderr]
+        timer.cancel()
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - began
-        out.seek(0)
-        err.seek(0)
         if status:
-            sys.exit(f"{words} failed:\n{err.read()[-3000:]}")
-        return Result(seconds, usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20), out.read())
+            sys.exit(f"{words} failed:\n{''.join(line for _, line in lines[-30:])}")
+        out.seek(0)
+        return Result(seconds, usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20), out.read(), lines)
 
 
 def script(name: str, *words: object) -> Result:
@@ -52,23 +71,40 @@ def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 
 
-def matmul_gflops() -> float:
-    import torch
-
-    square, times = torch.randn(2048, 2048), []
-    for _ in range(12):
-        began = time.perf_counter()
-        square @ square
-        times.append(time.perf_counter() - began)
-    return 2 * 2048**3 / min(times) / 1e9
+class Speed(NamedTuple):
+    rate: float
+    peak_gib: float  # of the GPU, where there is one
 
 
-def report(title: str, rounds: Sequence[tuple[float, float, float, float]]) -> None:
-    """Each round is our rate, the peer's, our peak memory and the peer's."""
-    ours, theirs, our_peak, their_peak = (statistics.median(column) for column in zip(*rounds, strict=True))
-    ratio = spread([a / b for a, b, _, _ in rounds])
-    print(f"{title}: {ours:.4g} beside {theirs:.4g}, ratio {ratio}; peak GiB {our_peak:.2f} beside {their_peak:.2f}")
+def speed(result: Result, warm_up: int) -> Speed:
+    """Of a child that has printed its steps as steps.py does."""
+    steps = result.json
+    rate = sum(steps["amounts"][warm_up:]) / sum(steps["seconds"][warm_up:])
+    return Speed(rate, steps["gpu_gib"] or result.peak_gib)
 
 
-if __name__ == "__main__":  # in a process of its own: a child's peak memory starts at its parent's
-    print(matmul_gflops())
+def our_speed(name: str, flags: Sequence[object], warm_up: int, steps: int) -> Speed:
+    return speed(python(ROOT / "benchmarks" / "steps.py", "time", steps, name, *flags), warm_up)
+
+
+def our_flops(name: str, flags: Sequence[object], warm_up: int, steps: int) -> float:
+    """The matrix products that the script does for a token, or whatever else its speed is given in."""
+    counted = python(ROOT / "benchmarks" / "steps.py", "count", steps, name, *flags, "--compile", "off").json
+    return sum(counted["flops"][warm_up:]) / sum(counted["amounts"][warm_up:])
+
+
+def report(
+    args: argparse.Namespace, title: str, ours: Sequence[Speed], theirs: Sequence[Speed] = (), flops: float = 0
+) -> None:
+    """One line from the rounds of both sides. `flops` are those of one unit of our rate."""
+    rate, peak = map(statistics.median, zip(*ours, strict=True))
+    line = f"{title}: {rate:.5g}, at a peak of {peak:.2f} GiB"
+    if theirs:
+        their_rate, their_peak = map(statistics.median, zip(*theirs, strict=True))
+        ratios = [a.rate / b.rate for a, b in zip(ours, theirs, strict=True)]
+        line += f"; the peer {their_rate:.5g} at {their_peak:.2f} GiB; ratio {spread(ratios)}"
+    if flops:
+        line += f"; {rate * flops / args.flops_s:.0%} of the matrix-product rate"
+    if flops and args.peak_flops_s:
+        line += f", {rate * flops / args.peak_flops_s:.0%} of this GPU's peak"
+    print(line, flush=True)

@@ -16,23 +16,10 @@ def main(config: str, manifest: str, folder: Path) -> None:
     python(__file__, config, manifest, folder / "base")  # in a child, whose memory is then not counted as ours
     data = "--pretrained_path", folder / "base", "--train_manifest", manifest, "--cache-dir", folder / "cache"
     for preset in ("lora", "full"):
-        flags = (
-            *data,
-            "--preset",
-            preset,
-            "--out",
-            folder / preset,
-            "--batch_size",
-            1,
-            "--num_iters",
-            3,
-            "--log-every",
-            1,
-        )
+        flags = *data, "--out", folder / preset, *f"--preset {preset} --batch_size 1 --steps 3 --log-every 1".split()
         runs = script("voxcpm", *flags, "--stop-at", 2), script("voxcpm", *flags)
-        said = script(
-            "voxcpm", "--out", folder / preset, "--say", "Hello there.", "--max_len", 3, "--wav", folder / "a.wav"
-        )
+        speech = "--say", "Hello there.", "--max_len", 3, "--wav", folder / "a.wav"
+        said = script("voxcpm", "--out", folder / preset, *speech)
         print(
             f"{preset}: losses {logged(folder / preset, 'loss')}, seconds of audio a second "
             f"{logged(folder / preset, 'audio_seconds_s')}, peak GiB {[round(run.peak_gib, 1) for run in runs]}; "

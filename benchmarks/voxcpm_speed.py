@@ -1,6 +1,6 @@
-"""A full fine-tune beside upstream's, on 12 LJ Speech clips in batches of 4; and speaking.
+"""A full fine-tune beside upstream's, on 8 LJ Speech clips in batches of 4, and speaking; on a GPU, LoRA steps of 1.5.
 
-The model has 0.5B's VAE, half its width and half its depth, with random weights.
+The CPU's model has 0.5B's VAE, half its width and half its depth. All weights are random.
 """
 
 import argparse
@@ -8,14 +8,31 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
+import made_up
 import numpy as np
-from timing import ROOT, logged, python, report, script
+from timing import ROOT, Speed, logged, our_flops, our_speed, python, report, script
 
-CLIPS, BATCH, TEXT, PATCHES = 12, 4, "The invention of movable metal letters.", 25
+CLIPS, BATCH, TEXT, PATCHES = 8, 4, "The invention of movable metal letters.", 25
+UPSTREAM = ROOT / "benchmarks" / "voxcpm_upstream.py"
 
 
-def random_checkpoint(folder: Path, config: dict, texts: list[str]) -> None:
+def model_config(width: int, layers: int, local_layers: int, residual_layers: int) -> dict[str, Any]:
+    """What releases 0.5B and 1.5 share. 0.5B is (1024, 24, 4, 6), and 1.5 is (1024, 24, 8, 8)."""
+    rope = dict(
+        type="longrope", long_factor=[1.0] * 32, short_factor=[1.0] * 32, original_max_position_embeddings=32768
+    )
+    lm = dict(hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers, num_attention_heads=width // 64,
+              num_key_value_heads=2, vocab_size=73448, rms_norm_eps=1e-5, rope_theta=10000, rope_scaling=rope,
+              max_position_embeddings=32768, use_mup=False, scale_emb=12, scale_depth=1.4, dim_model_base=256,
+              bos_token_id=1, eos_token_id=2)  # fmt: skip
+    local = dict(hidden_dim=width, ffn_dim=4 * width, num_heads=width // 64, num_layers=local_layers)
+    parts = dict(lm_config=lm, encoder_config=local, dit_config=local | {"cfm_config": {}})
+    return {**parts, "residual_lm_num_layers": residual_layers, "dtype": "float32"}
+
+
+def random_checkpoint(folder: Path, config: dict[str, Any], texts: list[str]) -> None:
     """A checkpoint in the published layout, with a tokenizer that gives about a token a word."""
     import tokenizers
 
@@ -33,29 +50,24 @@ def random_checkpoint(folder: Path, config: dict, texts: list[str]) -> None:
     common.write(folder / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer", "unk_token": "<unk>"})
 
 
-def say(folder: str) -> None:
+def say(*flags: str) -> None:
+    """As on upstream's side, the weights are loaded before the clock starts."""
     import train_voxcpm as ours
 
-    cfg = ours.parse_args(["--pretrained_path", folder, f"--max_len={PATCHES}", "--device=cpu", "--precision=fp32"])
-    device, model, began = ours.Device(cfg), ours.open_model(cfg), time.perf_counter()
-    ours.speak(cfg, model, device, TEXT)
-    print(time.perf_counter() - began)
+    cfg = ours.parse_args([*flags, f"--max_len={PATCHES}"])
+    device, model = ours.Device(cfg), ours.open_model(cfg)
+    vae, began = ours.load_vae(model.config), time.perf_counter()
+    wav = ours.speak(cfg, model, vae, device, TEXT)
+    print(len(wav) / 16000 / (time.perf_counter() - began))
 
 
-def set_up(data: Path, folder: Path) -> None:
+def set_up(speech: str, name: str) -> None:
     import train_voxcpm as ours
 
-    config = json.loads((data.parent / "reference/voxcpm/published/VoxCPM-0.5B/config.json").read_text())
-    config["lm_config"] |= dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=12, num_attention_heads=8)
-    for part in ("encoder_config", "dit_config"):
-        config[part] |= dict(hidden_dim=512, ffn_dim=2048, num_heads=8, num_layers=2)
-    speech = data / "speech" / "ljspeech"
-    rows = [json.loads(line) for line in (speech / "train.jsonl").read_text().splitlines()]
-    random_checkpoint(
-        folder / "model", config | {"residual_lm_num_layers": 3, "dtype": "float32"}, [r["text"] for r in rows]
-    )
+    folder, rows = Path(name), [json.loads(line) for line in Path(speech, "train.jsonl").read_text().splitlines()]
+    random_checkpoint(folder / "model", model_config(512, 12, 2, 3), [row["text"] for row in rows])
     for i, row in enumerate(rows[:CLIPS]):
-        ours.write_wav(folder / f"{i}.wav", ours.read_audio(speech / row["audio"], 16000), 16000)
+        ours.write_wav(folder / f"{i}.wav", ours.read_audio(Path(speech, row["audio"]), 16000), 16000)
         row["audio"] = str(folder / f"{i}.wav")
     (folder / "clips.jsonl").write_text("\n".join(map(json.dumps, rows[:CLIPS])))
 
@@ -63,39 +75,58 @@ def set_up(data: Path, folder: Path) -> None:
 def compare(args: argparse.Namespace, folder: Path) -> None:
     if not args.voxcpm_python:
         return print("voxcpm: skipped, as --voxcpm-python is not given")
-    python(__file__, "set-up", args.data, folder)
-    model, clips, upstream = folder / "model", folder / "clips.jsonl", ROOT / "benchmarks" / "voxcpm_upstream.py"
+    python(__file__, "set_up", args.data / "speech" / "ljspeech", folder)
+    model, clips, per_epoch = folder / "model", folder / "clips.jsonl", CLIPS // BATCH
     audio = sum(json.loads(line)["duration"] for line in clips.read_text().splitlines())
+    flags = ["--pretrained_path", model, "--train_manifest", clips, "--batch_size", BATCH, *args.common]
     rounds: dict[str, list] = {"from the second epoch": [], "first epoch": [], "without the VAE": [], "speaking": []}
+
+    def upstream(*words: object) -> Any:
+        return python(UPSTREAM, args.precision, *words, executable=args.voxcpm_python)
+
+    def add(title: str, our_rate: float, their_rate: float) -> None:
+        rounds[title].append((Speed(our_rate, ours.peak_gib), Speed(their_rate, theirs.peak_gib)))
+
     for number in range(args.rounds):
-        theirs = python(upstream, "train", model, clips, BATCH, executable=args.voxcpm_python)
-        out = folder / str(number)
-        flags = (
-            "--pretrained_path",
-            model,
-            "--train_manifest",
-            clips,
-            "--batch_size",
-            BATCH,
-            "--log-every",
-            CLIPS // BATCH,
-        )
-        places = "--out", out, *args.common, "--cache-dir", out / "cache"
-        ours = script("voxcpm", *flags, *places, "--num_iters", 2 * CLIPS // BATCH)
+        theirs, out = upstream("train", model, clips, BATCH), folder / str(number)
+        places = "--out", out, "--cache-dir", out / "cache"
+        ours = script("voxcpm", *flags, *places, "--num_iters", 2 * per_epoch, "--log-every", per_epoch)
         [cache] = (out / "cache").glob("*/cache.json")  # it is written when the clips are encoded
         encoding = cache.stat().st_mtime - (out / ".lock").stat().st_mtime
-        (first, later), peaks = logged(out, "audio_seconds_s"), (ours.peak_gib, theirs.peak_gib)
-        rounds["from the second epoch"].append((later, audio / sum(theirs.json.values()), *peaks))
-        rounds["first epoch"].append((audio / (audio / first + encoding), audio / sum(theirs.json.values()), *peaks))
-        rounds["without the VAE"].append((later, audio / theirs.json["rest"], *peaks))
-        theirs = python(
-            upstream, "say", model, "-", TEXT, 0, PATCHES, folder / "wav.npy", executable=args.voxcpm_python
-        )
-        ours, spoken = python(__file__, "say", model), len(np.load(folder / "wav.npy")) / 16000
-        rounds["speaking"].append((PATCHES / 12.5 / ours.json, spoken / theirs.json, ours.peak_gib, theirs.peak_gib))
-    for name, rows in rounds.items():
-        report(f"voxcpm {name}, seconds of audio a second", rows)
+        first, later = logged(out, "audio_seconds_s")
+        add("from the second epoch", later, audio / sum(theirs.json.values()))
+        add("first epoch", audio / (audio / first + encoding), audio / sum(theirs.json.values()))
+        add("without the VAE", later, audio / theirs.json["rest"])
+        theirs = upstream("say", model, "-", TEXT, 0, PATCHES, folder / "wav.npy")
+        ours = python(__file__, "say", "--pretrained_path", model, *args.common)
+        add("speaking", ours.json, len(np.load(folder / "wav.npy")) / 16000 / theirs.json)
+    flops = {"from the second epoch": our_flops("voxcpm", [*flags, *places], 1, per_epoch + 1)}
+    for title, pairs in rounds.items():
+        our_speeds, their_speeds = zip(*pairs, strict=True)
+        report(args, f"voxcpm {title}, seconds of audio a second", our_speeds, their_speeds, flops.get(title, 0))
 
 
-if __name__ == "__main__":
-    say(sys.argv[2]) if sys.argv[1] == "say" else set_up(Path(sys.argv[2]), Path(sys.argv[3]))
+def set_up_noise(name: str, size: str) -> None:
+    """Release 1.5's shape, and 64 clips of noise that last 2 to 10 seconds, as LJ Speech's do."""
+    import train_voxcpm as ours
+
+    vae = dict(sample_rate=44100, encoder_rates=[2, 3, 6, 7, 7], decoder_rates=[7, 7, 6, 3, 2])
+    widths = dict(encoder_dim=64, decoder_dim=2048) if size == "real" else dict(encoder_dim=2, decoder_dim=32)
+    config = model_config(1024, 24, 8, 8) if size == "real" else model_config(128, 1, 1, 1)
+    folder, texts, rng = Path(name), made_up.sentences(64 if size == "real" else 16, 1000), np.random.default_rng(0)
+    random_checkpoint(folder, config | {"patch_size": 4, "audio_vae_config": vae | widths}, texts)
+    for i, text in enumerate(texts):
+        ours.write_wav(folder / f"{i}.wav", rng.uniform(-0.5, 0.5, int(44100 * rng.uniform(2, 10))), 44100)
+        (folder / f"{i}.txt").write_text(text)
+
+
+def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
+    python(__file__, "set_up_noise", folder / "base", "toy" if args.rehearse else "real")
+    flags = ["--preset", "lora", "--pretrained_path", folder / "base", "--train_manifest", folder / "base"]
+    flags += ["--out", folder / "run", *args.common]
+    ours = [our_speed("voxcpm", flags, *((1, 2) if args.rehearse else (4, 24))) for _ in range(args.rounds)]
+    report(args, "voxcpm 1.5, LoRA, 16 clips, seconds of audio a second", ours, flops=our_flops("voxcpm", flags, 1, 2))
+
+
+if __name__ == "__main__":  # each in a child, whose peak memory is then its own
+    globals()[sys.argv[1]](*sys.argv[2:])

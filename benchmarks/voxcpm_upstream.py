@@ -1,7 +1,7 @@
 """The `voxcpm` package as a black box. Run by the Python of its own environment; see docs/benchmarks.md.
 
-say MODEL ADAPTER_OR_- TEXT SEED MAX_LEN OUT.npy      speak, and print the seconds that it took
-train MODEL MANIFEST BATCH_SIZE                       one epoch, and print the seconds with and without the VAE
+PRECISION say MODEL ADAPTER_OR_- TEXT SEED MAX_LEN OUT.npy      speak, and print the seconds that it took
+PRECISION train MODEL MANIFEST BATCH_SIZE                       one epoch; print the seconds in and out of the VAE
 """
 
 import json
@@ -16,6 +16,10 @@ import torch
 
 sys.modules["torchaudio"] = types.ModuleType("torchaudio")  # needed only for a prompt clip
 sys.modules["torchaudio"].__spec__ = torch.__spec__
+
+
+def autocast() -> torch.autocast:
+    return torch.autocast("cpu", enabled=sys.argv[1] == "bf16")
 
 
 def load(folder: str, lora: dict[str, Any] | None = None, training: bool = False) -> Any:
@@ -35,7 +39,8 @@ def say(folder: str, adapter: str, text: str, seed: str, max_len: str, out: str)
         model.load_lora_weights(adapter)
     torch.manual_seed(int(seed))
     began = time.perf_counter()
-    np.save(out, model.generate(target_text=text, max_len=int(max_len), retry_badcase=False).numpy().ravel())
+    with autocast():
+        np.save(out, model.generate(target_text=text, max_len=int(max_len), retry_badcase=False).float().ravel())
     return time.perf_counter() - began
 
 
@@ -56,7 +61,8 @@ def train(folder: str, manifest: str, batch_size: str) -> dict[str, float]:
         batch = process(HFVoxCPMDataset.collate_fn([clips[i] | {"dataset_id": 0} for i in numbers]))
         encoding.append(-began + (began := time.perf_counter()))
         names = "text_tokens", "text_mask", "audio_feats", "audio_mask", "loss_mask", "position_ids", "labels"
-        outputs = model(*(batch[name] for name in names))
+        with autocast():
+            outputs = model(*(batch[name] for name in names))
         (outputs["loss/diff"] + outputs["loss/stop"]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9)
         optimizer.step()
@@ -66,4 +72,4 @@ def train(folder: str, manifest: str, batch_size: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(say(*sys.argv[2:]) if sys.argv[1] == "say" else train(*sys.argv[2:])))
+    print(json.dumps(say(*sys.argv[3:]) if sys.argv[2] == "say" else train(*sys.argv[3:])))

@@ -1,4 +1,6 @@
-"""Reading a tensor's value makes a GPU wait. Counted on the CPU, a step that logs nothing reads once."""
+"""What keeps a GPU busy, tested on the CPU: one read of a tensor's value in a step, and batches made ahead."""
+
+import threading
 
 import kit
 import torch
@@ -22,5 +24,19 @@ def test_a_step_reads_from_the_device_once(name, monkeypatch):
         monkeypatch.setattr(torch.Tensor, method, counted(getattr(torch.Tensor, method)))
     monkeypatch.setattr(common.Run, "end_step", note_step)
     kit.tiny(name, "out", "--log-every 99 --stop-at 2", "--no-cpu-accel" * (name == "riemann"))
-    in_encoder = ["__bool__"] * 4 * (name == "armt")  # transformers asks of each mask whether it hides anything
-    assert per_step[1][-1] == "tolist" and len(per_step[1]) <= 1 + len(in_encoder)
+    assert per_step[1] == ["tolist"]
+
+
+@kit.every_script
+def test_prefetching_changes_no_weight_and_no_resume(name, monkeypatch):
+    plain, prefetch, threads = kit.tiny(name, "plain"), common.Device.prefetch, set()
+
+    def as_on_a_gpu(device, items):
+        device.prefetching = True
+        return prefetch(device, (threads.add(threading.current_thread()) or item for item in items))
+
+    monkeypatch.setattr(common.Device, "prefetch", as_on_a_gpu)
+    kit.tiny(name, "out", "--stop-at 4")
+    kit.assert_identical(kit.weights(name, kit.tiny(name, "out")), kit.weights(name, plain))
+    assert kit.timeless("out") == kit.timeless("plain")
+    assert threads and threading.main_thread() not in threads

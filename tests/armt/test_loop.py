@@ -27,7 +27,7 @@ def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
         for name, p in model.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98))
-    sources, weights = script.open_sources(cfg, 512)
+    sources, weights = script.open_corpora(cfg, 512)
     sampler = script.Sampler(sources, weights, cfg.seed, 60, 24)
     for step in range(8):
         lr = 1e-3 * min(1, (step + 1) / 2) * (0.1 + 0.45 * (1 + math.cos(math.pi * step / 8)))

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import kit
 import pytest
@@ -70,6 +71,20 @@ def test_bytes_spell_any_character_and_never_broken_text(parts):
     [ids] = target.encode(["né 猫"])
     assert (target.decode(ids), target.decode(ids[:-2])) == ("né 猫", "né")
     assert target.decode([target.pieces.piece_to_id("<0x0A>")] * 2) == ""
+
+
+@torch.no_grad()
+def test_a_quick_start_favours_the_words_of_the_source(parts):
+    cfg, source, target = parts
+    digits = {digit: target.pieces.piece_to_id(f"<0x3{digit}>") for digit in "0123456789"}
+    names = [{row: digit for digit, row in digits.items()}.get(row, "?") for row in range(len(target.ids))]
+    model = script.build_model(cfg, source, len(names), pretrained=True).eval()
+    script.initialise(cfg, model, source, SimpleNamespace(names=lambda: names))
+    batch = script.collate(
+        source.encode([9 * digit for digit in digits], False), [[1]] * 10, source, target, kit.device()
+    )
+    logits = model.decode(batch.tgt_BT, *model.memories(batch))[:, 0] @ model.emb.weight[list(digits.values())].T
+    assert (logits - logits.mean(0)).argmax(1).tolist() == list(range(10))
 
 
 def test_first_values_are_the_spec_s(parts):

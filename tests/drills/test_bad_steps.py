@@ -14,9 +14,9 @@ def poison(monkeypatch, steps):
     """Put a NaN into a gradient at these steps."""
     measure, start = common.Device.gradient_norm, common.Run.start
 
-    def remember(run, total):
+    def remember(run, *args, **options):
         run.device.run = run
-        start(run, total)
+        start(run, *args, **options)
 
     def poisoned(device, *optimizers):
         if device.run.step + 1 in steps:
@@ -65,6 +65,19 @@ def test_a_signal_in_a_step_or_an_evaluation_loses_nothing(name, number, inside,
     assert inside != "share" or not os.path.lexists("out/best")  # a partial score is no score
     kit.assert_identical(kit.weights(name, kit.tiny(name, "out")), kit.weights(name, kit.tiny(name, "whole")))
     assert kit.timeless("out") == kit.timeless("whole")
+
+
+@kit.every_script
+@pytest.mark.parametrize("number", common.SIGNALS)
+def test_a_signal_while_the_data_is_prepared_leaves_nothing_half_made(name, number, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(common, "sync", lambda _: os.kill(os.getpid(), number))  # written, but not yet in its place
+        kit.tiny(name, "out", "--cache-dir out-cache")
+    assert stop.value.code == 128 + number
+    assert [path.suffix for path in kit.Path("out-cache").iterdir()] in ([], [".lock"])
+    if number == signal.SIGTERM:
+        after, whole = (kit.tiny(name, out, "--stop-at 2 --cache-dir", f"{out}-cache") for out in ("out", "whole"))
+        kit.assert_identical(kit.weights(name, after), kit.weights(name, whole))
 
 
 def test_a_second_interrupt_exits_at_once(monkeypatch):

@@ -40,7 +40,7 @@ def test_text_from_a_file_is_neither_a_format_nor_a_path(capsys):
 def test_random_bytes_give_pairs_or_a_clear_error(data):
     Path("f.tsv").write_bytes(data)
     try:
-        pairs = list(kit.module("armt").read_pairs("f.tsv", None))
+        pairs = list(kit.module("armt").read_pairs(common.Config(encoding=None), "f.tsv"))
     except common.UserError as error:
         assert str(error).startswith("f.tsv")
     else:

@@ -1,12 +1,15 @@
 """Several gloo ranks on the CPU."""
 
+import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import time
 from pathlib import Path
 
+import filelock
 import kit
 import pytest
 import torch
@@ -98,6 +101,19 @@ def test_five_clips_and_one_held_out_keep_no_rank_waiting():
     flags = "--train_manifest base --batch-size 1 --num-iters 3 --out"
     assert [rank.wait(200) for rank in start_ranks("voxcpm", 2, flags, "two")] == [0, 0]
     assert kit.log("two")[0] == pytest.approx(kit.log(kit.tiny("voxcpm", "one", flags, "one"))[0])
+
+
+def test_ranks_wait_out_a_long_first_build_of_the_cache():
+    kit.tiny("chargclm", "one", "--cache-dir cache --stop-at 1")
+    with contextlib.ExitStack() as building:  # to the ranks, it is as if one of them were slow to build it
+        for path in Path("cache").glob("*.lock"):
+            building.enter_context(filelock.FileLock(path))
+            shutil.rmtree(path.with_suffix(""))
+        ranks = start_ranks("chargclm", 2, "--cache-dir cache --out two")
+        wait_for(Path("two/.lock").exists)
+        time.sleep(2)
+        assert [rank.poll() for rank in ranks] == [None, None] and not Path("two/latest").exists()
+    assert [rank.wait(200) for rank in ranks] == [0, 0]
 
 
 def test_two_nodes_carry_on_after_a_rank_dies():

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -100,7 +101,7 @@ def test_another_shape_is_refused_by_name(runs, stopped, capsys):
 
 def test_a_changed_rate_is_logged_and_takes_effect(runs, stopped):
     flag = {"voxcpm": "--learning-rate", "tabulm": "--peak-lr"}.get(runs[0], "--lr")
-    kit.tiny(runs[0], stopped, flag, "1e-7 --stop-at 6")
+    kit.tiny(runs[0], stopped, "--lr 1e-7 --stop-at 6")
     assert f"changed: {flag} was" in (stopped / "train.log").read_text()
     assert kit.logged(stopped, "lr")[-1] <= 1e-7 < kit.logged(stopped, "lr")[-2]
 
@@ -116,9 +117,18 @@ def test_the_folder_has_logs_curves_and_source(runs):
     assert all("lr" in record and any(key.endswith("_s") for key in record) for record in kit.log(whole, "loss"))
     assert any("loss" not in record for record in kit.log(whole))
     curves = EventAccumulator(str(whole / "logs")).Reload()
-    assert [event.value for event in curves.Scalars("loss")] == pytest.approx(kit.logged(whole, "loss"))
+    assert [event.value for event in curves.Scalars("training/loss")] == pytest.approx(kit.logged(whole, "loss"))
+    assert {tag.split("/")[0] for tag in curves.Tags()["scalars"]} == {"training", "evaluation", "speed"}
+    assert len({path.stat().st_mode for path in whole.glob("latest/*")}) == 1
     [source] = whole.glob(f"source/*/train_{name}.py")
     assert source.read_bytes() == (kit.ROOT / source.name).read_bytes()
+
+
+def test_each_ending_is_said(runs, stopped):
+    for _ in range(2):
+        kit.tiny(runs[0], stopped)
+    endings = re.findall(r"(?m)^(.*ed) at step (\d)", (stopped / "train.log").read_text())
+    assert endings == [("stopped", "3"), ("stopped", "5"), ("finished", "8"), ("already finished", "8")]
 
 
 @kit.every_script

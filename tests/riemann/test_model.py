@@ -37,8 +37,16 @@ def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute, in_pl
         torch.testing.assert_close(ours, theirs)
         (ours / 3).backward()
         (theirs / 3).backward()
-    ours = script.to_gpt2({name: p.grad.to_dense() for name, p in model.named_parameters()})
+    ours = script.to_gpt2({name: p.grad for name, p in model.named_parameters()})
     torch.testing.assert_close(ours, {name: p.grad for name, p in twin.named_parameters()})
+
+
+def test_frozen_weights_get_no_gradient_on_the_fast_path():
+    model = script.Riemann(50, 64, 2, 20)
+    frozen = [*model.layers[0].requires_grad_(False).parameters(), model.lm_head.requires_grad_(False).weight]
+    model.make_gradients()
+    model(torch.randint(50, (2, 9))).backward()
+    assert all(p.grad is None for p in frozen) and model.word_embeddings.weight.grad.any()
 
 
 def test_blocked_attention_equals_the_fused_one_and_dropout_keeps_the_mean():
@@ -60,6 +68,7 @@ def test_a_video_prefix_is_one_unscored_embedding():
 @pytest.mark.parametrize("lr", [None, 1e-2])
 def test_twenty_steps_equal_transformers_adafactor(lr):
     first = [torch.randn(9, 5), torch.zeros(7), torch.randn(4, 3, 3, 3), 0.02 * torch.randn(2100, 512)]
+    first += [torch.randn(9, 5), 5 * torch.randn(9, 5), torch.ones(7), torch.randn(4, 3, 3, 3)]  # these are batched
     ours, theirs = ([torch.nn.Parameter(x.clone()) for x in first] for _ in range(2))
     relative = dict.fromkeys(("scale_parameter", "relative_step", "warmup_init"), lr is None)
     optimizers = script.Adafactor(ours), Adafactor(theirs, lr=lr, **relative)
@@ -69,7 +78,6 @@ def test_twenty_steps_equal_transformers_adafactor(lr):
             a.grad = torch.randn_like(a) * 10.0 ** (step % 3)
             a.grad[0] = 0  # as for a token that is not in the batch
             b.grad = a.grad.clone()
-        ours[0].grad = ours[0].grad.to_sparse(1)
         if step % 4 == 1:
             ours[2].grad = theirs[2].grad = None  # as for the frame encoder in a text step
         for optimizer in optimizers:

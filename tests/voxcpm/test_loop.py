@@ -128,6 +128,6 @@ def test_speech_that_never_stops_is_tried_again_then_cut_and_says_so(base, capsy
     cfg = script.parse_args(kit.words("--pretrained_path base --retries 1 --inference_timesteps 2"))
     model = script.open_model(cfg)
     model.stop_head.weight.zero_()
-    assert len(script.speak(cfg, model, kit.device(), "do")) == 16 * 1280
+    assert len(script.speak(cfg, model, script.load_vae(model.config), kit.device(), "do")) == 16 * 1280
     err = capsys.readouterr().err
     assert err.count("ran on") == 2 and "cap of 16" in err

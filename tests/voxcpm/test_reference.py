@@ -44,7 +44,9 @@ def test_tokens(ref):
         assert tokenizer(text) == ref.tensors[f"tokens.{i}"].tolist()
 
 
-def test_vae(ref):
+@pytest.mark.parametrize("stretch", [script.STRETCH, 37])
+def test_vae(ref, stretch, monkeypatch):
+    monkeypatch.setattr(script, "STRETCH", stretch)
     vae = script.load_vae(ref.config)
     for i in range(3):
         patches_APD = vae.encode(script.read_audio(kit.Path(f"wav.{i}"), 16000))
@@ -130,7 +132,12 @@ def test_generation(ref, monkeypatch):
         cfg, stops = script.parse_args([*flags, "--retries=0"]), []
         model = script.open_model(cfg)
         model.stop_head.register_forward_hook(lambda _, __, output, stops=stops: stops.append(output))
-        assert_near(script.speak(cfg, model, kit.device(), case["text"]), ref.tensors[f"gen.{name}.wav"], 2e-3, name)
+        assert_near(
+            script.speak(cfg, model, script.load_vae(model.config), kit.device(), case["text"]),
+            ref.tensors[f"gen.{name}.wav"],
+            2e-3,
+            name,
+        )
         assert_near(seen.pop("result")[0], ref.tensors[f"gen.{name}.patches"], 2e-3, name)
         assert_near(torch.cat(stops), ref.tensors[f"gen.{name}.stop_logits"], 2e-3, name)
 

@@ -26,6 +26,8 @@ def test_a_full_tune_an_adapter_and_a_merge(version):
     for run, model, adapter in (("full", "full/latest", "-"), ("lora", base, "lora/latest"), ("lora", "merged", "-")):
         kit.run("voxcpm", "--say 'Hello world.' --seed 5 --max_len 5 --retries 0 --wav ours.wav --out", run)
         upstream = kit.ROOT / "benchmarks" / "voxcpm_upstream.py"
-        subprocess.run([PYTHON, upstream, "say", model, adapter, "Hello world.", "5", "5", "theirs.npy"], check=True)
+        subprocess.run(
+            [PYTHON, upstream, "fp32", "say", model, adapter, "Hello world.", "5", "5", "theirs.npy"], check=True
+        )
         ours, theirs = script.read_audio(Path("ours.wav"), {"v1": 16000, "v2": 48000}[version]), np.load("theirs.npy")
         assert np.abs(ours - theirs).max() < 2e-3 * np.abs(theirs).max() + 1 / 32768
