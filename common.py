@@ -818,7 +818,7 @@ class Run:
 
         With `keep` this one stays too, until `most_kept` later ones are so marked; or for ever, if that is 0.
         """
-        name, state = f"step_{self.step:07d}", self.state
+        name, state, began = f"step_{self.step:07d}", self.state, time.monotonic()
         if best:
             state["best"] = name
         if keep:
@@ -840,6 +840,8 @@ class Run:
             for save in saves(self.out)[2:]:
                 if not state["bad"] and save.name not in (state["best"], *state["kept"]):
                     remove(save.rename(self.out / ".discard.tmp"))
+            size = sum((self.out / name / file).stat().st_size for file in files)
+            self._write_notes(f"saved {name}: {size / 1e6:,.0f} MB in {time.monotonic() - began:.2f} s")
         total([0])  # no rank goes on to read a save that is not there yet
         self.saved_at = self.clock = time.monotonic()
         self.overdue = self.unsaved = False

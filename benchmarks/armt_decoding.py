@@ -48,7 +48,7 @@ def decode(side: str, lengths_file: Path, flags: list[str]) -> None:
             found = bart.generate(**inputs, **options, logits_processor=[end_on_time])
             yield (found != script.PAD).sum(1).tolist()
 
-    bart = equal_bart(cfg, source.config, len(target.ids)) if side == "peer" else model
+    bart: Any = equal_bart(cfg, source.config, len(target.ids)) if side == "peer" else model
     times = []
     with torch.no_grad(), device.autocast():
         for _ in range(3):
@@ -66,7 +66,7 @@ def equal_bart(cfg: argparse.Namespace, encoder: Any, vocab: int) -> Any:
     import transformers
 
     C = encoder.hidden_size
-    config = transformers.AutoConfig.for_model(
+    config: Any = transformers.AutoConfig.for_model(
         "bart", vocab_size=vocab, d_model=C, encoder_layers=encoder.num_hidden_layers, decoder_layers=cfg.dec_layers,
         encoder_ffn_dim=encoder.intermediate_size, decoder_ffn_dim=3 * cfg.ffn // 2,
         encoder_attention_heads=encoder.num_attention_heads, decoder_attention_heads=C // 64,

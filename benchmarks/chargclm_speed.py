@@ -5,7 +5,7 @@ from pathlib import Path
 
 import made_up
 import plots
-from timing import ROOT, Result, logged, our_flops, our_speed, python, report, script, spread
+from timing import ROOT, Result, logged, our_flops, our_speed, python, report, saving_seconds, script, spread
 
 RECIPES = {  # the flags after --preset laptop
     "sprint": "--width 32 --blocks 1 --global-taps 4 --mlp-ratio 1 --optimizer adamw --lr 5e-2 --warmup 3 "
@@ -37,6 +37,9 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         losses, seconds = spread([loss for loss, _ in rounds]), spread([result.seconds for _, result in rounds])
         peak = max(result.peak_gib for _, result in rounds)
         print(f"chargclm {name}: loss {losses}, {seconds} s, {spread(sooner)} times sooner, peak {peak:.2f} GiB")
+    print(
+        f"chargclm preset: {saving_seconds(folder / 'preset-0') / runs['preset'][0][1].seconds:.1%} of that is saving"
+    )
     measure(args, "preset", [*flags, "--out", folder / "steps"], warm_up=5, steps=50)
     if args.plots:
         curves = {name: runs[name][0][1].curve() for name in ("nanoGPT", *RECIPES)}

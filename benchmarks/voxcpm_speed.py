@@ -106,14 +106,14 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         report(args, f"voxcpm {title}, seconds of audio a second", our_speeds, their_speeds, flops.get(title, 0))
 
 
-def set_up_noise(name: str, size: str) -> None:
-    """Release 1.5's shape, and 64 clips of noise that last 2 to 10 seconds, as LJ Speech's do."""
+def set_up_noise(name: str, size: str, clips: str) -> None:
+    """Release 1.5's shape, and clips of noise that last 2 to 10 seconds, as LJ Speech's do."""
     import train_voxcpm as ours
 
     vae = dict(sample_rate=44100, encoder_rates=[2, 3, 6, 7, 7], decoder_rates=[7, 7, 6, 3, 2])
     widths = dict(encoder_dim=64, decoder_dim=2048) if size == "real" else dict(encoder_dim=2, decoder_dim=32)
     config = model_config(1024, 24, 8, 8) if size == "real" else model_config(128, 1, 1, 1)
-    folder, texts, rng = Path(name), made_up.sentences(64 if size == "real" else 16, 1000), np.random.default_rng(0)
+    folder, texts, rng = Path(name), made_up.sentences(int(clips), 1000), np.random.default_rng(0)
     random_checkpoint(folder, config | {"patch_size": 4, "audio_vae_config": vae | widths}, texts)
     for i, text in enumerate(texts):
         ours.write_wav(folder / f"{i}.wav", rng.uniform(-0.5, 0.5, int(44100 * rng.uniform(2, 10))), 44100)
@@ -121,7 +121,7 @@ def set_up_noise(name: str, size: str) -> None:
 
 
 def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
-    python(__file__, "set_up_noise", folder / "base", "toy" if args.rehearse else "real")
+    python(__file__, "set_up_noise", folder / "base", *(("toy", 16) if args.rehearse else ("real", 64)))
     flags = ["--preset", "lora", "--pretrained_path", folder / "base", "--train_manifest", folder / "base"]
     flags += ["--out", folder / "run", *args.common]
     ours = [our_speed("voxcpm", flags, *((1, 2) if args.rehearse else (4, 24))) for _ in range(args.rounds)]
