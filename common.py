@@ -346,7 +346,8 @@ class Device:
             self.scaler.scale(torch.zeros((), device=self.torch))  # wakes the scaler of a rank that had no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
-        norm: Any = torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+        grads = [p.grad for p in params if p.grad is not None]
+        norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
         return (norm.full_tensor() if sharded else norm).to(self.torch)
 
 

@@ -810,14 +810,43 @@ def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide
 # ---- Training ----
 
 
-def make_optimizer(cfg: Config, model: ARMT) -> torch.optim.AdamW:
+class AdamW(torch.optim.AdamW):
+    """The same updates, also from a sparse gradient: a row that has never had a gradient only decays.
+
+    A multilingual encoder's token table is most of its weights, and one language uses few of the rows.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for table in (p for p in group["params"] if p.grad is not None and p.grad.is_sparse):
+                grad, table.grad, state = table.grad.coalesce(), None, self.state[table]
+                if not state:
+                    state |= dict(step=torch.zeros(()), exp_avg=table * 0, exp_avg_sq=table * 0)
+                live_V = state["exp_avg_sq"][:, :16].any(1).index_fill_(0, grad.indices()[0], True)
+                if live_V.sum() > len(live_V) / 4:  # then picking the rows out costs more than it saves
+                    table.grad = grad.to_dense()
+                    continue
+                rows, wholes = live_V.nonzero()[:, 0], (table, state["exp_avg"], state["exp_avg_sq"])
+                part, mean, square = parts = [whole[rows] for whole in wholes]
+                part.grad = grad.index_select(0, rows).to_dense()
+                inner = torch.optim.AdamW([group | {"params": [part]}])
+                inner.state[part] = {"step": state["step"], "exp_avg": mean, "exp_avg_sq": square}
+                inner.step()
+                table *= 1 - group["lr"] * group["weight_decay"]
+                for whole, part in zip(wholes, parts, strict=True):
+                    whole[rows] = part
+        super().step()
+
+
+def make_optimizer(cfg: Config, model: ARMT) -> AdamW:
     """Four groups: decoder and encoder, each with and without weight decay."""
     groups: dict[tuple[str, bool], list[Tensor]] = {key: [] for key in itertools.product(("dec", "enc"), (True, False))}
     for name, p in model.named_parameters():
         decays = p.ndim > 1 and name not in ("emb.weight", "pos.weight", "null", "fusion.gamma", "fusion.logits")
         groups["enc" if name.startswith("encoder.") else "dec", decays].append(p)
     settings = [{"params": ps, "kind": kind, "weight_decay": cfg.wd * decays} for (kind, decays), ps in groups.items()]
-    return torch.optim.AdamW(settings, cfg.lr, betas=(0.9, 0.98), fused=True)
+    return AdamW(settings, cfg.lr, betas=(0.9, 0.98), fused=True)
 
 
 def learning_rates(cfg: Config, step: int) -> dict[str, float]:
@@ -879,6 +908,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     dev = load_dev(cfg, source, target)
     dev_checksum = zlib.crc32(json.dumps(dev).encode())
 
+    model.encoder.get_input_embeddings().sparse = device.type == "cpu" and WORLD == 1  # see AdamW
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
     sampler, best = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
     if run.resumed:

@@ -49,7 +49,6 @@ LORA: dict[str, Any] = dict(enable_lm=False, enable_dit=False, enable_proj=False
                             target_proj_modules=["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj"])  # fmt: skip
 AUDIO_START, AUDIO_END, REFERENCE_START, REFERENCE_END = 101, 102, 103, 104
 AUDIO_SUFFIXES, MAX_SECONDS, VAL_BATCHES = ".wav .flac .mp3 .m4a .ogg .opus .aac .aiff".split(), 300, 10
-STRETCH = 4096  # frames that the VAE works on at a time, on a CPU
 COPIED = ["config.json", "audiovae.*", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
@@ -438,31 +437,25 @@ def collate(samples: list[Sample], patches_APD: np.ndarray, heard_A: np.ndarray,
 
 
 class Conv(nn.Module):
-    """A causal convolution with weight norm, on one clip with its channels last: the layout of the fastest kernels."""
+    """A causal convolution with weight norm. It is never trained, so the norm is folded in once."""
 
     def __init__(self, C: int, out: int, size: int, left: int | None = None, up: bool = False, **options: int) -> None:
         super().__init__()
         self.left = (size - 1) * options.get("dilation", 1) if left is None else left
-        self.up, self.options = up, options
+        self.up = up
+        self.options = options
         self.weight_v = nn.Parameter(torch.randn((C, out, size) if up else (out, C // options.get("groups", 1), size)))
         self.weight_g = nn.Parameter(torch.full((C if up else out, 1, 1), 0.7))
         self.bias = nn.Parameter(torch.zeros(out))
 
     @functools.cached_property
     def kernel(self) -> Tensor:
-        """It is never trained, so the norm is folded in once."""
-        return self.weight_v * (self.weight_g / self.weight_v.norm(dim=(1, 2), keepdim=True))
+        return self.weight_g * self.weight_v / self.weight_v.norm(dim=(1, 2), keepdim=True)
 
-    def forward(self, x_TC: Tensor) -> Tensor:
-        if self.up:  # a frame gives two strides of samples, and the second falls on the next frame's first
-            own_TSC, next_TSC = (x_TC @ self.kernel.flatten(1)).unflatten(1, (len(self.bias), -1)).mT.chunk(2, dim=1)
-            y_TSC = own_TSC.contiguous().add_(self.bias)
-            y_TSC[1:] += next_TSC[:-1]
-            return y_TSC.flatten(0, 1)
-        if self.kernel.shape[2] == 1:
-            return F.linear(x_TC, self.kernel[:, :, 0], self.bias)
-        image_1C1T = F.pad(x_TC, (0, 0, self.left, 0))[None, None].permute(0, 3, 1, 2)
-        return F.conv2d(image_1C1T, self.kernel[:, :, None], self.bias, **self.options)[0, :, 0].T
+    def forward(self, x_BCT: Tensor) -> Tensor:
+        if self.up:
+            return F.conv_transpose1d(x_BCT, self.kernel, self.bias, **self.options)[..., : -self.options["stride"]]
+        return F.conv1d(F.pad(x_BCT, (self.left, 0)) if self.left else x_BCT, self.kernel, self.bias, **self.options)
 
 
 class Snake(nn.Module):
@@ -470,38 +463,22 @@ class Snake(nn.Module):
         super().__init__()
         self.alpha = nn.Parameter(torch.ones(1, C, 1))
 
-    def forward(self, x_TC: Tensor) -> Tensor:
-        alpha_C = self.alpha.flatten()
-        wave_TC = (x_TC * alpha_C).sin_().square_()
-        return torch.addcmul(x_TC, wave_TC, 1 / (alpha_C + 1e-9), out=wave_TC)
+    def forward(self, x_BCT: Tensor) -> Tensor:
+        return (self.alpha * x_BCT).sin_().square_().div_(self.alpha + 1e-9).add_(x_BCT)
 
 
 class Block(nn.Module):
-    def __init__(self, *parts: nn.Module) -> None:
+    def __init__(self, *parts: nn.Module, residual: bool = False) -> None:
         super().__init__()
-        self.block = nn.Sequential(*parts)
+        self.block, self.residual = nn.Sequential(*parts), residual
 
-    def forward(self, x_TC: Tensor) -> Tensor:
-        return self.block(x_TC)
-
-
-class Unit(Block):
-    """A residual unit. A CPU takes it in stretches that stay in the cache, each with the past that it needs."""
-
-    def __init__(self, C: int, dilation: int) -> None:
-        super().__init__(Snake(C), Conv(C, C, 7, dilation=dilation, groups=C), Snake(C), Conv(C, C, 1))
-        self.past = 6 * dilation
-
-    def forward(self, x_TC: Tensor) -> Tensor:
-        y_TC, stretch = x_TC.new_empty(x_TC.shape), STRETCH if x_TC.is_cpu else len(x_TC)
-        for start in range(0, len(x_TC), stretch):
-            past, now = min(start, self.past), slice(start, start + stretch)
-            torch.add(x_TC[now], self.block(x_TC[start - past : now.stop])[past:], out=y_TC[now])
-        return y_TC
+    def forward(self, x_BCT: Tensor) -> Tensor:
+        return self.block(x_BCT).add_(x_BCT) if self.residual else self.block(x_BCT)
 
 
 def units(C: int) -> list[nn.Module]:
-    return [Unit(C, dilation) for dilation in (1, 3, 9)]
+    parts = ([Snake(C), Conv(C, C, 7, dilation=d, groups=C), Snake(C), Conv(C, C, 1)] for d in (1, 3, 9))
+    return [Block(*each, residual=True) for each in parts]
 
 
 class AudioVAE(nn.Module):
@@ -533,19 +510,19 @@ class AudioVAE(nn.Module):
     def encode(self, wav_L: np.ndarray, left: bool = False) -> Tensor:
         """Patches [A, P, D]. Silence fills the last one; or the first, for a prompt that is to be continued."""
         extra = -len(wav_L) % (self.P * math.prod(self.vae.encoder_rates))
-        x_L1 = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra)).to(self.encoder.fc_mu.bias)[:, None]
-        return self.encoder.fc_mu(self.encoder(x_L1)).unflatten(0, (-1, self.P))
+        x_11L = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra)).to(self.encoder.fc_mu.bias)[None, None]
+        return self.encoder.fc_mu(self.encoder(x_11L))[0].T.unflatten(0, (-1, self.P))
 
     @torch.no_grad()
     def decode(self, patches_APD: Tensor) -> np.ndarray:
-        x_TC = patches_APD.flatten(0, 1)
+        x_BCT = patches_APD.flatten(0, 1).T[None]
         rate_bin = sum(edge < self.vae.out_sample_rate for edge in self.vae.sr_bin_boundaries or ())
         for i, part in enumerate(self.decoder.model):
             if str(i) in self.decoder.sr_cond_model:
                 scale, bias = self.decoder.sr_cond_model[str(i)].values()
-                x_TC = x_TC * scale.weight[rate_bin] + bias.weight[rate_bin]
-            x_TC = part(x_TC)
-        return x_TC.tanh().flatten().cpu().numpy()
+                x_BCT = x_BCT * scale.weight[rate_bin, :, None] + bias.weight[rate_bin, :, None]
+            x_BCT = part(x_BCT)
+        return x_BCT.tanh().flatten().cpu().numpy()
 
 
 # ---- Model: the four transformers ----
@@ -557,13 +534,21 @@ class Linear(nn.Linear):
     """A linear layer that can take an adapter."""
 
     scale = dropout = 0.0
+    packed: Tensor | None = None
 
     def adapt(self, r: int, alpha: int, dropout: float) -> None:
         self.scale, self.dropout = alpha / r, dropout
         self.lora_A = nn.Parameter(torch.empty(r, self.in_features).uniform_(-1, 1) / math.sqrt(self.in_features))
         self.lora_B = nn.Parameter(torch.zeros(self.out_features, r))
 
+    def pack(self) -> None:
+        """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of the weight is twice as fast."""
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 10)
+        del self.weight
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.packed is not None:
+            return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
         if not self.scale:
             return super().forward(x)
         update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B)
@@ -942,6 +927,15 @@ def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: i
     return torch.cat(patches), False
 
 
+def open_speaker(cfg: Config, device: Device) -> tuple[VoxCPM, AudioVAE]:
+    model = open_model(cfg).to(device.torch)
+    if (device.type, device.precision) == ("cpu", "fp32") and torch.backends.mkl.is_available():
+        for layer in model.modules():
+            if isinstance(layer, Linear):
+                layer.pack()
+    return model, load_vae(model.config).to(device.torch)
+
+
 def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) -> np.ndarray:
     config, text = model.config, re.sub(r"\s+", " ", text)
     if not text.strip():
@@ -972,9 +966,8 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
 
 
 def say(cfg: Config, device: Device, text: str) -> None:
-    model = open_model(cfg).to(device.torch)
-    wav_L = speak(cfg, model, load_vae(model.config).to(device.torch), device, text)
-    write_wav(cfg.wav, wav_L, model.config.vae.out_sample_rate)
+    model, vae = open_speaker(cfg, device)
+    write_wav(cfg.wav, speak(cfg, model, vae, device, text), model.config.vae.out_sample_rate)
     print(cfg.wav)
 
 

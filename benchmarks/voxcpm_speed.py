@@ -55,8 +55,8 @@ def say(*flags: str) -> None:
     import train_voxcpm as ours
 
     cfg = ours.parse_args([*flags, f"--max_len={PATCHES}"])
-    device, model = ours.Device(cfg), ours.open_model(cfg)
-    vae, began = ours.load_vae(model.config), time.perf_counter()
+    device = ours.Device(cfg)
+    (model, vae), began = ours.open_speaker(cfg, device), time.perf_counter()
     wav = ours.speak(cfg, model, vae, device, TEXT)
     print(len(wav) / 16000 / (time.perf_counter() - began))
 

@@ -46,6 +46,22 @@ def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
     assert set(kit.log("out")[-1]) == {"step", "dev_nll", "dev_chrf", "examples"}
 
 
+def test_a_sparse_gradient_takes_adamw_s_dense_steps():
+    ours, theirs = (torch.nn.Parameter(table.clone()) for table in [torch.randn(100, 24)] * 2)
+    optimizers = (
+        script.AdamW([ours], 0.1, weight_decay=0.3, fused=True),
+        torch.optim.AdamW([theirs], 0.1, weight_decay=0.3),
+    )
+    for ids in torch.randint(100, (20, 3)):  # first a few rows are live, and in the end over a quarter
+        for table, optimizer in zip((ours, theirs), optimizers, strict=True):
+            torch.nn.functional.embedding(ids.repeat(2), table, sparse=table is ours).sin().sum().backward()
+            norm = kit.device().gradient_norm(optimizer)
+            torch.nn.utils.clip_grads_with_norm_([table], 0.5, norm)
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close((ours, optimizers[0].state[ours]), (theirs, optimizers[1].state[theirs]))
+
+
 def test_stage_a_leaves_the_encoder_alone_and_done_waits_for_the_end(parts):
     pretrained = common.load(Path(parts[0].encoder, "model.safetensors"))
 

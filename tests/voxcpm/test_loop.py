@@ -131,3 +131,13 @@ def test_speech_that_never_stops_is_tried_again_then_cut_and_says_so(base, capsy
     assert len(script.speak(cfg, model, script.load_vae(model.config), kit.device(), "do")) == 16 * 1280
     err = capsys.readouterr().err
     assert err.count("ran on") == 2 and "cap of 16" in err
+
+
+def test_packed_weights_speak_as_plain_ones_do():
+    script.make_demo(Path("base"))
+    cfg, device = script.parse_args(kit.words("--pretrained_path base --max_len 4")), kit.device()
+    (packed, vae), plain = script.open_speaker(cfg, device), script.open_model(cfg)
+    assert (packed.stop_head.packed is not None) == torch.backends.mkl.is_available()
+    torch.testing.assert_close(
+        *(script.speak(cfg, m, vae, device, "do mi") for m in (packed, plain)), atol=1e-4, rtol=0
+    )

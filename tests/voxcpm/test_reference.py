@@ -44,9 +44,7 @@ def test_tokens(ref):
         assert tokenizer(text) == ref.tensors[f"tokens.{i}"].tolist()
 
 
-@pytest.mark.parametrize("stretch", [script.STRETCH, 37])
-def test_vae(ref, stretch, monkeypatch):
-    monkeypatch.setattr(script, "STRETCH", stretch)
+def test_vae(ref):
     vae = script.load_vae(ref.config)
     for i in range(3):
         patches_APD = vae.encode(script.read_audio(kit.Path(f"wav.{i}"), 16000))
@@ -130,13 +128,10 @@ def test_generation(ref, monkeypatch):
         flags = [f"--{key}={value}" for key, value in case.items() if key not in ("text", "lora", "retry_badcase")]
         flags += [f"--lora_path={ref.folder / 'lora'}"] if case.get("lora") else ref.flags[:2]
         cfg, stops = script.parse_args([*flags, "--retries=0"]), []
-        model = script.open_model(cfg)
+        model, vae = script.open_speaker(cfg, kit.device())
         model.stop_head.register_forward_hook(lambda _, __, output, stops=stops: stops.append(output))
         assert_near(
-            script.speak(cfg, model, script.load_vae(model.config), kit.device(), case["text"]),
-            ref.tensors[f"gen.{name}.wav"],
-            2e-3,
-            name,
+            script.speak(cfg, model, vae, kit.device(), case["text"]), ref.tensors[f"gen.{name}.wav"], 2e-3, name
         )
         assert_near(seen.pop("result")[0], ref.tensors[f"gen.{name}.patches"], 2e-3, name)
         assert_near(torch.cat(stops), ref.tensors[f"gen.{name}.stop_logits"], 2e-3, name)
