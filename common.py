@@ -285,6 +285,7 @@ class Device:
             self.torch = torch.device("cuda", local_rank)
             torch.cuda.set_device(self.torch)
             torch.set_float32_matmul_precision("highest" if cfg.precision == "fp32" else "high")
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and batches vary
             fastest = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         elif self.type == "cpu" and torch.cpu._is_avx512_bf16_supported():  # emulated, it is 50 times slower
             fastest = "bf16"
@@ -293,7 +294,7 @@ class Device:
         self.prefetching = self.type == "cuda"  # a CPU has no idle core for it, and MPS takes only one thread
         self.compiling = cfg.compile == "on" or (cfg.compile == "auto" and self.type == "cuda")
         if self.type == "cpu" and sys.platform == "linux":
-            reuse_freed_memory()
+            tune_allocator()
         if WORLD > 1 and not dist.is_initialized():  # CPU tensors go by gloo, so a vote never waits for the GPU
             join_ranks("cpu:gloo,cuda:nccl" if self.type == "cuda" else "gloo")
         torch.manual_seed(cfg.seed)
@@ -351,8 +352,9 @@ class Device:
         return (norm.full_tensor() if sharded else norm).to(self.torch)
 
 
-def reuse_freed_memory() -> None:
-    """Stop glibc from handing memory back at once: mapping it anew takes most of a small operation's time."""
+def tune_allocator() -> None:
+    """Mapping memory anew is most of a simple operation's time. So reuse what is freed, and map large pages."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch reads this at its first allocation
     for option, value in ((-1, 1 << 30), (-3, 1 << 25), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
         getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, value)
 

@@ -46,7 +46,7 @@ QUICK = dict(quick_start=True, dropout=0.0, final_lr_frac=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": QUICK | dict(encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", enc_layers=6,
                            vocab_size=4000, join_cjk=True, max_src=128, max_tgt=128, ffn=768, bridge_hidden=512,
-                           max_tokens=1000, steps=1900, stage_a=1900, lr=1e-3, warmup=100, eval_every=2000,
+                           max_tokens=1000, steps=1500, stage_a=1500, lr=1e-3, warmup=100, eval_every=2000,
                            cache_encoder=True, train_enc_emb=False, enc_warmup=50),
     "demo": QUICK | dict(vocab_size=400, max_tgt=32, ffn=256, bridge_hidden=128, max_tokens=600, pool=2048, steps=700,
                          stage_a=100, lr=3e-3, warmup=30, enc_lr_mult=1.0, enc_warmup=30, eval_every=350),
@@ -444,7 +444,7 @@ class Batch(NamedTuple):
     mask_BS: Tensor
     tgt_BT: Tensor
     scored_N: Tensor  # which of the flattened targets are not padding; found on the host, so that a GPU never waits
-    states_EBSC: Tensor | None = None  # the frozen encoder's, if they are cached
+    states_BSEC: Tensor | None = None  # the frozen encoder's, in float16, if they are cached
 
 
 def pad(rows: Sequence[Any], value: int) -> np.ndarray:
@@ -472,7 +472,7 @@ def fetch_batch(
     states_BSEC = np.zeros((*batch.src_BS.shape, *corpora[0].states.shape[1:]), np.float16)
     for row_SEC, (k, i, S, _) in zip(states_BSEC, rows, strict=True):
         row_SEC[:S] = corpora[k].states[corpora[k].src_at[i] :][:S]
-    return batch._replace(states_EBSC=device.put(states_BSEC).permute(2, 0, 1, 3).contiguous().float())
+    return batch._replace(states_BSEC=device.put(states_BSEC))
 
 
 # ---- Model ----
@@ -567,7 +567,10 @@ class ARMT(nn.Module):
 
     def memories(self, batch: Batch, frozen: bool = True) -> tuple[list[Tensor], Tensor]:
         """Each decoder layer's keys and values for the source, and which of them are not padding."""
-        unit_EBSC = self.encode(batch.src_BS, batch.mask_BS, frozen) if batch.states_EBSC is None else batch.states_EBSC
+        if batch.states_BSEC is None:
+            unit_EBSC = self.encode(batch.src_BS, batch.mask_BS, frozen)
+        else:
+            unit_EBSC = batch.states_BSEC.permute(2, 0, 1, 3).contiguous().float()
         earlier_EBSC, last_BSC = unit_EBSC.split([len(unit_EBSC) - 1, 1])
         first_norm, middle, last_norm = self.bridge
         base_BSC = last_norm(middle(last_BSC.squeeze(0) * first_norm.weight).float())  # it has unit size already
@@ -790,7 +793,7 @@ def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide
     nats, tokens, results = 0.0, 0, dict[int, str]()
     for numbers in run.share(by_length([row["src"] for row in dev], 1024)):
         batch = collate([dev[i]["src"] for i in numbers], [dev[i]["tgt"] for i in numbers], source, target, device)
-        with device.autocast():
+        with device.autocast(), torch.compiler.set_stance("force_eager"):
             memories = model.memories(batch)
             nats += model.loss(batch, *memories, smoothing=0)[1].item() * len(batch.scored_N)
             results |= zip(numbers, map(target.decode, search(model, *memories, target, 1)), strict=True)

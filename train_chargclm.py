@@ -8,7 +8,8 @@
 The same command again continues the run. The manual is docs/chargclm.md.
 """
 
-# Shapes: B batch, T time, C channels, K filter taps, F frequency bins, V vocabulary, N matrices, I and O their sides
+# Shapes: B batch, T time, C channels, K filter taps, F frequency bins, V vocabulary, G n-gram lengths,
+# N matrices, I and O their sides
 
 import math
 import string
@@ -61,6 +62,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--ngrams", 0, "also embed the latest 2, 3, ... N characters together, by a hash", high=9)
     add("--ngram-rows", 8191, "rows in the table of those embeddings", low=1)
     add("--dropout", 0.0, "dropout on each residual branch", high=1)
+    add("--ngram-dropout", 0.0, "dropout of whole n-grams, which a long run would learn by heart", high=1)
     add("--init-from", None, "start from the weights, sizes and vocabulary of this run", Path)
     flags.group("training (on CPU and MPS the defaults shrink: see the manual)")
     add("--epochs", 100, "epochs; each ends with a validation and a save", low=1)
@@ -236,9 +238,10 @@ class Filter(nn.Module):
 class NGrams(nn.Module):
     """The sum of hashed embeddings of the latest 2, 3, ... characters: spelling is looked up, at almost no cost."""
 
-    def __init__(self, longest: int, rows: int, C: int) -> None:
+    def __init__(self, longest: int, rows: int, C: int, dropout: float) -> None:
         super().__init__()
         self.longest, self.table = longest, nn.Parameter(torch.zeros(rows, C))
+        self.drop = nn.Dropout1d(dropout)
 
     def forward(self, ids_BT: Tensor, past: Past | None) -> Tensor:
         before_BT = past[self] if past and self in past else ids_BT.new_full((len(ids_BT), self.longest - 1), PAD)
@@ -248,7 +251,8 @@ class NGrams(nn.Module):
         hashes = [ids_BT]
         for back in range(1, self.longest):
             hashes.append((hashes[-1] * 1_000_003 + all_BT[:, -back - ids_BT.shape[1] : -back] + back) % 2_147_483_647)
-        return F.embedding(torch.stack(hashes[1:]) % len(self.table), self.table).sum(0)
+        rows_GBTC = F.embedding(torch.stack(hashes[1:]) % len(self.table), self.table)
+        return self.drop(rows_GBTC.flatten(0, 1)).view_as(rows_GBTC).sum(0)
 
 
 class Block(nn.Module):
@@ -282,7 +286,7 @@ class ChatGCLM(nn.Module):
         self.tokens, self.positions = nn.Embedding(vocab_size, cfg.width), nn.Embedding(cfg.context, cfg.width)
         self.blocks = nn.ModuleList(Block(cfg, is_global=i % 2 == 0) for i in range(cfg.blocks))
         self.norm, self.head = nn.LayerNorm(cfg.width), nn.Linear(cfg.width, vocab_size)
-        self.ngrams = NGrams(cfg.ngrams, cfg.ngram_rows, cfg.width) if cfg.ngrams > 1 else None
+        self.ngrams = NGrams(cfg.ngrams, cfg.ngram_rows, cfg.width, cfg.ngram_dropout) if cfg.ngrams > 1 else None
         nn.init.normal_(self.tokens.weight, std=0.3)
         nn.init.zeros_(self.positions.weight)  # the convolutions know the order, so a random table is only noise
 
@@ -327,7 +331,7 @@ def sample(model: ChatGCLM, ids: list[int], trained_len: int, cfg: Config) -> It
 def generate(cfg: Config, device: Device, prompt: str) -> None:
     saved = common.load(common.find_model(cfg.checkpoint or cfg.out, CHECKPOINT), "model", "chars")
     chars = saved["chars"]
-    model = ChatGCLM(Config(**saved["shape"], dropout=0.0), len(chars) + OFFSET)
+    model = ChatGCLM(Config(**saved["shape"], dropout=0.0, ngram_dropout=0.0), len(chars) + OFFSET)
     model.load_state_dict(saved["model"])
     tally: Counter[str] = Counter()
     ids = encode(prompt, chars, tally).tolist() or [chars.index("\n") + OFFSET]

@@ -343,7 +343,7 @@ Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's
 
 def cpu_fast_path(x: Tensor) -> bool:
     """Whether to spare a CPU its large temporaries; elsewhere the compiler does. Return False for plain PyTorch."""
-    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or not torch.is_grad_enabled()
+    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
     return x.is_cpu and not plain
 
 
@@ -1022,7 +1022,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
             optimizer.step()
         device.scaler.update()
         if lr is None:
-            lr = relative_rate(optimizer.state[model.lm_head.weight].get("step", 1))
+            lr = relative_rate(optimizer.state.get(model.lm_head.weight, {"step": 1})["step"])
         if cfg.multimodal and run.step % cfg.multimodal_every == 0:
             video_step(clip % len(captions))
             clip += 1

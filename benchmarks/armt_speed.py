@@ -14,7 +14,7 @@ import plots
 import sacrebleu
 from timing import logged, python, saving_seconds, script
 
-RECIPES = {"sprint": "--steps 400 --warmup 40 --cache-encoder 0", "preset": ""}  # the flags after --preset laptop
+RECIPES = {"sprint": "--steps 420 --warmup 40 --cache-encoder 0", "preset": ""}  # the flags after --preset laptop
 STAGES = {
     "stage A, cached": "",
     "stage A, not cached": "--cache-encoder 0",

@@ -36,7 +36,7 @@ def measure(args: argparse.Namespace, title: str, flags: Sequence[object], warm_
     for _ in range(args.rounds):
         ours.append(our_speed("armt", flags, warm_up, steps))
         theirs.append(speed(python(__file__, steps, *flags), warm_up))
-    report(args, f"armt {title}, target tokens/s", ours, theirs, our_flops("armt", flags, warm_up, steps))
+    report(args, f"armt {title}, target tokens/s", ours, theirs, our_flops("armt", flags, 0, min(steps, 6)))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ RECIPES = {  # the flags after --preset laptop
     "--weight-decay 0 --epochs 1 --steps-per-epoch 80 --log-every 10",
     "preset": "",
 }
-LONG = "--epochs 6 --dropout 0.1"
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
@@ -29,11 +28,8 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         runs["nanoGPT"].append((peer.json["val_loss"], peer))
         for name, recipe in RECIPES.items():
             runs[name].append(train(recipe, seed, folder / f"{name}-{seed}"))
-    runs["long"] = [train(LONG, 0, folder / "long")]
     for name, rounds in runs.items():
-        sooner = [
-            theirs.seconds / ours.seconds for (_, ours), (_, theirs) in zip(rounds, runs["nanoGPT"], strict=False)
-        ]
+        sooner = [theirs.seconds / ours.seconds for (_, ours), (_, theirs) in zip(rounds, runs["nanoGPT"], strict=True)]
         losses, seconds = spread([loss for loss, _ in rounds]), spread([result.seconds for _, result in rounds])
         peak = max(result.peak_gib for _, result in rounds)
         print(f"chargclm {name}: loss {losses}, {seconds} s, {spread(sooner)} times sooner, peak {peak:.2f} GiB")

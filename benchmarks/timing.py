@@ -102,11 +102,11 @@ def report(
 ) -> None:
     """One line from the rounds of both sides. `flops` are those of one unit of our rate."""
     rate, peak = map(statistics.median, zip(*ours, strict=True))
-    line = f"{title}: {rate:.5g}, at a peak of {peak:.2f} GiB"
+    line = f"{title}: {rate:.2f}, at a peak of {peak:.2f} GiB"
     if theirs:
         their_rate, their_peak = map(statistics.median, zip(*theirs, strict=True))
         ratios = [a.rate / b.rate for a, b in zip(ours, theirs, strict=True)]
-        line += f"; the peer {their_rate:.5g} at {their_peak:.2f} GiB; ratio {spread(ratios)}"
+        line += f"; the peer {their_rate:.2f} at {their_peak:.2f} GiB; ratio {spread(ratios)}"
     if flops:
         line += f"; {rate * flops / args.flops_s:.0%} of the matrix-product rate"
     if flops and args.peak_flops_s:

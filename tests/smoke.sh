@@ -1,11 +1,12 @@
 #!/bin/sh
 # Each script from a shell, copied with common.py into an empty folder: train, stop, resume, use.
+# There is no network and no compiler.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-$root/.venv/bin/python}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-export HF_HUB_OFFLINE=1 XDG_CACHE_HOME="$work/cache"
+export CC=none CXX=none HF_HUB_OFFLINE=1 XDG_CACHE_HOME="$work/cache"
 
 smoke() {  # the script's name, the flags that shorten its demo, then the flags that use its model
     name=$1 short=$2

@@ -1,6 +1,10 @@
+import gc
+
 import kit
 import pytest
 import torch
+
+import common
 
 pytestmark = pytest.mark.cuda
 
@@ -14,11 +18,24 @@ def test_float32_on_cuda_starts_where_the_cpu_does(name):
 
 
 @kit.every_script
-def test_the_default_path_trains_and_a_resume_takes_no_more_memory(name):
-    peaks = []
+def test_the_default_path_trains_and_resumes(name):
     for stop in (4, 8):
-        torch.cuda.reset_peak_memory_stats()
         kit.tiny(name, "out", "--device cuda --precision auto --stop-at", stop)
-        peaks.append(torch.cuda.max_memory_allocated())
-    assert kit.logged("out", "loss")[-1] is not None
-    assert peaks[1] < 1.05 * peaks[0] + 2**22  # later batches, and ARMT's stage B, are a little larger
+    assert len(losses := kit.logged("out", "loss")) == 8 and losses[-1] is not None
+
+
+@kit.every_script
+def test_a_resume_takes_no_more_memory_than_going_on(name, monkeypatch):
+    held, end_step = {}, common.Run.end_step
+
+    def measured(run, *args, **values):
+        gc.collect()
+        held.setdefault(run.step, []).append(torch.cuda.memory_allocated())
+        end_step(run, *args, **values)
+
+    monkeypatch.setattr(common.Run, "end_step", measured)
+    monkeypatch.setattr(common.Device, "prefetch", lambda _, items: items)  # or the reading would depend on timing
+    for out, stop in (("whole", 7), ("out", 4), ("out", 7)):
+        kit.tiny(name, out, "--device cuda --compile off --stop-at", stop)
+    weights = sum(tensor.nbytes for tensor in kit.weights(name, "out").values())
+    assert held[7][1] - held[7][0] < weights / 2

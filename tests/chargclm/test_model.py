@@ -73,3 +73,11 @@ def test_muon_agrees_with_pytorch_s():
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=0)  # theirs works in bfloat16; a step moves by 2e-2
+
+
+def test_dropout_takes_whole_n_grams_and_only_in_training():
+    ngrams, ids_BT = script.NGrams(longest=3, rows=7, C=5, dropout=0.5), torch.randint(9, (4, 50))
+    torch.nn.init.ones_(ngrams.table)
+    sums_BTC = ngrams(ids_BT, None)
+    assert sums_BTC.unique().tolist() == [0, 2, 4] and (sums_BTC == sums_BTC[..., :1]).all()
+    assert ngrams.eval()(ids_BT, None).unique().tolist() == [2]

@@ -24,6 +24,16 @@ def test_changed_data_is_refused(name, capsys):
     assert "data" in kit.refused(capsys, name, kit.TINY[name], "--cache-dir cache --out out")
 
 
+@pytest.mark.parametrize("name", ["chargclm", "armt"])
+def test_the_least_data_still_has_a_target_and_a_finite_loss(name):
+    Path("least").write_text({"chargclm": "ab", "armt": "一\ta\n二\t \n"}[name])
+    flags = "--data least --seq-len 2 --val-frac 0" if name == "chargclm" else "--data data"
+    if name == "armt":
+        kit.tiny(name, "out", flags, "--prepare least=least")
+    assert all(tensor.isfinite().all() for tensor in kit.weights(name, kit.tiny(name, "out", flags)).values())
+    assert None not in kit.logged("out", "loss")
+
+
 def test_text_from_a_file_is_neither_a_format_nor_a_path(capsys):
     for n in range(3):
         common.write(Path(f"tables/{n}.csv"), b"{0.x},%s{C}\n../../a,1\n{X!r},2\n")

@@ -63,44 +63,38 @@ def test_ranks_take_the_steps_of_one_with_more_accumulation(name, world):
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 
 
-@pytest.mark.parametrize("name", ["chargclm", "voxcpm"])
-def test_a_signal_to_one_rank_stops_all_and_they_resume_exactly(name, capsys):
-    longer = {"chargclm": "--epochs 20", "voxcpm": "--num-iters 24"}[name]
-    ranks = start_ranks(name, 2, longer, "--out run")
-    wait_for(Path("run/latest").exists)
-    ranks[1].send_signal(signal.SIGUSR1)
-    assert [rank.wait(100) for rank in ranks] == [128 + signal.SIGUSR1] * 2
-    for out in ("run", "whole"):
-        assert [rank.wait(200) for rank in start_ranks(name, 2, longer, "--out", out)] == [0, 0]
+@pytest.mark.parametrize(("name", "number"), [*zip(kit.TINY, [signal.SIGTERM, signal.SIGUSR1] * 3, strict=False)])
+def test_a_signal_to_the_group_then_to_one_rank_stops_all_and_they_resume_exactly(name, number, capsys):
+    longer = {"chargclm": "--epochs 99", "armt": "--eval-every 50 --steps 400"}.get(name, "--steps 400")
+    launcher = torchrun(2, "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout=100")
+    command = kit.command(name, kit.TINY[name], longer, "--out run", launcher=launcher)
+    job, log = subprocess.Popen(command, start_new_session=True), Path("run/train_log.jsonl")
+    wait_for(lambda: log.exists() and b'"loss"' in log.read_bytes())
+    os.killpg(job.pid, number)
+    job.wait(100)
+    assert os.readlink("run/latest") == f"step_{kit.log('run')[-1]['step']:07d}"
+
+    ranks, before = start_ranks(name, 2, longer, "--out run"), log.read_bytes().count(b'"loss"')
+    wait_for(lambda: log.read_bytes().count(b'"loss"') > before)
+    ranks[1].send_signal(number)
+    assert [rank.wait(100) for rank in ranks] == [128 + number] * 2
+    step = kit.log("run")[-1]["step"]
+    assert [rank.wait(200) for rank in start_ranks(name, 2, longer, "--out whole --stop-at", step)] == [0, 0]
     kit.assert_identical(kit.weights(name, "run"), kit.weights(name, "whole"))
-    kit.tiny(name, "run", longer + "0 --stop-at", kit.log("run")[-1]["step"] + 1)
+    kit.tiny(name, "run", longer, "--stop-at", step + 1)
     assert "saved by 2 process(es) and resumed by 1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["riemann", "armt", "tabulm"])
-def test_a_signal_to_torchrun_s_group_saves_once_and_the_run_resumes_exactly(name):
-    longer = {"riemann": "--max-steps", "armt": "--eval-every 50 --steps", "tabulm": "--num-iters"}[name], 100
-    launcher = torchrun(2, "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout=100")
-    command = kit.command(name, kit.TINY[name], *longer, "--out run", launcher=launcher)
-    job, log = subprocess.Popen(command, start_new_session=True), Path("run/train_log.jsonl")
-    wait_for(lambda: log.exists() and b'"loss"' in log.read_bytes())
-    os.killpg(job.pid, signal.SIGUSR1)
-    job.wait(100)
-    step = kit.log("run")[-1]["step"]
-    assert os.readlink("run/latest") == f"step_{step:07d}" and step < 98
-    for out in ("run", "whole"):
-        ranks = start_ranks(name, 2, *longer, "--out", out, "--stop-at", step + 2)
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    kit.assert_identical(kit.weights(name, "run"), kit.weights(name, "whole"))
-
-
-def test_five_clips_and_one_held_out_keep_no_rank_waiting():
-    kit.module("voxcpm").make_demo(Path("base"))
-    for path in sorted(Path("base").glob("*-*"))[12:]:
+@pytest.mark.parametrize("name", ["voxcpm", "tabulm"])
+def test_five_items_and_one_held_out_keep_no_rank_waiting(name):
+    kit.module("voxcpm").make_demo(Path("set"))
+    for path in sorted(Path("set").glob("*-*"))[12:]:
         path.unlink()
-    flags = "--train_manifest base --batch-size 1 --num-iters 3 --out"
-    assert [rank.wait(200) for rank in start_ranks("voxcpm", 2, flags, "two")] == [0, 0]
-    assert kit.log("two")[0] == pytest.approx(kit.log(kit.tiny("voxcpm", "one", flags, "one"))[0])
+    for n in range(6):
+        Path(f"set/{n}.csv").write_text(f"Akarere,Inka\nHuye,{n}\nNyanza,7\n")
+    flags = "--data set --batch-size 1 --stop-at 3 --out"
+    assert [rank.wait(200) for rank in start_ranks(name, 2, flags, "two")] == [0, 0]
+    assert kit.log("two")[0] == pytest.approx(kit.log(kit.tiny(name, "one", flags, "one"))[0])
 
 
 def test_ranks_wait_out_a_long_first_build_of_the_cache():

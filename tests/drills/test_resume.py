@@ -115,6 +115,7 @@ def test_a_newer_format_is_refused(runs, stopped, capsys):
 def test_the_folder_has_logs_curves_and_source(runs):
     name, whole, _ = runs
     assert all("lr" in record and any(key.endswith("_s") for key in record) for record in kit.log(whole, "loss"))
+    assert not any("mfu" in key.lower() for record in kit.log(whole) for key in record)  # no peak is known
     assert any("loss" not in record for record in kit.log(whole))
     curves = EventAccumulator(str(whole / "logs")).Reload()
     assert [event.value for event in curves.Scalars("training/loss")] == pytest.approx(kit.logged(whole, "loss"))

@@ -115,6 +115,12 @@ def test_mistakes_name_their_remedy(capsys):
     assert "data was" in kit.refused(capsys, "riemann", BASE, "--stage tiny1 --out big --resume")
 
 
+def test_too_little_memory_is_said_before_the_first_step(capsys, monkeypatch):
+    monkeypatch.setattr(script, "memory_gib", lambda _: 0.1)
+    train("out", "--max-steps 1")
+    assert "may run out of memory" in capsys.readouterr().err.split("step 1/")[0]
+
+
 def test_the_ladder_is_listed(capsys):
     kit.run("riemann", "--list-stages")
     lines = capsys.readouterr().out.splitlines()

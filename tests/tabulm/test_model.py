@@ -124,3 +124,8 @@ def test_the_fast_dropout_drops_its_rate_independently():
     assert set(kept.tolist()) == {0, np.float32(1 / np.float32(0.9))}
     for a, b in itertools.combinations((kept[1:] == 0).view(-1, 4).T, 2):
         assert (a.float().mean(), (a & b).float().mean()) == pytest.approx((0.1, 0.01), abs=0.004)
+
+
+def test_validation_has_fixed_masks_and_a_value_at_step_0():
+    records = kit.log(kit.tiny("tabulm", "out", "--lr 0 --stop-at 4"), "val_loss")
+    assert [record.pop("step") for record in records] == [0, 4] and records[0] == records[1]

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from collections import Counter
 from pathlib import Path
 
 import kit
@@ -109,6 +110,13 @@ def test_a_huge_cell_is_read_and_its_cut_reported_and_bad_files_are_counted(smal
     assert last == dict(
         file="tables/huge.csv", encoding="utf-8", delimiter=",", header=["a", "b"], types=["NUMERIC", "TEXT"], rows=3
     )
+
+
+def test_a_code_a_padded_number_and_an_empty_cell_stay_distinct():
+    table = read("Name,Code\na,NA\nb,007\nc,\nd,7\n")
+    assert [row[1].text for row in table.rows[1:]] == ["NA", "007", "", "7"]
+    cells, _ = script.encode_cells(table.rows, script.Vocabulary.learn(Counter(na=2), CFG), CFG)
+    assert len({tuple(row[1][:, script.STEM]) for row in cells[1:]}) == 4
 
 
 def test_a_doubt_is_named_and_a_flag_settles_it():
