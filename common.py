@@ -399,7 +399,8 @@ def write(path: Path, content: Any) -> None:
         path.write_text(json.dumps(content, indent=1, default=str) + "\n")
     elif path.suffix == ".safetensors":
         safetensors.torch.save_file({k: v.contiguous() for k, v in content.items()}, path, {"format": "pt"})
-        path.chmod(path.parent.stat().st_mode & 0o666)  # it would be its owner's alone, whatever the umask
+        with contextlib.suppress(OSError):  # it is made for its owner alone; but some disks have no modes
+            path.chmod(path.parent.stat().st_mode & 0o666)
     else:
         torch.save(content, path)
 
@@ -565,7 +566,7 @@ class Run:
         self.stack = contextlib.ExitStack()
         self.caught = self.signal = 0  # the signal that this rank has had, and the one that all have agreed on
         self.stopping = self.overdue = False
-        self.opened = self.saved_at = self.clock = time.monotonic()
+        self.opened = self.saved_at = self.clock = time.perf_counter()
         if cfg.checkpoint:
             raise UserError("--checkpoint picks a model to use, not to train; leave it out")
         for path in (Path(source).resolve() for source in starts_from if source):
@@ -654,7 +655,7 @@ class Run:
             self._tidy_folder()
             self._open_logs(curves or self.out / "logs")
         note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}")
-        self.clock = time.monotonic()
+        self.clock = time.perf_counter()
 
     def _random_state(self) -> dict[str, Any]:
         kind, keys, *rest = np.random.get_state()
@@ -723,8 +724,9 @@ class Run:
 
     def _poll(self) -> None:
         """Agree with the other ranks on the signal, on stopping, and on whether a timed save is due."""
-        now, cfg = time.monotonic(), self.cfg
-        late, overdue = 0 < 60 * cfg.max_minutes <= now - self.opened, 0 < 60 * cfg.save_minutes <= now - self.saved_at
+        now, cfg = time.perf_counter(), self.cfg
+        late = 0 < 60 * cfg.max_minutes <= now - self.opened
+        overdue = 0 < 60 * cfg.save_minutes <= now - self.saved_at
         late, self.overdue, *votes = map(bool, total([late, overdue, *(self.caught == number for number in SIGNALS)]))
         self.signal = max((number for number, vote in zip(SIGNALS, votes, strict=True) if vote), default=0)
         self.stopping = bool(self.signal) or late or 0 < cfg.stop_at <= self.step
@@ -767,8 +769,8 @@ class Run:
         `speeds` are this rank's amounts, logged for each second. A value that is a function is called only then.
         """
         self.count(speeds)
-        self.window.update(seconds=time.monotonic() - self.clock, steps=1)
-        self.clock = time.monotonic()
+        self.window.update(seconds=time.perf_counter() - self.clock, steps=1)
+        self.clock = time.perf_counter()
         window, speed = self.window, next(iter(speeds))
         if window["good"]:
             loss, rate = window["~loss"] / window["good"], window[speed] / window["seconds"]
@@ -786,7 +788,7 @@ class Run:
     def log(self, **values: Any) -> None:
         """One record at this step, to train_log.jsonl, TensorBoard and the terminal."""
         if evaluation := self.state.get("evaluated") == self.step:  # which is not training time
-            self.clock = time.monotonic()
+            self.clock = time.perf_counter()
         if RANK:
             return
         values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
@@ -821,7 +823,7 @@ class Run:
 
         With `keep` this one stays too, until `most_kept` later ones are so marked; or for ever, if that is 0.
         """
-        name, state, began = f"step_{self.step:07d}", self.state, time.monotonic()
+        name, state, began = f"step_{self.step:07d}", self.state, time.perf_counter()
         if best:
             state["best"] = name
         if keep:
@@ -844,9 +846,9 @@ class Run:
                 if not state["bad"] and save.name not in (state["best"], *state["kept"]):
                     remove(save.rename(self.out / ".discard.tmp"))
             size = sum((self.out / name / file).stat().st_size for file in files)
-            self._write_notes(f"saved {name}: {size / 1e6:,.0f} MB in {time.monotonic() - began:.2f} s")
+            self._write_notes(f"saved {name}: {size / 1e6:,.0f} MB in {time.perf_counter() - began:.2f} s")
         total([0])  # no rank goes on to read a save that is not there yet
-        self.saved_at = self.clock = time.monotonic()
+        self.saved_at = self.clock = time.perf_counter()
         self.overdue = self.unsaved = False
 
     def _link(self, newest: Path) -> None:

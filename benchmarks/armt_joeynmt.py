@@ -6,6 +6,7 @@ docs/benchmarks.md says how to make JOEY_ENV.
 """
 
 import argparse
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,8 @@ def run(executable: str, data: Path, setting: str, seconds: float) -> list[tuple
             chrf, bleu = sacrebleu.corpus_chrf(lines, [wanted]), sacrebleu.corpus_bleu(lines, [wanted], force=True)
             print(f"JoeyNMT {setting}, beam 1: {split} chrF {chrf.score:.1f}, BLEU {bleu.score:.1f}", flush=True)
     curve = trained.curve(r"Batch Loss: +([\d.]+)")  # of single batches, so four are averaged
-    return [(curve[i][0], sum(loss for _, loss in curve[i - 3 : i + 1]) / 4) for i in range(3, len(curve), 2)]
+    entropy = -0.9 * math.log(0.9) - 0.1 * math.log(0.1 / 4000)  # of a smoothed target; it logs the loss less this
+    return [(curve[i][0], entropy + sum(loss for _, loss in curve[i - 3 : i + 1]) / 4) for i in range(3, len(curve), 2)]
 
 
 if __name__ == "__main__":

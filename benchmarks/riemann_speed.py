@@ -11,12 +11,14 @@ from timing import our_speed, python, report, speed
 VOCAB = 50257
 
 
-def peer(steps: int, flags: list[str]) -> Iterator[int]:
+def peer(allocator: str, steps: int, flags: list[str]) -> Iterator[int]:
     import torch
     import transformers
 
     import train_riemann as script
 
+    if allocator == "stock":
+        script.common.tune_allocator = lambda: None
     cfg = script.parse_args(flags)
     device = script.Device(cfg)
     config = transformers.GPT2Config(**script.gpt2_config(cfg, script.Config(size=VOCAB, eos=0)), use_cache=False)  # type: ignore[arg-type]
@@ -42,12 +44,15 @@ def measure(args: argparse.Namespace, folder: Path, sizes: tuple[int, int, int],
     (folder / "pretrain_corpus.txt").write_text(" ".join(made_up.sentences(steps * accum * B * T // 10, VOCAB)))
     flags = ["--data-dir", folder, "--tokenizer", folder, "--out", folder / "run", "--stage", stage, *args.common]
     flags += ["--no-pretrained-init", "--no-cpu-accel", "--grad-accum", accum, "--batch-size", B, "--seq-len", T]
-    ours, theirs = [], []
+    ours, theirs = [], dict[str, list]({"stock": []} if args.made_up else {"stock": [], "our": []})
     for _ in range(args.rounds):
-        theirs.append(speed(python(__file__, steps, *flags), warm_up))
         ours.append(our_speed("riemann", flags, warm_up, steps))
+        for allocator, speeds in theirs.items():
+            speeds.append(speed(python(__file__, allocator, steps, *flags), warm_up))
     flops = 6 * (12 * layers * C * C + VOCAB * C + layers * T * C)  # a token's; attention counts its causal half
-    report(args, f"riemann {stage}, {accum} x {B} x {T}, tokens/s", ours, theirs, flops)
+    for allocator, speeds in theirs.items():
+        title = f"riemann {stage}, {accum} x {B} x {T}, the peer with {allocator} allocator settings, tokens/s"
+        report(args, title, ours, speeds, flops)
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
@@ -63,4 +68,4 @@ def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
 if __name__ == "__main__":
     from steps import time_peer
 
-    time_peer(peer(int(sys.argv[1]), sys.argv[2:]))
+    time_peer(peer(sys.argv[1], int(sys.argv[2]), sys.argv[3:]))
