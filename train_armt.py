@@ -911,8 +911,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     dev = load_dev(cfg, source, target)
     dev_checksum = zlib.crc32(json.dumps(dev).encode())
 
-    model.encoder.get_input_embeddings().sparse = device.type == "cpu" and WORLD == 1  # see AdamW
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
+    model.encoder.get_input_embeddings().sparse = isinstance(optimizer, AdamW) and device.type == "cpu" and WORLD == 1
     sampler, best = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
     if run.resumed:
         common.restore_optimizer(optimizer, saved["opt"])

@@ -62,6 +62,14 @@ def test_a_sparse_gradient_takes_adamw_s_dense_steps():
         torch.testing.assert_close((ours, optimizers[0].state[ours]), (theirs, optimizers[1].state[theirs]))
 
 
+def test_a_fork_s_stock_optimizer_gets_dense_gradients_in_stage_b(monkeypatch):
+    def stock(cfg, model):
+        return torch.optim.Adam([{"params": model.parameters(), "kind": "dec"}])
+
+    monkeypatch.setattr(script, "make_optimizer", stock)
+    assert kit.logged(kit.tiny("armt", "out"), "stage") == [*"AAAABBBB"]
+
+
 def test_stage_a_leaves_the_encoder_alone_and_done_waits_for_the_end(parts):
     pretrained = common.load(Path(parts[0].encoder, "model.safetensors"))
 
