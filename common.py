@@ -835,10 +835,13 @@ class Run:
                 state |= {"format": FORMAT, "step": self.step, "flags": self.flags, "window": self.window}
                 state["log_bytes"] = self.file.seek(0, os.SEEK_END)
                 files = files | {"random.pt": ranks, "run.json": state}
-                with atomic_folder(self.out / name) as aside:
+                with atomic_folder(self.out / name) as aside, ThreadPoolExecutor(max_workers=1) as thread:
+                    sums = {}
                     for file, content in files.items():
                         write(aside / file, content)
-                    write(aside / "checksums.json", {file: checksum(aside / file) for file in files})
+                        sums[file] = thread.submit(checksum, aside / file)  # while the disk takes the file
+                        sync(aside / file)
+                    write(aside / "checksums.json", {file: crc.result() for file, crc in sums.items()})
             except (OSError, RuntimeError, safetensors.SafetensorError) as error:
                 raise UserError(f"{self.out}: cannot save ({error}); is the disk full? Older saves are whole") from None
             self._link(self.out / name)

@@ -25,7 +25,8 @@ import tempfile
 import textwrap
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -693,7 +694,7 @@ def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetS
     results: dict[int, list[int]] = {}
     while B:
         hidden_BKC = model.decode(ids_BKT[:, :, -1].reshape(-1, 1), memories, mask_BM, past).view(*score_BK.shape, -1)
-        log_odds_BKV = (F.linear(hidden_BKC, model.emb.weight).float() + banned_V).log_softmax(2)
+        log_odds_BKV = F.linear(hidden_BKC, model.emb.weight).float().add_(banned_V).log_softmax(2)
         log_odds_BKK, next_BKK = log_odds_BKV.topk(min(K, len(banned_V)), dim=2)
         log_odds_BKK[ended_BK], next_BKK[ended_BK] = -math.inf, PAD  # an ended beam goes on once, free, with padding
         log_odds_BKK[:, :, 0].masked_fill_(ended_BK, 0)
@@ -713,14 +714,34 @@ def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetS
     return [results[number] for number in sorted(results)]
 
 
-def by_length(srcs: Sequence[Any], budget: int) -> list[list[int]]:
-    """The numbers of the sources, in batches of like length and at most `budget` padded tokens."""
+def by_length(srcs: Sequence[Any], budget: int, rows: float = math.inf) -> list[list[int]]:
+    """The numbers of the sources, in batches of like length, with at most so many padded tokens and rows."""
     batches: list[list[int]] = []
     for i in sorted(range(len(srcs)), key=lambda i: -len(srcs[i])):
-        if not batches or (len(batches[-1]) + 1) * len(srcs[batches[-1][0]]) > budget:
+        if not batches or len(batches[-1]) + 1 > min(rows, budget / len(srcs[batches[-1][0]])):
             batches.append([])
         batches[-1].append(i)
     return batches
+
+
+def search_all(
+    model: ARMT, srcs: Sequence[Any], source: SourceSide, target: TargetSide, device: Device, K: int
+) -> list[list[int]]:
+    """The best ids for each source. A CPU takes several batches at once, as one is too little to share among cores."""
+
+    @torch.no_grad()
+    def work(numbers: list[int]) -> Iterable[tuple[int, list[int]]]:
+        batch = collate([srcs[i] for i in numbers], [[BOS]] * len(numbers), source, target, device)
+        with device.autocast():
+            return zip(numbers, search(model, *model.memories(batch), target, K), strict=True)
+
+    cores, on_cpu = torch.get_num_threads(), device.type == "cpu"
+    batches = by_length(srcs, 4096 // min(K, 2), 128 if on_cpu else math.inf)
+    workers = max(1, min(4 * on_cpu, cores, len(batches)))
+    with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
+        found = sorted(itertools.chain.from_iterable((pool.map if workers > 1 else map)(work, batches)))
+    torch.set_num_threads(cores)
+    return [ids for _, ids in found]
 
 
 def open_run(cfg: Config, path: Path) -> tuple[dict[str, Any], SourceSide, TargetSide]:
@@ -744,23 +765,17 @@ def open_model(cfg: Config, device: Device) -> tuple[ARMT, SourceSide, TargetSid
     return model.to(device.torch).eval(), source, target
 
 
-@torch.no_grad()
 def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
     model, source, target = open_model(cfg, device)
     texts = list(dict.fromkeys(line.strip() for line in lines if line.strip()))
-    srcs, results = source.encode(texts, target.vocab["join_cjk"]), {"": ""}
+    srcs = source.encode(texts, target.vocab["join_cjk"])
     if cut := sum(len(src) > source.limit for src in srcs):
         note(f"warning: {cut:,} line(s) are cut to {source.limit} tokens; give one sentence a line")
     srcs = [src[:-1][: source.limit - 1] + src[-1:] for src in srcs]
-    unfinished = 0
-    for numbers in by_length(srcs, 4096 // min(cfg.beam, 2)):
-        batch = collate([srcs[i] for i in numbers], [[BOS]] * len(numbers), source, target, device)
-        with device.autocast():
-            found = search(model, *model.memories(batch), target, cfg.beam)
-        unfinished += sum(EOS not in ids for ids in found)
-        results |= {texts[i]: target.decode(ids) for i, ids in zip(numbers, found, strict=True)}
-    if unfinished:
+    found = search_all(model, srcs, source, target, device, cfg.beam)
+    if unfinished := sum(EOS not in ids for ids in found):
         note(f"warning: {unfinished:,} translation(s) did not end, and are cut at their length limit")
+    results = {"": ""} | dict(zip(texts, map(target.decode, found), strict=True))
     return [results[line.strip()] for line in lines]
 
 

@@ -673,14 +673,17 @@ class Batch:
 
 # ---- Model ----
 
+Groups = list[tuple[int, int]]  # how many sequences, and of what length
+SLAB = 1 << 21  # on a CPU, an MLP's middle has at most this many elements at a time: a larger one is mapped afresh
+
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     if not (rate and x.is_cpu):
         return F.dropout(x, rate)
-    # A CPU draws slowly, so each 64 random bits serve four elements.
+    # A CPU draws slowly, so each 64 random bits serve four elements; and the mask is kept as bytes.
     dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
     kept = dice.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * rate) - 32768
-    return x * kept.to(x.dtype).div_(1 - rate)
+    return (x * kept.view(torch.uint8)).div_(1 - rate)
 
 
 class Layer(nn.Module):
@@ -702,11 +705,17 @@ class Layer(nn.Module):
             mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, bias_BHTT, rate)
         return mixed_BHTD.transpose(1, 2).reshape(B * T, -1)
 
-    def forward(self, x_NC: Tensor, groups: list[tuple[int, int]], biases: Sequence[Tensor | None]) -> Tensor:
+    def forward(self, x_NC: Tensor, groups: Groups, biases: Sequence[Any], wanted: Tensor | None = None) -> Tensor:
+        """The new states: of every position, or of those that are `wanted`."""
         rate, parts = self.rate * self.training, self.qkv(x_NC).split([B * T for B, T in groups])
         mixed = [self.attend(part, *group, bias, rate) for part, group, bias in zip(parts, groups, biases, strict=True)]
-        x_NC = self.norm1(x_NC + dropout(self.out(torch.cat(mixed)), rate))
-        return self.norm2(x_NC + dropout(self.down(dropout(F.gelu(self.up(x_NC)), rate)), rate))
+        mixed_NC = torch.cat(mixed)
+        if wanted is not None:
+            x_NC, mixed_NC = x_NC.index_select(0, wanted), mixed_NC.index_select(0, wanted)
+        x_NC = self.norm1(x_NC + dropout(self.out(mixed_NC), rate))
+        slabs = x_NC.tensor_split(1 + len(x_NC) * self.up.out_features // SLAB) if x_NC.is_cpu else [x_NC]
+        fed_NC = torch.cat([self.down(dropout(F.gelu(self.up(slab_NC)), rate)) for slab_NC in slabs])
+        return self.norm2(x_NC + dropout(fed_NC, rate))
 
 
 def tier(cfg: Config, name: str, C: int) -> nn.ModuleList:
@@ -814,7 +823,8 @@ class TabuLM(nn.Module):
             bias_BHTT.scatter_add_(3, key_TO.expand(B, H, T, 11), band_BHTO)
         return bias_BHTT
 
-    def forward(self, batch: Batch, extra_NC: Tensor | float = 0) -> Tensor:
+    def forward(self, batch: Batch, extra_NC: Tensor | float = 0, wanted: Tensor | None = None) -> Tensor:
+        """The final states. Positions that are not `wanted` skip most of the last layer, and are left 0."""
         x_NX = batch.x_NX
         x_NC = self.stems(x_NX[:, STEM])
         if model_width(self.cfg) > self.cfg.stem_dim:
@@ -825,13 +835,15 @@ class TabuLM(nn.Module):
         position_HTT = self.position_bias(groups[-1][1])
         parts = zip(x_NX.split([B * T for B, T in groups]), groups, strict=True)
         biases = [self.attention_bias(part.view(B, T, -1), position_HTT) for part, (B, T) in parts]
-        for layer in self.tier2:
+        for layer in self.tier2[:-1]:
             x_NC = layer(x_NC, groups, biases)
-        return x_NC
+        final_NC = self.tier2[-1](x_NC, groups, biases, wanted)
+        return final_NC if wanted is None else final_NC.new_zeros(x_NC.shape).index_copy(0, wanted, final_NC)
 
     def losses(self, batch: Batch) -> Tensor:
         """The LOSSES, in order. Each is a mean over its targets in the batch, and 0 if it is off or has none."""
-        states_NC, (word_N, cell_N, label_N) = self(batch), batch.host_NX[:, [IS_WORD, IS_CELL, LABEL]].T
+        word_N, cell_N, label_N = batch.host_NX[:, [IS_WORD, IS_CELL, LABEL]].T
+        states_NC = self(batch, wanted=batch.put(np.flatnonzero(word_N | cell_N | label_N)))
         losses = dict.fromkeys(LOSSES, states_NC[0, 0].float() * 0)
         for name, chosen_N in (("stem", word_N), ("mcr", cell_N)):
             if chosen_N.any():

@@ -1,25 +1,26 @@
 """A trained run's decoding beside transformers' `generate` on a BART of its size.
 
-The BART has random weights, so each of its sentences is made to end at the length that ours gave it. Both sides get the
-same batches, sorted by length. Times run from source ids to target ids, the encoder included.
+The BART has random weights, so each of its sentences is made to end at the length that ours gave it. It gets batches of
+like length, of the size that serves it best. Times run from source ids to target ids, the encoder included.
 """
 
 import argparse
 import json
 import math
 import sys
-import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from timing import Speed, python, report
 
-BATCH = 128
+PEER_BATCHES = (32, 64, 128)
 
 
 def decode(side: str, lengths_file: Path, flags: list[str]) -> None:
     import torch
+    from steps import Steps
 
     import train_armt as script
 
@@ -27,38 +28,44 @@ def decode(side: str, lengths_file: Path, flags: list[str]) -> None:
     device = script.Device(cfg)
     model, source, target = script.open_model(cfg, device)
     srcs = sorted(source.encode(cfg.translate.read_text().splitlines(), target.vocab["join_cjk"]), key=len)
-    groups = [srcs[first : first + BATCH] for first in range(0, len(srcs), BATCH)]
-    batches = [script.collate(group, [[script.BOS]] * len(group), source, target, device) for group in groups]
 
-    def ours() -> Iterator[list[int]]:
-        for batch in batches:
-            found = script.search(model, *model.memories(batch), target, cfg.beam)
-            yield [sum(i != script.PAD for i in ids) for ids in found]
+    def ours() -> list[int]:
+        found = script.search_all(model, srcs, source, target, device, cfg.beam)
+        return [sum(i != script.PAD for i in ids) for ids in found]
 
-    def theirs() -> Iterator[list[int]]:
-        for batch, lengths in zip(batches, json.loads(lengths_file.read_text()), strict=True):
-            ends = torch.tensor(lengths).repeat_interleave(cfg.beam)
+    def theirs(first: int, size: int) -> None:
+        lengths = wanted[first : first + size]
+        ends = torch.tensor(lengths).repeat_interleave(cfg.beam)
 
-            def end_on_time(ids: Any, scores: Any, ends: Any = ends) -> Any:
-                scores[:, script.EOS] = torch.where(ids.shape[1] + 1 >= ends, 1e4, -math.inf)
-                return scores
+        def end_on_time(ids: Any, scores: Any) -> Any:
+            scores[:, script.EOS] = torch.where(ids.shape[1] + 1 >= ends, 1e4, -math.inf)
+            return scores
 
-            options = dict(num_beams=cfg.beam, max_length=max(lengths), early_stopping=True)
-            inputs = dict(input_ids=batch.src_BS % len(target.ids), attention_mask=batch.mask_BS)
+        batch = script.collate(srcs[first : first + size], [[script.BOS]] * len(lengths), source, target, device)
+        options = dict(num_beams=cfg.beam, max_length=max(lengths), early_stopping=True)
+        inputs = dict(input_ids=batch.src_BS % len(target.ids), attention_mask=batch.mask_BS)
+        with device.autocast():
             found = bart.generate(**inputs, **options, logits_processor=[end_on_time])
-            yield (found != script.PAD).sum(1).tolist()
+        if (found != script.PAD).sum(1).tolist() != lengths:
+            sys.exit("the peer's sentences have other lengths than ours")
 
-    bart: Any = equal_bart(cfg, source.config, len(target.ids)) if side == "peer" else model
-    times = []
-    with torch.no_grad(), device.autocast():
-        for _ in range(3):
-            began, lengths = time.perf_counter(), list(theirs() if side == "peer" else ours())
-            times.append(time.perf_counter() - began)
-    if side == "ours":
-        lengths_file.write_text(json.dumps(lengths))
-    elif lengths != json.loads(lengths_file.read_text()):
-        sys.exit("the peer's sentences have other lengths than ours")
-    print(len(srcs) / min(times))
+    def rate(work: Callable[[], object]) -> float:
+        return len(srcs) / min(timeit.repeat(work, number=1, repeat=3))
+
+    if side == "count":
+        torch.set_num_threads(1)  # the counter sees only its own thread
+        with Steps() as steps:
+            lengths_file.write_text(json.dumps(ours()))
+        print(steps.flops / len(srcs))
+    elif side == "ours":
+        print(rate(ours))
+    else:
+        bart, wanted = equal_bart(cfg, source.config, len(target.ids)), json.loads(lengths_file.read_text())
+
+        def in_batches(size: int) -> Callable[[], object]:
+            return lambda: [theirs(first, size) for first in range(0, len(srcs), size)]
+
+        print(rate(min(map(in_batches, PEER_BATCHES), key=lambda work: timeit.timeit(work, number=1))))
 
 
 def equal_bart(cfg: argparse.Namespace, encoder: Any, vocab: int) -> Any:
@@ -80,11 +87,11 @@ def equal_bart(cfg: argparse.Namespace, encoder: Any, vocab: int) -> Any:
 def measure(args: argparse.Namespace, folder: Path, out: Path, text: Path) -> None:
     for beam in (1, 4):
         flags = folder / "lengths.json", "--out", out, "--translate", text, "--beam", beam, *args.common
-        speeds: dict[str, list[Speed]] = {"ours": [], "peer": []}
-        for side in [*speeds] * args.rounds:
+        flops, ours, theirs = python(__file__, "count", *flags).json, list[Speed](), list[Speed]()
+        for side, speeds in [("ours", ours), ("peer", theirs)] * args.rounds:
             result = python(__file__, side, *flags)
-            speeds[side].append(Speed(result.json, result.peak_gib))
-        report(args, f"armt decoding, beam {beam}, sentences/s", *speeds.values())  # type: ignore[arg-type]
+            speeds.append(Speed(result.json, result.peak_gib))
+        report(args, f"armt decoding, beam {beam}, sentences/s", ours, theirs, flops)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,22 @@ def test_cached_batched_search_equals_a_plain_one(parts, K):
     assert len(set(map(len, found))) > 1
 
 
+@pytest.mark.parametrize(("cores", "K"), [(1, 1), (2, 1), (5, 3)])
+@torch.no_grad()
+def test_batches_in_threads_give_what_one_batch_does(parts, cores, K):
+    model, collate = make(parts)
+    model.norm.weight[::2] *= -1
+    for layer in model.layers:
+        layer.o2.weight *= 30
+    srcs, before = [[2, *torch.randint(4, 25, (n % 5 + 1,)).tolist(), 3] for n in range(300)], torch.get_num_threads()
+    whole = script.search(model, *model.memories(collate(srcs, [[1]] * len(srcs))), parts[2], K)
+    torch.set_num_threads(cores)
+    found = script.search_all(model, srcs, *parts[1:], kit.device(), K)
+    after = torch.get_num_threads()
+    torch.set_num_threads(before)
+    assert found == whole and after == cores and len(set(map(tuple, found))) > 10
+
+
 def test_bytes_spell_any_character_and_never_broken_text(parts):
     target = parts[2]
     [ids] = target.encode(["né 猫"])

@@ -52,7 +52,8 @@ def test_buckets():
         "--no-bias --no-tabular-emb",
     ],
 )
-def test_losses_and_gradients_equal_the_plain_spec(corpus_for, flags, one_group):
+def test_losses_and_gradients_equal_the_plain_spec(corpus_for, flags, one_group, monkeypatch):
+    monkeypatch.setattr(script, "SLAB", 1 << 30 if one_group else 500)
     cfg, corpus = corpus_for(flags)
     model = kit.shake(script.TabuLM(cfg, corpus.vocab.sizes), 0.3)
     sequences = corpus.masked(corpus.train, [1], cfg)
