@@ -339,6 +339,7 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
 # ---- Model ----
 
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's keys and values
+SLICE = 1000  # rows of the head at a time, so that their logits stay in a CPU's cache
 
 
 def cpu_fast_path(x: Tensor) -> bool:
@@ -347,39 +348,12 @@ def cpu_fast_path(x: Tensor) -> bool:
     return x.is_cpu and not plain
 
 
-class AccumulatingLinear(torch.autograd.Function):
-    """A linear map whose backward adds straight into weight.grad, where autograd would make a copy to add.
-
-    With `gelu` that comes first, and is computed again in the backward pass rather than kept.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x_BTI: Tensor, weight_OI: Tensor, bias_O: Tensor, gelu: bool) -> Tensor:
-        ctx.save_for_backward(x_BTI)
-        ctx.weight_OI, ctx.gelu = weight_OI, gelu
-        return F.linear(F.gelu(x_BTI) if gelu else x_BTI, weight_OI, bias_O)
-
-    @staticmethod
-    def backward(ctx: Any, grad_BTO: Tensor) -> Any:  # type: ignore[override]
-        [x_BTI], grad_NO = ctx.saved_tensors, grad_BTO.flatten(0, 1)
-        ctx.weight_OI.grad.addmm_(grad_NO.T, (F.gelu(x_BTI) if ctx.gelu else x_BTI).flatten(0, 1))
-        grad_BTI = grad_BTO @ ctx.weight_OI
-        return torch.ops.aten.gelu_backward(grad_BTI, x_BTI) if ctx.gelu else grad_BTI, None, grad_NO.sum(0), None
-
-
-class Linear(nn.Linear):
-    def forward(self, x_BTI: Tensor, gelu: bool = False) -> Tensor:
-        if cpu_fast_path(x_BTI) and self.weight.grad is not None:
-            return AccumulatingLinear.apply(x_BTI, self.weight, self.bias, gelu)
-        return super().forward(F.gelu(x_BTI) if gelu else x_BTI)
-
-
 class SlicedHeadLoss(torch.autograd.Function):
     """The head and its mean cross-entropy, by slices of the vocabulary. The logits become their own gradient."""
 
     @staticmethod
     def forward(ctx: Any, x_NC: Tensor, weight_VC: Tensor, targets_N: Tensor) -> Tensor:
-        slices = [x_NC @ part_VC.T for part_VC in weight_VC.split(2048)]
+        slices = [x_NC @ part_VC.T for part_VC in weight_VC.split(SLICE)]
         total_N1 = torch.stack([logits_NV.logsumexp(1) for logits_NV in slices]).logsumexp(0)[:, None]
         ctx.save_for_backward(x_NC, targets_N, total_N1, *slices)
         ctx.weight_VC = weight_VC
@@ -390,7 +364,8 @@ class SlicedHeadLoss(torch.autograd.Function):
         (x_NC, targets_N, total_N1, *slices), weight_VC = ctx.saved_tensors, ctx.weight_VC
         scaled_NC, grad_NC = x_NC * (grad / len(x_NC)), -weight_VC[targets_N]
         weight_VC.grad.index_add_(0, targets_N, -scaled_NC)
-        for logits_NV, part_VC, grad_VC in zip(slices, weight_VC.split(2048), weight_VC.grad.split(2048), strict=True):
+        parts = zip(slices, weight_VC.split(SLICE), weight_VC.grad.split(SLICE), strict=True)
+        for logits_NV, part_VC, grad_VC in parts:
             odds_NV = logits_NV.sub_(total_N1).exp_()
             grad_NC.addmm_(odds_NV, part_VC)
             grad_VC.addmm_(odds_NV.T, scaled_NC)
@@ -413,8 +388,8 @@ class Layer(nn.Module):
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = nn.LayerNorm(C), nn.LayerNorm(C)
         # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
-        self.attention = nn.ModuleDict({name: Linear(C, C) for name in ("query", "key", "value", "out")})
-        self.mlp = nn.ModuleDict({"dense_h_to_4h": Linear(C, 4 * C), "dense_4h_to_h": Linear(4 * C, C)})
+        self.attention = nn.ModuleDict({name: nn.Linear(C, C) for name in ("query", "key", "value", "out")})
+        self.mlp = nn.ModuleDict({"dense_h_to_4h": nn.Linear(C, 4 * C), "dense_4h_to_h": nn.Linear(4 * C, C)})
         self.dropout = dropout
         self.generator: torch.Generator | None = None  # the CPU thread brings its own
 
@@ -450,7 +425,7 @@ class Layer(nn.Module):
         mixed_BTC = self.attend(q_BHTD, k_BHTD, v_BHTD).transpose(1, 2).flatten(2)
         x_BTC = x_BTC + self.drop(self.attention["out"](mixed_BTC))
         hidden = self.mlp["dense_h_to_4h"](self.post_attention_layernorm(x_BTC))
-        return x_BTC + self.drop(self.mlp["dense_4h_to_h"](hidden, gelu=True))
+        return x_BTC + self.drop(self.mlp["dense_4h_to_h"](F.gelu(hidden)))
 
 
 class Riemann(nn.Module):
@@ -465,11 +440,13 @@ class Riemann(nn.Module):
                 nn.init.normal_(p, std=0.02) if p.ndim == 2 else nn.init.zeros_(p)
 
     def make_gradients(self) -> None:
-        """Zeroed buffers for the CPU's paths to add into. The token table then gets only the rows that are used."""
+        """Clear the gradients. A CPU keeps the two largest and adds into them; the token table's, only rows in use."""
         self.word_embeddings.sparse = True
         for p in self.parameters():
-            if p.requires_grad:
+            if p.requires_grad and (p is self.word_embeddings.weight or p is self.lm_head.weight):
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad.zero_()
+            else:
+                p.grad = None
 
     def embed(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
         x_BTC = self.word_embeddings(ids_BT)

@@ -56,7 +56,7 @@ def measure(args: argparse.Namespace, folder: Path, sizes: tuple[int, int, int],
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    measure(args, folder, (4, 2, 256), warm_up=1, steps=3)
+    measure(args, folder, (4, 2, 256), warm_up=1, steps=4)
 
 
 def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
