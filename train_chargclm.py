@@ -70,6 +70,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--micro-batch-size --batch-size", 8, "windows in a micro-batch", low=1)
     add("--grad-accum", 4, "micro-batches in an optimizer step, on each rank", low=1)
     add("--seq-len", None, "characters in a window (default: --context)", int, low=2)
+    add("--shift-windows", False, "cut the windows at other places each epoch, so that none is learned by heart")
     add("--lr", 5e-4, "peak learning rate")
     add("--min-lr", 1e-5, "the rate that the schedule falls to")
     add("--schedule", "cosine", "cosine moves once an epoch, linear every step", choices=["cosine", "linear"])
@@ -183,9 +184,10 @@ def load_corpus(cfg: Config, chars: str | None) -> tuple[np.ndarray, dict[str, A
     return ids, facts
 
 
-def cut_windows(ids: np.ndarray, numbers: np.ndarray, T: int, device: Device) -> tuple[Tensor, Tensor]:
-    """Window n is the T ids from n * T on, and its targets are one further."""
-    window_BT = device.put(ids[numbers[:, None] * T + np.arange(T + 1)].astype(np.int64))
+def cut_windows(ids: np.ndarray, numbers: np.ndarray, T: int, device: Device, shift: int = 0) -> tuple[Tensor, Tensor]:
+    """Window n is the T ids from n * T + shift on, or else the last that fit. Its targets are one further."""
+    starts = np.minimum(numbers * T + shift, len(ids) - 1 - T)
+    window_BT = device.put(ids[starts[:, None] + np.arange(T + 1)].astype(np.int64))
     return window_BT[:, :-1], window_BT[:, 1:]
 
 
@@ -460,11 +462,12 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         """For each step: the data position after it, its count of micro-batches, and this rank's, with divisors."""
         for epoch in range(first_epoch, cfg.epochs):
             order = epoch_batches(cfg, windows, epoch)
+            shift = int(epoch * 0.618 % 1 * cfg.seq_len) * cfg.shift_windows  # the golden ratio spreads them evenly
             for start in range(first if epoch == first_epoch else 0, per_epoch, accum):
                 dealt, batches = range(per_epoch)[start : start + accum], []
                 for i in dealt[RANK::WORLD]:
                     divisor = len(dealt) if i == per_epoch - 1 else accum  # only the epoch's very last is scaled up
-                    batches.append((*cut_windows(train_ids, order[i], cfg.seq_len, device), divisor))
+                    batches.append((*cut_windows(train_ids, order[i], cfg.seq_len, device, shift), divisor))
                 yield dealt.stop * cfg.micro_batch_size, len(dealt), batches
 
     per_epoch = min(cfg.steps_per_epoch, math.ceil(windows / cfg.micro_batch_size))  # in micro-batches

@@ -22,7 +22,7 @@ needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the public 
 # an evaluation and a scheduled save within its eight steps.
 TINY = {
     "chargclm": "--demo --width 16 --ngram-rows 31 --context 24 --global-taps 20 --micro-batch-size 2 --dropout 0.1 "
-    "--grad-accum 2 --steps-per-epoch 7 --epochs 2 --val-batches 3 --max-new 4",
+    "--grad-accum 2 --steps-per-epoch 7 --epochs 2 --val-batches 3 --max-new 4 --shift-windows",
     "riemann": "--demo --tokenizer bpe:300 --seq-len 16 --batch-size 2 --grad-accum 2 --dropout 0.1 --max-steps 8 "
     "--multimodal-every 3 --eval-every 4 --val-batches 3 --save-every 2 --warmup 2 --max-new 4 "
     "--no-cpu-accel 0 --force-cpu-accel --cpu-micro-step-every 3",

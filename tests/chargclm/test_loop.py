@@ -69,6 +69,23 @@ def test_small_devices_shrink_only_what_nobody_gave(device, flags, expected):
     assert (cfg.micro_batch_size, cfg.grad_accum, cfg.seq_len, cfg.steps_per_epoch) == expected
 
 
+@pytest.mark.parametrize("shifted", [False, True])
+def test_shifted_windows_move_with_the_epoch_and_stay_inside_the_training_text(shifted, monkeypatch):
+    loss, epochs = script.ChatGCLM.loss, []
+
+    def spy(model, x_BT, y_BT):
+        if model.training:
+            assert x_BT[:, 1:].equal(y_BT[:, :-1])
+            rows = torch.cat([x_BT[:, :1], y_BT], dim=1).tolist()
+            epochs.append({"".join(string.printable[i - 3] for i in row) for row in rows})
+        return loss(model, x_BT, y_BT)
+
+    monkeypatch.setattr(script.ChatGCLM, "loss", spy)
+    kit.run("chargclm", SMALL, f"--epochs 4 --batch-size 99 --val-frac 0.2 --shift-windows {shifted}")
+    assert len(epochs) == 4 and len(set(map(frozenset, epochs))) == (4 if shifted else 1)
+    assert all(window in TEXT[: int((len(TEXT) + 2) * 0.8)] for windows in epochs for window in windows)
+
+
 def test_the_reference_s_files_are_written():
     kit.run("chargclm", SMALL, "--epochs 1")
     count = sum(tensor.numel() for tensor in kit.weights("chargclm", "runs/chargclm").values())
