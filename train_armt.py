@@ -857,6 +857,25 @@ class AdamW(torch.optim.AdamW):
         super().step()
 
 
+class CpuDropout(nn.Dropout):
+    """A CPU draws slowly, so each 64 random bits serve four elements."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p):
+            return x
+        dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        kept = dice.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * self.p) - 32768
+        return (x * kept.view(torch.uint8)).div_(1 - self.p)
+
+
+def suit_cpu(encoder: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Spare stage B its two largest costs that are not matrix products."""
+    encoder.get_input_embeddings().sparse = isinstance(optimizer, AdamW) and WORLD == 1
+    for name, module in [*encoder.named_modules()]:
+        if type(module) is nn.Dropout and module.p < 1:
+            encoder.set_submodule(name, CpuDropout(module.p).train(module.training))
+
+
 def make_optimizer(cfg: Config, model: ARMT) -> AdamW:
     """Four groups: decoder and encoder, each with and without weight decay."""
     groups: dict[tuple[str, bool], list[Tensor]] = {key: [] for key in itertools.product(("dec", "enc"), (True, False))}
@@ -927,7 +946,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     dev_checksum = zlib.crc32(json.dumps(dev).encode())
 
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
-    model.encoder.get_input_embeddings().sparse = isinstance(optimizer, AdamW) and device.type == "cpu" and WORLD == 1
+    if device.type == "cpu":
+        suit_cpu(model.encoder, optimizer)
     sampler, best = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
     if run.resumed:
         common.restore_optimizer(optimizer, saved["opt"])

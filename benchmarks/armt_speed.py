@@ -46,7 +46,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     if args.plots:
         plots.draw(args.plots / f"armt-{args.precision}.svg", curves, "smoothed nats a token", highest=5.5)
     for title, stage in STAGES.items():
-        armt_steps.measure(args, title, [*flags, *stage.split(), "--out", folder / "steps"], warm_up=2, steps=14)
+        armt_steps.measure(args, title, [*flags, *stage.split(), "--out", folder / "steps"], warm_up=5, steps=55)
     armt_decoding.measure(args, folder, folder / "preset", data / "test.ja")
 
 

@@ -41,7 +41,7 @@ def measure(args: argparse.Namespace, tables: Path, sizes: str, warm_up: int, st
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
     unpack(args.data / "tables" / "wikitablequestions", folder)
-    measure(args, folder / "test", "--batch-size 8", warm_up=1, steps=3)
+    measure(args, folder / "test", "--batch-size 8", warm_up=2, steps=5)
 
 
 def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
