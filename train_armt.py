@@ -735,11 +735,16 @@ def search_all(
         with device.autocast():
             return zip(numbers, search(model, *model.memories(batch), target, K), strict=True)
 
-    cores, on_cpu = torch.get_num_threads(), device.type == "cpu"
-    batches = by_length(srcs, 4096 // min(K, 2), 128 if on_cpu else math.inf)
-    workers = max(1, min(4 * on_cpu, cores, len(batches)))
+    cores, workers, rows = torch.get_num_threads(), 1, len(srcs)
+    if device.type == "cpu" and srcs:  # equal shares of the cores, the memory and the sources
+        workers = max(n for n in (1, 2, 3, 4) if cores % n == 0 and n <= len(srcs))
+        rows = math.ceil(len(srcs) / workers / math.ceil(len(srcs) / workers / 128))
+    batches = by_length(srcs, 4096 // max(workers, min(K, 2)), rows)
     with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
-        found = sorted(itertools.chain.from_iterable((pool.map if workers > 1 else map)(work, batches)))
+        try:
+            found = sorted(itertools.chain.from_iterable((pool.map if workers > 1 else map)(work, batches)))
+        except SystemExit as signalled:  # there is nothing to save, and a tidy exit would wait for the threads
+            os._exit(int(signalled.code or 0))
     torch.set_num_threads(cores)
     return [ids for _, ids in found]
 

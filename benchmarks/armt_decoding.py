@@ -1,15 +1,18 @@
 """A trained run's decoding beside transformers' `generate` on a BART of its size.
 
 The BART has random weights, so each of its sentences is made to end at the length that ours gave it. It gets batches of
-like length, of the size that serves it best. Times run from source ids to target ids, the encoder included.
+like length, of the size that serves it best: one at a time, and then in threads, as ours does.
+Times run from source ids to target ids, the encoder included.
 """
 
 import argparse
+import functools
 import json
 import math
 import sys
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +21,52 @@ from timing import Speed, python, report
 PEER_BATCHES = (32, 64, 128)
 
 
-def decode(side: str, lengths_file: Path, flags: list[str]) -> None:
+def rate(work: Callable[[], object], sentences: int) -> float:
+    return sentences / min(timeit.repeat(work, number=1, repeat=3))
+
+
+def sorted_sources(cfg: argparse.Namespace, source: Any, target: Any) -> list[list[int]]:
+    return sorted(source.encode(cfg.translate.read_text().splitlines(), target.vocab["join_cjk"]), key=len)
+
+
+def ours(mode: str, lengths_file: Path, flags: list[str]) -> float:
+    """Sentences a second; or the FLOPs of a sentence, and the lengths for the peer."""
     import torch
     from steps import Steps
 
     import train_armt as script
 
-    cfg = script.parse_args(flags)
-    device = script.Device(cfg)
+    device = script.Device(cfg := script.parse_args(flags))
     model, source, target = script.open_model(cfg, device)
-    srcs = sorted(source.encode(cfg.translate.read_text().splitlines(), target.vocab["join_cjk"]), key=len)
+    srcs = sorted_sources(cfg, source, target)
+    work = functools.partial(script.search_all, model, srcs, source, target, device, cfg.beam)
+    if mode == "time":
+        return rate(work, len(srcs))
+    torch.set_num_threads(1)  # the counter sees only its own thread
+    with Steps() as steps:
+        lengths_file.write_text(json.dumps([sum(i != script.PAD for i in ids) for ids in work()]))
+    return steps.flops / len(srcs)
 
-    def ours() -> list[int]:
-        found = script.search_all(model, srcs, source, target, device, cfg.beam)
-        return [sum(i != script.PAD for i in ids) for ids in found]
 
-    def theirs(first: int, size: int) -> None:
-        lengths = wanted[first : first + size]
-        ends = torch.tensor(lengths).repeat_interleave(cfg.beam)
+def peer(mode: str, lengths_file: Path, flags: list[str]) -> float:
+    import torch
+
+    import train_armt as script
+
+    device = script.Device(cfg := script.parse_args(flags))
+    source, target = script.open_run(cfg, cfg.out)[1:]
+    srcs, wanted = sorted_sources(cfg, source, target), json.loads(lengths_file.read_text())
+    bart, cores = equal_bart(cfg, source.config, len(target.ids)), torch.get_num_threads()
+    workers = math.gcd(cores, 4) if mode == "threads" else 1
+
+    def generate(rows: slice) -> None:
+        ends = torch.tensor(lengths := wanted[rows]).repeat_interleave(cfg.beam)
 
         def end_on_time(ids: Any, scores: Any) -> Any:
             scores[:, script.EOS] = torch.where(ids.shape[1] + 1 >= ends, 1e4, -math.inf)
             return scores
 
-        batch = script.collate(srcs[first : first + size], [[script.BOS]] * len(lengths), source, target, device)
+        batch = script.collate(srcs[rows], [[script.BOS]] * len(lengths), source, target, device)
         options = dict(num_beams=cfg.beam, max_length=max(lengths), early_stopping=True)
         inputs = dict(input_ids=batch.src_BS % len(target.ids), attention_mask=batch.mask_BS)
         with device.autocast():
@@ -49,23 +74,14 @@ def decode(side: str, lengths_file: Path, flags: list[str]) -> None:
         if (found != script.PAD).sum(1).tolist() != lengths:
             sys.exit("the peer's sentences have other lengths than ours")
 
-    def rate(work: Callable[[], object]) -> float:
-        return len(srcs) / min(timeit.repeat(work, number=1, repeat=3))
+    def work(size: int) -> None:
+        batches = [slice(first, first + size) for first in reversed(range(0, len(srcs), size))]
+        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
+            list((pool.map if workers > 1 else map)(generate, batches))
 
-    if side == "count":
-        torch.set_num_threads(1)  # the counter sees only its own thread
-        with Steps() as steps:
-            lengths_file.write_text(json.dumps(ours()))
-        print(steps.flops / len(srcs))
-    elif side == "ours":
-        print(rate(ours))
-    else:
-        bart, wanted = equal_bart(cfg, source.config, len(target.ids)), json.loads(lengths_file.read_text())
-
-        def in_batches(size: int) -> Callable[[], object]:
-            return lambda: [theirs(first, size) for first in range(0, len(srcs), size)]
-
-        print(rate(min(map(in_batches, PEER_BATCHES), key=lambda work: timeit.timeit(work, number=1))))
+    generate(slice(128))  # to warm up
+    best = min(PEER_BATCHES, key=lambda size: timeit.timeit(lambda: work(size), number=1))
+    return rate(lambda: work(best), len(srcs))
 
 
 def equal_bart(cfg: argparse.Namespace, encoder: Any, vocab: int) -> Any:
@@ -87,12 +103,14 @@ def equal_bart(cfg: argparse.Namespace, encoder: Any, vocab: int) -> Any:
 def measure(args: argparse.Namespace, folder: Path, out: Path, text: Path) -> None:
     for beam in (1, 4):
         flags = folder / "lengths.json", "--out", out, "--translate", text, "--beam", beam, *args.common
-        flops, ours, theirs = python(__file__, "count", *flags).json, list[Speed](), list[Speed]()
-        for side, speeds in [("ours", ours), ("peer", theirs)] * args.rounds:
-            result = python(__file__, side, *flags)
-            speeds.append(Speed(result.json, result.peak_gib))
-        report(args, f"armt decoding, beam {beam}, sentences/s", ours, theirs, flops)
+        flops = python(__file__, "count", *flags).json
+        speeds: dict[str, list[Speed]] = {"time": [], "plain": [], "threads": []}
+        for mode in [*speeds] * args.rounds:
+            result = python(__file__, mode, *flags)
+            speeds[mode].append(Speed(result.json, result.peak_gib))
+        for mode, title in (("plain", ""), ("threads", ", the peer in threads")):
+            report(args, f"armt decoding, beam {beam}{title}, sentences/s", speeds["time"], speeds[mode], flops)
 
 
 if __name__ == "__main__":
-    decode(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])
+    print((ours if sys.argv[1] in ("time", "count") else peer)(sys.argv[1], Path(sys.argv[2]), sys.argv[3:]))

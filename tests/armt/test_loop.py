@@ -1,6 +1,8 @@
 import io
 import math
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import kit
@@ -121,3 +123,12 @@ def test_a_run_translates_and_adapts_with_nothing_beside_it(capsys, monkeypatch)
     for stop in (1, 2):
         kit.run("armt", "--init-from out --out next --steps 2 --lr 0 --resume --eval-n 1 --stop-at", stop)
     kit.assert_identical(kit.weights("armt", "next"), common.load(Path("out/best.pt"))["model"])
+
+
+def test_a_signal_ends_a_translation_without_waiting_for_its_threads():
+    kit.tiny("armt", "out", "--stop-at 1")
+    Path("lines").write_text("1\n2\n3\n")
+    stuck = "lambda *_: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600))"
+    code = f"import os, signal, time, train_armt as s; s.torch.set_num_threads(2); s.search = {stuck}; s.main()"
+    flags = "--device", "cpu", "--out", Path("out").resolve(), "--translate", Path("lines").resolve()
+    assert subprocess.run([sys.executable, "-c", code, *flags], cwd=kit.ROOT, timeout=120).returncode == 143

@@ -67,7 +67,7 @@ def test_cached_batched_search_equals_a_plain_one(parts, K):
     assert len(set(map(len, found))) > 1
 
 
-@pytest.mark.parametrize(("cores", "K"), [(1, 1), (2, 1), (5, 3)])
+@pytest.mark.parametrize(("cores", "K"), [(1, 1), (2, 1), (6, 3)])
 @torch.no_grad()
 def test_batches_in_threads_give_what_one_batch_does(parts, cores, K):
     model, collate = make(parts)
