@@ -440,8 +440,8 @@ class Riemann(nn.Module):
                 nn.init.normal_(p, std=0.02) if p.ndim == 2 else nn.init.zeros_(p)
 
     def make_gradients(self) -> None:
-        """Clear the gradients. A CPU keeps the two largest and adds into them; the token table's, only rows in use."""
-        self.word_embeddings.sparse = True
+        """Clear the gradients, for a CPU: the two largest stay as zeros, which the backward pass adds into."""
+        self.word_embeddings.sparse = True  # only the rows in use are added
         for p in self.parameters():
             if p.requires_grad and (p is self.word_embeddings.weight or p is self.lm_head.weight):
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad.zero_()
