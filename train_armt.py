@@ -738,7 +738,8 @@ def search_all(
     cores, workers, rows = torch.get_num_threads(), 1, len(srcs)
     if device.type == "cpu" and srcs:  # equal shares of the cores, the memory and the sources
         workers = max(n for n in (1, 2, 3, 4) if cores % n == 0 and n <= len(srcs))
-        rows = math.ceil(len(srcs) / workers / math.ceil(len(srcs) / workers / 128))
+        turns = math.ceil(len(srcs) / (128 * workers))  # each worker takes so many batches, of at most 128 rows
+        rows = math.ceil(len(srcs) / (turns * workers))
     batches = by_length(srcs, 4096 // max(workers, min(K, 2)), rows)
     with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
         try:
@@ -874,7 +875,7 @@ class CpuDropout(nn.Dropout):
 
 
 def suit_cpu(encoder: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Spare stage B its two largest costs that are not matrix products."""
+    """Spare stage B its largest costs beside matrix products: the token table's dense gradient, and slow dropout."""
     encoder.get_input_embeddings().sparse = isinstance(optimizer, AdamW) and WORLD == 1
     for name, module in [*encoder.named_modules()]:
         if type(module) is nn.Dropout and module.p < 1:

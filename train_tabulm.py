@@ -843,7 +843,8 @@ class TabuLM(nn.Module):
     def losses(self, batch: Batch) -> Tensor:
         """The LOSSES, in order. Each is a mean over its targets in the batch, and 0 if it is off or has none."""
         word_N, cell_N, label_N = batch.host_NX[:, [IS_WORD, IS_CELL, LABEL]].T
-        states_NC = self(batch, wanted=batch.put(np.flatnonzero(word_N | cell_N | label_N)))
+        scored = batch.put(np.flatnonzero(word_N | cell_N | label_N))  # a new loss must add its positions, or read 0
+        states_NC = self(batch, wanted=scored)
         losses = dict.fromkeys(LOSSES, states_NC[0, 0].float() * 0)
         for name, chosen_N in (("stem", word_N), ("mcr", cell_N)):
             if chosen_N.any():

@@ -32,7 +32,7 @@ def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute, in_pl
     twin, model.grad_checkpointing = stock_twin(model), recompute
     if in_place:
         model.make_gradients()
-    for ids_BT in torch.randint(2030, 2100, (3, 2, 17)):
+    for ids_BT in torch.randint(2 * script.SLICE - 30, 2 * script.SLICE + 40, (3, 2, 17)):  # across a slice's edge
         ours, theirs = model(ids_BT), twin(ids_BT, labels=ids_BT).loss
         torch.testing.assert_close(ours, theirs)
         (ours / 3).backward()
