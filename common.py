@@ -1,16 +1,25 @@
-"""What every training script needs and no model cares about.
+"""What every training script needs, whatever its model.
 
-Errors and notes; flags; a tolerant text reader; devices and ranks; files that are whole or absent (caches, saves);
-and `Run`, which ties a folder, its log and the stop signals together. docs/forking.md shows them in a loop.
+The file has three main parts, and each can be read alone:
+
+    Devices      where to compute, in what precision, and with which other processes
+    Checkpoints  files that are complete or absent, and the record of which files are ours
+    Logging      the log files, TensorBoard and the progress bar
+
+Before them come errors, flags and the text reader. After them, `Run` joins the three for a training loop.
+docs/forking.md shows such a loop.
 """
 
 import argparse
+import ast
 import atexit
-import codecs
 import contextlib
 import ctypes
 import datetime
 import difflib
+import functools
+import gzip
+import inspect
 import json
 import math
 import os
@@ -24,42 +33,57 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
+import chardet
 import filelock
 import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 from tqdm import tqdm
 
-FORMAT = 1  # of a save; a release that raises it must still open every lower one
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
-NOTES: dict[str, None] = {}  # all that has been said, in order
+FORMAT = 1  # of a checkpoint; a release that raises it must still open every lower one
+RANK = int(os.getenv("RANK", 0))
+WORLD = int(os.getenv("WORLD_SIZE", 1))
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
+NOTES: dict[str, None] = {}  # every note so far, in order
 Config = argparse.Namespace
+Json = dict[str, Any]  # a JSON object, or a checkpoint's dictionary
 Item = TypeVar("Item")
 
 # ---- Errors and notes ----
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message reads 'FILE:LINE: what is wrong; what to do'."""
+    """A mistake that the user can fix. The message reads 'FILE:LINE: what is wrong; what to do'."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file cannot send commands to a terminal."""
+    return re.sub(r"[\0-\x08\x0e-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(line: str) -> None:
-    with contextlib.suppress(OSError):  # Ctrl-C also ends a `| tee`, and that must not cost the save
-        tqdm.write(line, file=sys.stderr)
+    with suppress(OSError):  # Ctrl-C also ends a `| tee`, and that must not cost the checkpoint
+        tqdm.write(printable(line), sys.stderr)
 
 
 def note(message: str) -> None:
-    """Say something on stderr, once, and in the run's train.log."""
+    """Print a message once, on stderr. A run also copies it to train.log."""
     if RANK == 0 and message not in NOTES:
         show(message)
     NOTES[message] = None
+
+
+def progress(items: Iterable[Item], label: str) -> Iterable[Item]:
+    """Show progress through the items, if they take more than two seconds."""
+    return tqdm(items, label, delay=2, disable=RANK > 0, mininterval=0.2 if os.isatty(2) else 20)
 
 
 def brief(number: float) -> str:
@@ -67,21 +91,25 @@ def brief(number: float) -> str:
 
 
 def fail(message: object) -> NoReturn:
-    show("error: " + " ".join(str(message).splitlines()))
+    show(f"error: {message}".replace("\n", " "))
     if WORLD > 1:
-        os._exit(2)  # a tidy exit would wait for ranks that are waiting for this one
+        os._exit(2)  # a clean exit would wait for ranks that are waiting for this one
     sys.exit(2)
 
 
-@contextlib.contextmanager
+@contextmanager
 def user_errors(memory_flags: str) -> Iterator[None]:
-    """Decorates a script's main: whatever is not a bug ends in one line, without a traceback."""
+    """Decorates a script's main. Output is UTF-8, and an error that is not a bug is one line, without a traceback."""
     NOTES.clear()
-    handlers = [signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in SIGNALS]
+    with suppress(AttributeError):  # a notebook's stdout cannot be reconfigured
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    handlers = {number: signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in SIGNALS}
     try:
         yield
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        sys.stdout.flush()
+        leave_ranks()
+    except BrokenPipeError:  # as after `| head`; Python flushes once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except UserError as error:
         fail(error)
     except OSError as error:
@@ -89,156 +117,229 @@ def user_errors(memory_flags: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         fail(f"this needs a package that is not installed; pip install {error.name}")
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+        if re.search("MemoryError|(out of|allocate|not enough) memory", repr(error)):
             fail(f"out of memory; lower {memory_flags}")
         if "loading state_dict" in str(error):
-            fail(f"{' '.join(str(error).split())[:300]}; those weights are of another model, so use another --out")
+            fail(f"{error!s:.300}; those weights are of another model, so use another --out")
         raise
     finally:
-        for number, handler in zip(SIGNALS, handlers, strict=True):
+        for number, handler in handlers.items():
             signal.signal(number, handler)
         atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a late Ctrl-C leaves no traceback
 
 
 # ---- Flags ----
 
+# These describe one process. They are never taken from a saved run.
+PER_PROCESS = set("out resume continue_run overwrite checkpoint stop_at max_minutes device cache_dir".split())
+
 
 def boolean(text: str) -> bool:
-    if text.lower() not in ("1", "true", "t", "yes", "y", "0", "false", "f", "no", "n"):
-        raise ValueError(text)
-    return text.lower() in ("1", "true", "t", "yes", "y")
+    return "0 false f no n 1 true t yes y".split().index(text.lower()) >= 5
 
 
 class Flags(argparse.ArgumentParser):
-    """An ArgumentParser with the common flags. Defaults yield to --demo, that to --preset, and all to a flag."""
+    """An ArgumentParser that has the common flags.
 
-    def __init__(self, script: str, doc: str | None, presets: dict[str, dict[str, Any]]) -> None:
-        super().__init__(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-        self.usage, self.script, self.presets = "%(prog)s [flags]", Path(script), presets
-        self.defaults: dict[str, Any] = {}
+    A flag overrides a saved run, which overrides --preset, which overrides --demo, which overrides the defaults.
+    """
+
+    def __init__(self, script: str, doc: str | None, presets: Json) -> None:
+        super().__init__(None, "%(prog)s [flags]", doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self.allow_abbrev = False
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value, not a flag
+        self.script = Path(script)
+        self.presets = presets
+        self.defaults: Json = {}
+        self.converters: Json = {}  # restore the types that JSON does not have
+        self.model_flags: set[str] = set()
         self.group("run")
-        self.add("--demo", False, "train a small model on built-in data, with no network")
-        self.add("--preset", None, "a tuned set of defaults", choices=sorted(presets.keys() - {"demo"}))
-        self.add("--out", None, "the run folder (default: runs/ and the script's name)", Path)
-        self.add("--resume", False, "continue the run in --out, or start it if there is none")
-        self.add("--overwrite", False, "delete the run in --out and start afresh")
-        self.add("--checkpoint", None, "the save to use a model from (default: the best, else the newest)", Path)
-        self.add("--stop-at", 0, "save and exit after this optimizer step; 0 is never")
-        self.add("--max-minutes", 0.0, "save and exit after this many minutes; 0 is never")
-        self.add("--save-minutes", 20.0, "also save every so many minutes; 0 is never")
-        self.add("--log-every", 10, "optimizer steps between log records", low=1)
-        self.add("--seed", 42, "seed of every random choice", high=2**32)
-        self.add("--device", "auto", "auto prefers CUDA, then MPS", choices=["auto", "cpu", "cuda", "mps"])
-        self.add("--precision", "auto", "auto is bf16 where it is native", choices=["auto", "fp32", "bf16", "fp16"])
-        self.add("--compile", "auto", "torch.compile; auto is on for CUDA", choices=["auto", "on", "off"])
-        self.add("--encoding", None, "of the input files, where it cannot be told: shift_jis, cp1251, ...")
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainkit")
-        self.add("--cache-dir", cache, "where encoded data is kept; safe to delete")
+        add = self.add
+        add("--demo", False, "train a small model on built-in data, with no network")
+        add("--preset", None, "a tuned set of defaults", choices=sorted(presets.keys() - {"demo"}))
+        add("--out", None, "the run folder (default: runs/ and the script's name)", Path)
+        add("--resume", False, "continue the run in --out, or start it if there is none")
+        add("--continue", None, "continue this run, with the settings that it recorded", Path, dest="continue_run")
+        add("--overwrite", False, "delete the run in --out and start afresh")
+        add("--checkpoint", None, "the checkpoint to use (default: the best, else the newest)", Path)
+        add("--stop-at", 0, "save and exit after this optimizer step; 0 is never")
+        add("--max-minutes", 0.0, "save and exit after this many minutes; 0 is never")
+        add("--save-minutes", 20.0, "also save every so many minutes; 0 is never")
+        add("--log-every", 10, "optimizer steps between log records", low=1)
+        add("--seed", 42, "seed of every random choice", high=2**32)
+        add("--device", "auto", "auto prefers CUDA, then MPS", choices="auto cpu cuda mps".split())
+        add("--precision", "auto", "auto is bf16 where it is native", choices="auto fp32 bf16 fp16".split())
+        add("--compile", "auto", "torch.compile; auto is on for CUDA", choices="auto on off".split())
+        add("--encoding", None, "of the input files, such as shift_jis or cp1251 (default: detected)")
+        add("--cache-dir", Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "trainkit"), "encoded data; safe to delete")
 
     def group(self, title: str) -> None:
         self.section = self.add_argument_group(title)
 
     def add(self, names: str, default: Any, help: str, kind: Any = None, low: float = 0, high: float = math.inf,
             **options: Any) -> None:  # fmt: skip
-        """Declare a flag. Its type is the default's unless `kind` says; a number must lie in [low, high)."""
-        kind = kind or (str if default is None else type(default))
+        """Declare a flag. Its type is the default's unless `kind` is given. A number must lie in [low, high)."""
+        example = default
+        if isinstance(default, tuple):  # as in --betas 0.9 0.95
+            example = min(default)
+            options["nargs"] = "+"
+        kind = kind or (str if example is None else type(example))
+        is_number = kind in (int, float)
+        if is_number and example and example < low:
+            low = -math.inf
+        if kind is bool:  # --gate means --gate 1, and --gate 0 undoes a preset
+            options.update(nargs="?", const=True, metavar="0|1")
+            kind = boolean
 
-        def parse(text: str) -> Any:
-            value = boolean(text) if kind is bool else kind(text)
-            if kind in (int, float) and not low <= value < high:
-                limit = f" and below {high}" if high < math.inf else ""
-                raise argparse.ArgumentTypeError(f"{text} is out of range; give at least {low}{limit}")
+        def parse(text: str) -> object:
+            value = kind(text)
+            if is_number and not low <= value < high:
+                raise argparse.ArgumentTypeError(f"{text} is out of range; give at least {low} and below {high}")
             return value
 
         parse.__name__ = kind.__name__  # argparse calls the type by this name in its errors
-        if kind is bool:  # --gate is --gate 1, and --gate 0 undoes a preset
-            options |= {"nargs": "?", "const": True, "metavar": "0|1"}
         spellings = names.replace("_", "-").split()  # the first names the setting, and the rest are aliases
-        action = self.section.add_argument(*spellings, type=parse, default=argparse.SUPPRESS, help=help, **options)
-        self.defaults[action.dest] = default
+        name = self.section.add_argument(*spellings, type=parse, default=argparse.SUPPRESS, help=help, **options).dest
+        self.defaults[name] = default
+        if isinstance(default, tuple):
+            self.converters[name] = tuple
+        elif kind in (Path, type(Path())) and "action" not in options:
+            self.converters[name] = lambda path: Path(os.path.expanduser(path))
+        if self.section.title not in ("run", "using the model"):
+            self.model_flags.add(name)
 
     def format_help(self) -> str:
         for action in self._actions:
             if self.defaults.get(action.dest) is not None and "(default" not in str(action.help):
                 action.help = f"{action.help} (default: {self.defaults[action.dest]})"
-        return super().format_help()
+        presets = [f"\n{name} sets: {values}\n" for name, values in self.presets.items()]
+        return super().format_help() + "".join(presets)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help")
 
     def parse(self, argv: Sequence[str] | None = None) -> Config:
-        """The settings. `given` names those that a flag or a preset set, and `script` is the caller's file."""
+        """The settings, and four facts about them.
+
+        `typed` names those on the command line, and `given` adds those from a preset or a continued run.
+        `model_flags` names those that using a model takes from its run. `script` is the caller's file.
+        """
         words = sys.argv[1:] if argv is None else argv
         words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
         known, unknown = self.parse_known_args(words)
         if unknown:
-            nearest = difflib.get_close_matches(unknown[0], self._option_string_actions, n=1)
-            self.error(f"unknown argument {unknown[0]}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
-        given = vars(known)
-        if given.get("resume") and given.get("overwrite"):
-            self.error("--resume and --overwrite contradict each other")
-        demo = self.presets["demo"] | {"resume": True} if given.get("demo") else {}
-        given = demo | self.presets.get(given.get("preset", ""), {}) | given
-        cfg = Config(**(self.defaults | given), given=set(given), script=self.script)
-        cfg.out = cfg.out or Path("runs", self.script.stem.removeprefix("train_") + "-demo" * cfg.demo)
-        return cfg
+            nearest = difflib.get_close_matches(unknown[0], self._option_string_actions, 1, 0)
+            self.error(f"unknown argument {unknown[0]}; did you mean {nearest[0]}?")
+        typed = vars(known)
+        run = typed.get("continue_run")
+        if typed.get("overwrite") and (run or typed.get("resume")):
+            self.error("--overwrite contradicts --resume and --continue")
+
+        demo = self.presets["demo"] | {"resume": True} if typed.get("demo") else {}
+        default_out = "runs/" + self.script.stem.removeprefix("train_") + ("-demo" if demo else "")
+        out = Path(os.path.expanduser(run or typed.get("out") or self.defaults["out"] or default_out))
+        state = {} if typed.get("overwrite") else read_state(out)
+        recorded = state.get("flags", {})
+        preset = self.presets.get(typed.get("preset", ""), {})
+        if preset and recorded.get("preset") == typed["preset"]:  # a run keeps the preset's values that it began with
+            preset = recorded.get("preset_values") or {name: recorded[name] for name in preset if name in recorded}
+        settings = self.defaults | {"out": out, "preset_values": preset} | demo | preset
+        given = {*demo, *preset, *typed}
+
+        if run:
+            if not recorded:
+                raise UserError(f"{run}: holds no checkpoint to continue; give a run folder")
+            saved = {name: recorded[name] for name in settings if name in recorded and name not in PER_PROCESS}
+            changed = [name for name in saved if str(saved[name]) != str(settings[name])]
+            given.update(state.get("given", changed), ["out"])
+            settings |= saved | {"resume": True}
+        settings |= typed
+        for name, convert in self.converters.items():
+            settings[name] = settings[name] and convert(settings[name])
+        return Config(**settings, typed=set(typed), given=given, model_flags=self.model_flags, script=self.script)
+
+
+def replace(cfg: Config, **changes: object) -> Config:
+    """A copy of the settings, with some changed."""
+    return Config(**vars(cfg) | changes)
+
+
+def inherit(cfg: Config, sizes: Json, source: object) -> None:
+    """To train on from a saved model: take its sizes. A flag that contradicts them is refused."""
+    for name, value in sizes.items():
+        if name in cfg.typed and getattr(cfg, name) != value:
+            raise UserError(f"{source}: its {name} is {value}, not {getattr(cfg, name)}; drop that flag")
+        setattr(cfg, name, value)
+
+
+def use_settings(cfg: Config, file: Path, sizes: Json) -> None:
+    """To use the model in `file`: take the settings that trained it, and its sizes. Says which weights these are."""
+    note(f"using the weights in {file}")
+    state = read_state(file.parent)
+    cfg.model_flags = cfg.model_flags.union(state.get("identity", ()))
+    for name, value in state.get("flags", {}).items():
+        if name in cfg.model_flags - cfg.typed and not isinstance(vars(cfg).get(name), Path):
+            setattr(cfg, name, value)
+    vars(cfg).update(sizes)
 
 
 # ---- Text ----
 
+# With Big5 or MacRoman in this list, chardet misreads Western files that have only an accent or two.
+ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1250 cp1251 cp1252 cp1253
+cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 iso-8859-2 koi8-r euc-jp gb18030"""
+
+
+def opener(path: Path) -> Callable:
+    return gzip.open if path.suffix.lower() == ".gz" else open
+
+
+@contextmanager
+def read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UnicodeError, LookupError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path}: cannot be read as text ({error}); fix the file, or name its --encoding") from None
+
 
 def detect_encoding(path: Path) -> str:
-    """UTF-16 or UTF-32 by its mark or its zeros, UTF-8 if all of it is, else Windows-1252 if it reads as such."""
+    """What chardet says of the first 32 MiB. Where that is not Unicode, a warning shows a line as it is read."""
     if path.is_fifo() or path.is_char_device():
         raise UserError(f"{path}: a pipe can be read only once; save it to a file first")
-    with path.open("rb") as file:
-        data = file.read(1 << 20)
-        if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if data.count(0) > max(1, len(data) / 100):
-            even, odd = data[::2].count(0), data[1::2].count(0)
-            if min(even, odd) > max(even, odd) / 4:
-                raise UserError(f"{path}: this is not a text file; save it as UTF-8 text")
-            return "utf-16-be" if even > odd else "utf-16-le"
-        decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-        try:
-            while data:
-                decoder.decode(data)
-                line, data = line + data.count(b"\n"), file.read(1 << 20)
-            decoder.decode(b"", final=True)
-            return "utf-8"
-        except UnicodeDecodeError as error:
-            line, data = line + error.object[: error.start].count(b"\n"), error.object
-    # Western text has a lone accent here and there. Other code pages, and damaged UTF-8, have runs of high bytes.
-    suspect = re.findall(rb"[\x80-\xff]{3,}|[\xc2\xc3][\x80-\xbf]|[\x81-\x83\x8d\x8f\x90\x9d].", data)
-    if not data or sum(map(len, suspect)) > len(re.findall(rb"[\x80-\xff]", data)) / 4:
-        raise UserError(f"{path}:{line}: neither UTF-8 nor Windows-1252; mend it, or name its --encoding (shift_jis?)")
-    note(f"{path}: not UTF-8, so read as Windows-1252; --encoding names another")
-    return "cp1252"
+    with read_errors(path), opener(path)(path, "rb") as file:
+        data = file.read(1 << 25)
+    encoding = chardet.detect(data, max_bytes=1 << 25, include_encodings=ENCODINGS.split())["encoding"]
+    if not encoding and b"\0" in data:
+        raise UserError(f"{path}: this is not a text file; save it as UTF-8 text")
+    encoding = (encoding or "ascii").lower().replace("ascii", "utf-8")
+    sample = not encoding.startswith("utf") and (re.search(rb"[\x80-\xff]{2}", data) or re.search(rb"[^\0-~]", data))
+    if sample:
+        at = sample.start()
+        line = data[max(data.rfind(b"\n", 0, at) + 1, at - 60) : at + 60].splitlines()[0].decode(encoding, "replace")
+        note(f"warning: {path}: not UTF-8, so read as {encoding}: {line!r}; if that is wrong, name the --encoding")
+    return encoding
 
 
 def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The file in pieces of a million characters, with no BOM, LF for CRLF, and a final newline."""
     encoding = encoding or detect_encoding(path)
-    try:
-        with path.open(encoding=encoding, newline="") as file:
-            text, last = file.read(1 << 20).removeprefix("\ufeff"), "\n"
-            newline = "\r" if "\n" not in text and text.count("\r") > 1 else "\r\n"  # a lone CR: old Mac files only
-            while text:
-                text = (text + file.read(text.endswith("\r"))).replace(newline, "\n")
-                yield text
-                text, last = file.read(1 << 20), text[-1]
-            if last != "\n":
+    with read_errors(path), opener(path)(path, "rt", encoding=encoding, newline="") as file:
+        text = file.read(1 << 20).removeprefix("\ufeff")
+        newline = "\r" if "\n" not in text and text.count("\r") > 1 else "\r\n"  # a lone CR ends lines on old Macs only
+        while text:
+            if text.endswith("\r"):
+                text += file.read(1)
+            piece = text.replace(newline, "\n")
+            yield piece
+            text = file.read(1 << 20)
+            if not text and piece[-1] != "\n":
                 yield "\n"
-    except (UnicodeError, LookupError) as error:
-        raise UserError(f"{path}: cannot be read as {encoding} ({error}); name the right --encoding") from None
 
 
 def read_lines(path: Path, encoding: str | None = None, limit: int = 1 << 24) -> Iterator[str]:
     """Every line, blank ones too, so that callers can count. Only a newline ends a line."""
-    rest, count = "", 0
+    rest = ""
+    count = 0
     for text in read_text(path, encoding):
         *lines, rest = (rest + text).split("\n")
         if len(lines[0] if lines else rest) > limit:
@@ -247,11 +348,12 @@ def read_lines(path: Path, encoding: str | None = None, limit: int = 1 << 24) ->
         yield from lines
 
 
-def read_jsonl(path: Path, encoding: str | None, **fields: type) -> Iterator[tuple[str, Any]]:
-    """Each record's place (FILE:LINE) and its object, which must have these fields. Blank lines are passed over."""
+def read_jsonl(path: Path, encoding: str | None, **fields: type) -> Iterator[tuple[str, Json]]:
+    """Each record's place (FILE:LINE) and its object, which must have these fields. Blank lines are skipped."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
-            yield f"{path}:{number}", parse_record(f"{path}:{number}", line, **fields)
+            place = f"{path}:{number}"
+            yield place, parse_record(place, line, **fields)
 
 
 def parse_record(place: str, line: str, **fields: type) -> Any:
@@ -270,52 +372,70 @@ def parse_record(place: str, line: str, **fields: type) -> Any:
 
 
 class Device:
-    """Where, and in what precision, this process computes; and its part in a torchrun job."""
+    """Where, and in what precision, this process computes.
 
-    def __init__(self, cfg: Config) -> None:
-        present: Any = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
-        self.type = next(name for name in present if present[name]()) if cfg.device == "auto" else cfg.device
-        if not present[self.type]():
+    It also seeds and tunes the process and joins the other ranks, unless `configure_process` is False.
+    """
+
+    def __init__(self, cfg: Config, configure_process: bool = True) -> None:
+        available = [name for name in ("cuda", "mps", "cpu") if torch.get_device_module(name).is_available()]
+        self.type = available[0] if cfg.device == "auto" else cfg.device
+        if self.type not in available:
             raise UserError(f"--device {self.type}: this PyTorch finds no such device; use --device auto")
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        if (self.type == "mps" and WORLD > 1) or (self.type == "cuda" and local_rank >= torch.cuda.device_count()):
+        if cfg.device == "auto" and self.type == "cpu" and shutil.which("nvidia-smi"):
+            note(
+                "warning: this machine has an NVIDIA driver, but this PyTorch cannot use its GPU, so the CPU does the "
+                "work; install a build that matches the card and driver: https://pytorch.org/get-started/locally/"
+            )
+        cuda = self.type == "cuda"
+        local_rank = int(os.getenv("LOCAL_RANK", 0))
+        if (self.type == "mps" and WORLD > 1) or (cuda and local_rank >= torch.cuda.device_count()):
             raise UserError("more processes than GPUs; lower --nproc-per-node, or use --device cpu")
-        self.torch, fastest = torch.device(self.type), "fp32"
-        if self.type == "cuda":
-            self.torch = torch.device("cuda", local_rank)
-            torch.cuda.set_device(self.torch)
-            torch.set_float32_matmul_precision("highest" if cfg.precision == "fp32" else "high")
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and batches vary
+        self.torch = torch.device(f"cuda:{local_rank}" if cuda else self.type)
+
+        fastest = "fp32"
+        if cuda:
             fastest = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         elif self.type == "cpu" and torch.cpu._is_avx512_bf16_supported():  # emulated, it is 50 times slower
             fastest = "bf16"
         self.precision = fastest if cfg.precision == "auto" else cfg.precision
         self.scaler = torch.amp.GradScaler(self.type, enabled=self.precision == "fp16")
-        self.prefetching = self.type == "cuda"  # a CPU has no idle core for it, and MPS takes only one thread
-        self.compiling = cfg.compile == "on" or (cfg.compile == "auto" and self.type == "cuda")
+        self.prefetching = cuda  # a CPU has no idle core for it, and MPS takes only one thread
+        self.compiling = cfg.compile == "on" or (cfg.compile == "auto" and cuda)
+        self.reduced = False  # whether the latest backward pass has been through `reduce_and_unscale`
+        if not configure_process:
+            return
+
+        if cuda:
+            torch.cuda.set_device(self.torch)
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.precision != "fp32"
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and batches vary
         if self.type == "cpu" and sys.platform == "linux":
             tune_allocator()
         if WORLD > 1 and not dist.is_initialized():  # CPU tensors go by gloo, so a vote never waits for the GPU
-            join_ranks("cpu:gloo,cuda:nccl" if self.type == "cuda" else "gloo")
+            join_ranks("cpu:gloo,cuda:nccl" if cuda and dist.is_nccl_available() else "gloo")
         torch.manual_seed(cfg.seed)
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, cache: bool = True) -> torch.autocast:
+        """The context for a forward pass. With `cache`, each weight's half-precision copy is kept until it ends."""
+        self.reduced = False
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        return torch.autocast(self.type, dtype, enabled=self.precision != "fp32")
+        return torch.autocast(self.type, dtype, enabled=self.precision != "fp32", cache_enabled=cache)
 
     def put(self, array: np.ndarray | Tensor) -> Tensor:
         """Copy a batch to the device without waiting for it."""
+        tensor = torch.as_tensor(array)
         if self.type != "cuda":
-            return torch.as_tensor(array).to(self.torch)
+            return tensor.to(self.torch)
         with torch.cuda.device(self.torch):  # a new thread would pin through GPU 0
-            return torch.as_tensor(array).pin_memory().to(self.torch, non_blocking=True)
+            return tensor.pin_memory().to(self.torch, non_blocking=True)
 
     def prefetch(self, items: Iterator[Item]) -> Iterator[Item]:
-        """Make each item in a thread while the one before is in use. So `items` must use no global generator."""
+        """Make each item in a thread while the one before is in use. So `items` must not use a global RNG."""
         if not self.prefetching:
             yield from items
             return
-        with ThreadPoolExecutor(max_workers=1) as thread:
+        with ThreadPoolExecutor(1) as thread:
             ahead: Any = thread.submit(next, items, None)
             while (item := ahead.result()) is not None:
                 ahead = thread.submit(next, items, None)
@@ -328,44 +448,79 @@ class Device:
         try:
             torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=self.torch))
         except Exception as error:  # each platform fails in its own way
-            note(f"cannot compile here ({type(error).__name__}); running without")
-            return
-        torch.use_deterministic_algorithms(self.type == "cpu")  # or compiled sums vary from run to run
+            return note(f"cannot compile here ({type(error).__name__}); running without")
+        if self.type == "cpu":
+            torch.use_deterministic_algorithms(True)  # or compiled sums vary from run to run
         for module in modules:
             module.compile(dynamic=dynamic)
 
-    def gradient_norm(self, *optimizers: torch.optim.Optimizer) -> Tensor:
-        """Finish the gradients: sum them over the ranks, undo the loss scale, and measure them."""
-        params = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
-        sharded = hasattr(params[0], "full_tensor")  # then the backward pass has exchanged them already
-        if WORLD > 1 and not sharded:  # a tensor that no rank has a gradient for keeps none, and the optimizer skips it
-            used = [p for p, n in zip(params, total([p.grad is not None for p in params]), strict=True) if n]
-            for p in used:
-                p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-            for work in [dist.all_reduce(p.grad, async_op=True) for p in used]:
-                work.wait()
-            self.scaler.scale(torch.zeros((), device=self.torch))  # wakes the scaler of a rank that had no batch
+    def reduce_and_unscale(self, *optimizers: Optimizer) -> None:
+        """Sum the gradients over the ranks, and undo fp16's loss scale. Call it once before each update."""
+        params = parameters_of(optimizers)
+        if WORLD > 1 and not hasattr(params[0], "full_tensor"):  # FSDP has exchanged its gradients already
+            requests = []
+            for p, ranks in zip(params, total([p.grad is not None for p in params]), strict=True):
+                if ranks:  # a tensor with no gradient on any rank keeps none, so the optimizer skips it
+                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad
+                    requests.append(dist.all_reduce(p.grad, async_op=True))
+            for request in requests:
+                request.wait()
+            self.scaler.scale(torch.zeros((), device=self.torch))  # initialises the scaler of a rank with no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
-        grads = [p.grad for p in params if p.grad is not None]
-        norm: Any = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
-        return (norm.full_tensor() if sharded else norm).to(self.torch)
+        self.reduced = True
+
+    def gradient_norm(self, *optimizers: Optimizer) -> Tensor:
+        """The norm of the whole update's gradient."""
+        if not self.reduced:  # forks of earlier releases leave that call out
+            self.reduce_and_unscale(*optimizers)
+        grads = [p.grad for p in parameters_of(optimizers) if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+        return (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).to(self.torch)
+
+    def rng_state(self) -> Json:
+        """Every global random generator, and the loss scaler."""
+        kind, keys, *rest = np.random.get_state()
+        state: Json = dict(python=random.getstate(), numpy=(kind, np.asarray(keys).tolist(), *rest))
+        state.update(cpu=torch.get_rng_state(), scaler=self.scaler.state_dict())
+        if self.type != "cpu":
+            state[self.type] = torch.get_device_module(self.type).get_rng_state()
+        return state
+
+    def set_rng_state(self, state: Json) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["cpu"])
+        if self.type != "cpu" and self.type in state:
+            torch.get_device_module(self.type).set_rng_state(state[self.type])
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
 
 
 def tune_allocator() -> None:
     """Mapping memory anew is most of a simple operation's time. So reuse what is freed, and map large pages."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch reads this at its first allocation
-    for option, value in ((-1, 1 << 30), (-3, 1 << 25), (1, 0)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MXFAST
-        getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(option, value)
+    with suppress(AttributeError):  # only glibc has mallopt
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+        mallopt(1, 0)  # M_MXFAST
 
 
 def join_ranks(backend: str) -> None:
-    store, _, _ = next(dist.rendezvous("env://"))
+    store = next(dist.rendezvous("env://"))[0]
     # torchrun's store outlives a restart, with the dead ranks' addresses. Only a lone machine counts restarts.
-    alone = os.environ.get("LOCAL_WORLD_SIZE") == str(WORLD)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if alone else store.add(f"starts/{RANK}", 1)
+    alone = os.getenv("LOCAL_WORLD_SIZE") == str(WORLD)
+    attempt = os.getenv("TORCHELASTIC_RESTART_COUNT") if alone else store.add(f"starts/{RANK}", 1)
     store = dist.PrefixStore(f"attempt/{attempt}", store)
     dist.init_process_group(backend, timeout=datetime.timedelta(days=1), world_size=WORLD, rank=RANK, store=store)
+
+
+def leave_ranks() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def total(numbers: Sequence[float]) -> list[float]:
@@ -385,7 +540,11 @@ def gather(value: Item) -> list[Item]:
     return values
 
 
-# ---- Files that are whole or absent ----
+# ---- Checkpoints: files that are complete or absent ----
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, indent=1, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
 def write(path: Path, content: Any) -> None:
@@ -396,13 +555,18 @@ def write(path: Path, content: Any) -> None:
     elif isinstance(content, bytes):
         path.write_bytes(content)
     elif path.suffix == ".json":
-        path.write_text(json.dumps(content, indent=1, default=str) + "\n")
+        path.write_text(to_json(content) + "\n")
     elif path.suffix == ".safetensors":
-        safetensors.torch.save_file({k: v.contiguous() for k, v in content.items()}, path, {"format": "pt"})
-        with contextlib.suppress(OSError):  # it is made for its owner alone; but some disks have no modes
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in content.items()}
+        uses = Counter(map(Tensor.data_ptr, tensors.values()))  # the format has no tied weights, so they are copied
+        tensors = {name: x.clone() if uses[x.data_ptr()] > 1 else x for name, x in tensors.items()}
+        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+        with suppress(OSError):  # it is made readable by its owner alone; but some disks have no modes
             path.chmod(path.parent.stat().st_mode & 0o666)
     else:
         torch.save(content, path)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            raise UserError(f"{path.name}: could not be loaded again, as it holds {unsafe}; save plain Python values")
 
 
 def load(path: Path, *keys: str) -> Any:
@@ -413,14 +577,22 @@ def load(path: Path, *keys: str) -> Any:
         elif path.suffix == ".safetensors":
             content = safetensors.torch.load_file(path)
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, "cpu", weights_only=True)
     except (FileNotFoundError, MemoryError):
         raise
     except Exception as error:  # damaged bytes can raise nearly anything
         raise UserError(f"{path}: damaged, or more than plain data ({type(error).__name__}); replace it") from None
-    if missing := [key for key in keys if not isinstance(content, dict) or key not in content]:
-        raise UserError(f"{path}: has no '{missing[0]}'; is it the right file for this script?")
+    for key in keys:
+        if not isinstance(content, dict) or key not in content:
+            raise UserError(f"{path}: has no '{key}'; is it the right file for this script?")
     return content
+
+
+def load_optional(path: Path) -> Json:
+    """A JSON object, or an empty one if the file is missing or damaged."""
+    with suppress(OSError, UserError, TypeError, ValueError):
+        return dict(load(path))
+    return {}
 
 
 def remove(path: Path) -> None:
@@ -430,17 +602,26 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def unused_name(path: Path) -> Path:
+    while os.path.lexists(path):
+        path = Path(f"{path}.1")
+    return path
+
+
 def link(path: Path, target: str) -> None:
-    """Point `path` at its relative `target` in one rename. Where links fail, it is a copy."""
-    aside, source = path.with_name(".link.tmp"), path.parent / target
-    remove(aside)
+    """Point `path` at its relative `target`. Where links fail, it is a copy."""
+    temp = path.with_name(".link.tmp")
+    source = path.parent / target
+    remove(temp)
     try:
-        aside.symlink_to(target, source.is_dir())
+        temp.symlink_to(os.path.normpath(target), source.is_dir())  # Windows cannot follow a link with a / in it
     except OSError:
-        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, aside)
-    if path.is_dir() and not path.is_symlink():
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, temp)
+    try:
+        temp.replace(path)
+    except OSError:  # a rename cannot replace a folder, nor on Windows a link to one
         remove(path)
-    aside.replace(path)
+        temp.replace(path)
 
 
 def sync(path: Path) -> None:
@@ -450,7 +631,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
+@contextmanager
 def scratch_folder(folder: Path) -> Iterator[Path]:
     remove(folder)  # left by a process that was killed
     folder.mkdir(parents=True)
@@ -460,21 +641,31 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
         remove(folder)
 
 
-@contextlib.contextmanager
+@contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes `folder`'s place only once it is whole and on the disk."""
-    old = folder.with_name(f"{folder.name}.old")
-    with scratch_folder(folder.with_name(f".{folder.name}.tmp")) as aside:
-        yield aside
-        for path in [*aside.rglob("*"), aside]:
+    """Yields an empty folder, which takes `folder`'s place only once it is complete and on the disk."""
+    with scratch_folder(folder.with_name(f".{folder.name}.trainkit.tmp")) as temp_dir:
+        yield temp_dir
+        for path in [*temp_dir.rglob("*"), temp_dir]:
             sync(path)
-        if replacing := folder.exists():
-            remove(old)
-            folder.rename(old)  # still found as a save, should the process die on this line
-        aside.rename(folder)
+        old = folder.exists() and folder.rename(unused_name(Path(f"{folder}.old")))
+        temp_dir.rename(folder)
         sync(folder.parent)
-        if replacing:
-            remove(old)
+        if old:
+            old.rename(temp_dir)  # so that it is deleted with the scratch folder
+
+
+def export(cfg: Config, folder: Path, files: Json) -> None:
+    """Write the files and the model's settings into a new folder, and print its path."""
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder}: is not empty; give a new folder")
+    flags = {
+        name: value for name, value in vars(cfg).items() if name in cfg.model_flags and not isinstance(value, Path)
+    }
+    with atomic_folder(folder.resolve()) as temp_dir:
+        for name, content in (files | {"run.json": dict(format=FORMAT, flags=flags, identity=list(flags))}).items():
+            write(temp_dir / name, content)
+    print(folder)
 
 
 def checksum(*paths: Path) -> int:
@@ -486,184 +677,453 @@ def checksum(*paths: Path) -> int:
     return crc
 
 
-def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once."""
-    name = sha256(repr((FORMAT, cfg.encoding, key, [path.resolve() for path in sources])).encode()).hexdigest()[:20]
-    folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{name}"
-    stamp = [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, sources)]
-    stamp.append([checksum(cfg.script)])  # an edit to the script may have changed what `build` does
+# ---- Checkpoints: the cache of encoded data ----
+
+
+@functools.cache
+def code_used_by(function: str, *sources: bytes) -> tuple[str, set[str]]:
+    """The code that a top-level function can reach by name, without comments; and the `cfg` settings that it reads."""
+    definitions: dict[str, list] = {}
+    for source in sources:
+        for statement in ast.parse(source).body:
+            # A statement belongs to the name that it defines, or else to the names left of its first = or (.
+            names = [statement.name] if hasattr(statement, "name") else re.findall(r"\w+", head(statement))
+            for name in names:
+                definitions.setdefault(name, []).append((source, statement))
+    code = ""
+    settings = set()
+    pending = [function] if function in definitions else list(definitions)
+    while pending:
+        for source, statement in definitions.pop(pending.pop(), ()):
+            for node in ast.walk(statement):
+                match node:
+                    case ast.Name(name) | ast.Attribute(ast.Name("common"), name):
+                        pending.append(name)
+                    case ast.Attribute(ast.Name("cfg"), name) if source is sources[0]:
+                        settings.add(name)
+                    case ast.FunctionDef() | ast.ClassDef() if ast.get_docstring(node):
+                        del node.body[0]
+            code += ast.dump(statement)
+    return code, settings
+
+
+def head(statement: ast.stmt) -> str:
+    return re.split(r"""[=("']""", ast.unparse(statement))[0]
+
+
+def cached(
+    cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any], slot: object = None
+) -> tuple[Path, Any]:
+    """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once.
+
+    It is built again when a source or the key changes. So it is after an edit to any code that the top-level function
+    around `build` can reach, or a change to a `cfg` setting that this code reads. A rebuilt cache replaces the one
+    with the same `slot`, which by default is the key and the sources.
+    """
+    function = getattr(build, "__qualname__", "").split(".")[0]
+    paths = [path.resolve() for path in sources]
+    files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
+    folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{digest(function, cfg.encoding, slot or (key, paths))}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            built = json.loads((folder / "cache.json").read_bytes())
-            if built["stamp"] == stamp and all((folder / f).stat().st_size == n for f, n in built["sizes"].items()):
-                for message in built["notes"]:
-                    note(message)
-                return folder, built["result"]
-        said = len(NOTES)
-        with atomic_folder(folder) as aside:
-            result = build(aside)
-            sizes = {path.name: path.stat().st_size for path in aside.iterdir()}
-            write(aside / "cache.json", {"stamp": stamp, "sizes": sizes, "notes": [*NOTES][said:], "result": result})
-    return folder, result
+        code, names = code_used_by(function, cfg.script.read_bytes(), Path(__file__).read_bytes())
+        settings = [vars(cfg).get(name) for name in sorted(names - {"given", "typed"})]
+        stamp = digest(key, paths, files, code, settings)
+        built = load_optional(folder / ".cache.json")
+        if built.get("stamp") != stamp or not built["sizes"].items() <= file_sizes(folder).items():
+            said = len(NOTES)
+            with atomic_folder(folder) as temp_dir:
+                result = build(temp_dir)
+                built = dict(stamp=stamp, sizes=file_sizes(temp_dir), notes=list(NOTES)[said:], result=result)
+                write(temp_dir / ".cache.json", built)
+    for message in built["notes"]:
+        note(message)
+    return folder, built["result"]
 
 
-# ---- Checkpoints ----
+def digest(*values: object) -> str:
+    return sha256(repr(values).encode()).hexdigest()[:20]
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir()}
+
+
+# ---- Checkpoints: finding and checking them ----
 
 
 def saves(out: Path) -> list[Path]:
-    """The run's saves, newest first."""
-    found = [path for path in out.glob("step_*") if re.fullmatch(r"step_\d+(\.old)?", path.name)]
-    return sorted(found, key=lambda path: (-int(path.stem[5:]), path.name))
+    """The run's checkpoints, newest first."""
+    found = [path for path in out.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    latest = (out / "latest").resolve().with_suffix("")
+    if not latest.exists():  # a process was killed while it replaced that checkpoint
+        found += out.glob(f"{latest.name}.old")
+    return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(save: Path) -> int:
+    return int(save.stem.removeprefix("step_"))
+
+
+def read_state(path: Path) -> Json:
+    """The run.json of a checkpoint, or of a run's newest one. It is empty if there is none."""
+    for save in [*saves(path), path]:
+        if state := load_optional(save / "run.json"):
+            if state.get("format", 0) > FORMAT:
+                raise UserError(f"{save}: saved in format {state['format']}, which is too new; update this code")
+            return state
+    return {}
+
+
+def checksums(save: Path) -> dict[str, int]:
+    return load_optional(save / "checksums.json")
+
+
+def find_fault(save: Path, verified: Iterable[str], needed: Iterable[str] = ()) -> str | None:
+    """What is wrong with a checkpoint, if anything. The `verified` files must match their checksums."""
+    expected = checksums(save)
+    for name in [*verified, *needed]:
+        if not (save / name).is_file():
+            return f"{save / name} is missing"
+        if name in verified and name in expected and checksum(save / name) != expected[name]:
+            return f"{save / name} has changed since it was saved"
+    return None
 
 
 def first_whole(candidates: Sequence[Path]) -> Path:
-    if not any((save / name).exists() for save in candidates for name in ("run.json", "random.pt", "checksums.json")):
-        raise UserError(f"{candidates[0]}: was saved by another program; name that folder itself, and use a new --out")
+    """The first checkpoint that is complete enough to resume from."""
     for save in candidates:
-        try:
-            if (version := json.loads((save / "run.json").read_bytes())["format"]) > FORMAT:
-                raise UserError(f"{save}: saved in format {version}, and this code reads up to {FORMAT}; update it")
-            if all(checksum(save / f) == crc for f, crc in json.loads((save / "checksums.json").read_bytes()).items()):
-                return save
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
-        note(f"warning: {save} is damaged; falling back to the save before it")
-    raise UserError(f"{candidates[0].parent}: every save is damaged; restore one, or start afresh with --overwrite")
+        fault = find_fault(save, checksums(save)) if checksums(save) else f"{save} has no readable checksums.json"
+        if not fault:
+            return save
+        note(f"warning: {save} is damaged: {fault}")
+    raise UserError(
+        f"{fault}; every save is damaged or was written by another program, so the run cannot resume; "
+        "restore that file, or start from its weights in a new --out"
+    )
 
 
-def find_model(path: Path, pattern: str) -> Path:
-    """The model file in a run folder's best or newest whole save, in one save, or named outright."""
+def find_model(path: Path, pattern: str, *needed: str) -> Path:
+    """The weights file of a run (its best checkpoint, else its newest), of one checkpoint, or named outright.
+
+    Only that file is verified. The `needed` files must lie beside it.
+    """
     if path.is_file():
         return path.resolve()
-    if candidates := saves(path):
-        path = first_whole(candidates)
-        best = path.with_name(load(path / "run.json")["best"] or path.name)
-        path = path if best == path else first_whole([best, path])
-    if found := sorted(path.glob(pattern)):
-        return found[0]
-    raise UserError(f"{path}: holds no {pattern}; train first, or give the folder of a run")
+    best = read_state(path).get("best")
+    fault = f"{path}: holds no {pattern}"
+    for folder in sorted(saves(path), key=lambda save: save.name != best) or [path]:
+        for file in sorted(filter(Path.is_file, folder.glob(pattern)))[:1]:
+            problem = find_fault(folder, [] if folder == path else [file.name], needed)
+            if not problem:
+                return file
+            fault = problem
+            note(f"warning: {folder} is damaged: {fault}")
+    raise UserError(f"{fault}; restore that file, train first, or give the folder of another run")
 
 
-def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Load the moments, but keep today's settings: load_state_dict alone would undo a changed flag."""
-    optimizer.load_state_dict({"state": saved["state"], "param_groups": optimizer.state_dict()["param_groups"]})
+def restore_optimizer(optimizer: Optimizer, saved: Json) -> None:
+    """Load an optimizer's state. Its constructor's arguments keep today's values, since a flag may have changed."""
+    arguments = {"lr"}.union(*(inspect.signature(kind).parameters for kind in type(optimizer).__mro__[:-1]))
+    groups = optimizer.state_dict()["param_groups"]
+    for group, old in zip(groups, saved["param_groups"], strict=False):
+        group.update({name: old[name] for name in old.keys() - arguments})
+    optimizer.load_state_dict(saved | {"param_groups": groups})
+
+
+# ---- Checkpoints: which files are ours ----
+# Nothing is replaced or deleted unless a record shows that the kit wrote it. A checkpoint's record is its
+# checksums.json. Any other folder lists the kit's files in a file called .written.
+
+
+def written(folder: Path) -> list[str]:
+    with suppress(OSError):
+        return [".written", *(folder / ".written").read_text("utf-8").splitlines()]
+    return ["checksums.json", *checksums(folder)] if "run.json" in checksums(folder) else []
+
+
+def record(*paths: Path) -> None:
+    """Put these files on their folders' records."""
+    for path in paths:
+        if path.name not in written(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with (path.parent / ".written").open("a", encoding="utf-8") as file:
+                print(path.name, file=file)
+
+
+def foreign_files(path: Path) -> list[Path]:
+    """The files at or under `path` that the kit did not write. Links to checkpoints, and exact copies, are its own."""
+    folder = path.parent
+    if path.is_symlink():
+        ours: object = re.match(r"(\w+.)?(step_\d+|latest|best)\b", os.path.relpath(path.resolve(), folder.resolve()))
+    elif path.is_dir():
+        return [file for child in path.iterdir() for file in foreign_files(child)]
+    elif not path.exists() or path.name in written(folder):
+        return []
+    else:
+        originals = [checksums(save).get(path.name) for save in [*saves(folder), *folder.glob("*/step_*")]]
+        ours = any(originals) and checksum(path) in originals
+    return [] if ours else [path]
+
+
+def refuse_foreign(*paths: Path) -> None:
+    for path in paths:
+        for file in foreign_files(path):
+            raise UserError(f"{file}: is in the way, and this kit did not write it; move it, or use another folder")
+
+
+def discard(*paths: Path) -> None:
+    """Delete those of the paths that hold only the kit's own files."""
+    for path in paths:
+        if not foreign_files(path):
+            with suppress(FileNotFoundError, PermissionError):  # Windows cannot move a file that is open
+                remove(path.replace(path.with_name(".discard.tmp")))  # half a checkpoint is never seen
+
+
+def link_checkpoints(out: Path, newest: Path, best: str | None, shown: Sequence[str]) -> None:
+    """Link the `shown` files at the top of the run folder. They lead through `latest`, so one rename moves them all."""
+    targets = {"latest": newest.name}
+    if best and (out / best).exists():
+        targets["best"] = best
+    targets |= {path.name: f"latest/{path.name}" for path in matches(newest, shown)}
+    if "best" in targets:
+        targets |= {path.name: f"best/{path.name}" for path in matches(out / targets["best"], ["best.*"])}
+    for name, target in targets.items():
+        if foreign_files(out / name):
+            note(f"warning: {out / name} is not this run's, so it is left as it is; the run's own is {target}")
+        else:
+            link(out / name, target)
+    discard(*[path for path in matches(out, shown) if not path.exists()])  # links that lead nowhere now
+
+
+def matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return [path for path in sorted(folder.glob("*")) if any(map(path.match, patterns))]
+
+
+# ---- Logging ----
+
+
+class Logger:
+    """Writes train_log.jsonl, train.log, TensorBoard's curves and the progress bar. Only rank 0 writes."""
+
+    def __init__(self, out: Path, step: int, window: Json, loss_sums: Json) -> None:
+        self.out = out
+        self.step = step
+        self.window: Any = Counter(window)  # amounts, such as tokens and seconds, since the last training record
+        self.loss_sums: Any = Counter(loss_sums)  # and the losses of its finite steps
+        self.evaluating = False
+        self.notes_written = 0
+        self.board: Any = None
+        self.stack = contextlib.ExitStack()
+
+    def open_logs(self, steps: int, log_bytes: int, curves: Path) -> None:
+        """Open the logs. Records past `log_bytes` are dropped, since their steps will be taken again."""
+        self.steps = steps
+        self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
+        if RANK:
+            return
+        self.file = self.stack.enter_context((self.out / "train_log.jsonl").open("ab", buffering=0))
+        self.file.truncate(min(self.file.tell(), log_bytes))
+        self.stack.callback(self.write_notes)
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            return note("no curves for TensorBoard; pip install tensorboard to get them")
+        before = set(curves.glob("events.*"))
+        self.board = self.stack.enter_context(SummaryWriter(curves, purge_step=self.step + 1, flush_secs=10))
+        record(*set(curves.glob("events.*")) - before)
+
+    def write_notes(self, *more: str) -> None:
+        with suppress(OSError), (self.out / "train.log").open("a", encoding="utf-8", errors="replace") as file:
+            for message in [*list(NOTES)[self.notes_written :], *more]:
+                print(printable(message), file=file)
+        self.notes_written = len(NOTES)
+
+    def count(self, amounts: Mapping[str, float]) -> None:
+        """Add every rank's amounts to `window`."""
+        for name, amount in zip(amounts, total(list(amounts.values())), strict=True):
+            self.window[name] += float(amount)
+
+    def log_training(self, speeds: Iterable[str], values: Json) -> None:
+        """Log the window's mean losses and speeds, with the values, and start a new window."""
+        means = {name: loss / self.window["good"] for name, loss in self.loss_sums.items()}
+        means |= {name: self.window[name] / self.window["seconds"] for name in speeds}
+        values = {name: value() if callable(value) else value for name, value in values.items()}
+        self.window.clear()
+        self.loss_sums.clear()
+        self.log(**{"loss": None} | means | values)  # the loss stays None if no step was finite
+
+    def log(self, **values: Any) -> None:
+        """Write one record for this step."""
+        if RANK:
+            return
+        line = f"step {self.step}/{self.steps}"
+        for name, value in values.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                values[name] = None
+            elif isinstance(value, int | float):
+                line += f" | {name} {brief(value)}"
+                section = "evaluation" if self.evaluating else "speed" if name.endswith("_s") else "training"
+                if self.board:
+                    self.board.add_scalar(f"{section}/{name}", value, self.step)
+        self.file.write(json.dumps({"step": self.step} | values, ensure_ascii=False).encode() + b"\n")
+        self.write_notes(line)
+        if "sample" in values:
+            self.show_sample(values["sample"])
+        if self.evaluating or (self.bar.disable and "loss" in values):
+            show(line)
+
+    def show_sample(self, text: str) -> None:
+        """Send text to TensorBoard, indented so that it is not read as Markdown."""
+        if self.board:
+            self.board.add_text("sample", "    " + text.replace("\n", "\n    "), self.step)
 
 
 # ---- The run ----
 
 
-class Run:
-    """A run folder: its lock, its saves, its log, and the signals that stop it. Only rank 0 writes.
+class Interrupted(Exception):
+    """A stop signal arrived during an evaluation."""
+
+
+class Run(Logger):
+    """A run folder, locked for this process: its checkpoints, its logs, and the signals that stop it.
 
     Open it, `check` the model and data, load from `resumed` if that is set, then `start` it just before the loop.
-    `shown` are the patterns of the files that appear at the top of the folder, as links into the newest save; a file
-    named best.* leads into the best one. `starts_from` are models that pruning or --overwrite must not reach.
+    `shown` are the patterns of the files to link at the top of the folder. `starts_from` are the inputs that the run
+    must never delete.
     """
 
     def __init__(self, cfg: Config, device: Device, shown: Sequence[str], starts_from: Iterable[Any] = ()) -> None:
-        self.cfg, self.device, self.shown, self.out = cfg, device, shown, cfg.out
-        self.stack = contextlib.ExitStack()
-        self.caught = self.signal = 0  # the signal that this rank has had, and the one that all have agreed on
+        self.cfg = cfg
+        self.device = device
+        self.shown = shown
+        self.caught = 0  # the signal that this rank has received
+        self.signal = 0  # the signal that all ranks have agreed on
         self.stopping = self.overdue = False
         self.opened = self.saved_at = self.clock = time.perf_counter()
+        out = cfg.out
         if cfg.checkpoint:
             raise UserError("--checkpoint picks a model to use, not to train; leave it out")
-        for path in (Path(source).resolve() for source in starts_from if source):
-            if any(path.is_relative_to(save.resolve()) for save in saves(self.out)) or path == self.out.resolve():
-                raise UserError(f"{path}: a run cannot start from its own folder; give another --out")
-        if any(gather(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0")):  # torchrun repeats the first flags
-            cfg.resume, cfg.overwrite = True, False
-        self.resumed = self._claim_folder()
-        self.state: dict[str, Any] = {"step": 0, "best": None, "kept": [], "bad": 0, "window": {}, "log_bytes": 0}
-        self.state |= load(self.resumed / "run.json") if self.resumed else {}
-        self.step: int = self.state["step"]
-        self.window: Any = Counter(self.state["window"])  # sums since the last training record
-        self.unsaved, self.noted = not self.resumed, 0
+        own = [path.resolve() for path in saves(out) + matches(out, ["latest", "best", *shown])]
+        for source in filter(None, starts_from):
+            path = Path(source).resolve()
+            if path == out.resolve() or any(map(path.is_relative_to, own)):
+                raise UserError(f"{source}: a run cannot start from its own folder; give another --out")
+        restarted = any(gather(os.getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"))  # torchrun repeats the flags
+        self.overwrite = cfg.overwrite and not restarted
+        self.made_folder = RANK == 0 and not out.exists()
 
-    def _claim_folder(self) -> Path | None:
-        """Lock it, refuse to write over what it holds, and find the save to resume from."""
-        if RANK == 0:
-            self.out.mkdir(parents=True, exist_ok=True)
-            try:
-                self.stack.enter_context(filelock.FileLock(self.out / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise UserError(f"{self.out}: another process trains here; stop it, or use another --out") from None
-        total([0])  # the other ranks look only once the folder is locked
-        if self.cfg.overwrite:
-            return None
-        earlier = saves(self.out)
-        strangers = [path for path in self._matches(self.out, "latest", "best") if not (path.is_symlink() or earlier)]
-        if strangers or (not self.cfg.resume and (earlier or (self.out / "train_log.jsonl").exists())):
-            self.stack.close()
-            advice = f"move {strangers[0].name} away" if strangers else "pass --resume to continue it"
-            raise UserError(f"{self.out}: holds an earlier run; {advice}, or --overwrite to start afresh")
-        return first_whole(earlier) if earlier else None
+        with contextlib.ExitStack() as stack:
+            if RANK == 0:
+                out.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
+                except filelock.Timeout:
+                    raise UserError(f"{out}: another process trains here; stop it, or use another --out") from None
+                self._refuse_clashes(cfg.resume or restarted)
+            total([0])  # the other ranks look only once the folder is locked
+            self.resumed = first_whole(saves(out)) if saves(out) and not self.overwrite else None
+            self.state: Json = dict(step=0, best=None, kept=[], bad=0, window={}, log_bytes=0)
+            if self.resumed:
+                self.state |= read_state(self.resumed)
+            window = self.state["window"]
+            marked = {name[1:]: window[name] for name in window if name[0] == "~"}  # how 8e96114 stored the losses
+            super().__init__(out, self.state["step"], window, self.state.get("loss_sums", marked))
+            self.stack.push(stack.pop_all())
+        self.unsaved = not self.resumed
 
-    def __enter__(self) -> "Run":
+    def _refuse_clashes(self, resume: bool) -> None:
+        out = self.cfg.out
+        earlier = saves(out)
+        logs = [out / "train_log.jsonl", out / "train.log"]
+        if not written(out) and (any(map(written, earlier)) or any(out.glob("source/step_*/common.py"))):
+            record(*logs, *out.glob("source/step_*/*.py"))  # a run from before there were records
+        # Once the run has checkpoints, their names are known, and a wildcard can match only the user's own copies.
+        names = [name for name in self.shown if "*" not in name or not earlier]
+        refuse_foreign(*matches(out, ["latest", "best", *names]), *logs, *(earlier if self.overwrite else []))
+        if not (resume or self.overwrite) and (earlier or logs[0].exists()):
+            raise UserError(
+                f"{out}: holds an earlier run; pass --resume to continue it, or --overwrite to start afresh"
+            )
+
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None and self.stopping and (self.signal or self.step < self.steps):
-            note(f"stopped at step {self.step} and saved in {self.out}; --resume goes on from there")
-        elif error is None:
-            already = "already " if self.resumed and self.saved_at == self.opened else ""
-            note(f"{already}finished at step {self.step}; the model is in {self.out}")
-        self.stack.close()
-        if error is None and self.signal:
-            if dist.is_initialized():
-                dist.destroy_process_group()
+    def __exit__(self, error: object, *_: object) -> None:
+        with self.stack:
+            if error:
+                if self.made_folder and os.listdir(self.out) == [
+                    ".lock"
+                ]:  # a command that never started leaves nothing
+                    self.stack.close()
+                    shutil.rmtree(self.out, ignore_errors=True)
+                return
+            if self.stopping and (self.signal or self.step < self.steps):
+                note(f"stopped at step {self.step} and saved; --continue {self.out} goes on from there")
+            else:
+                already = "already " if self.saved_at == self.opened else ""
+                note(f"{already}finished at step {self.step}; the model is in {self.out}")
+        if self.signal:
+            leave_ranks()
             sys.exit(128 + self.signal)
 
     @property
-    def flags(self) -> dict[str, Any]:
-        flags = {name: value for name, value in vars(self.cfg).items() if name not in ("given", "script")}
-        return json.loads(json.dumps(flags, default=str))
+    def flags(self) -> Json:
+        flags = {name: value for name, value in vars(self.cfg).items() if not isinstance(value, set)}
+        del flags["script"]
+        return json.loads(to_json(flags))
 
-    def _matches(self, folder: Path, *more: str) -> list[Path]:
-        return sorted({path for pattern in (*self.shown, *more) for path in folder.glob(pattern)})
-
-    def check(self, **identity: Any) -> None:
-        """Record what must stay the same for the life of the run, and refuse to resume if it has not."""
-        identity = json.loads(json.dumps(identity, default=str))
+    def check(self, **identity: object) -> None:
+        """Record what must stay the same for the life of the run, and refuse to resume if it has changed."""
+        identity = json.loads(to_json(identity))
         was = identity | self.state.get("identity", {})
         if changes := [f"{k} was {was[k]!s:.200}, is {v!s:.200}" for k, v in identity.items() if was[k] != v]:
-            preset = self.state["flags"]["preset"]
-            remedy = f"it began with --preset {preset}, so add that" if preset and not self.cfg.preset else "undo that"
-            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; {remedy}, or use another --out")
+            remedy = f"undo that (--continue {self.out} takes the run's own flags), or use another --out"
+            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; {remedy}")
         self.state["identity"] = was
 
+    def check_data(self, reader: int, affected: bool, **identity: object) -> None:
+        """Like `check`, but a difference is only a warning if a corrected reader can explain it.
+
+        A script raises its `reader` number with each correction, and says whether this data may be `affected` by one.
+        """
+        was = self.state.get("identity", {})
+        if affected and self.state.get("reader", 1) < reader and not identity.items() <= (identity | was).items():
+            note("warning: this release reads the data differently from the one that began the run; the run goes on")
+            was.update(identity)
+            self.unsaved = True
+        self.state["reader"] = reader
+        self.check(**identity)
+
     def start(self, steps: int, curves: Path | None = None) -> None:
-        """Restore the random state and the log, and take over the signals. `steps` is the run's full length."""
-        self.steps, cfg = steps, self.cfg
+        """Restore the RNG state, open the logs and take over the signals. `steps` is the run's full length."""
         mine = self.step, steps, self.state.get("identity")
-        if any(other != mine for other in gather(mine)):  # and no rank is still loading when the folder changes
+        if gather(mine) != [mine] * WORLD:  # this also waits until no rank is still loading
             raise UserError(f"{self.out}: the ranks see different saves, data or flags; give them one shared folder")
-        self.stopping = 0 < cfg.stop_at <= self.step
+        self.stopping = 0 < self.cfg.stop_at <= self.step
         if RANK:
-            torch.manual_seed(cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
+            torch.manual_seed(self.cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
         if self.resumed:
             note(f"resuming from {self.resumed}, step {self.step}")
-            for name, value in self.flags.items():
-                if (was := self.state["flags"].get(name, value)) != value and name not in ("resume", "overwrite"):
-                    note(f"changed: --{name.replace('_', '-')} was {was}, is {value}")
+            self._note_changed_flags()
             self.restore_random(self.resumed)
         for number in SIGNALS:
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
-        self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
         if RANK == 0:
-            self._tidy_folder()
-            self._open_logs(curves or self.out / "logs")
+            self._prepare_folder()
+        self.open_logs(steps, self.state["log_bytes"], curves or self.out / "logs")
         note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}")
         self.clock = time.perf_counter()
 
-    def _random_state(self) -> dict[str, Any]:
-        kind, keys, *rest = np.random.get_state()
-        state: dict[str, Any] = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
-        state |= {"cpu": torch.get_rng_state(), "scaler": self.device.scaler.state_dict()}
-        if self.device.type != "cpu":
-            state[self.device.type] = torch.get_device_module(self.device.type).get_rng_state()
-        return state
+    def _note_changed_flags(self) -> None:
+        for name, value in self.flags.items():
+            was = self.state["flags"].get(name, value)
+            if was != value and name not in ("resume", "continue_run", "overwrite", "preset_values"):
+                message = f"changed: --{name.replace('_', '-')} was {was}, is {value}"
+                if name not in (*self.cfg.typed, *PER_PROCESS):
+                    message = f"warning: {message}, as this command leaves it out; --continue {self.out} would keep it"
+                note(message)
 
     def restore_random(self, save: Path) -> None:
         ranks = load(save / "random.pt")
@@ -671,196 +1131,170 @@ class Run:
             note(f"saved by {len(ranks)} process(es) and resumed by {WORLD}: the run goes on, but not bit for bit")
         if ranks[0]["scaler"]:
             self.device.scaler.load_state_dict(ranks[0]["scaler"])
-        for state in ranks[RANK : RANK + 1]:
-            random.setstate(state["python"])
-            np.random.set_state(state["numpy"])
-            torch.set_rng_state(state["cpu"])
-            if self.device.type != "cpu" and self.device.type in state:
-                torch.get_device_module(self.device.type).set_rng_state(state[self.device.type])
+        if len(ranks) > RANK:
+            self.device.set_rng_state(ranks[RANK])
 
-    def _tidy_folder(self) -> None:
-        for path in [*self.out.glob(".step_*.tmp"), self.out / ".discard.tmp", self.out / ".link.tmp"]:
+    def _prepare_folder(self) -> None:
+        out = self.out
+        log = out / "train_log.jsonl"
+        for path in matches(out, [".step_*.tmp", ".discard.tmp", ".link.tmp"]):  # left by a process that was killed
             remove(path)
-        for save in saves(self.out):  # newer than the one resumed, so damaged
-            if self.resumed and int(save.stem[5:]) > self.step:
-                save.rename(self.out / f"damaged_{save.name}_{time.time_ns()}")
         if self.resumed:
-            self._link(self.resumed)
-        elif self.cfg.overwrite:
-            records = self._matches(self.out, "latest", "best", "train.log", "logs/events.*", "source/step_*")
-            for path in saves(self.out) + records:
-                remove(path.rename(self.out / ".discard.tmp") if path.is_dir() else path)
+            link_checkpoints(out, self.resumed, self.state["best"], self.shown)
+            for save in saves(out):
+                if step_of(save) > self.step:
+                    save.rename(unused_name(out / f"damaged_{save.name}"))
+        elif self.overwrite:
+            discard(*matches(out, [*self.shown, "train.log"]), out / "best", *saves(out), out / "latest")
+            discard(*out.glob("logs/events.*"), *out.glob("source/step_*"))
+        elif log.exists() and log.stat().st_size:
+            kept = log.rename(unused_name(out / "train_log.old.jsonl"))
+            note(f"warning: {out} has a log but no checkpoint, so the run starts at step 0; the old log is {kept}")
+        record(log, out / "train.log")
+
         for source in (self.cfg.script, Path(__file__)):
-            copies = sorted(self.out.glob(f"source/step_*/{source.name}"))
-            if not copies or copies[-1].read_bytes() != source.read_bytes():
-                write(self.out / "source" / f"step_{self.step:07d}" / source.name, source)
+            copies = sorted(out.glob(f"source/step_*/{source.name}"))
+            if not copies or checksum(copies[-1]) != checksum(source):
+                copy = out / f"source/step_{self.step:07d}" / source.name
+                refuse_foreign(copy)
+                record(copy)
+                write(copy, source)
                 if copies and self.resumed:
-                    note(f"changed: {source.name} has been edited since this run began; --overwrite starts afresh")
-
-    def _open_logs(self, curves: Path) -> None:
-        self.file = self.stack.enter_context((self.out / "train_log.jsonl").open("ab", buffering=0))
-        self.file.truncate(min(self.file.tell(), self.state["log_bytes"]))  # what came after the save will come again
-        self.stack.callback(self._write_notes)
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.board: Any = self.stack.enter_context(SummaryWriter(curves, purge_step=self.step + 1, flush_secs=10))
-        except ImportError:
-            self.board = None
-            note("no curves for TensorBoard; pip install tensorboard to get them")
-
-    def _write_notes(self, *more: str) -> None:
-        with contextlib.suppress(OSError), (self.out / "train.log").open("a", encoding="utf-8", errors="replace") as f:
-            f.writelines(f"{message}\n" for message in (*[*NOTES][self.noted :], *more))
-        self.noted = len(NOTES)
+                    note(f"changed: {source.name} has been edited since this run began")
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == self.caught == signal.SIGINT:
             os._exit(128 + number)
         if not self.caught and RANK == 0:
-            with contextlib.suppress(OSError):  # not by `show`, which the signal may have interrupted
+            with suppress(OSError):  # not through `show`, which the signal may have interrupted
                 os.write(2, b"\nsaving after this step; a second Ctrl-C quits without that\n")
-        self.caught = number  # only a flag, so that a save never sees half an update
+        self.caught = number  # only a flag, so that a checkpoint never holds half an update
 
     def _poll(self) -> None:
         """Agree with the other ranks on the signal, on stopping, and on whether a timed save is due."""
-        now, cfg = time.perf_counter(), self.cfg
-        late = 0 < 60 * cfg.max_minutes <= now - self.opened
-        overdue = 0 < 60 * cfg.save_minutes <= now - self.saved_at
+        now = time.perf_counter()
+        late = 0 < 60 * self.cfg.max_minutes <= now - self.opened
+        overdue = 0 < 60 * self.cfg.save_minutes <= now - self.saved_at
         late, self.overdue, *votes = map(bool, total([late, overdue, *(self.caught == number for number in SIGNALS)]))
-        self.signal = max((number for number, vote in zip(SIGNALS, votes, strict=True) if vote), default=0)
-        self.stopping = bool(self.signal) or late or 0 < cfg.stop_at <= self.step
+        self.signal = SIGNALS[votes.index(True)] if any(votes) else 0
+        self.stopping = any(votes) or late or 0 < self.cfg.stop_at <= self.step
 
-    def share(self, batches: Sequence[Item]) -> Iterator[Item]:
-        """This rank's part of an evaluation. A signal ends it early: look at `signal` before trusting the result."""
+    def evaluation_due(self, every: int) -> bool:
+        """True every so many steps and at the last one, until that step's `evaluation` has ended."""
+        return (self.step % every == 0 or self.step == self.steps) and self.state.get("evaluated") != self.step
+
+    @contextmanager
+    def evaluation(self) -> Iterator[None]:
+        """The block of an evaluation. A stop signal leaves it early, and the resumed run then repeats it."""
+        self.state["evaluated"] = self.step
+        self.evaluating = self.unsaved = True
+        try:
+            yield
+        except Interrupted:
+            self.state["evaluated"] = None
+        self.clock = time.perf_counter()  # that was not training time
+
+    def shard(self, batches: Sequence[Item]) -> Iterator[Item]:
+        """This rank's batches of an `evaluation`. Raises Interrupted at a stop signal."""
         for first in range(0, len(batches), WORLD):
             self._poll()
             if self.signal:
-                return
+                raise Interrupted
             yield from batches[first + RANK : first + RANK + 1]
-        self.state["evaluated"], self.unsaved = self.step, True
 
-    def evaluation_due(self, every: int) -> bool:
-        """True every so many steps and at the last, until `share` has run through: a resume makes up for a signal."""
-        return (self.step % every == 0 or self.step == self.steps) and self.state.get("evaluated") != self.step
-
-    def accept(self, grad_norm: Tensor, **losses: Tensor) -> bool:
-        """Count a step, and say whether its update is safe. Each loss is this rank's share of the step's."""
-        norm, *shares = torch.stack([grad_norm, *losses.values()]).tolist()  # the step's one wait for the device
-        values = dict(zip(losses, total(shares), strict=True)) | {"grad_norm": norm}
-        self.step, self.unsaved = self.step + 1, True
+    def record_if_finite(self, grad_norm: Tensor, **losses: Tensor) -> bool:
+        """Whether this step's update is safe. If so, its losses (this rank's part of each) enter the log's means."""
+        self.evaluating = False
+        norm, *parts = torch.stack([grad_norm, *losses.values()]).tolist()  # the step's one wait for the device
+        values = dict(zip(losses, total(parts), strict=True), grad_norm=norm)
         if all(map(math.isfinite, values.values())):
-            self.window.update({f"~{name}": value for name, value in values.items()}, good=1)  # ~ marks a mean
+            self.loss_sums.update(values)
+            self.window["good"] += 1
             self.state["bad"] = 0
             return True
-        note(f"warning: step {self.step} has a non-finite loss or gradient; its update is skipped")
+        note(f"warning: step {self.step + 1} has a non-finite loss or gradient; its update is skipped")
         self.state["bad"] += 1
         if self.state["bad"] >= 10:
             raise UserError(f"{self.out}: ten non-finite steps in a row; lower the rate, or try --precision fp32")
         return False
 
-    def count(self, amounts: Mapping[str, float]) -> None:
-        """Add every rank's amounts to `window`, which a value of `end_step` may then read."""
-        self.window.update(dict(zip(amounts, total([float(amount) for amount in amounts.values()]), strict=True)))
-
     def end_step(self, speeds: Mapping[str, float], **values: Any) -> None:
-        """Look for signals; and every --log-every steps, log the mean losses, the speeds and the values.
+        """After a step: update the bar, write a record every --log-every steps, and look for stop signals.
 
-        `speeds` are this rank's amounts, logged for each second. A value that is a function is called only then.
+        `speeds` are this rank's amounts, logged per second. A value that is a function is called only when logged.
         """
+        now = time.perf_counter()
         self.count(speeds)
-        self.window.update(seconds=time.perf_counter() - self.clock, steps=1)
-        self.clock = time.perf_counter()
-        window, speed = self.window, next(iter(speeds))
-        if window["good"]:
-            loss, rate = window["~loss"] / window["good"], window[speed] / window["seconds"]
-            self.bar.set_postfix_str(f"loss {brief(loss)}, {speed} {brief(rate)}", refresh=False)
+        self.window.update(seconds=now - self.clock, steps=1)
+        self.clock = now
+        self.unsaved = True
+        self.device.reduced = False
+        if good := self.window["good"]:
+            speed = {name: self.window[name] / self.window["seconds"] for name in speeds}
+            self.bar.set_postfix(speed, refresh=False, loss=self.loss_sums["loss"] / good)
         self.bar.update()
         if self.step % self.cfg.log_every == 0 or self.step == self.steps:
-            record: dict[str, Any] = {"loss": None}  # if no step was finite
-            record |= {key[1:]: window[key] / window["good"] for key in window if key.startswith("~")}
-            record |= {key: window[key] / window["seconds"] for key in speeds}
-            record |= {key: value() if callable(value) else value for key, value in values.items()}
-            window.clear()
-            self.log(**record)
+            self.log_training(speeds, values)
         self._poll()
-
-    def log(self, **values: Any) -> None:
-        """One record at this step, to train_log.jsonl, TensorBoard and the terminal."""
-        if evaluation := self.state.get("evaluated") == self.step:  # which is not training time
-            self.clock = time.perf_counter()
-        if RANK:
-            return
-        values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-        self.file.write(json.dumps({"step": self.step} | values, ensure_ascii=False).encode() + b"\n")
-        numbers = {k: v for k, v in values.items() if isinstance(v, int | float)}
-        for key, value in numbers.items() if self.board else ():
-            section = "evaluation" if evaluation else "speed" if key.endswith("_s") else "training"
-            self.board.add_scalar(f"{section}/{key}", value, self.step)
-        if "sample" in values:
-            self.show_sample(values["sample"])
-        line = " | ".join([f"step {self.step}/{self.steps}", *(f"{k} {brief(v)}" for k, v in numbers.items())])
-        self._write_notes(line)
-        if evaluation or (self.bar.disable and ("loss" in values or self.step % self.cfg.log_every == 0)):
-            show(line)
-
-    def show_sample(self, text: str) -> None:
-        """To TensorBoard, indented so that it is not read as Markdown."""
-        if RANK == 0 and self.board:
-            self.board.add_text("sample", "    " + text.replace("\n", "\n    "), self.step)
-
-    def save_due(self, scheduled: bool = False) -> bool:
-        """Whether to save now. While steps are non-finite, only the end of the run is worth a save."""
-        routine = self.step > 0 and not self.state["bad"] and (scheduled or self.overdue)
-        return self.unsaved and (routine or self.finished)
 
     @property
     def finished(self) -> bool:
         return self.stopping or self.step >= self.steps
 
-    def save(self, files: dict[str, Any], best: bool = False, keep: bool = False, most_kept: int = 0) -> None:
-        """Store the files (see `write`) as this step's save. The newest two saves stay, and so does the best.
+    def save_due(self, scheduled: bool = False) -> bool:
+        """Whether to save now. While steps are non-finite, only the end of the run is worth a checkpoint."""
+        routine = self.step > 0 and not self.state["bad"] and (scheduled or self.overdue)
+        return self.unsaved and (routine or self.finished)
 
-        With `keep` this one stays too, until `most_kept` later ones are so marked; or for ever, if that is 0.
+    def save(self, files: Json, best: bool = False, keep: bool = False, most_kept: int = 0) -> None:
+        """Store the files (see `write`) as this step's checkpoint. The newest two stay, and so does the best.
+
+        With `keep` this one stays too, until `most_kept` later ones are kept; or for ever, if that is 0.
         """
-        name, state, began = f"step_{self.step:07d}", self.state, time.perf_counter()
+        began = time.perf_counter()
+        folder = self.out / f"step_{self.step:07d}"
+        state = self.state
         if best:
-            state["best"] = name
+            state["best"] = folder.name
         if keep:
-            state["kept"] = sorted({*state["kept"], name})[-most_kept:]
-        ranks = gather(self._random_state())
+            state["kept"] = sorted({*state["kept"], folder.name})[-most_kept:]
+        rng_states = gather(self.device.rng_state())
         if RANK == 0:
+            state.update(format=FORMAT, step=self.step, flags=self.flags, given=sorted(self.cfg.given))
+            state.update(window=self.window, loss_sums=self.loss_sums, log_bytes=self.file.seek(0, os.SEEK_END))
+            if foreign_files(folder):  # the same step is saved again, and the user has put something there
+                folder.rename(unused_name(self.out / f"earlier_{folder.name}"))
             try:
                 os.fsync(self.file.fileno())
-                state |= {"format": FORMAT, "step": self.step, "flags": self.flags, "window": self.window}
-                state["log_bytes"] = self.file.seek(0, os.SEEK_END)
-                files = files | {"random.pt": ranks, "run.json": state}
-                with atomic_folder(self.out / name) as aside, ThreadPoolExecutor(max_workers=1) as thread:
-                    sums = {}
-                    for file, content in files.items():
-                        write(aside / file, content)
-                        sums[file] = thread.submit(checksum, aside / file)  # while the disk takes the file
-                        sync(aside / file)
-                    write(aside / "checksums.json", {file: crc.result() for file, crc in sums.items()})
+                write_checkpoint(folder, files | {"random.pt": rng_states, "run.json": state})
             except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-                raise UserError(f"{self.out}: cannot save ({error}); is the disk full? Older saves are whole") from None
-            self._link(self.out / name)
-            for save in saves(self.out)[2:]:
-                if not state["bad"] and save.name not in (state["best"], *state["kept"]):
-                    remove(save.rename(self.out / ".discard.tmp"))
-            size = sum((self.out / name / file).stat().st_size for file in files)
-            self._write_notes(f"saved {name}: {size / 1e6:,.0f} MB in {time.perf_counter() - began:.2f} s")
-        total([0])  # no rank goes on to read a save that is not there yet
+                raise UserError(f"{folder}: cannot save ({error}); is the disk full? Older saves are intact") from None
+            link_checkpoints(self.out, folder, state["best"], self.shown)
+            if not state["bad"]:
+                discard(*[save for save in saves(self.out)[2:] if save.name not in (state["best"], *state["kept"])])
+            megabytes = sum(file_sizes(folder).values()) / 1e6
+            self.write_notes(f"saved {folder.name}: {megabytes:,.0f} MB in {time.perf_counter() - began:.2f} s")
+        total([0])  # no rank goes on to read a checkpoint that is not there yet
         self.saved_at = self.clock = time.perf_counter()
         self.overdue = self.unsaved = False
 
-    def _link(self, newest: Path) -> None:
-        """The top-level names lead through `latest`, so that one rename moves them all."""
-        targets = {"latest": newest.name} | {path.name: f"latest/{path.name}" for path in self._matches(newest)}
-        if (best := self.out / str(self.state["best"])).exists():
-            targets |= {"best": best.name} | {path.name: f"best/{path.name}" for path in best.glob("best.*")}
-        for path in self._matches(self.out):
-            if path.name not in targets and path.is_symlink():  # anything else is the user's
-                path.unlink()
-        for name in sorted(targets, key=lambda name: "/" in targets[name]):  # the folders first
-            link(self.out / name, targets[name])
+    # Released names, for forks that use them.
+
+    def share(self, batches: Sequence[Item]) -> Iterator[Item]:
+        with self.evaluation():
+            yield from self.shard(batches)
+
+    def accept(self, grad_norm: Tensor, **losses: Tensor) -> bool:
+        finite = self.record_if_finite(grad_norm, **losses)
+        self.step += 1
+        return finite
+
+
+def write_checkpoint(folder: Path, files: Json) -> None:
+    with atomic_folder(folder) as temp_dir, ThreadPoolExecutor(1) as thread:
+        sums = {}
+        for name, content in files.items():
+            write(temp_dir / name, content)
+            sums[name] = thread.submit(checksum, temp_dir / name)  # while the disk takes the file
+            sync(temp_dir / name)
+        write(temp_dir / "checksums.json", {name: crc.result() for name, crc in sums.items()})

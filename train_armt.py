@@ -4,15 +4,24 @@
     python train_armt.py --preset laptop --prepare mine=train.ja,train.en --dev dev.ja,dev.en
     python train_armt.py --preset laptop
     python train_armt.py --translate test.ja --beam 4 --reference test.en
+    python train_armt.py --export my-translator --int8
 
-Stage A trains around the frozen encoder; stage B trains that too. The manual is docs/armt.md.
+In stage A the encoder is frozen; in stage B it is trained too. The manual is docs/armt.md.
+
+The core comes first: settings, tokenizers, data, model and loss, optimizer, evaluation, checkpoint, training loop.
+The extras follow the banner: beam search, using the model, preparing data, reading pair files, the quick start,
+the encoder cache, CPU accelerators, the demo's task, main.
 """
 
 # Shapes: B batch, S source time, M memory (null tokens and source), T target time, C width, H heads, D head width,
-# E encoder states, L decoder layers, V vocabulary, N target tokens, K beam
+# E encoder states, L decoder layers, V vocabulary, N target tokens, K beam, I and O a matrix's inputs and outputs
 
 import array
+import codecs
+import contextlib
 import copy
+import csv
+import dataclasses
 import itertools
 import json
 import math
@@ -23,12 +32,15 @@ import shutil
 import sys
 import tempfile
 import textwrap
+import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+from xml.etree import ElementTree
 
 import filelock
 import numpy as np
@@ -37,37 +49,72 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import common
-from common import RANK, WORLD, Config, Device, Run, UserError, note
+from common import RANK, WORLD, Config, Device, Json, Run, UserError, note
+
+if TYPE_CHECKING:  # transformers takes seconds to import, so it is imported where it is used
+    from transformers import PreTrainedModel
 
 # ---- Settings ----
 
-QUICK = dict(quick_start=True, dropout=0.0, final_lr_frac=0.0)
-PRESETS: dict[str, dict[str, Any]] = {
-    "laptop": QUICK | dict(encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", enc_layers=6,
-                           vocab_size=4000, join_cjk=True, max_src=128, max_tgt=128, ffn=768, bridge_hidden=512,
-                           max_tokens=1000, steps=1500, stage_a=1500, lr=1e-3, warmup=100, eval_every=2000,
-                           cache_encoder=True, train_enc_emb=False, enc_warmup=50),
-    "demo": QUICK | dict(vocab_size=400, max_tgt=32, ffn=256, bridge_hidden=128, max_tokens=600, pool=2048, steps=700,
-                         stage_a=100, lr=3e-3, warmup=30, enc_lr_mult=1.0, enc_warmup=30, eval_every=350),
-}  # fmt: skip
+QUICK: Json = dict(quick_start=True, dropout=0.0, final_lr_frac=0.0)
+LAPTOP = dict(
+    encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    enc_layers=6,
+    vocab_size=4000,
+    join_cjk=True,
+    max_src=128,
+    max_tgt=128,
+    ffn=768,
+    bridge_hidden=512,
+    max_tokens=1000,
+    steps=1500,
+    stage_a=1500,
+    lr=1e-3,
+    warmup=100,
+    eval_every=2000,
+    cache_encoder=True,
+    train_enc_emb=False,
+    enc_warmup=50,
+)
+DEMO = dict(
+    vocab_size=400,
+    max_tgt=32,
+    ffn=256,
+    bridge_hidden=128,
+    max_tokens=600,
+    pool=2048,
+    steps=700,
+    stage_a=100,
+    lr=3e-3,
+    warmup=30,
+    enc_lr_mult=1.0,
+    enc_warmup=30,
+    eval_every=350,
+)
+PRESETS = {"laptop": QUICK | LAPTOP, "demo": QUICK | DEMO}
+# The flags that decide which weights there are. They are saved with the model, and cannot change in a run.
 SHAPE = ("enc_layers", "dec_layers", "ffn", "bridge", "bridge_hidden", "fusion", "null_tokens", "max_tgt")
-UNK, BOS, EOS, PAD = 0, 1, 2, 3
-MAX_LINE, HELD_OUT = 1 << 20, 500
+UNK, BOS, EOS, PAD = range(4)
+MAX_LINE = 1 << 20  # characters
+HELD_OUT = 500  # pairs, at most, when there is no --dev
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags = common.Flags(__file__, __doc__, PRESETS)
     add = flags.add
     add("--max-steps-this-run", 0, "save and exit after this many steps of this process; 0 is never")
+    common.PER_PROCESS.add("max_steps_this_run")
     add("--bf16", None, "1 is --precision auto, and 0 is --precision fp32", bool)
+    add("--columns", None, "in a file of pairs: the two columns, by name, language code or number", metavar="SRC,TGT")
     flags.group("preparing data")
-    add("--prepare", None, "write this source into --data, and exit", action="append", metavar="NAME=SRC,TGT|NAME=TSV")
-    add("--dev", None, "the dev set (default: some pairs are held out)", metavar="SRC,TGT|TSV")
+    add("--prepare", None, "write this source into --data, and exit", action="append", metavar="NAME=SRC,TGT|NAME=FILE")
+    add("--dev", None, "the dev set (default: some pairs are held out)", metavar="SRC,TGT|FILE")
     add("--tgt-tokenizer", None, "a SentencePiece model for the target side (default: train one)", Path)
     add("--vocab-size", 16000, "at most this many pieces in the trained tokenizer", low=300, high=65536)
-    add("--max-src", 512, "longer sources, in tokens, are dropped; or cut, when translating", low=4)
+    add("--max-src", 512, "longer sources, in tokens, are dropped; when translating, they are split", low=4)
     add("--join-cjk", False, "remove spaces between Chinese or Japanese characters of the source")
     flags.group("data")
     add("--data", Path("data/armt"), "the prepared folder")
@@ -77,7 +124,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--eval-every", 2000, "optimizer steps between evaluations", low=1)
     add("--eval-n", 500, "dev pairs in an evaluation; 0 is all")
     flags.group("model")
-    add("--encoder", "sbintuitions/modernbert-ja-310m", "any Hugging Face encoder: a hub id or folder")
+    add("--encoder", "sbintuitions/modernbert-ja-310m", "any Hugging Face encoder: an id or folder", os.path.expanduser)
     add("--enc-layers", 0, "keep only the encoder's first layers; 0 is all")
     add("--dec-layers", 2, "decoder layers", low=1)
     add("--ffn", 4096, "width of the decoder's SwiGLU", low=1)
@@ -96,76 +143,109 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--stage-a", 2000, "steps with the encoder frozen")
     add("--accum --grad-accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
     add("--lr", 3e-4, "peak learning rate")
-    add("--warmup", 1000, "steps over which the rate rises")
+    add("--warmup", 1000, "steps over which the learning rate rises")
     add("--final-lr-frac", 0.1, "the cosine ends at this fraction of the peak")
-    add("--enc-lr-mult", 0.1, "the encoder's rate over the decoder's")
-    add("--enc-warmup", 1000, "steps of stage B over which the encoder's rate rises")
+    add("--enc-lr-mult", 0.1, "the encoder's learning rate divided by the decoder's")
+    add("--enc-warmup", 1000, "steps of stage B over which the encoder's learning rate rises")
     add("--train-enc-emb", True, "stage B also trains the encoder's token table, often most of its weights")
-    add("--cache-encoder", False, "run the frozen encoder once, into --cache-dir; pays from the second epoch on")
+    add("--cache-encoder", False, "run the frozen encoder once, into --cache-dir; faster from the second epoch on")
     add("--smoothing", 0.1, "label smoothing", high=1)
     add("--wd --weight-decay", 0.01, "weight decay")
     add("--clip", 1.0, "limit on the gradient's norm", low=1e-9)
     flags.group("using the model")
-    add("--translate", None, "translate each line of this file (- is stdin) with the model in --out, and exit", Path)
+    add("--translate", None, "translate each line of this file (- is stdin) with the model in --out", Path)
     add("--beam", 1, "beam width; 1 is greedy", low=1, high=257)
     add("--reference", None, "with --translate: score against this file", Path)
+    add("--score", None, "print chrF and BLEU on these pairs, as JSON", metavar="SRC,TGT|FILE")
+    add("--bleu-tokenizer", "auto", "auto suits the references' script", choices="auto 13a intl zh char none".split())
+    add("--export", None, "write the model, without its optimizer, to this new folder", Path)
+    add("--int8", False, "8-bit weights, for translating on a CPU and for --export")
     flags.defaults |= {"seed": 20261005, "log_every": 50}
+
     cfg = flags.parse(argv)
     if cfg.bf16 is False and "precision" not in cfg.given:
         cfg.precision = "fp32"
     if cfg.demo and cfg.prepare and "data" not in cfg.given:
         raise UserError("--demo keeps its data in the cache; give --prepare a --data folder of its own")
-    if not (cfg.steps or cfg.prepare or cfg.translate):
+    if not (cfg.steps or cfg.prepare or cfg.translate or cfg.score or cfg.export):
         raise UserError("the length of the run is not set; give --steps N or --preset laptop")
     return cfg
 
 
-# ---- Data: tokenizers ----
+def model_sizes(saved: Json) -> Json:
+    """The settings that a checkpoint fixes."""
+    return {name: saved["cfg"][name] for name in SHAPE}
+
+
+def resolve_settings(cfg: Config, saved: Json) -> None:
+    """A run that began from another takes that one's sizes and encoder. After this, the settings never change."""
+    common.inherit(cfg, model_sizes(saved), cfg.init_from or cfg.out)
+    cfg.encoder = saved["cfg"]["encoder"]
+
+
+# ---- Tokenizers ----
 
 CJK = "[\u3001-\u30ff\u3400-\u9fff\uff01-\uff9f]"
 
 
 class SourceSide:
-    """The encoder's config and tokenizer: from a save, which needs no network, or else from --encoder."""
+    """The encoder's config and tokenizer: from a checkpoint, which needs no network, or else from --encoder."""
 
     def __init__(self, cfg: Config, save: Path | None) -> None:
         if not (save or cfg.demo):
             note(f"opening the encoder {cfg.encoder}")
         import transformers
 
-        self.save = save
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        self.save = save
         try:
             if save:
                 self.config = transformers.AutoConfig.for_model(**common.load(save / "encoder_config.json"))
                 self.tokenizer = tokenizers.Tokenizer.from_file(str(save / "tokenizer.json"))
             else:
                 self.config = transformers.AutoConfig.from_pretrained(cfg.encoder, trust_remote_code=False)
-                loaded: Any = transformers.AutoTokenizer.from_pretrained(cfg.encoder, trust_remote_code=False)
-                self.tokenizer = loaded.backend_tokenizer
-                self.config.source_ids = {"pad": loaded.pad_token_id or 0, "unk": loaded.unk_token_id}
+                loaded = transformers.AutoTokenizer.from_pretrained(cfg.encoder, trust_remote_code=False)
+                self.tokenizer = loaded.backend_tokenizer  # type: ignore[union-attr]
+                pad = loaded.pad_token_id or 0  # padding is masked, so any id will do
+                self.config.source_ids = {"pad": pad, "unk": loaded.unk_token_id}
         except Exception as error:  # no network, no such model, a model that needs its own code, ...
-            problem = f"cannot be downloaded, or opened with a fast tokenizer ({textwrap.shorten(str(error), 100)})"
-            raise UserError(f"{save or cfg.encoder}: {problem}; name another --encoder, or --preset laptop") from None
+            cause = textwrap.shorten(str(error), 100)
+            if save:
+                raise UserError(
+                    f"{save}: encoder_config.json or tokenizer.json is damaged ({cause}); restore it"
+                ) from None
+            problem = f"cannot be downloaded, or opened with a fast tokenizer ({cause})"
+            raise UserError(f"{cfg.encoder}: {problem}; name another --encoder, or --preset laptop") from None
         if self.config.is_encoder_decoder or max(1, cfg.enc_layers) > getattr(self.config, "num_hidden_layers", 0):
             raise UserError(f"{cfg.encoder}: not an encoder of {cfg.enc_layers or 1} layers or more; name another")
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
-        self.pad, self.unk = self.config.source_ids["pad"], self.config.source_ids["unk"]
+        self.pad = self.config.source_ids["pad"]
+        self.unk = self.config.source_ids["unk"]  # None if the tokenizer has no such token
         positions = getattr(self.config, "max_position_embeddings", 512)
-        self.limit = min(cfg.max_src, positions - 2 * ("roberta" in self.config.model_type))  # its first two are taken
-        self.checksum = zlib.crc32(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode())
+        if "roberta" in self.config.model_type:  # it reserves its first two positions
+            positions -= 2
+        self.limit = min(cfg.max_src, positions)
+
+    @property
+    def checksum(self) -> int:
+        """Of the vocabulary, so that data prepared for another tokenizer is refused."""
+        return zlib.crc32(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode())
 
     def encode(self, texts: Sequence[str], join_cjk: bool) -> list[list[int]]:
-        texts = [re.sub(f"(?<={CJK}) +(?={CJK})", "", text) if join_cjk else text for text in texts]
-        return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]
+        if join_cjk:
+            texts = [re.sub(f"(?<={CJK}) +(?={CJK})", "", text) for text in texts]
+        return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(list(texts))]
 
 
 class TargetSide:
-    """The SentencePiece model, and the map between its ids and the output layer's rows."""
+    """The SentencePiece model, and the map between its ids and the output layer's rows.
 
-    def __init__(self, model_file: Path, vocab: dict[str, Any] | None = None) -> None:
+    Folders prepared by this script have a row for every piece, in order. The original's may have fewer, and fillers.
+    """
+
+    def __init__(self, model_file: Path, vocab: Json | None = None) -> None:
         try:
             self.source = model_file.read_bytes()
             self.pieces = sp = sentencepiece.SentencePieceProcessor(model_proto=self.source)
@@ -174,163 +254,39 @@ class TargetSide:
         if (sp.unk_id(), sp.bos_id(), sp.eos_id(), sp.pad_id()) != (UNK, BOS, EOS, PAD) or len(sp) > 65536:
             raise UserError(f"{model_file}: needs UNK, BOS, EOS, PAD as ids 0 to 3, and under 65,537 ids; retrain it")
         ids = list(range(len(sp)))
-        full: Any = {"dat_vocab": len(sp), "dat_ids": ids, "byte_piece_ids": list(filter(sp.is_byte, ids))}
-        self.vocab: dict[str, Any] = vocab or full
-        self.ids = np.array(self.vocab["dat_ids"])  # a row's piece; negative for a filler row
-        self.rows = np.full(self.vocab["dat_vocab"], UNK)
+        self.vocab: Json = vocab or dict(dat_vocab=len(sp), dat_ids=ids, byte_piece_ids=list(filter(sp.is_byte, ids)))
+        self.ids = np.array(self.vocab["dat_ids"])  # each row's piece; negative for a filler row
+        self.rows = np.full(self.vocab["dat_vocab"], UNK)  # each piece's row
         self.rows[self.ids[self.ids >= 0]] = np.flatnonzero(self.ids >= 0)
+        self.spellings = [self.spell(piece) for piece in self.ids.tolist()]
+
+    def spell(self, piece: int) -> bytes:
+        if piece <= PAD or self.pieces.is_control(piece):
+            return b""
+        name = self.pieces.id_to_piece(piece)
+        return bytes.fromhex(name[3:5]) if self.pieces.is_byte(piece) else name.replace("▁", " ").encode()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return self.pieces.encode(texts, add_bos=True, add_eos=True)
+        encoded = self.pieces.encode(texts, add_bos=True, add_eos=True)
+        for i, text in enumerate(texts):
+            if "▁" in text:  # SentencePiece would take this character for a space, so it is spelled in bytes
+                spelled = [self.pieces.piece_to_id(f"<0x{byte:02X}>") for byte in text.encode()]
+                encoded[i] = encoded[i] if UNK in spelled else [BOS, *spelled, EOS]
+        return encoded
 
     def decode(self, rows: list[int]) -> str:
         """One line of valid text: bytes that spell no character are left out."""
-        text = self.pieces.decode([int(piece) for piece in self.ids[rows] if piece > PAD])
-        return " ".join(text.replace("\ufffd", "").split())
+        text = b"".join(self.spellings[row] for row in rows).decode(errors="ignore")
+        return re.sub("[\r\n]", " ", text).strip(" ")
 
     def names(self) -> list[str]:
         return [self.pieces.id_to_piece(max(0, int(piece))) for piece in self.ids]
 
 
-# ---- Data: preparing ----
-
-
-def read_pairs(cfg: Config, spec: str) -> Iterator[tuple[str, str]]:
-    """The pairs in 'SRC,TGT' or in one tab-separated file. Empty ones come too, so that they are counted."""
-    paths = [Path(spec)] if os.path.exists(spec) else [Path(part).expanduser() for part in spec.split(",", 1)]
-    files = [common.read_lines(path, cfg.encoding, MAX_LINE) for path in paths]
-    if len(paths) == 1:
-        for number, line in enumerate(files[0], 1):
-            cells = [*line.rstrip().split("\t"), ""]
-            if len(cells) > 3 or (line.strip() and "\t" not in line):
-                raise UserError(f"{spec}:{number}: {len(cells) - 1} column(s); write a source, one tab, and a target")
-            source, target = (re.sub(r'^"(.*"".*)"$', lambda m: m[1].replace('""', '"'), c.strip()) for c in cells[:2])
-            yield source, target  # a spreadsheet's quoting is undone
-        return
-    lengths, surplus = [0, 0], False
-    for pair in itertools.zip_longest(*files):
-        lengths = [n + (line is not None) for n, line in zip(lengths, pair, strict=True)]
-        if None in pair:  # blank lines at the end of the longer file do no harm
-            surplus |= bool((pair[0] or pair[1] or "").strip())
-        else:
-            yield pair[0].strip(), pair[1].strip()
-    if surplus:
-        raise UserError(f"{paths[0]}: {lengths[0]:,} lines, but {paths[1]} has {lengths[1]:,}; align them line by line")
-
-
-def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide) -> Iterator[Any]:
-    """Corpus ids, target ids and target text of each usable pair."""
-    tally: Counter[str] = Counter()
-    pairs = read_pairs(cfg, spec)
-    while group := list(itertools.islice(pairs, 4096)):
-        whole = [pair for pair in group if all(pair)]
-        tally["empty"] += len(group) - len(whole)
-        sources, texts = source.encode([s for s, _ in whole], target.vocab["join_cjk"]), [t for _, t in whole]
-        for src, tgt, text in zip(sources, target.encode(texts), texts, strict=True):
-            fits = len(src) <= source.limit and len(tgt) - 1 <= cfg.max_tgt
-            tally["kept" if fits else "long"] += 1
-            tally["unknown"] += src.count(source.unk)
-            tally["tokens"] += len(src) - 2
-            if fits:
-                yield src, tgt, text
-    note(f"{name}: {tally['kept']:,} pairs; dropped {tally['empty']:,} empty and {tally['long']:,} over-long")
-    if not tally["kept"]:
-        raise UserError(f"{spec}: no usable pair; check the files, --max-src and --max-tgt")
-    if (unknown := tally["unknown"] / max(1, tally["tokens"])) > 0.2:
-        note(f"warning: {name}: {unknown:.0%} of the source is unknown to the encoder; choose another --encoder")
-
-
-def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> None:
-    texts = (text for spec in specs for _, text in read_pairs(cfg, spec) if text)
-    options: Any = dict(unk_id=UNK, bos_id=BOS, eos_id=EOS, pad_id=PAD, byte_fallback=True, hard_vocab_limit=False)
-    with path.open("wb") as file:
-        try:
-            sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=itertools.islice(texts, 0, None, 1 + pairs // 500_000),
-                model_writer=file,
-                vocab_size=cfg.vocab_size,
-                normalization_rule_name="identity",  # a translation keeps the punctuation of its references
-                minloglevel=2,
-                **options,
-            )
-        except RuntimeError as error:
-            raise UserError(f"cannot train the target tokenizer ({error}); raise --vocab-size, or add text") from None
-
-
-def choose_target(cfg: Config, specs: list[str], pairs: int, source: SourceSide, aside: Path) -> TargetSide:
-    """The data folder's tokenizer. For a new folder it is given, inherited or trained, and written `aside`."""
-    if (cfg.data / "vocab.json").exists():  # it stays, or the earlier sources would be lost
-        note(f"{cfg.data} keeps its target tokenizer and its --join-cjk; another language pair needs another --data")
-        return open_target(cfg, source)
-    given = cfg.tgt_tokenizer or (source.save and source.save / "target.model")
-    if not given:
-        train_tokenizer(cfg, specs, pairs, aside / "target.model")
-    target = TargetSide(given or aside / "target.model")
-    target.vocab |= {"encoder": cfg.encoder, "encoder_tokenizer": source.checksum, "join_cjk": cfg.join_cjk}
-    common.write(aside / "target.model", target.source)
-    common.write(aside / "vocab.json", target.vocab)
-    return target
-
-
-def write_corpus(aside: Path, name: str, pairs: Iterator[Any], stride: int) -> list[dict[str, Any]]:
-    """Write one source's files. With a stride, one pair in so many is returned for the dev set instead."""
-    held, offsets = [], {"src": array.array("q", [0]), "tgt": array.array("q", [0])}
-    with (aside / f"{name}.src.bin").open("wb") as src_file, (aside / f"{name}.tgt.bin").open("wb") as tgt_file:
-        for number, (src, tgt, text) in enumerate(pairs):
-            if stride and number % stride == 1:
-                held.append({"src": src, "reference": text, "held_out_of": name})
-                continue
-            offsets["src"].append(offsets["src"][-1] + src_file.write(array.array("I", src)) // 4)
-            offsets["tgt"].append(offsets["tgt"][-1] + tgt_file.write(array.array("H", tgt)) // 2)
-    for side, values in offsets.items():
-        np.save(aside / f"{name}.{side}.idx.npy", np.frombuffer(values, np.int64))
-    return held
-
-
-def prepare(cfg: Config) -> None:
-    """Add the sources to the data folder. Nothing there changes until all of them are encoded."""
-    specs = dict(item.partition("=")[::2] for item in cfg.prepare)
-    if len(specs) < len(cfg.prepare) or not all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs):
-        raise UserError("--prepare: give NAME=SRC,TGT or NAME=pairs.tsv, each with its own name of letters and digits")
-    pairs = 0
-    for spec in specs.values():
-        if not (whole := sum(map(all, read_pairs(cfg, spec)))):
-            raise UserError(f"{spec}: holds no whole pair; check the files")
-        pairs += whole
-    source = SourceSide(cfg, common.find_model(cfg.init_from, "last.pt").parent if cfg.init_from else None)
-    cfg.data.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(cfg.data / ".lock"), common.scratch_folder(cfg.data / ".prepare.tmp") as aside:
-        target = choose_target(cfg, list(specs.values()), pairs, source, aside)
-        dev = read_dev(cfg.data) if (cfg.data / "eval_dev.jsonl").exists() else []
-        if cfg.dev and dev:
-            note(f"--dev replaces {len(dev)} dev pairs; --prepare a source again to get its own back")
-        if cfg.dev:
-            dev = [{"src": s, "reference": t} for s, _, t in encode_pairs(cfg, "dev", cfg.dev, source, target)]
-        holding = {row.get("held_out_of") for row in dev} if dev else set(specs)  # a later source leaves dev alone
-        dev = [row for row in dev if row.get("held_out_of") not in specs]
-        for name, spec in specs.items():
-            if (cfg.data / f"{name}.src.idx.npy").exists():
-                note(f"warning: this replaces the source {name} in {cfg.data}; another NAME would add to it")
-            stride = max(20, pairs // HELD_OUT) if name in holding else 0
-            dev += write_corpus(aside, name, encode_pairs(cfg, name, spec, source, target), stride)
-        if holding & set(specs):
-            random.Random(0).shuffle(dev)  # so that the first --eval-n come from every source
-            note(f"{len(dev):,} of those pairs are held out as the dev set")
-        common.write(aside / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in dev).encode())
-
-        for name in specs:  # a source exists once its last file does
-            common.remove(cfg.data / f"{name}.src.idx.npy")
-        for path in sorted(aside.iterdir(), key=lambda path: (path.name.endswith(".src.idx.npy"), path.name)):
-            common.sync(path)
-            path.replace(cfg.data / path.name)
-
-
-# ---- Data: reading and sampling ----
-
-
 def open_target(cfg: Config, source: SourceSide) -> TargetSide:
+    """The prepared folder's target tokenizer."""
     vocab = {"join_cjk": False} | common.load(cfg.data / "vocab.json", "dat_vocab", "dat_ids")
-    if vocab.get("encoder_tokenizer", source.checksum) != source.checksum:
+    if "encoder_tokenizer" in vocab and vocab["encoder_tokenizer"] != source.checksum:
         problem = f"was prepared for the tokenizer of {vocab['encoder']}, not of {cfg.encoder}"
         raise UserError(f"{cfg.data}: {problem}; give that --encoder, or prepare another --data folder")
     own = cfg.data / "target.model"
@@ -339,27 +295,36 @@ def open_target(cfg: Config, source: SourceSide) -> TargetSide:
     return TargetSide(cfg.tgt_tokenizer or own, vocab)
 
 
-def read_dev(data: Path) -> list[dict[str, Any]]:
-    return [row for _, row in common.read_jsonl(data / "eval_dev.jsonl", None, src=list, reference=str)]
+# ---- Data ----
+
+CORPUS_FILES = ("src.bin", "tgt.bin", "src.idx.npy", "tgt.idx.npy")  # each follows a source's name and a dot
+Ids = Sequence[int] | np.ndarray
 
 
 class Corpus:
-    """One prepared source, memory-mapped, without the pairs that this model has too few positions for."""
+    """One prepared source of pairs, memory-mapped, without the pairs that this model has too few positions for.
+
+    Pair i is src[src_at[i]:][:src_len[i]] and tgt[tgt_at[i]:][:tgt_len[i]].
+    """
 
     def __init__(self, data: Path, name: str, max_src: int, max_tgt: int) -> None:
-        self.name, self.states = name, np.zeros(0)
-        self.files = [data / f"{name}.{part}" for part in ("src.bin", "tgt.bin", "src.idx.npy", "tgt.idx.npy")]
+        self.name = name
+        self.states = np.zeros(0)  # the frozen encoder's output for each token of `src`, once it is cached
+        self.files = [data / f"{name}.{suffix}" for suffix in CORPUS_FILES]
         try:
             self.src = np.asarray(np.memmap(self.files[0], np.uint32, "r"))  # a plain array slices faster
             self.tgt = np.asarray(np.memmap(self.files[1], np.uint16, "r"))
-            src_at, tgt_at = np.load(self.files[2]), np.load(self.files[3])
-            if (src_at[-1], tgt_at[-1], len(src_at)) != (len(self.src), len(self.tgt), len(tgt_at)):
+            src_at = np.load(self.files[2])
+            tgt_at = np.load(self.files[3])
+            if src_at[-1] != len(self.src) or tgt_at[-1] != len(self.tgt) or len(src_at) != len(tgt_at):
                 raise ValueError("its files disagree")
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{data}: source {name} is missing or damaged ({error}); --prepare it") from None
         fits = (np.diff(src_at) <= max_src) & (np.diff(tgt_at) - 1 <= max_tgt)
-        self.src_at, self.src_len = src_at[:-1][fits], np.diff(src_at)[fits]
-        self.tgt_at, self.tgt_len = tgt_at[:-1][fits], np.diff(tgt_at)[fits]
+        self.src_at = src_at[:-1][fits]
+        self.tgt_at = tgt_at[:-1][fits]
+        self.src_len = np.diff(src_at)[fits]
+        self.tgt_len = np.diff(tgt_at)[fits]
         self.n = len(self.src_at)
         if not self.n:
             raise UserError(f"{data}: every pair of {name} is too long; raise --max-src or --max-tgt")
@@ -367,62 +332,100 @@ class Corpus:
             note(f"{name}: dropped {len(fits) - self.n:,} pair(s) over --max-src {max_src} or --max-tgt {max_tgt}")
 
 
+def source_names(data: Path) -> list[str]:
+    return sorted(path.name.removesuffix(".src.idx.npy") for path in data.glob("*.src.idx.npy"))
+
+
 def open_corpora(cfg: Config, max_src: int) -> tuple[list[Corpus], list[float]]:
-    known = sorted(path.name.removesuffix(".src.idx.npy") for path in cfg.data.glob("*.src.idx.npy"))
-    mix = dict(item.strip().partition(":")[::2] for item in cfg.mix.split(",")) if cfg.mix else dict.fromkeys(known, "")
-    if not mix or not all(name in known and re.fullmatch(r"(\d*\.?\d+(e-?\d)?)?", w) for name, w in mix.items()):
+    """The sources in --mix, and their weights."""
+    known = source_names(cfg.data)
+    mix = {}
+    for item in cfg.mix.split(",") if cfg.mix else known:
+        name, _, weight = item.strip().partition(":")
+        mix[name] = weight or "1"
+    if not mix or not all(name in known and re.fullmatch(r"\d*\.?\d+(e-?\d)?", mix[name]) for name in mix):
         raise UserError(f"--mix {cfg.mix}: give NAME:WEIGHT,... from the sources in {cfg.data}: {', '.join(known)}")
     corpora = [Corpus(cfg.data, name, max_src, cfg.max_tgt) for name in mix]
-    weights = [float(mix[c.name] or 1) if cfg.mix else c.n for c in corpora]
+    weights = [float(mix[corpus.name]) if cfg.mix else corpus.n for corpus in corpora]
     if not sum(weights):
         raise UserError(f"--mix {cfg.mix}: every weight is 0; raise one")
-    for c in corpora:
-        if alone := int((c.src_len + c.tgt_len > cfg.max_tokens).sum()):
-            note(f"{c.name}: {alone:,} pair(s) are over --max-tokens {cfg.max_tokens}, and each is a batch by itself")
+    for corpus in corpora:
+        if alone := int((corpus.src_len + corpus.tgt_len > cfg.max_tokens).sum()):
+            note(f"{corpus.name}: {alone:,} pair(s) are over --max-tokens {cfg.max_tokens}, and each is its own batch")
     return corpora, weights
 
 
-class Sampler:
-    """Draws a pool of pairs by the mix, sorts it by length, cuts it by the token budget, and deals the batches.
+def read_dev(data: Path) -> list[Json]:
+    return [row for _, row in common.read_jsonl(data / "eval_dev.jsonl", "utf-8", src=list, reference=str)]
 
-    A batch has a row (source, pair, source length, target length) for each pair. The state is the pool's start and
-    the count of batches dealt from it, so a resume rebuilds one pool and replays nothing.
+
+def load_dev(cfg: Config, source: SourceSide, target: TargetSide) -> list[Json]:
+    """The dev pairs that fit the model, each with `src` (ids), `reference` (text) and `tgt` (ids)."""
+    dev = read_dev(cfg.data)[: cfg.eval_n or None]
+    dev = [row | {"tgt": target.encode([row["reference"]])[0]} for row in dev]
+    fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
+    if len(fitting) < len(dev):
+        note(
+            f"dev: dropped {len(dev) - len(fitting):,} pair(s) over --max-src {source.limit} or --max-tgt {cfg.max_tgt}"
+        )
+    return fitting
+
+
+class Sampler:
+    """Draws a pool of pairs by the mix, sorts it by length, cuts it by the token budget, and yields the batches.
+
+    A batch has one row for each pair: (corpus number, pair number, source length, target length). The state is the
+    pool's start and the count of batches taken from it, so a resume rebuilds one pool and replays nothing.
     """
 
     def __init__(self, corpora: list[Corpus], weights: list[float], seed: int, max_tokens: int, pool: int) -> None:
-        self.corpora, self.odds = corpora, np.array(weights, np.float64) / sum(weights)
-        self.seed, self.max_tokens, self.pool = seed, max_tokens, pool
-        self.rng, self.orders = np.random.default_rng(seed), dict[int, tuple[int, np.ndarray]]()
-        self.epoch, self.pos = [0] * len(corpora), [0] * len(corpora)
+        self.corpora = corpora
+        self.probs = np.array(weights, np.float64) / sum(weights)
+        self.seed = seed
+        self.max_tokens = max_tokens
+        self.pool = pool
+        self.rng = np.random.default_rng(seed)
+        self.epoch = [0] * len(corpora)
+        self.pos = [0] * len(corpora)
+        self.orders: dict[int, tuple[int, np.ndarray]] = {}  # for each corpus: an epoch, and its permutation
         self.refill()
 
     def walk(self, k: int, count: int) -> np.ndarray:
-        """The next pairs of source k. Each of its epochs has a permutation of its own."""
-        parts, n = [np.zeros(0, np.int64)], self.corpora[k].n
+        """The numbers of the next `count` pairs of corpus k. Each of its epochs has a permutation of its own."""
+        size = self.corpora[k].n
+        parts = [np.zeros(0, np.int64)]
         while count:
-            if self.pos[k] >= n:
-                self.epoch[k], self.pos[k] = self.epoch[k] + 1, 0
-            if k not in self.orders or self.orders[k][0] != self.epoch[k]:
-                self.orders[k] = self.epoch[k], np.random.default_rng([self.seed, k, self.epoch[k]]).permutation(n)
-            parts.append(self.orders[k][1][self.pos[k] : self.pos[k] + count])
-            self.pos[k], count = self.pos[k] + len(parts[-1]), count - len(parts[-1])
+            if self.pos[k] >= size:
+                self.epoch[k] += 1
+                self.pos[k] = 0
+            epoch = self.epoch[k]
+            if k not in self.orders or self.orders[k][0] != epoch:
+                self.orders[k] = epoch, np.random.default_rng([self.seed, k, epoch]).permutation(size)
+            part = self.orders[k][1][self.pos[k] : self.pos[k] + count]
+            parts.append(part)
+            self.pos[k] += len(part)
+            count -= len(part)
         return np.concatenate(parts)
 
     def refill(self) -> None:
+        """Draw the next pool, and cut it into shuffled batches."""
         self.start = copy.deepcopy({"rng": self.rng.bit_generator.state, "epoch": self.epoch, "pos": self.pos})
-        picks, rows = self.rng.choice(len(self.corpora), self.pool, p=self.odds), np.zeros((self.pool, 4), np.int64)
+        picks = self.rng.choice(len(self.corpora), self.pool, p=self.probs)
+        rows = np.zeros((self.pool, 4), np.int64)
         for k, corpus in enumerate(self.corpora):
             pairs = self.walk(k, int((picks == k).sum()))
             rows[picks == k] = np.c_[np.full_like(pairs, k), pairs, corpus.src_len[pairs], corpus.tgt_len[pairs]]
-        rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]
+        rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]  # by source length, then target length
         batches = []
         while len(rows):
-            ahead = rows[: self.max_tokens // max(1, rows[0, 2] + rows[0, 3])]  # no more than these can fit
-            padded = np.arange(1, len(ahead) + 1) * (ahead[:, 2] + np.maximum.accumulate(ahead[:, 3]))
-            size = max(1, int((padded <= self.max_tokens).sum()))
+            most = self.max_tokens // max(1, rows[0, 2] + rows[0, 3])  # no more rows than this can fit
+            _, _, src_lens, tgt_lens = rows[:most].T
+            padded_sizes = np.arange(1, len(src_lens) + 1) * (src_lens + np.maximum.accumulate(tgt_lens))
+            size = max(1, int((padded_sizes <= self.max_tokens).sum()))
             batches.append(rows[:size])
             rows = rows[size:]
-        self.batches, self.consumed = [batches[i] for i in self.rng.permutation(len(batches))], 0
+        self.batches = [batches[i] for i in self.rng.permutation(len(batches))]
+        self.consumed = 0
 
     def __next__(self) -> np.ndarray:
         if self.consumed >= len(self.batches):
@@ -430,41 +433,64 @@ class Sampler:
         self.consumed += 1
         return self.batches[self.consumed - 1]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Json:
         return {"pool_state": self.start, "consumed": self.consumed}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Json) -> None:
         start = copy.deepcopy(state["pool_state"])
-        self.rng.bit_generator.state, self.epoch, self.pos = start["rng"], start["epoch"], start["pos"]
+        self.rng.bit_generator.state = start["rng"]
+        self.epoch = start["epoch"]
+        self.pos = start["pos"]
         self.refill()
         self.consumed = state["consumed"]
 
 
+@dataclass
+class Data:
+    source: SourceSide
+    target: TargetSide
+    corpora: list[Corpus]
+    sampler: Sampler
+    dev: list[Json]
+
+
+def load_data(cfg: Config, run: Run, source: SourceSide, target: TargetSide) -> Data:
+    corpora, weights = open_corpora(cfg, source.limit)
+    run.check(data=", ".join(f"{c.name} with checksum {common.checksum(*c.files):x}" for c in corpora))
+    sampler = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool)
+    return Data(source, target, corpora, sampler, load_dev(cfg, source, target))
+
+
 class Batch(NamedTuple):
     src_BS: Tensor
-    mask_BS: Tensor
-    tgt_BT: Tensor
+    mask_BS: Tensor  # True where the source is not padding
+    tgt_BT: Tensor  # from BOS to EOS, then PAD
     scored_N: Tensor  # which of the flattened targets are not padding; found on the host, so that a GPU never waits
     states_BSEC: Tensor | None = None  # the frozen encoder's, in float16, if they are cached
 
 
-def pad(rows: Sequence[Any], value: int) -> np.ndarray:
+def pad(rows: Sequence[Ids], value: int) -> np.ndarray:
     padded = np.full((len(rows), max(map(len, rows))), value, np.int64)
     for line, row in zip(padded, rows, strict=True):
         line[: len(row)] = row
     return padded
 
 
-def collate(srcs: Sequence[Any], tgts: Sequence[Any], source: SourceSide, target: TargetSide, device: Device) -> Batch:
-    src_BS, tgt_BT = pad(srcs, -1), pad([target.rows[tgt] for tgt in tgts], PAD)
-    parts = np.where(src_BS < 0, source.pad, src_BS), src_BS >= 0, tgt_BT, np.flatnonzero(tgt_BT[:, 1:] != PAD)
-    return Batch(*map(device.put, parts))
+def collate(srcs: Sequence[Ids], tgts: Sequence[Ids], source: SourceSide, target: TargetSide, device: Device) -> Batch:
+    src_BS = pad(srcs, -1)
+    tgt_BT = pad([target.rows[tgt] for tgt in tgts], PAD)
+    return Batch(
+        src_BS=device.put(np.where(src_BS < 0, source.pad, src_BS)),
+        mask_BS=device.put(src_BS >= 0),
+        tgt_BT=device.put(tgt_BT),
+        scored_N=device.put(np.flatnonzero(tgt_BT[:, 1:] != PAD)),
+    )
 
 
 def fetch_batch(
     rows: np.ndarray, corpora: list[Corpus], source: SourceSide, target: TargetSide, device: Device, frozen: bool
 ) -> Batch:
-    """The pairs that the sampler dealt; with their cached states, while the encoder is frozen."""
+    """The pairs that the sampler chose. While the encoder is frozen, its cached states come with them."""
     srcs = [corpora[k].src[corpora[k].src_at[i] :][:S] for k, i, S, _ in rows]
     tgts = [corpora[k].tgt[corpora[k].tgt_at[i] :][:T] for k, i, _, T in rows]
     batch = collate(srcs, tgts, source, target, device)
@@ -476,7 +502,29 @@ def fetch_batch(
     return batch._replace(states_BSEC=device.put(states_BSEC))
 
 
-# ---- Model ----
+class Step(NamedTuple):
+    """One optimizer step's data."""
+
+    batches: list[Batch]  # this rank's
+    pairs: Counter[str]  # how many of their pairs each corpus gave
+    sampler: Json  # the sampler's state once the step is taken; on a GPU the sampler itself runs ahead
+    epochs: dict[str, int]
+
+
+def step_batches(cfg: Config, data: Data, device: Device, first_step: int) -> Iterator[Step]:
+    """The data of each remaining step. The ranks take the micro-batches of one sampler in turn."""
+    names = [corpus.name for corpus in data.corpora]
+    for step in itertools.count(first_step):
+        drawn = [next(data.sampler) for _ in range(cfg.accum * WORLD)]
+        batches = []
+        pairs = Counter(dict.fromkeys(names, 0))
+        for rows in drawn[RANK::WORLD]:
+            batches.append(fetch_batch(rows, data.corpora, data.source, data.target, device, step < cfg.stage_a))
+            pairs.update(names[k] for k in rows[:, 0])
+        yield Step(batches, pairs, data.sampler.state_dict(), dict(zip(names, data.sampler.epoch, strict=True)))
+
+
+# ---- Model and loss ----
 
 
 def norm(C: int) -> nn.RMSNorm:
@@ -490,9 +538,12 @@ def linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
 
 
 class SwiGLU(nn.Module):
+    """A gated MLP."""
+
     def __init__(self, C: int, hidden: int, out_std: float = 0.02) -> None:
         super().__init__()
-        self.gate_up, self.down = linear(C, 2 * hidden), linear(hidden, C, out_std)
+        self.gate_up = linear(C, 2 * hidden)
+        self.down = linear(hidden, C, out_std)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=-1)
@@ -500,70 +551,97 @@ class SwiGLU(nn.Module):
 
 
 class Fusion(nn.Module):
-    """For each decoder layer, its own mix of the encoder's earlier states."""
+    """For each decoder layer, its own learned mix of the encoder's earlier states."""
 
     def __init__(self, C: int, states: int, layers: int) -> None:
         super().__init__()
-        self.norms, self.wo = nn.ModuleList(norm(C) for _ in range(states)), linear(C, C)
-        self.logits, self.gamma = nn.Parameter(torch.zeros(layers, states)), nn.Parameter(torch.zeros(layers, C))
+        self.norms = nn.ModuleList(norm(C) for _ in range(states))
+        self.wo = linear(C, C)
+        self.logits = nn.Parameter(torch.zeros(layers, states))
+        self.gamma = nn.Parameter(torch.zeros(layers, C))
 
     def forward(self, unit_EBSC: Tensor) -> Tensor:
-        gains_EC = torch.stack([each.weight for each in self.norms])  # type: ignore[misc]
+        """The states arrive normalised, so that they can be cached. Only the norms' gains are applied here."""
+        gains_EC = torch.stack(list(self.norms.parameters()))
         mixed_LBSC = torch.tensordot(self.logits.softmax(1), unit_EBSC * gains_EC[:, None, None], dims=1)
         return self.wo(mixed_LBSC) * self.gamma[:, None, None]
 
 
 class DecoderLayer(nn.Module):
+    """Pre-norm: self-attention (n1, qkv, o1), cross-attention (n2, q2, kv2, o2), and a gated MLP (n3, ffn)."""
+
     def __init__(self, C: int, cfg: Config) -> None:
         super().__init__()
         out_std = 0.02 / math.sqrt(2 * cfg.dec_layers)
-        self.heads = next(H for H in range(max(1, C // 64), 0, -1) if C % H == 0)
-        self.n1, self.qkv, self.o1 = norm(C), linear(C, 3 * C), linear(C, C, out_std)
-        self.n2, self.q2, self.kv2, self.o2 = norm(C), linear(C, C), linear(C, 2 * C), linear(C, C, out_std)
-        self.n3, self.ffn, self.drop = norm(C), SwiGLU(C, cfg.ffn, out_std), nn.Dropout(cfg.dropout)
+        self.heads = next(H for H in range(max(1, C // 64), 0, -1) if C % H == 0)  # about 64 wide
+        self.n1 = norm(C)
+        self.qkv = linear(C, 3 * C)
+        self.o1 = linear(C, C, out_std)
+        self.n2 = norm(C)
+        self.q2 = linear(C, C)
+        self.kv2 = linear(C, 2 * C)  # applied once for each source, in ARMT.memories
+        self.o2 = linear(C, C, out_std)
+        self.n3 = norm(C)
+        self.ffn = SwiGLU(C, cfg.ffn, out_std)
+        self.drop = nn.Dropout(cfg.dropout)
 
     def split(self, x_BTC: Tensor, parts: int) -> Tensor:
+        """Into heads: the shape is (parts, B, H, T, D)."""
         return x_BTC.unflatten(2, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
     def forward(
         self, x_BTC: Tensor, kv_2BHMD: Tensor, mask_BM: Tensor, past_2BHTD: Tensor | None
-    ) -> tuple[Tensor, Any]:
-        """With `past`, x is one new position, and the second result is the keys and values of all so far."""
-        q_BHTD, k_BHTD, v_BHTD = self.split(self.qkv(self.n1(x_BTC)), 3)
+    ) -> tuple[Tensor, Tensor | None]:
+        """While decoding, x is one new position, and `past` holds the keys and values so far. It is returned longer."""
+        qkv_3BHTD = self.split(self.qkv(self.n1(x_BTC)), 3)
+        q_BHTD, k_BHTD, v_BHTD = qkv_3BHTD
         if past_2BHTD is not None:
-            k_BHTD, v_BHTD = past_2BHTD = torch.cat([past_2BHTD, torch.stack([k_BHTD, v_BHTD])], dim=3)
+            past_2BHTD = torch.cat([past_2BHTD, qkv_3BHTD[1:]], dim=3)
+            k_BHTD, v_BHTD = past_2BHTD
         mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, is_causal=past_2BHTD is None)
         x_BTC = x_BTC + self.drop(self.o1(mixed_BHTD.transpose(1, 2).flatten(2)))
-        # A sentence's beams ask its one memory together, as if they were positions.
-        q_BHTD = self.split(self.q2(self.n2(x_BTC)).reshape(len(mask_BM), -1, x_BTC.shape[2]), 1).squeeze(0)
+
+        # In beam search, a sentence's beams attend to its one memory together, as if they were positions.
+        q_BTC = self.q2(self.n2(x_BTC)).reshape(len(mask_BM), -1, x_BTC.shape[2])
+        q_BHTD = self.split(q_BTC, 1).squeeze(0)
         k_BHMD, v_BHMD = kv_2BHMD
         mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHMD, v_BHMD, mask_BM[:, None, None])
         x_BTC = x_BTC + self.drop(self.o2(mixed_BHTD.transpose(1, 2).reshape(x_BTC.shape)))
-        return x_BTC + self.drop(self.ffn(self.n3(x_BTC))), past_2BHTD
+
+        x_BTC = x_BTC + self.drop(self.ffn(self.n3(x_BTC)))
+        return x_BTC, past_2BHTD
 
 
 class ARMT(nn.Module):
-    def __init__(self, cfg: Config, encoder: Any, vocab: int) -> None:
+    """The encoder; a bridge and a fusion, which turn its states into each decoder layer's memory; and the decoder."""
+
+    def __init__(self, cfg: Config, encoder: "PreTrainedModel", vocab: int) -> None:
         super().__init__()
-        self.encoder, C, hidden = encoder, encoder.config.hidden_size, cfg.bridge_hidden
-        middle: nn.Module = SwiGLU(C, hidden) if cfg.bridge == "swiglu" else linear(C, C)
+        self.encoder = encoder
+        C = encoder.config.hidden_size
+        middle: nn.Module = SwiGLU(C, cfg.bridge_hidden) if cfg.bridge == "swiglu" else linear(C, C)
         if cfg.bridge == "mlp":
-            middle = nn.Sequential(linear(C, hidden), nn.GELU(), linear(hidden, C))
+            middle = nn.Sequential(linear(C, cfg.bridge_hidden), nn.GELU(), linear(cfg.bridge_hidden, C))
         self.bridge = nn.Sequential(norm(C), middle, norm(C))
         self.fusion = Fusion(C, encoder.config.num_hidden_layers, cfg.dec_layers) if cfg.fusion else None
-        self.null = nn.Parameter(0.02 * torch.randn(cfg.null_tokens, C))
-        self.emb, self.pos, self.drop = nn.Embedding(vocab, C), nn.Embedding(cfg.max_tgt, C), nn.Dropout(cfg.dropout)
-        self.layers: Any = nn.ModuleList(DecoderLayer(C, cfg) for _ in range(cfg.dec_layers))
+        self.null = nn.Parameter(0.02 * torch.randn(cfg.null_tokens, C))  # memory that is there for every source
+        self.emb = nn.Embedding(vocab, C)
+        self.pos = nn.Embedding(cfg.max_tgt, C)
+        self.drop = nn.Dropout(cfg.dropout)
+        layers = nn.ModuleList(DecoderLayer(C, cfg) for _ in range(cfg.dec_layers))
+        self.layers: Sequence[DecoderLayer] = layers  # type: ignore[assignment]
         self.norm = norm(C)
+        self.linear_fn: Callable[..., Tensor] = F.linear  # `accelerate_decoding` swaps in a faster equivalent
         nn.init.normal_(self.emb.weight, std=C**-0.5)
         nn.init.normal_(self.pos.weight, std=0.02)
 
     def encode(self, src_BS: Tensor, mask_BS: Tensor, frozen: bool) -> Tensor:
-        """The encoder's states, the last one last, at unit size (raw, some reach 39,000) and without gains."""
+        """The encoder's states, the final one last. They are normalised without gains: raw, some reach 39,000."""
         self.encoder.train(self.training and not frozen)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             out = self.encoder(input_ids=src_BS, attention_mask=mask_BS, output_hidden_states=self.fusion is not None)
-            states_EBSC = torch.stack([*(out.hidden_states or ())[:-1], out.last_hidden_state]).float()
+            earlier = out.hidden_states[:-1] if self.fusion else ()
+            states_EBSC = torch.stack([*earlier, out.last_hidden_state]).float()
             return F.rms_norm(states_EBSC, states_EBSC.shape[-1:], eps=1e-6)
 
     def memories(self, batch: Batch, frozen: bool = True) -> tuple[list[Tensor], Tensor]:
@@ -572,357 +650,215 @@ class ARMT(nn.Module):
             unit_EBSC = self.encode(batch.src_BS, batch.mask_BS, frozen)
         else:
             unit_EBSC = batch.states_BSEC.permute(2, 0, 1, 3).contiguous().float()
-        earlier_EBSC, last_BSC = unit_EBSC.split([len(unit_EBSC) - 1, 1])
+        earlier_EBSC, last_1BSC = unit_EBSC.split([len(unit_EBSC) - 1, 1])
         first_norm, middle, last_norm = self.bridge
-        base_BSC = last_norm(middle(last_BSC.squeeze(0) * first_norm.weight).float())  # it has unit size already
+        normed_BSC = last_1BSC.squeeze(0) * first_norm.weight  # it is normalised already, so only the gain is left
+        base_BSC = last_norm(middle(normed_BSC).float())
         memories = base_BSC + self.fusion(earlier_EBSC) if self.fusion else [base_BSC] * len(self.layers)
         null_BMC = self.null.expand(len(base_BSC), -1, -1)
-        pairs = zip(self.layers, memories, strict=True)
-        keys_values = [layer.split(layer.kv2(torch.cat([null_BMC, memory], dim=1)), 2) for layer, memory in pairs]
+        keys_values = []
+        for layer, memory_BSC in zip(self.layers, memories, strict=True):
+            memory_BMC = torch.cat([null_BMC, memory_BSC], dim=1)
+            keys_values.append(layer.split(layer.kv2(memory_BMC), 2))
         return keys_values, F.pad(batch.mask_BS, (len(self.null), 0), value=True)
 
-    def decode(self, ids_BT: Tensor, memories: list[Tensor], mask_BM: Tensor, past: list[Any] | None = None) -> Tensor:
+    def decode(self, ids_BT: Tensor, memories: list[Tensor], mask_BM: Tensor, past: list | None = None) -> Tensor:
+        """The decoder's final states. While decoding, `past` has each layer's cache, and is updated in place."""
         start = past[0].shape[3] if past else 0
-        x_BTC = self.emb(ids_BT) * math.sqrt(self.emb.embedding_dim) + self.pos.weight[start : start + ids_BT.shape[1]]
-        x_BTC, past = self.drop(x_BTC), past or [None] * len(self.layers)
+        positions_TC = self.pos.weight[start : start + ids_BT.shape[1]]
+        x_BTC = self.drop(self.emb(ids_BT) * math.sqrt(self.emb.embedding_dim) + positions_TC)
+        past = past or [None] * len(self.layers)
         for i, layer in enumerate(self.layers):
             x_BTC, past[i] = layer(x_BTC, memories[i], mask_BM, past[i])
         return self.norm(x_BTC)
 
+    def logits(self, hidden_NC: Tensor) -> Tensor:
+        """The output layer, which is tied to the target embeddings."""
+        return self.linear_fn(hidden_NC, self.emb.weight).float()
+
     def loss(self, batch: Batch, memories: list[Tensor], mask_BM: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
         """The label-smoothed loss and the plain NLL, each a mean over the target tokens."""
-        hidden_NC = self.decode(batch.tgt_BT[:, :-1], memories, mask_BM).flatten(0, 1).index_select(0, batch.scored_N)
+        hidden_BTC = self.decode(batch.tgt_BT[:, :-1], memories, mask_BM)
+        hidden_NC = hidden_BTC.flatten(0, 1).index_select(0, batch.scored_N)
         targets_N = batch.tgt_BT[:, 1:].flatten()[batch.scored_N]
-        log_odds_NV = F.linear(hidden_NC, self.emb.weight).float().log_softmax(1)
-        nll = F.nll_loss(log_odds_NV, targets_N)
-        return nll - smoothing * (nll + log_odds_NV.sum() / log_odds_NV.numel()), nll
+        log_probs_NV = self.logits(hidden_NC).log_softmax(1)
+        nll = F.nll_loss(log_probs_NV, targets_N)
+        mean_log_prob = log_probs_NV.sum() / log_probs_NV.numel()
+        return nll - smoothing * (nll + mean_log_prob), nll
 
 
 def build_model(cfg: Config, source: SourceSide, vocab: int, pretrained: bool) -> ARMT:
-    import transformers.masking_utils
+    """A new decoder, on the pretrained encoder or on a random one of its shape."""
+    import transformers
 
-    # It would look whether each mask hides anything, and a GPU would wait for every look.
-    vars(transformers.masking_utils)["_ignore_bidirectional_mask_sdpa"] = lambda *_, **__: False
     config = source.config
     config.num_hidden_layers = cfg.enc_layers or config.num_hidden_layers
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[: config.num_hidden_layers]
-    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}  # 16-bit weights ruin ModernBERT
+    options: Json = {"dtype": torch.float32, "trust_remote_code": False}  # 16-bit weights ruin ModernBERT
     if not pretrained:
         return ARMT(cfg, transformers.AutoModel.from_config(config, **options), vocab)
+    options["use_kernels"] = False  # or, on CUDA, transformers downloads kernels and runs them
     try:
-        encoder = transformers.AutoModel.from_pretrained(cfg.encoder, config=config, **options)
+        encoder, report = transformers.AutoModel.from_pretrained(
+            cfg.encoder, config=config, output_loading_info=True, **options
+        )
     except (OSError, ValueError) as error:
         raise UserError(f"{cfg.encoder}: its weights cannot be loaded ({error}); name another --encoder") from None
+    if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+        raise UserError(f"{cfg.encoder}: lacks {len(missing)} tensor(s), such as {missing[0]}; name another --encoder")
     return ARMT(cfg, encoder, vocab)
 
 
-def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
-    """First values with which the untrained model already says the source's words, as far as the encoder knows them."""
-    emb_VC, table = model.emb.weight, model.encoder.get_input_embeddings().weight
-    names = [name.replace("▁", " ") for name in target.names()]
-    spellings = source.tokenizer.encode_batch(names, add_special_tokens=False)
-    rows = [i for i, each in enumerate(spellings) if i > PAD and each.ids and source.unk not in each.ids]
-    if rows and table.shape[1] == emb_VC.shape[1]:  # a piece starts as the mean of its spelling's rows
-        means = torch.stack([table[spellings[i].ids].mean(0) for i in rows])
-        emb_VC[rows] = F.normalize(means - means.mean(0), dim=1)
-    sign_C = torch.ones(emb_VC.shape[1])
-    sign_C[::2] = -1  # or, the head being tied, each token starts out predicting itself
-    emb_VC *= 0.4  # AdamW's steps have one size, so a smaller table learns sooner; the gain makes up for it
-    model.norm.weight.copy_(sign_C / 0.4)
-    nn.init.normal_(model.pos.weight, std=0.25)
-    if model.fusion:  # the encoder's states pass unchanged through the fusion and the cross-attention to the head
-        model.fusion.gamma.fill_(1)
-        model.fusion.wo.weight.diagonal().add_(1)
-        for layer in model.layers:
-            layer.kv2.weight[len(sign_C) :].diagonal().add_(0.5)
-            layer.o2.weight.diagonal().add_(0.5 * sign_C)
+# ---- Optimizer ----
 
 
-@torch.no_grad()
-def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide) -> None:
-    """The optional first values of a fresh model."""
-    emb_VC = model.emb.weight
-    if cfg.quick_start:
-        quick_start(model, source, target)
-    if cfg.init_emb and cfg.emb_table:
-        table = common.load(cfg.emb_table)
-        table = table.get("model", table).get("shared.weight") if isinstance(table, dict) else table
-        if not isinstance(table, Tensor) or table.shape[1:] != emb_VC.shape[1:] or len(table) <= target.ids.max():
-            raise UserError(f"{cfg.emb_table}: no shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; add it")
-        pieces_V = torch.from_numpy(target.ids)
-        emb_VC[pieces_V >= 0] = table[pieces_V[pieces_V >= 0]].float()
-
-
-def cache_states(cfg: Config, model: ARMT, corpus: Corpus, source: SourceSide, device: Device) -> np.ndarray:
-    """The frozen encoder's states for every source token of the corpus, in float16, memory-mapped."""
-    shape = (len(corpus.src), 1 + cfg.fusion * source.config.num_hidden_layers, source.config.hidden_size)
-
-    def build(folder: Path) -> None:
-        if 2 * math.prod(shape) > shutil.disk_usage(folder).free:
-            raise UserError(f"{cfg.cache_dir}: no room for {math.prod(shape) / 2**29:.0f} GiB; add --cache-encoder 0")
-        common.show(f"{corpus.name}: caching {math.prod(shape) / 2**29:.1f} GiB of encoder states")
-        with (folder / "states.bin").open("wb") as file:
-            file.truncate(2 * math.prod(shape))
-            for S in np.unique(corpus.src_len):  # sources of one length need no padding
-                starts = corpus.src_at[corpus.src_len == S]
-                for starts_B in np.array_split(starts, math.ceil(len(starts) / max(1, 2048 // S))):
-                    src_BS = device.put(corpus.src[starts_B[:, None] + np.arange(S)].astype(np.int64))
-                    with device.autocast():
-                        unit_EBSC = model.encode(src_BS, torch.ones_like(src_BS), frozen=True)
-                    for at, row_SEC in zip(starts_B, unit_EBSC.half().permute(1, 2, 0, 3).cpu(), strict=True):
-                        file.seek(2 * at * shape[1] * shape[2])
-                        file.write(row_SEC.contiguous().numpy().data)
-
-    weights = [zlib.crc32(p.detach().cpu().numpy().data) for p in model.encoder.parameters()]
-    folder, _ = common.cached(cfg, corpus.files, (weights, shape, source.limit, cfg.max_tgt, device.precision), build)
-    return np.asarray(np.memmap(folder / "states.bin", np.float16, "r", shape=shape))
-
-
-# ---- Using the model ----
-
-
-@torch.no_grad()
-def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetSide, K: int) -> list[list[int]]:
-    """Beam search; the best mean log-probability wins. A sentence leaves the batch when its K beams have ended."""
-    B, where = len(mask_BM), mask_BM.device
-    limit_B = (3 * (mask_BM.sum(1) - len(model.null)) + 10).clamp(max=model.pos.num_embeddings)
-    banned_V = torch.from_numpy(np.where((target.ids > PAD) | (target.ids == EOS), 0, -np.inf)).float().to(where)
-    ids_BKT, score_BK = torch.full((B, 1, 1), BOS, device=where), torch.zeros(B, 1, device=where)
-    ended_BK, number_B = torch.zeros(B, 1, dtype=torch.bool, device=where), torch.arange(B, device=where)
-    memories, past = [kv.contiguous() for kv in memories], [kv[:, :, :, :0] for kv in memories]
-    results: dict[int, list[int]] = {}
-    while B:
-        hidden_BKC = model.decode(ids_BKT[:, :, -1].reshape(-1, 1), memories, mask_BM, past).view(*score_BK.shape, -1)
-        log_odds_BKV = F.linear(hidden_BKC, model.emb.weight).float().add_(banned_V).log_softmax(2)
-        log_odds_BKK, next_BKK = log_odds_BKV.topk(min(K, len(banned_V)), dim=2)
-        log_odds_BKK[ended_BK], next_BKK[ended_BK] = -math.inf, PAD  # an ended beam goes on once, free, with padding
-        log_odds_BKK[:, :, 0].masked_fill_(ended_BK, 0)
-        score_BK, choice_BK = (score_BK[:, :, None] + log_odds_BKK).flatten(1).topk(next_BKK.shape[2], dim=1)
-        parent_BK = choice_BK // next_BKK.shape[2] + ended_BK.shape[1] * torch.arange(B, device=where)[:, None]
-        next_BK = next_BKK.flatten(1).gather(1, choice_BK)
-        ids_BKT = torch.cat([ids_BKT.flatten(0, 1)[parent_BK], next_BK[:, :, None]], dim=2)
-        ended_BK = (next_BK == EOS) | (next_BK == PAD)
-        done_B = ended_BK.all(1) | (ids_BKT.shape[2] > limit_B)
-        if done_B.any():
-            best_B = (score_BK / (ids_BKT[:, :, 1:] != PAD).sum(2)).argmax(1)
-            results |= zip(number_B[done_B].tolist(), ids_BKT[done_B, best_B[done_B]].tolist(), strict=True)
-            state = ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM
-            ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM = (each[~done_B] for each in state)
-            memories, B = [kv[:, ~done_B] for kv in memories], len(number_B)
-        past = [kv.index_select(1, parent_BK.flatten()) for kv in past]
-    return [results[number] for number in sorted(results)]
-
-
-def by_length(srcs: Sequence[Any], budget: int, rows: float = math.inf) -> list[list[int]]:
-    """The numbers of the sources, in batches of like length, with at most so many padded tokens and rows."""
-    batches: list[list[int]] = []
-    for i in sorted(range(len(srcs)), key=lambda i: -len(srcs[i])):
-        if not batches or len(batches[-1]) + 1 > min(rows, budget / len(srcs[batches[-1][0]])):
-            batches.append([])
-        batches[-1].append(i)
-    return batches
-
-
-def search_all(
-    model: ARMT, srcs: Sequence[Any], source: SourceSide, target: TargetSide, device: Device, K: int
-) -> list[list[int]]:
-    """The best ids for each source. A CPU takes several batches at once, as one is too little to share among cores."""
-
-    @torch.no_grad()
-    def work(numbers: list[int]) -> Iterable[tuple[int, list[int]]]:
-        batch = collate([srcs[i] for i in numbers], [[BOS]] * len(numbers), source, target, device)
-        with device.autocast():
-            return zip(numbers, search(model, *model.memories(batch), target, K), strict=True)
-
-    cores, workers, rows = torch.get_num_threads(), 1, len(srcs)
-    if device.type == "cpu" and srcs:  # equal shares of the cores, the memory and the sources
-        workers = max(n for n in (1, 2, 3, 4) if cores % n == 0 and n <= len(srcs))
-        turns = math.ceil(len(srcs) / (128 * workers))  # each worker takes so many batches, of at most 128 rows
-        rows = math.ceil(len(srcs) / (turns * workers))
-    batches = by_length(srcs, 4096 // max(workers, min(K, 2)), rows)
-    with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
-        try:
-            found = sorted(itertools.chain.from_iterable((pool.map if workers > 1 else map)(work, batches)))
-        except SystemExit as signalled:  # there is nothing to save, and a tidy exit would wait for the threads
-            os._exit(int(signalled.code or 0))
-    torch.set_num_threads(cores)
-    return [ids for _, ids in found]
-
-
-def open_run(cfg: Config, path: Path) -> tuple[dict[str, Any], SourceSide, TargetSide]:
-    """A saved model's checkpoint and tokenizers. Its sizes replace those in `cfg`."""
-    file = common.find_model(path, "*st.pt")  # best.pt where the save has one, else last.pt
-    saved = common.load(file, "model", "cfg")
-    for name in SHAPE:
-        if name in cfg.given and getattr(cfg, name) != saved["cfg"][name]:
-            raise UserError(f"{path}: its {name} is {saved['cfg'][name]}, not {getattr(cfg, name)}; drop that flag")
-        setattr(cfg, name, saved["cfg"][name])
-    cfg.encoder = saved["cfg"]["encoder"]
-    target = TargetSide(file.with_name("target.model"), common.load(file.with_name("vocab.json")))
-    return saved, SourceSide(cfg, file.parent), target
-
-
-def open_model(cfg: Config, device: Device) -> tuple[ARMT, SourceSide, TargetSide]:
-    cfg.given = cfg.given - set(SHAPE)  # so that the flags that trained it may stay on the command line
-    saved, source, target = open_run(cfg, cfg.checkpoint or cfg.out)
-    model = build_model(cfg, source, len(target.ids), pretrained=False)
-    model.load_state_dict(saved["model"])
-    return model.to(device.torch).eval(), source, target
-
-
-def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
-    model, source, target = open_model(cfg, device)
-    texts = list(dict.fromkeys(line.strip() for line in lines if line.strip()))
-    srcs = source.encode(texts, target.vocab["join_cjk"])
-    if cut := sum(len(src) > source.limit for src in srcs):
-        note(f"warning: {cut:,} line(s) are cut to {source.limit} tokens; give one sentence a line")
-    srcs = [src[:-1][: source.limit - 1] + src[-1:] for src in srcs]
-    found = search_all(model, srcs, source, target, device, cfg.beam)
-    if unfinished := sum(EOS not in ids for ids in found):
-        note(f"warning: {unfinished:,} translation(s) did not end, and are cut at their length limit")
-    results = {"": ""} | dict(zip(texts, map(target.decode, found), strict=True))
-    return [results[line.strip()] for line in lines]
-
-
-def translate_file(cfg: Config, device: Device) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        path = cfg.translate if cfg.translate.is_file() else Path(folder, "input")
-        if path != cfg.translate:  # a pipe can be read only once, and finding the encoding is a reading
-            path.write_bytes(sys.stdin.buffer.read() if str(cfg.translate) == "-" else cfg.translate.read_bytes())
-        lines = list(common.read_lines(path, cfg.encoding, MAX_LINE))
-    references, metrics = [], []
-    if cfg.reference:
-        import sacrebleu
-
-        references = list(common.read_lines(cfg.reference, cfg.encoding, MAX_LINE))
-        metrics = [sacrebleu.CHRF(), sacrebleu.BLEU(force=True)]
-        if len(references) != len(lines) or not lines:
-            raise UserError(f"{cfg.reference}: {len(references):,} lines, but the input has {len(lines):,}; align them")
-    results = translate(cfg, device, lines)
-    sys.stdout.writelines(f"{line}\n" for line in results)
-    for metric in metrics:
-        note(metric.corpus_score(results, [references]).format(signature=str(metric.get_signature())))
-
-
-@torch.no_grad()
-def validate(model: ARMT, dev: list[Any], source: SourceSide, target: TargetSide, device: Device, run: Run) -> float:
-    """Log the dev set's NLL and chrF, and return the chrF; or -1, if a signal ends it early."""
-    import sacrebleu
-
-    model.eval()
-    nats, tokens, results = 0.0, 0, dict[int, str]()
-    for numbers in run.share(by_length([row["src"] for row in dev], 1024)):
-        batch = collate([dev[i]["src"] for i in numbers], [dev[i]["tgt"] for i in numbers], source, target, device)
-        with device.autocast(), torch.compiler.set_stance("force_eager"):
-            memories = model.memories(batch)
-            nats += model.loss(batch, *memories, smoothing=0)[1].item() * len(batch.scored_N)
-            results |= zip(numbers, map(target.decode, search(model, *memories, target, 1)), strict=True)
-        tokens += len(batch.scored_N)
-    model.train()
-    if run.signal:
-        return -1
-    texts = [text for _, text in sorted(item for part in common.gather(results) for item in part.items())]
-    chrf = sacrebleu.CHRF().corpus_score(texts, [[row["reference"] for row in dev]]).score
-    sums = common.total([nats, tokens])
-    run.log(dev_nll=sums[0] / sums[1], dev_chrf=chrf, examples=texts[:3])
-    triples = [(source.tokenizer.decode(row["src"]), texts[i], row["reference"]) for i, row in enumerate(dev[:3])]
-    run.show_sample("\n".join("source:    {}\noutput:    {}\nreference: {}\n".format(*triple) for triple in triples))
-    return chrf
-
-
-# ---- Training ----
-
-
-class AdamW(torch.optim.AdamW):
-    """The same updates, also from a sparse gradient: a row that has never had a gradient only decays.
-
-    A multilingual encoder's token table is most of its weights, and one language uses few of the rows.
-    """
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for table in (p for p in group["params"] if p.grad is not None and p.grad.is_sparse):
-                grad, table.grad, state = table.grad.coalesce(), None, self.state[table]
-                if not state:
-                    state |= dict(step=torch.zeros(()), exp_avg=table * 0, exp_avg_sq=table * 0)
-                live_V = state["exp_avg_sq"][:, :16].any(1).index_fill_(0, grad.indices()[0], True)
-                if live_V.sum() > len(live_V) / 4:  # then picking the rows out costs more than it saves
-                    table.grad = grad.to_dense()
-                    continue
-                rows, wholes = live_V.nonzero()[:, 0], (table, state["exp_avg"], state["exp_avg_sq"])
-                part, mean, square = parts = [whole[rows] for whole in wholes]
-                part.grad = grad.index_select(0, rows).to_dense()
-                inner = torch.optim.AdamW([group | {"params": [part]}])
-                inner.state[part] = {"step": state["step"], "exp_avg": mean, "exp_avg_sq": square}
-                inner.step()
-                table *= 1 - group["lr"] * group["weight_decay"]
-                for whole, part in zip(wholes, parts, strict=True):
-                    whole[rows] = part
-        super().step()
-
-
-class CpuDropout(nn.Dropout):
-    """A CPU draws slowly, so each 64 random bits serve four elements."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p):
-            return x
-        dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        kept = dice.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * self.p) - 32768
-        return (x * kept.view(torch.uint8)).div_(1 - self.p)
-
-
-def suit_cpu(encoder: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Spare stage B its largest costs beside matrix products: the token table's dense gradient, and slow dropout."""
-    encoder.get_input_embeddings().sparse = isinstance(optimizer, AdamW) and WORLD == 1
-    for name, module in [*encoder.named_modules()]:
-        if type(module) is nn.Dropout and module.p < 1:
-            encoder.set_submodule(name, CpuDropout(module.p).train(module.training))
-
-
-def make_optimizer(cfg: Config, model: ARMT) -> AdamW:
-    """Four groups: decoder and encoder, each with and without weight decay."""
-    groups: dict[tuple[str, bool], list[Tensor]] = {key: [] for key in itertools.product(("dec", "enc"), (True, False))}
+def make_optimizer(cfg: Config, model: ARMT) -> Optimizer:
+    """Four groups: the decoder and the encoder, each with and without weight decay. `kind` picks a group's lr."""
+    never_decayed = ("emb.weight", "pos.weight", "null", "fusion.gamma", "fusion.logits")
+    groups: dict[tuple[str, bool], Json] = {
+        (kind, decays): {"params": [], "kind": kind, "weight_decay": cfg.wd if decays else 0.0}
+        for kind in ("dec", "enc")
+        for decays in (True, False)
+    }
     for name, p in model.named_parameters():
-        decays = p.ndim > 1 and name not in ("emb.weight", "pos.weight", "null", "fusion.gamma", "fusion.logits")
-        groups["enc" if name.startswith("encoder.") else "dec", decays].append(p)
-    settings = [{"params": ps, "kind": kind, "weight_decay": cfg.wd * decays} for (kind, decays), ps in groups.items()]
-    return AdamW(settings, cfg.lr, betas=(0.9, 0.98), fused=True)
+        kind = "enc" if name.startswith("encoder.") else "dec"
+        decays = p.ndim > 1 and name not in never_decayed
+        groups[kind, decays]["params"].append(p)
+    # This AdamW, defined with the accelerators, is PyTorch's own, and also takes sparse gradients.
+    return AdamW(list(groups.values()), cfg.lr, betas=(0.9, 0.98), fused=True)
 
 
 def learning_rates(cfg: Config, step: int) -> dict[str, float]:
-    """The decoder's and encoder's rates for the update that follows `step` finished ones."""
+    """The decoder's and the encoder's learning rates for the update that follows `step` finished ones."""
+    warmup = min(1, (step + 1) / max(1, cfg.warmup))
     cosine = (1 + math.cos(math.pi * step / cfg.steps)) / 2
-    lr = cfg.lr * min(1, (step + 1) / max(1, cfg.warmup)) * (cfg.final_lr_frac + (1 - cfg.final_lr_frac) * cosine)
-    thawed = min(1, max(0, step + 1 - cfg.stage_a) / max(1, cfg.enc_warmup))
-    return {"dec": lr, "enc": lr * cfg.enc_lr_mult * thawed}
+    lr = cfg.lr * warmup * (cfg.final_lr_frac + (1 - cfg.final_lr_frac) * cosine)
+    encoder_warmup = min(1, max(0, step + 1 - cfg.stage_a) / max(1, cfg.enc_warmup))
+    return {"dec": lr, "enc": lr * cfg.enc_lr_mult * encoder_warmup}
 
 
-def first_model(cfg: Config, run: Run) -> tuple[ARMT, dict[str, Any], SourceSide, TargetSide]:
-    """The model to train, the checkpoint that it came from, if any, and its tokenizers."""
-    saved, before = {}, None
+# ---- Evaluation ----
+
+
+@torch.no_grad()
+def evaluate(
+    model: ARMT, batches: Iterable[list[int]], dev: list[Json], source: SourceSide, target: TargetSide, device: Device
+) -> tuple[float, list[str]]:
+    """The NLL and the greedy translations of the dev pairs, over the batches (pair numbers) of all ranks."""
+    nats = 0.0
+    tokens = 0
+    texts: dict[int, str] = {}
+    for numbers in batches:
+        batch = collate([dev[i]["src"] for i in numbers], [dev[i]["tgt"] for i in numbers], source, target, device)
+        with device.autocast(), torch.compiler.set_stance("force_eager"):
+            memories, mask_BM = model.memories(batch)
+            _, nll = model.loss(batch, memories, mask_BM, smoothing=0)
+            found = search(model, memories, mask_BM, target, 1)
+        texts.update(zip(numbers, map(target.decode, found), strict=True))
+        nats += nll.item() * len(batch.scored_N)
+        tokens += len(batch.scored_N)
+    for part in common.gather(texts):
+        texts.update(part)
+    sums = common.total([nats, tokens])
+    return sums[0] / sums[1], [texts[number] for number in sorted(texts)]
+
+
+def validate(model: ARMT, dev: list[Json], source: SourceSide, target: TargetSide, device: Device, run: Run) -> float:
+    """Log the dev set's NLL and chrF. Returns the chrF, or -1 if a stop signal came first."""
+    import sacrebleu
+
+    chrf = -1.0
+    model.eval()
+    with run.evaluation():
+        batches = run.shard(by_length([row["src"] for row in dev], 1024))
+        nll, texts = evaluate(model, batches, dev, source, target, device)
+        chrf = sacrebleu.CHRF().corpus_score(texts, [[row["reference"] for row in dev[: len(texts)]]]).score
+        run.log(dev_nll=nll, dev_chrf=chrf, examples=texts[:3])
+        examples = [
+            f"source:    {source.tokenizer.decode(row['src'])}\noutput:    {text}\nreference: {row['reference']}\n"
+            for row, text in zip(dev[:3], texts, strict=False)
+        ]
+        run.show_sample("\n".join(examples))
+    model.train()
+    return chrf
+
+
+# ---- Checkpoint ----
+
+TOKENIZER_FILES = ("encoder_config.json", "tokenizer.json", "target.model", "vocab.json")
+
+
+@dataclass
+class TrainState:
+    """What a resumed run needs beside weights, optimizer and RNG state. A new field is saved and restored too."""
+
+    sampler: Json = field(default_factory=dict)
+    best: float = -1.0  # dev chrF
+    dev: int = 0  # a checksum of the dev set that `best` was measured on
+    longest_src: int = 0  # in tokens, of all the sources that were trained on
+
+
+def tokenizer_files(source: SourceSide, target: TargetSide) -> Json:
+    contents = source.config.to_dict(), source.tokenizer.to_str().encode(), target.source, target.vocab
+    return dict(zip(TOKENIZER_FILES, contents, strict=True))
+
+
+def save_checkpoint(
+    cfg: Config, run: Run, data: Data, model: ARMT, optimizer: Optimizer, state: TrainState, best: bool
+) -> None:
+    shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout", "max_src")}
+    shape["vocab"] = len(data.target.ids)
+    checkpoint = dict(model=model.state_dict(), cfg=shape, step=run.step, **dataclasses.asdict(state))
+    files = tokenizer_files(data.source, data.target)
+    files["last.pt"] = checkpoint | {"opt": optimizer.state_dict()}
+    files["config.json"] = dict(cfg=shape, args=run.flags, **count_sizes(model, data))
+    if best:
+        files["best.pt"] = checkpoint
+    if run.step >= cfg.steps and not (data.dev and run.evaluation_due(1)):
+        files["done.json"] = {"step": run.step, "best_dev_chrf": state.best}
+    run.save(files, best=best)
+
+
+def read_checkpoint(path: Path) -> tuple[Path, Json]:
+    """A model's file (best.pt where its checkpoint has one, else last.pt) and its contents, with float weights."""
+    file = common.find_model(path, "*st.pt", *TOKENIZER_FILES)
+    saved = common.load(file, "model", "cfg")
+    for name, scale_O1 in saved.get("int8_scales", {}).items():
+        saved["model"][name] = saved["model"][name] * scale_O1
+    return file, saved
+
+
+def saved_tokenizers(cfg: Config, save: Path) -> tuple[SourceSide, TargetSide]:
+    vocab = common.load(save / "vocab.json", "dat_vocab", "dat_ids")
+    return SourceSide(cfg, save), TargetSide(save / "target.model", vocab)
+
+
+def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, SourceSide, TargetSide]:
+    """The model to train (resumed, from --init-from, or new), the rest of its checkpoint, and its tokenizers."""
+    saved: Json = {}
+    earlier_target = None
     if run.resumed:
         saved = common.load(run.resumed / "last.pt")
         if cfg.init_from:
-            vars(cfg).update({name: saved["cfg"][name] for name in (*SHAPE, "encoder") if name not in cfg.given})
-        run.check(**{name: getattr(cfg, name) for name in SHAPE})
-        source = SourceSide(cfg, run.resumed if cfg.encoder == saved["cfg"]["encoder"] or cfg.init_from else None)
+            resolve_settings(cfg, saved)
     elif cfg.init_from:
-        saved, source, before = open_run(cfg, cfg.init_from)
-    else:
-        source = SourceSide(cfg, None)
-    target, config = open_target(cfg, source), source.config
+        saved, source, earlier_target = open_run(cfg, cfg.init_from)
+    run.check(**{name: getattr(cfg, name) for name in SHAPE})
+    if not earlier_target:
+        same_encoder = saved and cfg.encoder == saved["cfg"]["encoder"]
+        source = SourceSide(cfg, run.resumed if same_encoder else None)
+    target = open_target(cfg, source)
+    config = source.config
     run.check(
-        **{name: getattr(cfg, name) for name in SHAPE},
         encoder=f"{config.model_type} of {cfg.enc_layers or config.num_hidden_layers} x {config.hidden_size}",
         vocabulary=f"checksums {source.checksum:x} and {zlib.crc32(target.ids.data, zlib.crc32(target.source)):x}",
     )
+
     model = build_model(cfg, source, len(target.ids), pretrained=not saved)
-    if before:  # the new data may have other pieces; those that the model knows keep their rows
-        known = dict(zip(before.names(), saved["model"]["emb.weight"], strict=True))
-        rows = [known.get(name, fresh) for name, fresh in zip(target.names(), model.emb.weight.data, strict=True)]
+    if earlier_target:  # the new data may have other pieces; those that the model knows keep their rows
+        known = dict(zip(earlier_target.names(), saved["model"]["emb.weight"], strict=True))
+        rows = [known.get(name, new) for name, new in zip(target.names(), model.emb.weight.data, strict=True)]
         saved["model"]["emb.weight"] = torch.stack(rows)
     if saved:
         model.load_state_dict(saved.pop("model"))
@@ -932,168 +868,1091 @@ def first_model(cfg: Config, run: Run) -> tuple[ARMT, dict[str, Any], SourceSide
     return model, saved, source, target
 
 
-def load_dev(cfg: Config, source: SourceSide, target: TargetSide) -> list[dict[str, Any]]:
-    dev = [row | {"tgt": target.encode([row["reference"]])[0]} for row in read_dev(cfg.data)[: cfg.eval_n or None]]
-    fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
-    if len(fitting) < len(dev):
-        note(f"dev: dropped {len(dev) - len(fitting):,} pair(s) longer than --max-src or --max-tgt")
-    return fitting
+def open_run(cfg: Config, path: Path) -> tuple[Json, SourceSide, TargetSide]:
+    """The checkpoint and tokenizers of a run to start from. Its sizes become those of `cfg`."""
+    file, saved = read_checkpoint(path)
+    resolve_settings(cfg, saved)
+    return saved, *saved_tokenizers(cfg, file.parent)
+
+
+def load_checkpoint(run: Run, data: Data, optimizer: Optimizer, saved: Json) -> TrainState:
+    """Give a resumed run its optimizer, sampler and state back. `first_model` has loaded the weights."""
+    state = TrainState(data.sampler.state_dict(), longest_src=saved.get("longest_src", 0))
+    if run.resumed:
+        common.restore_optimizer(optimizer, saved.pop("opt"))
+        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
+        data.sampler.load_state_dict(state.sampler)
+    dev_checksum = zlib.crc32(json.dumps(data.dev).encode())
+    if state.dev != dev_checksum and state.best >= 0:
+        note("the dev set has changed, so the next evaluation becomes the best")
+        state.best = -1.0
+    state.dev = dev_checksum
+    state.longest_src = max(state.longest_src, *(int(corpus.src_len.max()) for corpus in data.corpora))
+    return state
+
+
+# ---- Training loop ----
+
+
+def count_sizes(model: ARMT, data: Data) -> Json:
+    return dict(
+        params_total=sum(p.numel() for p in model.parameters()),
+        params_encoder=sum(p.numel() for p in model.encoder.parameters()),
+        sources={corpus.name: corpus.n for corpus in data.corpora},
+    )
+
+
+def describe(cfg: Config, model: ARMT, data: Data) -> None:
+    note("{params_total:,} parameters, {params_encoder:,} in the encoder".format(**count_sizes(model, data)))
+    note(f"pairs: {count_sizes(model, data)['sources']}, and {len(data.dev):,} in dev")
+    note(f"effective batch: {cfg.accum * WORLD} x at most {cfg.max_tokens:,} padded tokens")
+
+
+def log_step(run: Run, model: ARMT, step: Step, **values: object) -> None:
+    """End the step. The values that are functions are computed only for a step that is logged."""
+    run.count({f"mix.{name}": count for name, count in step.pairs.items()})
+    values["epochs"] = step.epochs
+    values["rows_per_step"] = lambda: run.window["rows_s"] / run.window["steps"]
+    values["mix"] = lambda: {name: round(run.window[f"mix.{name}"]) for name in step.pairs}
+    if fusion := model.fusion:
+        values["gamma_abs"] = lambda: fusion.gamma.abs().mean().item()
+        values["depth_entropy"] = lambda: torch.special.entr(fusion.logits.softmax(1)).sum(1).tolist()
+    if run.device.type == "cuda":
+        values["peak_gib"] = lambda: torch.cuda.max_memory_allocated() / 2**30
+    tokens = sum(len(batch.scored_N) for batch in step.batches)
+    run.end_step({"tgt_tok_s": tokens, "rows_s": step.pairs.total()}, **values)
 
 
 def train(cfg: Config, device: Device, run: Run) -> None:
-    if not (cfg.data / "vocab.json").exists():
-        raise UserError(f"{cfg.data}: no prepared data; make it with --prepare NAME=SRC,TGT")
-    import sacrebleu  # noqa: F401  (if it is missing, say so now and not at the first evaluation)
-
+    check_prerequisites(cfg)
     model, saved, source, target = first_model(cfg, run)
-    corpora, weights = open_corpora(cfg, source.limit)
-    run.check(data=", ".join(f"{c.name} with checksum {common.checksum(*c.files):x}" for c in corpora))
-    dev = load_dev(cfg, source, target)
-    dev_checksum = zlib.crc32(json.dumps(dev).encode())
-
+    data = load_data(cfg, run, source, target)
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
-    if device.type == "cpu":
-        suit_cpu(model.encoder, optimizer)
-    sampler, best = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool), -1.0
-    if run.resumed:
-        common.restore_optimizer(optimizer, saved["opt"])
-        sampler.load_state_dict(saved["sampler"])
-        best = saved["best"] if saved["dev"] == dev_checksum else -1.0
-        if best != saved["best"]:
-            note("the dev set has changed, so the next evaluation becomes the best")
+    state = load_checkpoint(run, data, optimizer, saved)
     del saved
-    accum, position = cfg.accum * WORLD, sampler.state_dict()
+    if device.type == "cpu":
+        accelerate(model.encoder, optimizer)  # the same updates, sooner; a fork may delete this
     if cfg.cache_encoder and run.step < cfg.stage_a:
-        if min(cfg.stage_a, cfg.steps) * accum * cfg.max_tokens < 1.2 * sum(len(c.src) + len(c.tgt) for c in corpora):
-            note("the encoder is not cached: stage A would hardly see a pair twice")
-        else:
-            for corpus in corpora:
-                corpus.states = cache_states(cfg, model, corpus, source, device)
-    device.compile((m for m in model.modules() if isinstance(m, SwiGLU | Fusion)), dynamic=True)
+        cache_encoder(cfg, model, data, device)
+    device.compile((module for module in model.modules() if isinstance(module, SwiGLU | Fusion)), dynamic=True)
+    loader = device.prefetch(step_batches(cfg, data, device, run.step))
+    describe(cfg, model, data)
 
-    parameters, in_encoder = (sum(p.numel() for p in part.parameters()) for part in (model, model.encoder))
-    sizes = {c.name: c.n for c in corpora}
-    note(f"{parameters:,} parameters, {in_encoder:,} in the encoder; pairs: {sizes}, and {len(dev):,} in dev")
-    note(f"effective batch: {accum} x at most {cfg.max_tokens:,} padded tokens")
-
-    def save(improved: bool) -> None:
-        shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout")} | {"vocab": len(target.ids)}
-        checkpoint = {"model": model.state_dict(), "cfg": shape, "step": run.step, "best": best, "dev": dev_checksum}
-        totals = {"params_total": parameters, "params_encoder": in_encoder, "sources": sizes}
-        files = {
-            "last.pt": checkpoint | {"opt": optimizer.state_dict(), "sampler": position},
-            "config.json": {"cfg": shape, "args": run.flags, **totals},
-            "encoder_config.json": source.config.to_dict(),
-            "tokenizer.json": source.tokenizer.to_str().encode(),
-            "target.model": target.source,
-            "vocab.json": target.vocab,
-        }
-        if improved:
-            files["best.pt"] = checkpoint
-        if run.step >= cfg.steps and not (dev and run.evaluation_due(1)):
-            files["done.json"] = {"step": run.step, "best_dev_chrf": best}
-        run.save(files, best=improved)
-
-    def load_steps(first: int) -> Iterator[tuple[dict[str, Any], dict[str, int], list[Batch], Counter[str]]]:
-        """For each step: the sampler's state and epochs after it, this rank's batches, and their pairs by source."""
-        for step in itertools.count(first):
-            batches, mix = [], Counter({f"mix.{name}": 0 for name in sizes})
-            for rows in [next(sampler) for _ in range(accum)][RANK::WORLD]:  # the ranks share one stream
-                batches.append(fetch_batch(rows, corpora, source, target, device, frozen=step < cfg.stage_a))
-                mix.update(f"mix.{corpora[k].name}" for k in rows[:, 0])
-            yield sampler.state_dict(), dict(zip(sizes, sampler.epoch, strict=True)), batches, mix
-
-    gauges: dict[str, Any] = {  # functions, so that only a step that is logged waits for their values
-        "rows_per_step": lambda: run.window["rows_s"] / run.window["steps"],
-        "mix": lambda: {name: round(run.window[f"mix.{name}"]) for name in sizes},
-    }
-    if fusion := model.fusion:
-        gauges["gamma_abs"] = lambda: fusion.gamma.abs().mean().item()
-        gauges["depth_entropy"] = lambda: torch.special.entr(fusion.logits.softmax(1)).sum(1).tolist()
-    if device.type == "cuda":
-        gauges["peak_gib"] = lambda: torch.cuda.max_memory_allocated() / 2**30
-    steps, first_step = device.prefetch(load_steps(run.step)), run.step
+    accum = cfg.accum * WORLD
+    last_step_of_process = run.step + (cfg.max_steps_this_run or math.inf)
     run.start(cfg.steps)
     if run.step < cfg.steps and RANK == 0:
-        common.remove(cfg.out / "done.json")  # --steps was raised
+        common.discard(cfg.out / "done.json")  # --steps was raised
     while True:
-        chrf = -1.0
-        if dev and run.step and run.evaluation_due(1 if run.step == cfg.stop_at else cfg.eval_every):
-            chrf = validate(model, dev, source, target, device, run)
-        improved, best = chrf > best, max(best, chrf)
-        run.stopping |= 0 < cfg.max_steps_this_run <= run.step - first_step
+        improved = False
+        if data.dev and run.step and run.evaluation_due(1 if run.step == cfg.stop_at else cfg.eval_every):
+            chrf = validate(model, data.dev, source, target, device, run)
+            improved = chrf > state.best
+            state.best = max(state.best, chrf)
+        run.stopping |= run.step >= last_step_of_process
         if improved or run.save_due():
-            save(improved)
+            save_checkpoint(cfg, run, data, model, optimizer, state, best=improved)
         if run.finished:
             return
 
-        position, epochs, batches, mix = next(steps)
-        frozen, losses_2 = run.step < cfg.stage_a, torch.zeros(2, device=device.torch)
-        for batch in batches:
+        step = next(loader)
+        frozen = run.step < cfg.stage_a
+        loss = torch.zeros((), device=device.torch)  # summed on the device: .item() here would stall a GPU
+        nll = torch.zeros((), device=device.torch)
+        for batch in step.batches:
             with device.autocast():
-                loss, nll = model.loss(batch, *model.memories(batch, frozen), cfg.smoothing)
-            device.scaler.scale(loss / accum).backward()
-            losses_2 += torch.stack([loss, nll]).detach() / accum
+                memories, mask_BM = model.memories(batch, frozen)
+                micro_loss, micro_nll = model.loss(batch, memories, mask_BM, cfg.smoothing)
+            device.scaler.scale(micro_loss / accum).backward()
+            loss += micro_loss.detach() / accum
+            nll += micro_nll.detach() / accum
 
-        rates = learning_rates(cfg, run.step)
+        lrs = learning_rates(cfg, run.step)
         for group in optimizer.param_groups:
-            group["lr"] = rates[group["kind"]]
+            group["lr"] = lrs[group["kind"]]
+        device.reduce_and_unscale(optimizer)
         grad_norm = device.gradient_norm(optimizer)
-        if run.accept(grad_norm, loss=losses_2[0], nll=losses_2[1]):
+        if run.record_if_finite(grad_norm, loss=loss, nll=nll):
             nn.utils.clip_grads_with_norm_(model.parameters(), cfg.clip, grad_norm)
             optimizer.step()
         device.scaler.update()
         optimizer.zero_grad()
-        values = {"stage": "A" if frozen else "B", "lr": rates["dec"], "enc_lr": rates["enc"], "epochs": epochs}
-        run.count(mix)
-        speeds = {"tgt_tok_s": sum(len(batch.scored_N) for batch in batches), "rows_s": mix.total()}
-        run.end_step(speeds, grad_norm=grad_norm.item, **values, **gauges)
+
+        run.step += 1
+        state.sampler = step.sampler
+        stage = "A" if frozen else "B"
+        log_step(run, model, step, grad_norm=grad_norm.item, stage=stage, lr=lrs["dec"], enc_lr=lrs["enc"])
+
+
+def check_prerequisites(cfg: Config) -> None:
+    if not (cfg.data / "vocab.json").exists():
+        raise UserError(f"{cfg.data}: no prepared data; make it with --prepare NAME=SRC,TGT")
+    import sacrebleu  # noqa: F401  (if it is missing, say so now and not at the first evaluation)
+
+
+# ======================================================================================================================
+# Extras. How the model is trained is all above this line.
+# ======================================================================================================================
+
+# ---- Beam search ----
+
+
+@torch.no_grad()
+def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetSide, K: int) -> list[list[int]]:
+    """Beam search; the best mean log-probability wins. A sentence leaves the batch when its K beams have ended."""
+    B = len(mask_BM)
+    where = mask_BM.device
+    src_len_B = mask_BM.sum(1) - len(model.null)
+    limit_B = (3 * src_len_B + 10).clamp(max=model.pos.num_embeddings)
+    banned = torch.from_numpy(np.flatnonzero((target.ids <= PAD) & (target.ids != EOS))).to(where)
+    number_B = torch.arange(B, device=where)
+    ids_BKT = torch.full((B, 1, 1), BOS, device=where)  # each sentence starts with one beam
+    score_BK = torch.zeros(B, 1, device=where)
+    ended_BK = torch.zeros(B, 1, dtype=torch.bool, device=where)
+    memories = [kv.contiguous() for kv in memories]
+    past = [kv[:, :, :, :0] for kv in memories]
+    results: dict[int, list[int]] = {}
+    while len(number_B):
+        hidden_N1C = model.decode(ids_BKT[:, :, -1].reshape(-1, 1), memories, mask_BM, past)
+        logits_BKV = model.logits(hidden_N1C[:, 0]).index_fill_(1, banned, -math.inf).unflatten(0, score_BK.shape)
+        score_BK, parent_BK, next_BK = extend_beams(logits_BKV, score_BK, ended_BK, K)
+        ids_BKT = torch.cat([ids_BKT.flatten(0, 1)[parent_BK], next_BK[:, :, None]], dim=2)
+        ended_BK = (next_BK == EOS) | (next_BK == PAD)
+
+        done_B = ended_BK.all(1) | (ids_BKT.shape[2] > limit_B)
+        some_done = bool(done_B.any())
+        if some_done:
+            best_B = (score_BK / (ids_BKT[:, :, 1:] != PAD).sum(2)).argmax(1)
+            results.update(zip(number_B[done_B].tolist(), ids_BKT[done_B, best_B[done_B]].tolist(), strict=True))
+            going = (~done_B).nonzero()[:, 0]
+            state = ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM
+            ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM = (each[going] for each in state)
+            memories = [kv.index_select(1, going) for kv in memories]
+        if some_done or K > 1:
+            past = [kv.index_select(1, parent_BK.flatten()) for kv in past]
+    return [results[number] for number in sorted(results)]
+
+
+def extend_beams(logits_BKV: Tensor, score_BK: Tensor, ended_BK: Tensor, K: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The K best continuations of each sentence: their scores, their parents among all the beams, and their ids."""
+    B, beams, V = logits_BKV.shape
+    first_beam_B1 = beams * torch.arange(B, device=logits_BKV.device)[:, None]
+    if K == 1:  # greedy decoding needs no probabilities
+        return score_BK, first_beam_B1, logits_BKV.argmax(2)
+    K = min(K, V)
+    log_probs_BKK, next_BKK = logits_BKV.log_softmax(2).topk(K, dim=2)
+    # An ended beam has one continuation: padding, at no cost.
+    next_BKK.masked_fill_(ended_BK[:, :, None], PAD)
+    log_probs_BKK.masked_fill_(ended_BK[:, :, None], -math.inf)
+    log_probs_BKK[:, :, 0].masked_fill_(ended_BK, 0)
+    score_BK, choice_BK = (score_BK[:, :, None] + log_probs_BKK).flatten(1).topk(K, dim=1)
+    return score_BK, first_beam_B1 + choice_BK // K, next_BKK.flatten(1).gather(1, choice_BK)
+
+
+def by_length(srcs: Sequence[Ids], budget: int, rows: float = math.inf) -> list[list[int]]:
+    """The numbers of the sources, in batches of similar length, with at most so many padded tokens and rows."""
+    batches: list[list[int]] = []
+    room = 0.0
+    for i in sorted(range(len(srcs)), key=lambda i: -len(srcs[i])):
+        if room < 1:
+            batches.append([])
+            room = min(rows, budget / len(srcs[i]))
+        batches[-1].append(i)
+        room -= 1
+    return batches
+
+
+def search_all(
+    model: ARMT, srcs: Sequence[Ids], source: SourceSide, target: TargetSide, device: Device, K: int
+) -> list[list[int]]:
+    """The best ids for each source. A CPU takes several batches at once, as one cannot keep its cores busy."""
+
+    def work(numbers: list[int]) -> list[tuple[int, list[int]]]:
+        batch = collate([srcs[i] for i in numbers], [[BOS]] * len(numbers), source, target, device)
+        with torch.no_grad(), device.autocast():
+            return list(zip(numbers, search(model, *model.memories(batch), target, K), strict=True))
+
+    cores = torch.get_num_threads()
+    workers = 1
+    rows = len(srcs)
+    if device.type == "cpu" and srcs:  # the workers take equal parts of the cores, the memory and the sources
+        workers = max(n for n in (1, 2, 3, 4) if cores % n == 0 and n <= len(srcs))
+        batches_each = math.ceil(len(srcs) / (128 * workers))
+        rows = math.ceil(len(srcs) / (batches_each * workers))
+    batches = by_length(srcs, 4096 // max(workers, min(K, 2)), rows)
+    if workers == 1:
+        found = list(map(work, batches))
+    else:
+        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
+            found = list(pool.map(work, batches))  # after a signal, the batches that have not begun are cancelled
+        torch.set_num_threads(cores)
+    return [ids for _, ids in sorted(itertools.chain(*found))]
+
+
+# ---- Using the model ----
+
+UNSPACED = "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff9f]"  # Thai, Khmer, CJK, ...
+SENTENCE_END = re.compile(r"""[。！？]+[」』）”]*\s*|(?<!\b[A-Z])(?<!Mr|Ms|Dr|St)(?<!Mrs)[.!?…؟।]+["'”’)]*\s+""")
+CHUNK = 2048  # lines that are read, sorted by length and translated together
+
+
+class TrainedModel:
+    """A model from a run, a checkpoint or an export, with the settings that trained it."""
+
+    def __init__(self, cfg: Config, path: Path) -> None:
+        from transformers.initialization import no_init_weights
+
+        file, saved = read_checkpoint(path)
+        int8 = cfg.int8 if "int8" in cfg.typed else "int8_scales" in saved
+        fixed = model_sizes(saved) | {"encoder": saved["cfg"]["encoder"], "int8": int8}
+        if "max_src" in saved["cfg"] and "max_src" not in cfg.typed:
+            fixed["max_src"] = saved["cfg"]["max_src"]
+        self.cfg = cfg = common.replace(cfg)
+        common.use_settings(cfg, file, fixed)
+        self.device = Device(common.replace(cfg, precision="fp32") if int8 else cfg, configure_process=False)
+        self.source, self.target = saved_tokenizers(cfg, file.parent)
+        self.longest_src = min(self.source.limit, saved.get("longest_src") or self.source.limit)
+        self.saved_cfg = saved["cfg"]
+        with no_init_weights(), torch.random.fork_rng([]):
+            self.model = build_model(cfg, self.source, len(self.target.ids), pretrained=False)
+        self.model.load_state_dict(saved["model"], assign=True)
+        self.model.to(self.device.torch).eval().requires_grad_(False)
+        self.accelerated = False
+        self.counts: Counter[str] = Counter()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.source.encode(texts, self.target.vocab["join_cjk"])
+
+    def split(self, text: str) -> list[str]:
+        """A long line's sentences. One that is over the model's limit is halved, at a comma or space if it can."""
+        ends = [0, *(match.end() for match in SENTENCE_END.finditer(text)), len(text)]
+        pending = [text[start:end].strip() for start, end in itertools.pairwise(ends)][::-1]
+        parts = []
+        while pending:
+            part = pending.pop()
+            if len(part) < 2 or len(self.encode([part])[0]) <= self.source.limit:
+                parts.append(part)
+                continue
+            self.counts["halved"] += 1
+            quarter = len(part) // 4
+            middle = part[quarter : len(part) - quarter - 1]
+            gap = re.search("[,;:、，；]", middle) or re.search(r"\s", middle)
+            cut = quarter + gap.end() if gap else len(part) // 2
+            pending += [part[cut:].strip(), part[:cut].strip()]
+        return list(filter(None, parts))
+
+    def translate(self, lines: Iterable[str], beam: int | None = None) -> list[str]:
+        """One translation for each line. A line longer than the training sources is translated sentence by sentence."""
+        if isinstance(lines, str):
+            raise TypeError("give a list of lines, not one string")
+        if self.device.type == "cpu" and not self.accelerated:
+            accelerate_decoding(self.model, self.cfg.int8, self.device)  # a fork may delete this
+            self.accelerated = True
+        texts = [line.strip() for line in lines]
+        distinct = list(dict.fromkeys(filter(None, texts)))
+        parts = {text: [text] if text else [] for text in texts}
+        for text, src in zip(distinct, self.encode(distinct), strict=True):
+            if len(src) > self.longest_src:
+                parts[text] = self.split(text)
+                self.counts["split"] += len(parts[text]) > 1
+        sentences = list(dict.fromkeys(itertools.chain(*parts.values())))
+        srcs = self.encode(sentences)
+        found = search_all(self.model, srcs, self.source, self.target, self.device, beam or self.cfg.beam)
+        self.counts["unfinished"] += sum(EOS not in ids for ids in found)
+        translations = dict(zip(sentences, map(self.target.decode, found), strict=True))
+        return [join_sentences([translations[part] for part in parts[text]]) for text in texts]
+
+    def report(self) -> None:
+        """Say what had to be done to the lines so far."""
+        if count := self.counts["split"]:
+            note(f"{count:,} line(s) are longer than the training sources, and are translated in parts")
+        if count := self.counts["halved"]:
+            note(f"warning: {count:,} cut(s) fall inside a sentence, as it is over {self.source.limit} tokens")
+        if count := self.counts["unfinished"]:
+            note(f"warning: {count:,} translation(s) did not end, and are cut at their length limit")
+
+    def score(self, spec: str) -> Json:
+        pairs = list(read_pairs(self.cfg, spec))
+        complete = [pair for pair in pairs if all(pair)]
+        if not complete:
+            raise UserError(f"{spec}: holds no complete pair; check the files")
+        results = []
+        for chunk in common.progress(list(in_chunks(complete)), "translating"):
+            results += self.translate(text for text, _ in chunk)
+        self.report()
+        references = [reference for _, reference in complete]
+        chrf, bleu = (metric.corpus_score(results, [references]).score for metric in make_metrics(self.cfg, references))
+        return dict(chrf=chrf, bleu=bleu, pairs=len(complete), empty_pairs=len(pairs) - len(complete))
+
+    def export(self, folder: Path) -> None:
+        weights = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
+        checkpoint = dict(model=weights, cfg=self.saved_cfg, longest_src=self.longest_src)
+        if self.cfg.int8:
+            checkpoint["int8_scales"] = scales = {}
+            for name, module in self.model.named_modules():
+                if isinstance(module, nn.Linear | nn.Embedding):
+                    weights[f"{name}.weight"], scales[f"{name}.weight"] = quantise(weights[f"{name}.weight"])
+        common.export(self.cfg, folder, tokenizer_files(self.source, self.target) | {"best.pt": checkpoint})
+
+
+def load(path: str | Path, device: str = "auto", int8: bool | None = None) -> TrainedModel:
+    """Open a run, a checkpoint or an export: `load("runs/armt").translate(["猫が好きです。"])`."""
+    flags = ["--translate", "-", "--device", device] + ([] if int8 is None else [f"--int8={int8}"])
+    return TrainedModel(parse_args(flags), Path(path).expanduser())
+
+
+def join_sentences(sentences: list[str]) -> str:
+    text = ""
+    for sentence in filter(None, sentences):
+        needs_space = text and not re.fullmatch(CJK, text[-1])
+        text += " " + sentence if needs_space else sentence
+    return text
+
+
+def in_chunks(items: Iterable[common.Item]) -> Iterator[list[common.Item]]:
+    items = iter(items)
+    while chunk := list(itertools.islice(items, CHUNK)):
+        yield chunk
+
+
+def read_pipe(path: Path, encoding: str | None) -> Iterator[list[str]]:
+    """The lines that have arrived so far, each time that some do. The first bytes decide the encoding."""
+    with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as pipe:
+        data = pipe.read1(1 << 17)  # type: ignore[union-attr]
+        with tempfile.TemporaryDirectory() as folder:
+            common.write(Path(folder, "input"), data)
+            encoding = encoding or common.detect_encoding(Path(folder, "input"))
+        rest = ""
+        with common.read_errors(path):
+            decoder = codecs.getincrementaldecoder(encoding)()
+            while data:
+                *lines, rest = (rest + decoder.decode(data)).split("\n")
+                if len(rest) > MAX_LINE:
+                    raise UserError(f"{path}: a line is longer than {MAX_LINE:,} characters; split it")
+                yield lines
+                data = pipe.read1(1 << 17)  # type: ignore[union-attr]
+            if rest := rest + decoder.decode(b"", final=True):
+                yield [rest]
+
+
+def make_metrics(cfg: Config, references: list[str]) -> list:
+    """chrF and BLEU. BLEU counts words, so a script that has no spaces is split into characters."""
+    import sacrebleu
+
+    tokenizer = cfg.bleu_tokenizer
+    if tokenizer == "auto":
+        text = "".join(references[:2000])
+        tokenizer = "13a"
+        if len(re.findall(UNSPACED, text)) > 0.2 * len(text):
+            tokenizer = "char" if re.search("[\u0e00-\u17ff\u3041-\u30fa]", text) else "zh"
+    return [sacrebleu.CHRF(), sacrebleu.BLEU(force=True, tokenize=tokenizer)]
+
+
+def translate_file(cfg: Config, device: Device) -> None:
+    """Print a line for each line of --translate, a chunk at a time; then any scores, on stderr."""
+    is_pipe = str(cfg.translate) == "-" or (cfg.translate.exists() and not cfg.translate.is_file())
+    chunks: Iterable[list[str]] = read_pipe(cfg.translate, cfg.encoding)
+    if not is_pipe:
+        encoding = cfg.encoding or common.detect_encoding(cfg.translate)
+        chunks = in_chunks(common.read_lines(cfg.translate, encoding, MAX_LINE))
+    references = []
+    metrics = []
+    if cfg.reference:
+        references = list(common.read_lines(cfg.reference, cfg.encoding, MAX_LINE))
+        metrics = make_metrics(cfg, references)
+        chunks = list(chunks)
+        count = sum(map(len, chunks))
+        if count != len(references) or not count:
+            raise UserError(f"{cfg.reference}: {len(references):,} lines, but the input has {count:,}; align them")
+
+    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    results = []
+    for lines in chunks if is_pipe else common.progress(chunks, f"translating, {CHUNK} lines at a time"):
+        translations = trained.translate(lines)
+        text = "".join(f"{line}\n" for line in translations)
+        print(common.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+        if metrics:
+            results += translations
+    trained.report()
+    for metric in metrics:
+        note(metric.corpus_score(results, [references]).format(signature=str(metric.get_signature())))
+
+
+def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
+    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    translations = trained.translate(lines)
+    trained.report()
+    return translations
+
+
+# ---- Preparing data ----
+
+EncodedPair = tuple[list[int], list[int], str]  # source ids, target ids, target text
+
+
+def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide) -> Iterator[EncodedPair]:
+    """The usable pairs. The others are counted."""
+    tally: Counter[str] = Counter()
+    for chunk in common.progress(in_chunks_of_text(read_pairs(cfg, spec)), f"encoding {name}"):
+        complete = [pair for pair in chunk if all(pair)]
+        tally["empty"] += len(chunk) - len(complete)
+        srcs = source.encode([text for text, _ in complete], target.vocab["join_cjk"])
+        texts = [text for _, text in complete]
+        for src, tgt, text in zip(srcs, target.encode(texts), texts, strict=True):
+            tally["unknown"] += src.count(source.unk)
+            tally["tokens"] += len(src) - 2
+            if len(src) <= source.limit and len(tgt) - 1 <= cfg.max_tgt:
+                tally["kept"] += 1
+                yield src, tgt, text
+            else:
+                tally["long"] += 1
+    limits = f" (over --max-src {source.limit} or --max-tgt {cfg.max_tgt} tokens)" if tally["long"] else ""
+    note(f"{name}: {tally['kept']:,} pairs; dropped {tally['empty']:,} empty and {tally['long']:,} over-long{limits}")
+    if not tally["kept"]:
+        raise UserError(f"{spec}: no usable pair; check the files, --max-src and --max-tgt")
+    if (unknown := tally["unknown"] / max(1, tally["tokens"])) > 0.2:
+        note(f"warning: {name}: {unknown:.0%} of the source is unknown to the encoder; choose another --encoder")
+
+
+def in_chunks_of_text(pairs: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
+    """Chunks of about 200,000 characters. A tokenizer needs over 100 bytes for each, so this bounds its memory."""
+    chunk = []
+    size = 0
+    for pair in pairs:
+        chunk.append(pair)
+        size += len(pair[0]) + len(pair[1]) + 10
+        if size > 200_000:
+            yield chunk
+            chunk = []
+            size = 0
+    yield chunk
+
+
+def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> None:
+    """Learn the target pieces from an even sample of at most 500,000 texts and about 30 million characters."""
+
+    def texts() -> Iterator[str]:
+        longest = min(4000, 16 * cfg.max_tgt)  # a longer text cannot be trained on
+        return (text[:longest] for spec in specs for _, text in read_pairs(cfg, spec) if text)
+
+    stride = 1 + max(pairs // 500_000, sum(map(len, texts())) // 30_000_000)
+    with path.open("wb") as file:
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=itertools.islice(texts(), 0, None, stride),
+                model_writer=file,
+                vocab_size=cfg.vocab_size,
+                hard_vocab_limit=False,
+                byte_fallback=True,
+                normalization_rule_name="identity",  # a translation keeps the punctuation of its references
+                remove_extra_whitespaces=False,  # and their spaces
+                unk_id=UNK,
+                bos_id=BOS,
+                eos_id=EOS,
+                pad_id=PAD,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            raise UserError(f"cannot train the target tokenizer ({error}); raise --vocab-size, or add text") from None
+
+
+def choose_target(cfg: Config, specs: list[str], pairs: int, source: SourceSide, aside: Path) -> TargetSide:
+    """The data folder's tokenizer. For a new folder it is given, inherited or trained, and written into `aside`."""
+    if (cfg.data / "vocab.json").exists():  # it stays, or the earlier sources would be lost
+        note(f"{cfg.data} keeps its target tokenizer and its --join-cjk; another language pair needs another --data")
+        return open_target(cfg, source)
+    given = cfg.tgt_tokenizer or (source.save and source.save / "target.model")
+    if not given:
+        train_tokenizer(cfg, specs, pairs, aside / "target.model")
+    target = TargetSide(given or aside / "target.model")
+    join_cjk = cfg.join_cjk
+    if source.save and "join_cjk" not in cfg.typed:  # the model is used to its own setting
+        join_cjk = common.load(source.save / "vocab.json")["join_cjk"]
+    target.vocab |= {"encoder": cfg.encoder, "encoder_tokenizer": source.checksum, "join_cjk": join_cjk}
+    common.write(aside / "target.model", target.source)
+    common.write(aside / "vocab.json", target.vocab)
+    return target
+
+
+def write_corpus(
+    aside: Path, name: str, pairs: Iterator[EncodedPair], stride: int, held_out: Collection[tuple[int, ...]] = ()
+) -> list[Json]:
+    """Write one source's files. Pairs whose source is `held_out`, and one in every `stride`, are returned instead."""
+    rows = []
+    offsets = {"src": array.array("q", [0]), "tgt": array.array("q", [0])}
+    with (aside / f"{name}.src.bin").open("wb") as src_file, (aside / f"{name}.tgt.bin").open("wb") as tgt_file:
+        for number, (src, tgt, text) in enumerate(pairs):
+            if tuple(src) in held_out or (stride and number % stride == 1):
+                rows.append({"src": src, "reference": text, "held_out_of": name})
+                continue
+            src_file.write(array.array("I", src))
+            tgt_file.write(array.array("H", tgt))
+            offsets["src"].append(offsets["src"][-1] + len(src))
+            offsets["tgt"].append(offsets["tgt"][-1] + len(tgt))
+    if len(offsets["src"]) == 1:
+        raise UserError(f"{name}: every source is one of the dev set's; add pairs, or give a --dev of other pairs")
+    for side, values in offsets.items():
+        np.save(aside / f"{name}.{side}.idx.npy", np.frombuffer(values, np.int64))
+    return rows
+
+
+def write_sources(
+    cfg: Config, specs: dict[str, str], pairs: int, source: SourceSide, target: TargetSide, temp_dir: Path
+) -> list[Json]:
+    """Encode the sources into `temp_dir`, and return the dev set. No held-out source is left among their pairs."""
+    dev = read_dev(cfg.data) if (cfg.data / "eval_dev.jsonl").exists() else []
+    if cfg.dev and dev:
+        note(f"--dev replaces {len(dev)} dev pairs; --prepare a source again to get its own back")
+    if cfg.dev:
+        dev = [{"src": src, "reference": text} for src, _, text in encode_pairs(cfg, "dev", cfg.dev, source, target)]
+    # The first sources give the dev set, and so does one of them that is prepared again. A later one leaves it alone.
+    givers = specs.keys() & {row.get("held_out_of") for row in dev} if dev else set(specs)
+    dev = [row for row in dev if row.get("held_out_of") not in specs]
+    held_out = {tuple(row["src"]) for row in dev if "held_out_of" in row}
+    for name in givers:
+        texts = (pair[0] for pair in read_pairs(cfg, specs[name]) if all(pair))
+        for text in itertools.islice(texts, 1, None, max(20, pairs // HELD_OUT)):
+            held_out.add(tuple(source.encode([text[: 40 * source.limit]], target.vocab["join_cjk"])[0]))
+
+    in_dev = {tuple(row["src"]) for row in dev}
+    for name, spec in specs.items():
+        if name in source_names(cfg.data):
+            note(f"warning: this replaces the source {name} in {cfg.data}; another NAME would add to it")
+        repeats = 0
+        for row in write_corpus(temp_dir, name, encode_pairs(cfg, name, spec, source, target), 0, held_out):
+            if tuple(row["src"]) in in_dev:
+                repeats += 1
+            else:
+                in_dev.add(tuple(row["src"]))
+                dev.append(row)
+        if repeats:
+            note(f"{name}: dropped {repeats:,} pair(s) that repeat the source of a held-out pair")
+    if givers:
+        random.Random(0).shuffle(dev)  # so that the first --eval-n come from every source
+        note(f"{len(dev):,} of those pairs are held out as the dev set")
+    return dev
+
+
+def warn_of_overlap(data: Path, dev: list[Json]) -> None:
+    unseen = {array.array("I", row["src"]).tobytes() for row in dev}
+    for name in source_names(data):
+        corpus = Corpus(data, name, sys.maxsize, sys.maxsize)
+        for start, length in zip(corpus.src_at, corpus.src_len, strict=True):
+            unseen.discard(corpus.src[start : start + length].tobytes())
+    if seen := sum(array.array("I", row["src"]).tobytes() not in unseen for row in dev):
+        note(
+            f"warning: {seen:,} of the {len(dev):,} dev pairs have a source that is also trained on; use another --dev"
+        )
+
+
+def claim_data_files(cfg: Config, names: Iterable[str]) -> None:
+    """Refuse to prepare over files that an earlier --prepare did not write."""
+    fixed = ["vocab.json", "target.model", "eval_dev.jsonl"]
+    if not common.written(cfg.data) and "encoder_tokenizer" in common.load_optional(cfg.data / "vocab.json"):
+        earlier = [f"{name}.{suffix}" for name in source_names(cfg.data) for suffix in CORPUS_FILES]
+        common.record(*(cfg.data / name for name in fixed + earlier))  # a folder from before there were records
+    new = [f"{name}.{suffix}" for name in names for suffix in CORPUS_FILES]
+    if not (cfg.data / "vocab.json").exists():
+        new += fixed
+    paths = [cfg.data / name for name in new + ["eval_dev.jsonl"] * bool(cfg.dev)]
+    common.refuse_foreign(*(path for path in paths if path != cfg.tgt_tokenizer))
+
+
+def prepare(cfg: Config) -> None:
+    """Add the sources to the data folder. Nothing there changes until all of them are encoded."""
+    specs = dict(item.partition("=")[::2] for item in cfg.prepare)
+    if len(specs) < len(cfg.prepare) or not all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs):
+        raise UserError("--prepare: give NAME=SRC,TGT or NAME=FILE, each with its own name of letters and digits")
+    claim_data_files(cfg, specs)
+    pairs = 0
+    for spec in specs.values():
+        complete = sum(map(all, common.progress(read_pairs(cfg, spec), "counting pairs")))
+        if not complete:
+            raise UserError(f"{spec}: holds no complete pair; check the files")
+        pairs += complete
+    save = common.find_model(cfg.init_from, "*st.pt", *TOKENIZER_FILES).parent if cfg.init_from else None
+    source = SourceSide(cfg, save)
+
+    cfg.data.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(cfg.data / ".lock"), common.scratch_folder(cfg.data / ".prepare.tmp") as temp_dir:
+        target = choose_target(cfg, list(specs.values()), pairs, source, temp_dir)
+        dev = write_sources(cfg, specs, pairs, source, target, temp_dir)
+        common.write(temp_dir / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in dev).encode())
+        for name in specs:  # a source exists once its last file does
+            common.discard(cfg.data / f"{name}.src.idx.npy")
+        for path in sorted(temp_dir.iterdir(), key=lambda path: (path.name.endswith(".src.idx.npy"), path.name)):
+            if not common.foreign_files(cfg.data / path.name):  # the user's own tokenizer or dev set stays
+                common.record(cfg.data / path.name)
+                common.sync(path)
+                path.replace(cfg.data / path.name)
+        warn_of_overlap(cfg.data, dev)
+
+
+# ---- Reading files of pairs ----
+
+Row = tuple[int, dict[str, object]]  # a line number, and the cells by column name
+COLUMN_NAMES = set(
+    """source target src tgt trg text translation input output original english japanese chinese french german spanish
+    ar cs da de el en es fi fr he hi hu id it ja ko nl pl pt ro ru sv th tr uk vi zh eng jpn deu fra spa""".split()
+)
+
+
+def read_pairs(cfg: Config, spec: str) -> Iterator[tuple[str, str]]:
+    """The pairs in 'SRC,TGT' or in one file, whose suffix gives its format. Empty ones come too, to be counted."""
+    spec = os.path.expanduser(spec)
+    if "," in spec and not os.path.exists(spec):
+        source_file, target_file = (Path(os.path.expanduser(part)) for part in spec.split(",", 1))
+        yield from read_aligned(source_file, target_file, cfg.encoding)
+        return
+    path = Path(spec)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    wanted = [name.strip() for name in cfg.columns.split(",")] if getattr(cfg, "columns", None) else []
+    if len(wanted) not in (0, 2):
+        raise UserError(f"--columns {cfg.columns}: give two columns, as in --columns ja,en or --columns 2,4")
+    if suffix in (".jsonl", ".ndjson", ".json", ".parquet"):
+        rows = read_records(path, cfg.encoding)
+    elif suffix == ".tmx":
+        rows = read_tmx(path, cfg.encoding)
+    else:
+        cells = read_csv(path, cfg.encoding) if suffix == ".csv" else read_tsv(path, cfg.encoding)
+        rows = name_cells(path, cells, wanted)
+
+    first_rows = list(itertools.islice(rows, 100))
+    columns = choose_columns(path, first_rows, wanted) if first_rows else []
+    for number, row in itertools.chain(first_rows, rows):
+        source, target = (cell_text(f"{path}:{number}", row.get(column)) for column in columns)
+        yield source, target
+
+
+def read_aligned(source: Path, target: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
+    files = [common.read_lines(path, encoding, MAX_LINE) for path in (source, target)]
+    lengths = [0, 0]
+    surplus = False
+    for pair in itertools.zip_longest(*files):
+        lengths = [length + (line is not None) for length, line in zip(lengths, pair, strict=True)]
+        if None not in pair:
+            yield pair[0].strip(), pair[1].strip()
+        elif (pair[0] or pair[1] or "").strip():  # blank lines at the end of the longer file do no harm
+            surplus = True
+    if surplus:
+        raise UserError(f"{source}: {lengths[0]:,} lines, but {target} has {lengths[1]:,}; align them line by line")
+
+
+def cell_text(place: str, value: object) -> str:
+    """A cell as one line of text. A missing value is empty, never the word None."""
+    if value is None:
+        return ""
+    if type(value) not in (str, int) or re.search("[\ud800-\udfff]", str(value)):
+        raise UserError(f"{place}: {value!r:.40} is not text; fix it, or pick other --columns")
+    return re.sub(r"\s*\n\s*", " ", str(value).strip())
+
+
+def choose_columns(path: Path, first_rows: list[Row], wanted: list[str]) -> list[str]:
+    """The source's and the target's column: those of --columns, or else the first two."""
+    names = list(dict.fromkeys(name for _, row in first_rows for name in row))
+    if not wanted:
+        numbered = names[:1] == ["1"]
+        first = next((row for _, row in first_rows if len(row) > 1), {})
+        ids_come_first = numbered and len(first) > 3 and all(str(first[name]).isdigit() for name in ("1", "3"))
+        if len(names) < 2 or ids_come_first or (len(names) > 2 and not numbered):
+            raise UserError(f"{path}: has the columns {', '.join(names)}; name two with --columns SRC,TGT")
+        if len(names) > 2 or not numbered:
+            example = " -> ".join(repr(first.get(name)) for name in names[:2])
+            note(f"{path}: from column {names[0]} to {names[1]}, as in {example:.120}; --columns changes that")
+        return names[:2]
+    columns = []
+    for word in wanted:
+        found = [name for name in names if name.lower() == word.lower()]
+        found = found or [name for name in names if re.split("[-_]", name.lower())[0] == word.lower()]  # en for en-US
+        if not found and word.isdigit() and 0 < int(word) <= len(names):
+            found = [names[int(word) - 1]]
+        if len(found) != 1 or found[0] in columns:
+            raise UserError(f"{path}: cannot take the column {word}; give --columns two of: {', '.join(names)}")
+        columns += found
+    return columns
+
+
+def name_cells(path: Path, lines: Iterator[tuple[int, list[str]]], wanted: list[str]) -> Iterator[Row]:
+    """Name a table's cells by its header, or by their numbers if it has none."""
+    header: list[str] = []
+    for number, cells in lines:
+        if not "".join(cells).strip():
+            if header:
+                yield number, {}
+            continue
+        if len(cells) < 2:
+            raise UserError(f"{path}:{number}: 1 column; write a source, a tab or comma, and a target")
+        if not header:
+            known = {name for cell in cells if (name := re.split("[-_]", cell.strip().lower())[0]) in COLUMN_NAMES}
+            if len(known) >= 2 or not all(map(str.isdigit, wanted)):
+                header = [cell.strip() or str(i) for i, cell in enumerate(cells, 1)]
+                note(f"{path}:{number}: is taken as the header: {', '.join(header):.200}")
+                continue
+            header = [str(i) for i in range(1, len(cells) + 1)]
+        if "".join(cells[len(header) :]).strip():
+            problem = f"{len(cells)} columns, but the first line has {len(header)}"
+            raise UserError(f"{path}:{number}: {problem}; remove the stray separator, or quote the cell")
+        yield number, dict(zip(header, cells, strict=False))
+
+
+def read_tsv(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
+    """Quotes are text, unless every one in the file follows a spreadsheet's rules and some cell needs them."""
+    encoding = encoding or common.detect_encoding(path)
+    quoted = re.compile(r'"((?:[^"]|"")*)"')
+    needed = False
+    all_quoted = True
+    for line in common.read_lines(path, encoding, MAX_LINE):
+        cells = [cell.strip() for cell in line.split("\t") if '"' in cell]
+        if not all(map(quoted.fullmatch, cells)):
+            needed = all_quoted = False
+            break
+        needed = needed or any(re.search('[,;"]', cell[1:-1]) for cell in cells)
+        all_quoted = all_quoted and (len(cells) > 1 or not line.strip())
+    if needed:
+        note(f"{path}: quotes around whole cells are taken as a spreadsheet's, and removed")
+    for number, line in enumerate(common.read_lines(path, encoding, MAX_LINE), 1):
+        cells = line.split("\t")
+        if needed or all_quoted:
+            cells = [cell.strip()[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells]
+        yield number, cells
+
+
+def read_csv(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
+    """The separator is the first of tab, semicolon and comma that splits the first rows evenly."""
+    encoding = encoding or common.detect_encoding(path)
+
+    def reader(delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        lines = (f"{line}\n" for line in common.read_lines(path, encoding, MAX_LINE))
+        rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        try:
+            for cells in rows:
+                if not (rows.line_num == 1 and re.fullmatch("sep=.?", "".join(cells))):  # Excel's hint
+                    yield rows.line_num, cells
+        except csv.Error as error:
+            raise UserError(f"{path}:{rows.line_num}: not valid CSV ({error}); fix its quotes") from None
+
+    for delimiter in "\t;":
+        with contextlib.suppress(UserError):
+            widths = {len(cells) for _, cells in itertools.islice(reader(delimiter), 50) if cells}
+            if len(widths) == 1 and widths != {1}:
+                return reader(delimiter)
+    return reader(",")
+
+
+def read_records(path: Path, encoding: str | None) -> Iterator[Row]:
+    """JSON Lines or Parquet. Hugging Face's {"translation": {language: text}} is unwrapped."""
+    records: Iterable[tuple[str, object]] = common.read_jsonl(path, encoding)
+    if path.suffix.lower() == ".parquet":
+        records = read_parquet(path)
+    for place, record in records:
+        if not isinstance(record, dict):
+            raise UserError(f'{place}: not an object; write one like {{"ja": "...", "en": "..."}} on each line')
+        translation = record.get("translation")
+        yield int(place.rpartition(":")[2]), translation if isinstance(translation, dict) else record
+
+
+def read_parquet(path: Path) -> Iterator[tuple[str, Json]]:
+    import pyarrow.parquet
+
+    try:
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"{path}:{number}", row
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
+
+
+def read_tmx(path: Path, encoding: str | None) -> Iterator[Row]:
+    """Each translation unit's texts by language, the header's source language first."""
+    parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(["start", "end"])
+    source_language = ""
+    body = ElementTree.Element("body")
+    number = 0
+    try:
+        for text in common.read_text(path, encoding):
+            parser.feed(text)
+            for event, element in parser.read_events():  # type: ignore[misc]
+                assert isinstance(element, ElementTree.Element)
+                tag = element.tag.rpartition("}")[2]
+                if tag == "header":
+                    source_language = element.get("srclang", "").lower()
+                elif tag == "body":
+                    body = element
+                elif tag == "tu" and event == "end":
+                    texts = {tmx_language(tuv): tmx_text(tuv.find("{*}seg")) for tuv in element.findall("{*}tuv")}
+                    number += 1
+                    yield number, dict(sorted(texts.items(), key=lambda item: item[0] != source_language))
+                    body.clear()  # or the whole file would pile up in memory
+        parser.close()
+    except ElementTree.ParseError as error:
+        raise UserError(f"{path}:{error.position[0]}: not valid XML ({error}); fix it") from None
+
+
+def tmx_language(variant: ElementTree.Element) -> str:
+    return (variant.get("{http://www.w3.org/XML/1998/namespace}lang") or variant.get("lang") or "unknown").lower()
+
+
+def tmx_text(element: ElementTree.Element | None) -> str:
+    """A segment's text, without the formatting codes of the document that it came from."""
+    if element is None or element.tag.rpartition("}")[2] in ("bpt", "ept", "it", "ph", "ut"):
+        return ""
+    return (element.text or "") + "".join(tmx_text(child) + (child.tail or "") for child in element)
+
+
+# ---- Optional initial values ----
+
+
+@torch.no_grad()
+def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide) -> None:
+    """Apply --quick-start and --emb-table to a new model."""
+    emb_VC = model.emb.weight
+    if cfg.quick_start:
+        quick_start(model, source, target)
+    if cfg.init_emb and cfg.emb_table:
+        table = common.load(cfg.emb_table)
+        if isinstance(table, dict):
+            table = table.get("model", table).get("shared.weight")
+        if not isinstance(table, Tensor) or table.shape[1:] != emb_VC.shape[1:] or len(table) <= target.ids.max():
+            raise UserError(f"{cfg.emb_table}: no shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; add it")
+        pieces_V = torch.from_numpy(target.ids)
+        emb_VC[pieces_V >= 0] = table[pieces_V[pieces_V >= 0]].float()
+
+
+def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
+    """Initial values with which the untrained model already says the source's words, as the encoder knows them."""
+    emb_VC = model.emb.weight
+    C = emb_VC.shape[1]
+    table = model.encoder.get_input_embeddings().get_parameter("weight")
+    names = [name.replace("▁", " ") for name in target.names()]
+    spellings = [encoding.ids for encoding in source.tokenizer.encode_batch(names, add_special_tokens=False)]
+    rows = [i for i, ids in enumerate(spellings) if i > PAD and ids and source.unk not in ids]
+    if rows and table.shape[1] == C:  # a piece starts as the mean of the encoder's rows for its spelling
+        means = torch.stack([table[spellings[i]].mean(0) for i in rows])
+        emb_VC[rows] = F.normalize(means - means.mean(0), dim=1)
+    sign_C = torch.ones(C)
+    sign_C[::2] = -1  # the head is tied, so without this each token starts out predicting itself
+    emb_VC *= 0.4  # AdamW's steps have one size, so a smaller table learns sooner; the gain makes up for it
+    model.norm.weight.copy_(sign_C / 0.4)
+    nn.init.normal_(model.pos.weight, std=0.25)
+    if model.fusion:  # the encoder's states pass unchanged through the fusion and the cross-attention to the head
+        model.fusion.gamma.fill_(1)
+        model.fusion.wo.weight.diagonal().add_(1)
+        for layer in model.layers:
+            layer.kv2.weight[C:].diagonal().add_(0.5)
+            layer.o2.weight.diagonal().add_(0.5 * sign_C)
+
+
+# ---- The frozen encoder's cache ----
+
+
+def cache_encoder(cfg: Config, model: ARMT, data: Data, device: Device) -> None:
+    stage_a_tokens = min(cfg.stage_a, cfg.steps) * cfg.accum * WORLD * cfg.max_tokens
+    if stage_a_tokens < 1.2 * sum(len(corpus.src) + len(corpus.tgt) for corpus in data.corpora):
+        return note("the encoder is not cached, since stage A lasts less than 1.2 epochs")
+    for corpus in data.corpora:
+        corpus.states = cache_states(cfg, model, corpus, data.source, device)
+
+
+def cache_states(cfg: Config, model: ARMT, corpus: Corpus, source: SourceSide, device: Device) -> np.ndarray:
+    """The frozen encoder's states for every source token of the corpus, in float16, memory-mapped."""
+    E = 1 + source.config.num_hidden_layers if cfg.fusion else 1
+    C = source.config.hidden_size
+    size = 2 * len(corpus.src) * E * C
+
+    def build(folder: Path) -> None:
+        if size > shutil.disk_usage(folder).free:
+            raise UserError(f"{folder.parent}: no room for {size / 2**30:.0f} GiB; add --cache-encoder 0")
+        common.show(f"{corpus.name}: caching {size / 2**30:.1f} GiB of encoder states")
+        batches = []
+        for S in np.unique(corpus.src_len):  # sources of one length need no padding
+            starts = corpus.src_at[corpus.src_len == S]
+            count = math.ceil(len(starts) / max(1, 2048 // S))
+            batches += [starts_B[:, None] + np.arange(S) for starts_B in np.array_split(starts, count)]
+        with (folder / "states.bin").open("wb") as file:
+            file.truncate(size)
+            for at_BS in common.progress(batches, "caching"):
+                src_BS = device.put(corpus.src[at_BS].astype(np.int64))
+                with device.autocast():
+                    unit_EBSC = model.encode(src_BS, torch.ones_like(src_BS), frozen=True)
+                for start, row_SEC in zip(at_BS[:, 0], unit_EBSC.half().permute(1, 2, 0, 3).cpu(), strict=True):
+                    file.seek(2 * start * E * C)
+                    file.write(row_SEC.contiguous().numpy().data)
+
+    weights = [zlib.crc32(p.detach().cpu().numpy().data) for p in model.encoder.parameters()]
+    key = weights, E, source.limit, cfg.max_tgt, device.precision
+    # The decoder's settings cannot change these states, so the cache is not told of them.
+    neutral = Config(script=cfg.script, cache_dir=cfg.cache_dir, encoding=None)
+    folder, _ = common.cached(neutral, corpus.files, key, build)
+    return np.asarray(np.memmap(folder / "states.bin", np.float16, "r", shape=(len(corpus.src), E, C)))
+
+
+# ---- CPU accelerators ----
+# Each swaps a PyTorch building block for a faster equivalent. None has its own copy of the model or the loss.
+
+
+def accelerate(encoder: "PreTrainedModel", optimizer: Optimizer) -> None:
+    """Spare stage B its largest cost beside matmuls: a dense gradient and update for the whole token table."""
+    encoder.get_input_embeddings().sparse = isinstance(optimizer, AdamW) and WORLD == 1  # type: ignore[assignment]
+
+
+class AdamW(torch.optim.AdamW):
+    """PyTorch's AdamW, with the same updates from a sparse gradient: a row that never had a gradient only decays.
+
+    A multilingual encoder's token table is most of its weights, and one language uses few of the rows.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None and p.grad.is_sparse:
+                    self.step_live_rows(p, group)
+        super().step()
+
+    def step_live_rows(self, table: Tensor, group: Json) -> None:
+        assert table.grad is not None
+        grad = table.grad.coalesce()
+        state = self.state[table]
+        if not state:
+            state.update(step=torch.zeros(()), exp_avg=table * 0, exp_avg_sq=table * 0)
+        live_V = state["exp_avg_sq"][:, :16].any(1).index_fill_(0, grad.indices()[0], True)
+        if live_V.sum() > len(live_V) / 4:  # then picking the rows out costs more than it saves
+            table.grad = grad.to_dense()
+            return
+        table.grad = None
+        rows = live_V.nonzero()[:, 0]
+        live_rows = table[rows]
+        live_rows.grad = grad.index_select(0, rows).to_dense()
+        moments = {name: state[name][rows] for name in ("exp_avg", "exp_avg_sq")}
+        inner = torch.optim.AdamW([group | {"params": [live_rows]}])
+        inner.state[live_rows] = moments | {"step": state["step"]}
+        inner.step()
+        table *= 1 - group["lr"] * group["weight_decay"]
+        table[rows] = live_rows
+        for name, moment in moments.items():
+            state[name][rows] = moment
+
+
+def accelerate_decoding(model: ARMT, int8: bool, device: Device) -> None:
+    """For translating only: repack every matrix once, in the layout that the CPU's matmul library prefers."""
+    if not (int8 or (device.precision != "fp16" and torch.backends.mkl.is_available())):  # MKL builds are for x86
+        return
+    dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32
+
+    def repack(weight_OI: Tensor, bias_O: Tensor | None = None) -> nn.Module:
+        return Int8Linear(weight_OI, bias_O) if int8 else PackedLinear(weight_OI, bias_O, dtype)
+
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Linear:
+            model.set_submodule(name, repack(module.weight, module.bias))
+    head = repack(model.emb.weight)
+    model.linear_fn = lambda x, weight: head(x) if weight is model.emb.weight else F.linear(x, weight)
+
+
+class PackedLinear(nn.Module):
+    """A frozen nn.Linear, computed by oneDNN."""
+
+    def __init__(self, weight_OI: Tensor, bias_O: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight_OI.to(dtype), 128)
+        self.bias_O = None if bias_O is None else bias_O.data.to(dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.packed, self.bias_O, "none", [], "")
+
+
+def quantise(weight_OI: Tensor) -> tuple[Tensor, Tensor]:
+    """8-bit weights, and the scale of each row."""
+    scale_O1 = weight_OI.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+    return (weight_OI / scale_O1).round_().to(torch.int8), scale_O1
+
+
+class Int8Linear(nn.Module):
+    """A frozen nn.Linear with 8-bit weights. Its input is quantised at each call."""
+
+    def __init__(self, weight_OI: Tensor, bias_O: Tensor | None) -> None:
+        super().__init__()
+        scale_O = quantise(weight_OI)[1][:, 0]
+        with warnings.catch_warnings(action="ignore"):  # PyTorch says that it will move these operators elsewhere
+            weight = torch.quantize_per_channel(weight_OI, scale_O, torch.zeros_like(scale_O).long(), 0, torch.qint8)
+            self.packed = torch.ops.quantized.linear_prepack(weight, bias_O)
+        self.reduce_range = not torch.cpu._is_vnni_supported()  # without VNNI, sums of 8-bit products can overflow
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic(x, self.packed, self.reduce_range)
 
 
 # ---- The demo's made-up task ----
 
+ONES = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+seventeen eighteen nineteen""".split()
+TENS = "zero ten twenty thirty forty fifty sixty seventy eighty ninety".split()
+
 
 def spell(n: int) -> tuple[str, str]:
     """A number from 1 to 999 in Japanese and in English."""
-    ones = ["", *"one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen".split()]
-    ones += ["sixteen", "seventeen", "eighteen", "nineteen"]
-    tens = ["", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
-    places = zip(map(int, f"{n:03d}"), ("百", "十", ""), strict=True)
-    japanese = "".join("〇一二三四五六七八九"[d] * (d > 1 or not unit) + unit for d, unit in places if d)
-    rest = [ones[n % 100]] if n % 100 < 20 else [tens[n % 100 // 10], ones[n % 10]]
-    return japanese, " ".join(filter(None, [ones[n // 100] + " hundred" if n > 99 else "", *rest]))
+    hundreds, tens, ones = map(int, f"{n:03d}")
+    japanese = ""
+    for digit, unit in ((hundreds, "百"), (tens, "十"), (ones, "")):
+        if digit:
+            japanese += unit if digit == 1 and unit else "〇一二三四五六七八九"[digit] + unit
+    english = [ONES[hundreds], "hundred"] if hundreds else []
+    english += [ONES[n % 100]] if tens < 2 else [TENS[tens], ONES[ones]]
+    return japanese, " ".join(word for word in english if word != "zero")
+
+
+def write_demo_encoder(folder: Path) -> None:
+    """A tiny random ModernBERT that reads numerals."""
+    import transformers
+
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"一二三四五六七八九十百0123456789"]
+    vocab = {name: i for i, name in enumerate(names)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="[UNK]"))
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    special = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]", "unk_token": "[UNK]"}
+    common.write(folder / "tokenizer_config.json", special)
+
+    sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
+    ids = dict(vocab_size=len(names), pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
+    config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
+    with torch.random.fork_rng([]):  # whether this is cached must not change the run
+        torch.manual_seed(0)
+        common.write(folder / "model.safetensors", transformers.AutoModel.from_config(config).state_dict())
+    common.write(folder / "config.json", config.to_dict())  # save_pretrained would write only on rank 0
 
 
 def make_demo(cfg: Config) -> None:
-    """A tiny random ModernBERT, and two sources of numbers. Every 23rd number is never trained on."""
-    import transformers
+    """Resolve --data and --encoder to the demo's: two sources of numbers. Every 23rd number is never trained on."""
+    demo_cfg = common.replace(cfg, data=None, encoder=None, init_from=None, prepare=None, dev=None, columns=None)
 
     def build(folder: Path) -> None:
-        names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"一二三四五六七八九十百0123456789"]
-        vocab = {name: i for i, name in enumerate(names)}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="[UNK]"))
-        tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-        tokenizer.save(str(folder / "tokenizer.json"))
-        sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
-        sizes["vocab_size"] = len(names)
-        ids = dict(pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
-        config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
-        with torch.random.fork_rng([]):  # whether this is cached must not change the run
-            torch.manual_seed(0)
-            common.write(folder / "model.safetensors", transformers.AutoModel.from_config(config).state_dict())
-        common.write(folder / "config.json", config.to_dict())  # save_pretrained would write only on rank 0
-        named = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]", "unk_token": "[UNK]"}
-        common.write(folder / "tokenizer_config.json", named)
+        write_demo_encoder(folder)
         numbers = [n for n in range(1, 1000) if n % 23 != 17]
-        files = {"kanji": map(spell, numbers), "digits": [(str(n), spell(n)[1]) for n in numbers]}
-        for name, pairs in (files | {"dev": map(spell, range(17, 1000, 23))}).items():
-            common.write(folder / name, "".join(f"{a}\t{b}\n" for a, b in pairs).encode())
-        where = dict(prepare=[f"{name}={folder / name}" for name in files], dev=str(folder / "dev"), data=folder)
-        prepare(Config(**vars(cfg) | where | {"encoder": str(folder), "init_from": None}))
+        files = {
+            "kanji": [spell(n) for n in numbers],
+            "digits": [(str(n), spell(n)[1]) for n in numbers],
+            "dev": [spell(n) for n in range(17, 1000, 23)],
+        }
+        for name, pairs in files.items():
+            common.write(folder / name, "".join(f"{source}\t{target}\n" for source, target in pairs).encode())
+        sources = [f"{name}={folder / name}" for name in ("kanji", "digits")]
+        prepare(common.replace(demo_cfg, prepare=sources, dev=str(folder / "dev"), data=folder, encoder=str(folder)))
 
     note("the demo's task is made up: numbers, from Japanese or digits into English")
-    folder, _ = common.cached(cfg, [], ("demo", cfg.vocab_size, cfg.max_tgt, cfg.max_src), build)
-    vars(cfg).update({k: v for k, v in {"data": folder, "encoder": str(folder)}.items() if k not in cfg.given})
+    folder, _ = common.cached(demo_cfg, [], ("demo", cfg.vocab_size, cfg.max_tgt, cfg.max_src), build)
+    if "data" not in cfg.given:
+        cfg.data = folder
+    if "encoder" not in cfg.given:
+        cfg.encoder = str(folder)
+
+
+def show_demo(cfg: Config, device: Device) -> None:
+    unseen = dict(map(spell, range(17, 1000, 138)))
+    for japanese, result in zip(unseen, translate(cfg, device, list(unseen)), strict=True):
+        correction = "" if result == unseen[japanese] else f"  (should be: {unseen[japanese]})"
+        print(f"{japanese} -> {common.printable(result)}{correction}")
 
 
 @common.user_errors("--max-tokens (and raise --accum), --beam or --enc-layers")
@@ -1102,17 +1961,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = Device(cfg)
     if cfg.translate:
         return translate_file(cfg, device)
+    if cfg.score:
+        return print(json.dumps(TrainedModel(cfg, cfg.checkpoint or cfg.out).score(cfg.score)))
+    if cfg.export:
+        return TrainedModel(cfg, cfg.checkpoint or cfg.out).export(cfg.export)
     if cfg.demo:
         make_demo(cfg)
     if cfg.prepare:
         return prepare(cfg) if RANK == 0 else None
-    shown = ["last.pt", "best.pt", "done.json", "*config.json", "tokenizer.json", "target.model", "vocab.json"]
-    with Run(cfg, device, shown, starts_from=[cfg.init_from]) as run:
+    shown = ["last.pt", "best.pt", "done.json", "config.json", *TOKENIZER_FILES]
+    with Run(cfg, device, shown, starts_from=[cfg.init_from, cfg.encoder, cfg.data]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
-        unseen = [spell(n) for n in range(17, 1000, 138)]
-        for (japanese, english), result in zip(unseen, translate(cfg, device, [a for a, _ in unseen]), strict=True):
-            print(f"{japanese} -> {result}" + ("" if result == english else f"  (should be: {english})"))
+        show_demo(cfg, device)
+
+
+# ---- Released names, for programs that use them ----
+
+suit_cpu = accelerate
+CpuDropout = nn.Dropout
+
+
+def open_model(cfg: Config, device: Device) -> tuple[ARMT, SourceSide, TargetSide]:
+    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    vars(cfg).update(vars(trained.cfg))
+    return trained.model.to(device.torch), trained.source, trained.target
 
 
 if __name__ == "__main__":

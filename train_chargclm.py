@@ -3,53 +3,84 @@
     python train_chargclm.py --demo
     python train_chargclm.py --data book.txt --preset laptop
     python train_chargclm.py --generate "It was a"
+    python train_chargclm.py --score other_book.txt
     torchrun --nproc-per-node 4 train_chargclm.py --data corpus/
 
 The same command again continues the run. The manual is docs/chargclm.md.
+
+The core comes first: settings, data, model and loss, optimizer, evaluation, checkpoint, training loop.
+The extras follow the banner: using the model, reading files, chat data, the demo's text, main.
 """
 
-# Shapes: B batch, T time, C channels, K filter taps, F frequency bins, V vocabulary, G n-gram lengths,
+# Shapes: B batch, T time, C channels, K filter taps or candidates, F frequency bins, V vocabulary, G n-gram lengths,
 # N matrices, I and O their sides
 
+import dataclasses
+import glob
+import json
 import math
+import re
 import string
 import sys
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import common
-from common import RANK, WORLD, Config, Device, Run, UserError, note
+from common import RANK, WORLD, Config, Device, Json, Run, UserError, note
 
 # ---- Settings ----
 
-TUNED = dict(gate=True, ngrams=4, local_taps=4, global_taps=16, mlp_ratio=2, context=128, optimizer="muon",
-             schedule="linear", min_lr=0.0, warmup=20, weight_decay=0.1, micro_batch_size=16, grad_accum=1)  # fmt: skip
-PRESETS: dict[str, dict[str, Any]] = {
+TUNED: Json = dict(
+    gate=True,
+    ngrams=4,
+    local_taps=4,
+    global_taps=16,
+    mlp_ratio=2,
+    context=128,
+    optimizer="muon",
+    schedule="linear",
+    min_lr=0.0,
+    warmup=20,
+    weight_decay=0.1,
+    micro_batch_size=16,
+    grad_accum=1,
+)
+PRESETS = {
     "laptop": TUNED | dict(width=128, blocks=4, lr=8e-3, epochs=2, steps_per_epoch=500, log_every=50),
     "demo": TUNED | dict(width=96, blocks=2, lr=1e-2, epochs=2, steps_per_epoch=200, log_every=50),
 }
+# The flags that decide which weights there are. They are saved with the model, and cannot change in a run.
 SHAPE = ("width", "blocks", "context", "local_taps", "global_taps", "mlp_ratio", "gate", "ngrams", "ngram_rows")
 CHECKPOINT = "Turing_*.pt"
-PAD, SEP, EOS, OFFSET = 0, 1, 2, 3  # the characters follow from OFFSET
+PAD = 0
+SEP = 1  # ends a chat prompt
+EOS = 2  # ends a chat reply, and the corpus
+OFFSET = 3  # the id of the first character
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags = common.Flags(__file__, __doc__, PRESETS)
     add = flags.add
     flags.group("data")
-    add("--data", Path("data"), "a text file, or a folder of .txt files")
+    add("--data", Path("data"), "a text, JSON Lines or Parquet file, or a folder of them")
+    add("--glob", None, "read these files of the folder, such as '**/*.md'; repeatable", action="append")
+    add("--text-key", "text", "the field of a JSON Lines or Parquet record that holds its text")
+    add("--chat", False, 'learn to reply, from records of {"prompt", "response"} or {"messages"}')
     add("--data-pct", 1.0, "use only this leading fraction of the text", high=1.000001)
     add("--charset", "ascii", "auto takes the vocabulary from the data", choices=["ascii", "auto"])
-    add("--val-frac", 0.05, "the trailing fraction that is held out", high=1)
+    add("--val-data", None, "validate on this file or folder, and train on all of --data", Path)
+    add("--val-frac", 0.05, "without --val-data, the trailing fraction that is held out", high=1)
     add("--val-batches", 50, "micro-batches in a validation; 0 is all")
     flags.group("model")
     add("--width", 512, "channels", low=1)
@@ -57,61 +88,79 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--context", 4096, "learned positions", low=2)
     add("--local-taps", 3, "length of the local filters", low=1)
     add("--global-taps", 512, "length of the global filters", low=1)
-    add("--mlp-ratio", 4, "the MLP's width over the model's", low=1)
+    add("--mlp-ratio", 4, "the MLP's width divided by the model's", low=1)
     add("--gate", False, "multiply each local convolution by a projection of its input")
     add("--ngrams", 0, "also embed the latest 2, 3, ... N characters together, by a hash", high=9)
     add("--ngram-rows", 8191, "rows in the table of those embeddings", low=1)
     add("--dropout", 0.0, "dropout on each residual branch", high=1)
-    add("--ngram-dropout", 0.0, "dropout of whole n-grams, which a long run would learn by heart", high=1)
+    add("--ngram-dropout", 0.0, "dropout of whole n-grams, which a long run would memorise", high=1)
     add("--init-from", None, "start from the weights, sizes and vocabulary of this run", Path)
     flags.group("training (on CPU and MPS the defaults shrink: see the manual)")
-    add("--epochs", 100, "epochs; each ends with a validation and a save", low=1)
+    add("--epochs", 100, "epochs; each ends with a validation and a checkpoint", low=1)
     add("--steps-per-epoch", 500, "at most this many micro-batches in an epoch, over all ranks", low=1)
     add("--micro-batch-size --batch-size", 8, "windows in a micro-batch", low=1)
     add("--grad-accum", 4, "micro-batches in an optimizer step, on each rank", low=1)
     add("--seq-len", None, "characters in a window (default: --context)", int, low=2)
-    add("--shift-windows", False, "cut the windows at other places each epoch, so that none is learned by heart")
+    add("--shift-windows", False, "cut the windows at other places each epoch, so that none is memorised")
     add("--lr", 5e-4, "peak learning rate")
-    add("--min-lr", 1e-5, "the rate that the schedule falls to")
-    add("--schedule", "cosine", "cosine moves once an epoch, linear every step", choices=["cosine", "linear"])
-    add("--warmup", 0, "optimizer steps over which the rate rises")
+    add("--min-lr", 1e-5, "the learning rate at the end of the schedule")
+    add("--schedule", "cosine", "cosine changes once an epoch, linear every step", choices=["cosine", "linear"])
+    add("--warmup", 0, "optimizer steps over which the learning rate rises")
     add("--weight-decay", 0.01, "decoupled weight decay")
-    add("--optimizer", "adamw", "muon serves the blocks' matrices, and AdamW the rest", choices=["adamw", "muon"])
+    add("--optimizer", "adamw", "muon is for the blocks' matrices, with AdamW for the rest", choices=["adamw", "muon"])
     flags.group("using the model")
-    add("--generate", None, "continue this text with the model in --out, and exit", metavar="PROMPT")
+    add("--generate", None, "continue this text, or reply to it, with the model in --out", metavar="PROMPT")
+    add("--num-samples", 1, "texts to generate", low=1)
     add("--max-new", 500, "characters to write")
     add("--temperature", 0.8, "0 always takes the likeliest character")
     add("--top-k", 0, "sample among this many likeliest characters; 0 is all")
+    add("--top-p", 1.0, "sample among the likeliest characters that add up to this probability", high=1.000001)
+    add("--score", None, "print the model's loss on this file or folder, as JSON", Path)
+    add("--export", None, "write the model, without its optimizer, to this new folder", Path)
     flags.defaults["resume"] = True
     return flags.parse(argv)
 
 
+def resolve_settings(cfg: Config, device: Device, saved: Json) -> None:
+    """Fill in what depends on the starting checkpoint and the device. After this, the settings never change."""
+    if cfg.init_from:
+        common.inherit(cfg, saved["shape"], cfg.init_from)
+        note(f"the sizes and vocabulary are those of {cfg.init_from}")
+    if cfg.chat and cfg.shift_windows:
+        raise UserError("--shift-windows would cut prompts off their replies; leave it out with --chat")
+    fit_to_device(cfg, device.type)
+
+
 def fit_to_device(cfg: Config, device_type: str) -> None:
-    """Without CUDA, shrink the batch, window and epoch that nobody asked for; the effective batch stays."""
+    """Without CUDA, shrink the default batch, window and epoch. Accumulation keeps the effective batch the same."""
     if cfg.seq_len and cfg.seq_len > cfg.context:
         raise UserError(f"--seq-len {cfg.seq_len} is past the model's {cfg.context} positions; raise --context")
-    seq_len = cfg.context
-    if device_type != "cuda":
-        size, epoch = {"cpu": (4, 48), "mps": (1, 18)}[device_type]
-        size = cfg.micro_batch_size if "micro_batch_size" in cfg.given else size
-        accum = math.ceil(cfg.micro_batch_size * cfg.grad_accum / size)
-        for name, value in dict(micro_batch_size=size, grad_accum=accum, steps_per_epoch=epoch).items():
-            if name not in cfg.given:
-                setattr(cfg, name, value)
-        seq_len = seq_len if "context" in cfg.given else min(seq_len, 512)
-    cfg.seq_len = cfg.seq_len or seq_len
+    shrink = device_type != "cuda" and not cfg.continue_run
+    if not cfg.seq_len:
+        cfg.seq_len = min(cfg.context, 512) if shrink and "context" not in cfg.given else cfg.context
+    if not shrink:
+        return
+    windows_per_step = cfg.micro_batch_size * cfg.grad_accum
+    if "micro_batch_size" not in cfg.given:
+        cfg.micro_batch_size = 4 if device_type == "cpu" else 1
+    if "grad_accum" not in cfg.given:
+        cfg.grad_accum = math.ceil(windows_per_step / cfg.micro_batch_size)
+    if "steps_per_epoch" not in cfg.given:
+        cfg.steps_per_epoch = 48 if device_type == "cpu" else 18
 
 
 # ---- Data ----
 
-LOOKALIKES = dict(zip("‘’‚‹›′´“”„«»″‐‑‒–—―−øØłŁđĐı", "'''''''\"\"\"\"\"\"-------oOlLdDi", strict=True))
-LOOKALIKES |= {"æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "ß": "ss", "⁄": "/"}
 
+@dataclass
+class Data:
+    """The corpus as character ids, memory-mapped. In chat data, an id that is not a target is stored negated."""
 
-def fold(char: str) -> str:
-    """The nearest plain spelling: no accents, straight quotes, hyphens for dashes."""
-    parts = unicodedata.normalize("NFKD", LOOKALIKES.get(char, char))
-    return "".join(LOOKALIKES.get(part, part) for part in parts if not unicodedata.combining(part))
+    train_ids: np.ndarray
+    val_ids: np.ndarray
+    chars: str  # the vocabulary: chars[i] has the id i + OFFSET
+    windows: int  # of training text
+    batches_per_epoch: int
 
 
 def code_points(text: str) -> np.ndarray:
@@ -119,101 +168,148 @@ def code_points(text: str) -> np.ndarray:
 
 
 def encode(text: str, chars: str, tally: Counter[str]) -> np.ndarray:
-    """Ids of the text. A character outside `chars` is folded if that helps and dropped if not, and is tallied."""
+    """The ids of the text. A character outside `chars` is respelled if possible, else dropped. `tally` counts both."""
+    points = code_points(text)
     table = np.zeros(sys.maxunicode + 1, np.min_scalar_type(len(chars) + OFFSET))  # PAD marks the unknown
     table[code_points(chars)] = np.arange(len(chars)) + OFFSET
-    points = code_points(text)
     ids = table.take(points)
-    for point, count in zip(*np.unique(points[ids == PAD], return_counts=True), strict=True):
-        plain = fold(chr(point))
-        known = table[code_points(plain)].all()
-        tally["folded" if known else "dropped"] += int(count)
-        text = text.replace(chr(point), plain) if known else text
-    ids = ids if ids.all() else table.take(code_points(text))
     tally["read"] += len(points)
+    if not ids.all():
+        unknown = np.unique(points[ids == PAD], return_counts=True)
+        ids = table.take(code_points(fold_text(text, chars, dict(zip(*unknown, strict=True)), tally)))
     return ids[ids != PAD]
 
 
-def text_files(cfg: Config) -> list[Path]:
-    if cfg.demo and "data" not in cfg.given:
-        from pydoc_data import topics
+def encode_files(cfg: Config, path: Path, chars: str | None) -> tuple[np.ndarray, Json]:
+    """The ids of a file or folder, encoded once and cached, and facts about them. `chars` may come from the data."""
+    files = list_files(cfg, path)
 
-        english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
-        folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
-        return [folder / "help.txt"]
-    if cfg.data.is_file():
-        return [cfg.data]
-    files = sorted(path for path in cfg.data.glob("[!.]*.[tT][xX][tT]") if path.is_file())
-    if not files:
-        problem = "holds no .txt files" if cfg.data.is_dir() else "no such file or folder"
-        raise UserError(f"{cfg.data}: {problem}; point --data at a text file, or a folder of .txt files")
-    return files
-
-
-def load_corpus(cfg: Config, chars: str | None) -> tuple[np.ndarray, dict[str, Any]]:
-    """The ids of all the files, memory-mapped, and facts about them. Without `chars`, the data gives them."""
-    files = text_files(cfg)
-
-    def pieces() -> Iterator[str]:
-        for path in files:
-            yield from (text.replace("\r", "\n") for text in common.read_text(path, cfg.encoding))
-            yield "\n"
-
-    def build(folder: Path) -> dict[str, Any]:
-        seen = (np.flatnonzero(np.bincount(code_points(text))) for text in pieces())
-        vocabulary = chars or "".join(map(chr, sorted({point for points in seen for point in points.tolist()})))
+    def build(folder: Path) -> Json:
+        vocabulary = chars or find_characters(cfg, files)
         tally: Counter[str] = Counter()
+        if cfg.chat:
+            pieces = encode_chats(cfg, files, vocabulary, tally)
+        else:
+            pieces = encode_texts(cfg, files, vocabulary, tally)
+        crc = 0
         with (folder / "ids.bin").open("wb") as file:
-            crc = 0
-            for text in pieces():
-                ids = encode(text, vocabulary, tally)
+            for ids in common.progress(pieces, "encoding"):
                 file.write(ids.data)
                 crc = zlib.crc32(ids.data, crc)
-            file.write(np.array([EOS], ids.dtype).data)
-        if tally["dropped"] > 0.05 * tally["read"]:
-            share = tally["dropped"] / tally["read"]
-            raise UserError(f"{cfg.data}: {share:.0%} of the text is outside the vocabulary; train with --charset auto")
-        if tally["folded"] or tally["dropped"]:
-            note(f"characters outside the vocabulary: {tally['folded']:,} folded, {tally['dropped']:,} dropped")
-        return {"chars": vocabulary, "dtype": ids.dtype.name, "checksum": crc}
+        report_unknown(path, tally)
+        return dict(chars=vocabulary, dtype=ids.dtype.name, checksum=crc, tally=tally)
 
-    folder, facts = common.cached(cfg, files, chars, build)
-    ids: np.ndarray = np.memmap(folder / "ids.bin", facts["dtype"], "r")
+    slot = path.resolve(), cfg.glob, cfg.text_key, chars == string.printable, cfg.chat and cfg.seq_len
+    folder, facts = common.cached(cfg, files, chars, build, slot)
+    return np.memmap(folder / "ids.bin", facts["dtype"], "r"), facts
+
+
+def encode_texts(cfg: Config, files: list[Path], chars: str, tally: Counter[str]) -> Iterator[np.ndarray]:
+    """The ids of all the documents, piece by piece, and then EOS."""
+    for text in read_documents(cfg, files):
+        tally["bytes"] += len(text.encode())
+        yield encode(text, chars, tally)
+    yield np.array([EOS], np.min_scalar_type(len(chars) + OFFSET))
+
+
+def load_corpus(cfg: Config, chars: str | None) -> tuple[np.ndarray, Json]:
+    ids, facts = encode_files(cfg, data_path(cfg), chars)
     if 0 < cfg.data_pct < 1:
         ids = ids[: max(cfg.context + 1, int(len(ids) * cfg.data_pct))]
     return ids, facts
 
 
+def load_data(cfg: Config, run: Run, saved: Json) -> Data:
+    """Encode and split the corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
+    chars = string.printable if cfg.charset == "ascii" else None
+    if cfg.init_from or (run.resumed and cfg.charset == run.state["flags"]["charset"]):
+        chars = saved["chars"]
+    ids, facts = load_corpus(cfg, chars)
+    chars = str(facts["chars"])
+    run.check(vocabulary=chars, chat=cfg.chat)
+    affected = bool(run.resumed) and read_differently(cfg, facts)
+    run.check_data(READER, affected, data=f"{len(ids):,} characters with checksum {facts['checksum']:x}")
+
+    if cfg.val_data:
+        train_ids = ids
+        val_ids, _ = encode_files(cfg, cfg.val_data, chars)
+    elif cfg.chat:  # split between two windows; the last one needs one id more as its target
+        split = int(len(ids) * (1 - cfg.val_frac)) // cfg.seq_len * cfg.seq_len
+        train_ids, val_ids = ids[: split + 1], ids[split:]
+    else:
+        train_ids, val_ids = np.split(ids, [int(len(ids) * (1 - cfg.val_frac))])
+    windows = (len(train_ids) - 1) // cfg.seq_len
+    if windows < 1:
+        problem = f"{len(train_ids):,} characters to train on do not fill a window of {cfg.seq_len}"
+        raise UserError(f"{cfg.data}: {problem}; add text or lower --seq-len")
+    batches_per_epoch = min(cfg.steps_per_epoch, math.ceil(windows / cfg.micro_batch_size))
+    return Data(train_ids, val_ids, chars, windows, batches_per_epoch)
+
+
 def cut_windows(ids: np.ndarray, numbers: np.ndarray, T: int, device: Device, shift: int = 0) -> tuple[Tensor, Tensor]:
-    """Window n is the T ids from n * T + shift on, or else the last that fit. Its targets are one further."""
+    """Inputs and targets. Window n is the T ids from n * T + shift on, or else the last T that fit."""
     starts = np.minimum(numbers * T + shift, len(ids) - 1 - T)
     window_BT = device.put(ids[starts[:, None] + np.arange(T + 1)].astype(np.int64))
-    return window_BT[:, :-1], window_BT[:, 1:]
+    return window_BT[:, :-1].abs(), window_BT[:, 1:].clamp(min=PAD)  # a negated id becomes PAD, which has no loss
 
 
 def epoch_batches(cfg: Config, windows: int, epoch: int) -> list[np.ndarray]:
     """The window numbers of each micro-batch. They follow from the seed and the epoch, so a resume replays nothing."""
-    order = np.random.default_rng([cfg.seed, epoch]).permutation(windows)[: cfg.steps_per_epoch * cfg.micro_batch_size]
-    return np.split(order, range(cfg.micro_batch_size, len(order), cfg.micro_batch_size))
+    order = np.random.default_rng([cfg.seed, epoch]).permutation(windows)
+    return in_batches(order[: cfg.steps_per_epoch * cfg.micro_batch_size], cfg.micro_batch_size)
 
 
-# ---- Model ----
+def in_batches(numbers: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(numbers, range(size, len(numbers), size))
 
-Past = dict[nn.Module, Tensor]  # while generating: the latest inputs of each convolution
+
+class Step(NamedTuple):
+    """One optimizer step's data."""
+
+    batches: list[tuple[Tensor, Tensor, int]]  # this rank's: inputs, targets, and what to divide the loss by
+    size: int  # micro-batches over all ranks
+    seen: int  # windows of this epoch, once the step is taken
+
+
+def step_batches(cfg: Config, data: Data, device: Device, first_epoch: int, seen: int) -> Iterator[Step]:
+    """The data of each remaining step. The ranks take the micro-batches in turn."""
+    accum = cfg.grad_accum * WORLD
+    last = data.batches_per_epoch - 1
+    first = math.ceil(seen / cfg.micro_batch_size)
+    for epoch in range(first_epoch, cfg.epochs):
+        order = epoch_batches(cfg, data.windows, epoch)
+        shift = int(epoch * 0.618 % 1 * cfg.seq_len) if cfg.shift_windows else 0  # the golden ratio spreads them evenly
+        for start in range(first, last + 1, accum):
+            numbers = range(start, min(start + accum, last + 1))
+            batches = []
+            for i in numbers[RANK::WORLD]:
+                x_BT, y_BT = cut_windows(data.train_ids, order[i], cfg.seq_len, device, shift)
+                # As in the original loop: in an epoch's short last step, only the last micro-batch is scaled up.
+                divisor = len(numbers) if i == last else accum
+                batches.append((x_BT, y_BT, divisor))
+            yield Step(batches, len(numbers), numbers.stop * cfg.micro_batch_size)
+        first = 0
+
+
+# ---- Model and loss ----
+
+Past = dict[nn.Module, Tensor]  # while generating: the latest inputs of each convolution. In training it is None.
 
 
 def causal_conv(x_BTC: Tensor, taps_CK: Tensor) -> Tensor:
     """Filter each channel, so that y[t] is the sum over k of taps[k] * x[t - k]."""
-    T, C = x_BTC.shape[1:]
+    _, T, C = x_BTC.shape
     taps_CK = taps_CK[:, :T]
     K = taps_CK.shape[1]
     if K <= 16:  # as an image one row high with its channels last, the fastest kernel runs and nothing is transposed
         image_BC1T = F.pad(x_BTC, (0, 0, K - 1, 0))[:, None].permute(0, 3, 1, 2)
-        return F.conv2d(image_BC1T, taps_CK.flip(1)[:, None, None], groups=C).permute(0, 2, 3, 1)[:, 0]
-    grain = 1 << max(0, (T + K).bit_length() - 4)  # sizes with small factors are fast
-    n = math.ceil((T + K - 1) / grain) * grain  # under T + K - 1 points, the future wraps round into the past
+        y_BC1T = F.conv2d(image_BC1T, taps_CK.flip(1)[:, None, None], groups=C)
+        return y_BC1T.permute(0, 2, 3, 1)[:, 0]
+    multiple = 1 << max(0, (T + K).bit_length() - 4)  # FFT sizes with small factors are fast
+    n = math.ceil((T + K - 1) / multiple) * multiple  # under T + K - 1 points, the future wraps round into the past
     x_BCF = torch.fft.rfft(x_BTC.mT.float(), n=n)  # half-precision FFT support varies by device and size
-    y_BCT = torch.fft.irfft(x_BCF * torch.fft.rfft(taps_CK.float(), n=n), n=n)[..., :T]
+    taps_CF = torch.fft.rfft(taps_CK.float(), n=n)
+    y_BCT = torch.fft.irfft(x_BCF * taps_CF, n=n)[..., :T]
     return y_BCT.mT.to(x_BTC.dtype)
 
 
@@ -229,7 +325,8 @@ class Filter(nn.Module):
         K = self.kernel.shape[1]
         if past is not None and self in past:  # one new position: a dot product with the K latest
             x_BTC = torch.cat([past[self], x_BTC], dim=1)[:, -K:]
-            y_BTC = (x_BTC.flip(1) * self.kernel.T[: x_BTC.shape[1]]).sum(1, keepdim=True)
+            taps_TC = self.kernel.T[: x_BTC.shape[1]]
+            y_BTC = (x_BTC.flip(1) * taps_TC).sum(1, keepdim=True)
         else:
             y_BTC = causal_conv(x_BTC, self.kernel)
         if past is not None:
@@ -238,37 +335,47 @@ class Filter(nn.Module):
 
 
 class NGrams(nn.Module):
-    """The sum of hashed embeddings of the latest 2, 3, ... characters: spelling is looked up, at almost no cost."""
+    """The sum of hashed embeddings of the latest 2, 3, ... characters. It looks spelling up, at almost no cost."""
 
     def __init__(self, longest: int, rows: int, C: int, dropout: float) -> None:
         super().__init__()
-        self.longest, self.table = longest, nn.Parameter(torch.zeros(rows, C))
+        self.longest = longest
+        self.table = nn.Parameter(torch.zeros(rows, C))
         self.drop = nn.Dropout1d(dropout)
 
     def forward(self, ids_BT: Tensor, past: Past | None) -> Tensor:
-        before_BT = past[self] if past and self in past else ids_BT.new_full((len(ids_BT), self.longest - 1), PAD)
+        B, T = ids_BT.shape
+        before_BT = past[self] if past and self in past else ids_BT.new_full((B, self.longest - 1), PAD)
         all_BT = torch.cat([before_BT, ids_BT], dim=1)
         if past is not None:
             past[self] = all_BT[:, 1 - self.longest :]
-        hashes = [ids_BT]
+        hashes = []
+        hash_BT = ids_BT
         for back in range(1, self.longest):
-            hashes.append((hashes[-1] * 1_000_003 + all_BT[:, -back - ids_BT.shape[1] : -back] + back) % 2_147_483_647)
-        rows_GBTC = F.embedding(torch.stack(hashes[1:]) % len(self.table), self.table)
+            earlier_BT = all_BT[:, -back - T : -back]
+            hash_BT = (hash_BT * 1_000_003 + earlier_BT + back) % 2_147_483_647
+            hashes.append(hash_BT)
+        rows_GBTC = F.embedding(torch.stack(hashes) % len(self.table), self.table)
         return self.drop(rows_GBTC.flatten(0, 1)).view_as(rows_GBTC).sum(0)
 
 
 class Block(nn.Module):
+    """Three residual branches: a short convolution, a long one (in global blocks only), and an MLP."""
+
     def __init__(self, cfg: Config, is_global: bool) -> None:
         super().__init__()
-        C, hidden = cfg.width, cfg.mlp_ratio * cfg.width
-        self.local_norm, self.mlp_norm, self.drop = nn.LayerNorm(C), nn.LayerNorm(C), nn.Dropout(cfg.dropout)
-        self.dw = Filter(torch.randn(C, cfg.local_taps) / math.sqrt(3 * cfg.local_taps), bias=True)
+        C = cfg.width
+        self.local_norm = nn.LayerNorm(C)
+        self.mlp_norm = nn.LayerNorm(C)
+        self.drop = nn.Dropout(cfg.dropout)
+        self.dw = Filter(torch.randn(C, cfg.local_taps) / math.sqrt(3 * cfg.local_taps), bias=True)  # depthwise
         self.gate = nn.Linear(C, C) if cfg.gate else None
-        self.pw = nn.Linear(C, C)
+        self.pw = nn.Linear(C, C)  # pointwise
         self.global_norm = nn.LayerNorm(C) if is_global else None
         self.global_conv = Filter(0.01 * torch.randn(C, cfg.global_taps), bias=False) if is_global else None
-        self.up, self.down = nn.Linear(C, hidden), nn.Linear(hidden, C)
-        for p in (*self.pw.parameters(), *self.down.parameters()):  # a fresh block all but passes its input on
+        self.up = nn.Linear(C, cfg.mlp_ratio * C)
+        self.down = nn.Linear(cfg.mlp_ratio * C, C)
+        for p in (*self.pw.parameters(), *self.down.parameters()):  # so a new block starts near the identity
             p.data *= 0.05
 
     def forward(self, x_BTC: Tensor, past: Past | None) -> Tensor:
@@ -279,21 +386,28 @@ class Block(nn.Module):
         x_BTC = x_BTC + self.drop(self.pw(local_BTC))
         if self.global_conv and self.global_norm:
             x_BTC = x_BTC + self.drop(self.global_conv(self.global_norm(x_BTC), past))
-        return x_BTC + self.drop(self.down(F.gelu(self.up(self.mlp_norm(x_BTC)))))
+        hidden = F.gelu(self.up(self.mlp_norm(x_BTC)))
+        return x_BTC + self.drop(self.down(hidden))
 
 
 class ChatGCLM(nn.Module):
+    """Character and position embeddings, the blocks, and a head that predicts the next character."""
+
     def __init__(self, cfg: Config, vocab_size: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocab_size, cfg.width), nn.Embedding(cfg.context, cfg.width)
+        self.tokens = nn.Embedding(vocab_size, cfg.width)
+        self.positions = nn.Embedding(cfg.context, cfg.width)
         self.blocks = nn.ModuleList(Block(cfg, is_global=i % 2 == 0) for i in range(cfg.blocks))
-        self.norm, self.head = nn.LayerNorm(cfg.width), nn.Linear(cfg.width, vocab_size)
+        self.norm = nn.LayerNorm(cfg.width)
+        self.head = nn.Linear(cfg.width, vocab_size)
         self.ngrams = NGrams(cfg.ngrams, cfg.ngram_rows, cfg.width, cfg.ngram_dropout) if cfg.ngrams > 1 else None
         nn.init.normal_(self.tokens.weight, std=0.3)
         nn.init.zeros_(self.positions.weight)  # the convolutions know the order, so a random table is only noise
 
     def forward(self, ids_BT: Tensor, past: Past | None = None, start: int = 0) -> Tensor:
-        x_BTC = self.tokens(ids_BT) + self.positions.weight[start : start + ids_BT.shape[1]]
+        """The logits. While generating, `start` is the position of the first id."""
+        T = ids_BT.shape[1]
+        x_BTC = self.tokens(ids_BT) + self.positions.weight[start : start + T]
         if self.ngrams:
             x_BTC = x_BTC + self.ngrams(ids_BT, past)
         for block in self.blocks:
@@ -301,10 +415,249 @@ class ChatGCLM(nn.Module):
         return self.head(self.norm(x_BTC))
 
     def loss(self, x_BT: Tensor, y_BT: Tensor) -> Tensor:
-        return F.cross_entropy(self(x_BT).flatten(0, 1).float(), y_BT.flatten(), ignore_index=PAD)
+        """The mean over the targets that are not PAD. Validation and --score call this too."""
+        logits_BTV = self(x_BT).float()
+        return F.cross_entropy(logits_BTV.flatten(0, 1), y_BT.flatten(), ignore_index=PAD)
 
+
+# ---- Optimizer ----
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, orthogonalised (Jordan et al., 2024). PyTorch's own needs bfloat16, which most CPUs lack."""
+
+    def __init__(self, params: list[nn.Parameter], lr: float, weight_decay: float) -> None:
+        shapes = sorted({p.shape for p in params})  # matrices of one shape are updated as one batch
+        groups = [{"params": [p for p in params if p.shape == shape]} for shape in shapes]
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.9})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            params = group["params"]
+            grad_NOI = torch.stack([p.grad for p in params])
+            mean_NOI = self.state[params[0]].setdefault("mean", torch.zeros_like(grad_NOI))
+            mean_NOI.lerp_(grad_NOI, 1 - group["momentum"])
+            updates_NOI = orthogonalise(grad_NOI.lerp(mean_NOI, group["momentum"]))
+            scale = 0.2 * math.sqrt(max(params[0].shape))  # the size of AdamW's updates, so one lr suits both
+            for p, update_OI in zip(params, updates_NOI, strict=True):
+                p.mul_(1 - group["lr"] * group["weight_decay"])
+                p.add_(update_OI, alpha=-group["lr"] * scale)
+
+
+def orthogonalise(x_NOI: Tensor) -> Tensor:
+    """Five Newton-Schulz iterations, which drive every singular value to about 1."""
+    tall = x_NOI.shape[1] > x_NOI.shape[2]
+    x = F.normalize(x_NOI.mT if tall else x_NOI, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x.mT if tall else x
+
+
+def make_optimizers(cfg: Config, model: ChatGCLM) -> list[Optimizer]:
+    """AdamW for every weight; or Muon for the blocks' matrices and AdamW for the rest."""
+    matrices: list = []
+    if cfg.optimizer == "muon":
+        matrices = [module.weight for module in model.blocks.modules() if isinstance(module, nn.Linear)]
+    rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
+    adamw = torch.optim.AdamW(rest, cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+    return [adamw, Muon(matrices, cfg.lr, cfg.weight_decay)] if matrices else [adamw]
+
+
+def learning_rate(cfg: Config, epoch: int, step: int, steps: int) -> float:
+    """The learning rate of the update that follows `step` finished ones."""
+    cosine = (1 + math.cos(math.pi * epoch / cfg.epochs)) / 2
+    decay = 1 - step / steps if cfg.schedule == "linear" else cosine
+    warmup = min(1, (step + 1) / max(1, cfg.warmup))
+    return (cfg.min_lr + (cfg.lr - cfg.min_lr) * decay) * warmup
+
+
+# ---- Evaluation ----
+
+
+@torch.no_grad()
+def evaluate(model: ChatGCLM, batches: Iterable[tuple[Tensor, Tensor]], device: Device) -> tuple[float, int]:
+    """The mean loss in nats a character, and the number of targets, over the batches of all ranks."""
+    sums_2 = torch.zeros(2, dtype=torch.float64)
+    for x_BT, y_BT in batches:
+        with device.autocast():
+            loss = model.loss(x_BT, y_BT)
+        targets = (y_BT != PAD).sum()
+        sums_2 += torch.stack([torch.where(targets > 0, loss * targets, 0), targets]).cpu()
+    nats, count = common.total(sums_2.tolist())
+    return nats / max(1, count), int(count)
+
+
+def validate(cfg: Config, model: ChatGCLM, ids: np.ndarray, chars: str, device: Device, run: Run) -> float:
+    """Log the held-out loss and a sample. Returns that loss, or infinity if a stop signal came first."""
+    val_loss = math.inf
+    T = min(cfg.seq_len, len(ids) - 1)  # a split shorter than a window is one short window
+    numbers = in_batches(np.arange((len(ids) - 1) // T), cfg.micro_batch_size)[: cfg.val_batches or None]
+    model.eval()
+    with run.evaluation():
+        batches = (cut_windows(ids, batch, T, device) for batch in run.shard(numbers))
+        val_loss, _ = evaluate(model, batches, device)
+        prompt = np.abs(ids[: np.argmax(ids[:T] > 0) or 1]).tolist()  # one character, or a whole chat prompt
+        with torch.compiler.set_stance("force_eager"):
+            new = sample(model, prompt, cfg.seq_len, common.replace(cfg, max_new=80))
+            run.log(val_loss=val_loss, sample="".join(chars[i - OFFSET] for i in new))
+    model.train()
+    return val_loss
+
+
+# ---- Checkpoint ----
+
+
+@dataclass
+class TrainState:
+    """What a resumed run needs beside weights, optimizers and RNG state. A new field is saved and restored too."""
+
+    epoch: int = 0
+    seen: int = 0  # windows, in this epoch
+    trained_len: int = 0  # the longest window ever trained on; later positions are untrained
+    trained_until: int = 0  # the end of the text that has been trained on
+    best_val_loss: float = math.inf
+    val_setup: str = ""  # what best_val_loss was measured on
+
+
+def checkpoint_name(parameters: int) -> str:
+    for scale, unit in ((1e9, "B"), (1e6, "M")):
+        if parameters >= scale:
+            return CHECKPOINT.replace("*", f"{parameters / scale:.1f}{unit}")
+    return CHECKPOINT.replace("*", f"{parameters / 1e3:.1f}K")
+
+
+def model_files(cfg: Config, model: ChatGCLM, chars: str, more: Json) -> Json:
+    """The files of a checkpoint or an export, by name."""
+    shape = {name: getattr(cfg, name) for name in SHAPE}
+    checkpoint = dict(model=model.state_dict(), shape=shape, chars=chars, chat=cfg.chat, **more)
+    vocab = dict(vocab_size=len(chars) + OFFSET, PAD_ID=PAD, SEP_ID=SEP, EOS_ID=EOS, CHARS=chars)
+    return {checkpoint_name(sum(p.numel() for p in model.parameters())): checkpoint, "vocab_map.pt": vocab}
+
+
+def save_checkpoint(
+    cfg: Config, run: Run, data: Data, model: ChatGCLM, optimizers: list[Optimizer], state: TrainState, best: bool
+) -> None:
+    more = dataclasses.asdict(state) | {"optimizers": [optimizer.state_dict() for optimizer in optimizers]}
+    run.save(model_files(cfg, model, data.chars, more), best=best)
+
+
+def read_checkpoint(source: Path | None) -> Json:
+    return common.load(common.find_model(source, CHECKPOINT), "model", "chars") if source else {}
+
+
+def load_checkpoint(
+    cfg: Config, run: Run, data: Data, model: ChatGCLM, optimizers: list[Optimizer], saved: Json
+) -> TrainState:
+    """Load the weights that the run starts from, if any. A resumed run also gets its optimizers and its state back."""
+    state = TrainState(trained_len=saved.get("trained_len", 0))
+    if saved:
+        model.load_state_dict(saved.pop("model"))
+    if run.resumed:
+        for optimizer, optimizer_state in zip(optimizers, saved.pop("optimizers"), strict=True):
+            common.restore_optimizer(optimizer, optimizer_state)
+        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
+        if "trained_until" not in saved:  # older runs did not record it
+            state.trained_until = int((len(data.train_ids) + len(data.val_ids)) * (1 - run.state["flags"]["val_frac"]))
+
+    if state.trained_until > len(data.train_ids):
+        note("warning: --val-frac now holds out text that this run has trained on, so val_loss will be too low")
+    state.trained_until = max(state.trained_until, len(data.train_ids))
+    state.trained_len = max(state.trained_len, cfg.seq_len)
+    val_setup = f"{zlib.crc32(data.val_ids.data)} {cfg.seq_len} {cfg.val_batches * cfg.micro_batch_size}"
+    if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
+        state.val_setup = val_setup
+        state.best_val_loss = math.inf
+        run.state["best"] = None
+    return state
+
+
+# ---- Training loop ----
+
+
+def plan_steps(cfg: Config, data: Data, model: ChatGCLM, state: TrainState) -> int:
+    """Print the size of the job, and return the number of optimizer steps that are left."""
+    accum = cfg.grad_accum * WORLD
+    parameters = sum(p.numel() for p in model.parameters())
+    note(f"{parameters:,} parameters; {len(data.train_ids):,} characters to train on, {len(data.val_ids):,} held out")
+    note(f"effective batch: {accum} x {cfg.micro_batch_size} windows of {cfg.seq_len} characters")
+    if len(data.val_ids) < 2:
+        note("nothing is held out, so there is no validation loss")
+    if state.epoch >= cfg.epochs:
+        return 0
+    batches_left = max(0, data.batches_per_epoch - math.ceil(state.seen / cfg.micro_batch_size))
+    later_epochs = cfg.epochs - state.epoch - 1
+    return math.ceil(batches_left / accum) + later_epochs * math.ceil(data.batches_per_epoch / accum)
+
+
+def train(cfg: Config, device: Device, run: Run) -> None:
+    saved = read_checkpoint(run.resumed or cfg.init_from)
+    resolve_settings(cfg, device, saved)
+    run.check(**{name: getattr(cfg, name) for name in SHAPE}, optimizer=cfg.optimizer)
+    data = load_data(cfg, run, saved)
+    model = ChatGCLM(cfg, len(data.chars) + OFFSET).to(device.torch)
+    optimizers = make_optimizers(cfg, model)
+    state = load_checkpoint(cfg, run, data, model, optimizers, saved)
+    device.compile(model.blocks)
+    loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.seen))
+
+    run.start(run.step + plan_steps(cfg, data, model, state))
+    while True:
+        epoch_over = math.ceil(state.seen / cfg.micro_batch_size) >= data.batches_per_epoch
+        improved = False
+        if epoch_over and len(data.val_ids) >= 2:
+            val_loss = validate(cfg, model, data.val_ids, data.chars, device, run)
+            improved = val_loss < state.best_val_loss
+            state.best_val_loss = min(state.best_val_loss, val_loss)
+        if epoch_over and not run.signal:  # after a stop signal, the resumed run validates first
+            state.epoch += 1
+            state.seen = 0
+        if improved or run.save_due(scheduled=epoch_over):
+            save_checkpoint(cfg, run, data, model, optimizers, state, best=improved)
+        if run.finished:
+            return
+
+        step = next(loader)
+        loss = torch.zeros((), device=device.torch)  # summed on the device: .item() here would stall a GPU
+        for x_BT, y_BT, divisor in step.batches:
+            with device.autocast():
+                micro_loss = model.loss(x_BT, y_BT)
+            device.scaler.scale(micro_loss / divisor).backward()
+            loss += micro_loss.detach() / step.size
+
+        lr = learning_rate(cfg, state.epoch, run.step, run.steps)
+        device.reduce_and_unscale(*optimizers)
+        if run.record_if_finite(device.gradient_norm(*optimizers), loss=loss):
+            for optimizer in optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = lr
+                optimizer.step()
+        device.scaler.update()
+        model.zero_grad()
+
+        run.step += 1
+        state.seen = step.seen
+        tokens = sum(x_BT.numel() for x_BT, _, _ in step.batches)
+        run.end_step({"tokens_s": tokens}, lr=lr, epoch=state.epoch + 1)
+
+
+# ======================================================================================================================
+# Extras. How the model is trained is all above this line.
+# ======================================================================================================================
 
 # ---- Using the model ----
+
+
+def pick_next(logits_V: Tensor, cfg: Config, generator: torch.Generator) -> int:
+    """Sample one id, with the temperature, top-k and top-p of the settings."""
+    top_k = min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1
+    logits_K, ids_K = logits_V.topk(top_k)
+    probs_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
+    if (top_p := getattr(cfg, "top_p", 1)) < 1:
+        probs_K[1:] *= probs_K.cumsum(0)[:-1] < top_p
+    return int(ids_K[torch.multinomial(probs_K, 1, generator=generator)])
 
 
 @torch.no_grad()
@@ -314,195 +667,346 @@ def sample(model: ChatGCLM, ids: list[int], trained_len: int, cfg: Config) -> It
     So the model only ever sees windows like those it learned from, at a constant cost for each character.
     """
     generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
-    window = fresh = ids[-trained_len:]
+    lowest_id = EOS if getattr(cfg, "chat", False) else OFFSET  # only a reply can end
+    window = unread = ids[-trained_len:]
     past: Past = {}
     for _ in range(cfg.max_new):
-        fresh_BT = torch.tensor([fresh], device=model.head.weight.device)
-        logits_BTV = model(fresh_BT, past, start=len(window) - len(fresh))
-        logits_V = logits_BTV[0, -1, OFFSET:].float().cpu().nan_to_num(0, 1e9, -1e9)
-        logits_K, ids_K = logits_V.topk(min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1)
-        odds_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
-        fresh = [OFFSET + int(ids_K[torch.multinomial(odds_K, 1, generator=generator)])]
-        yield fresh[0]
-        window = window + fresh
+        unread_BT = torch.tensor([unread], device=model.head.weight.device)
+        logits_BTV = model(unread_BT, past, start=len(window) - len(unread))
+        logits_V = logits_BTV[0, -1, lowest_id:].float().cpu().nan_to_num(0, 1e9, -1e9)
+        new = lowest_id + pick_next(logits_V, cfg, generator)
+        if new == EOS:
+            return
+        yield new
+        unread = [new]
+        window = window + unread
         if len(window) > trained_len:
-            window = fresh = window[-(trained_len // 2) :]
+            window = unread = window[-(trained_len // 2) :]
             past = {}
 
 
+class TrainedModel:
+    """A model from a run, a checkpoint or an export, with the settings that trained it. It computes in float32."""
+
+    def __init__(self, cfg: Config, path: Path) -> None:
+        file = common.find_model(path, CHECKPOINT)
+        saved = common.load(file, "model", "chars")
+        self.cfg = common.replace(cfg, precision="fp32")
+        common.use_settings(self.cfg, file, saved["shape"] | {"chat": saved.get("chat", False)})
+        self.device = Device(self.cfg, configure_process=False)
+        self.chars = saved["chars"]
+        self.trained_len = saved["trained_len"]
+        with torch.random.fork_rng([]):
+            self.model = ChatGCLM(self.cfg, len(self.chars) + OFFSET)
+        self.model.load_state_dict(saved["model"])
+        self.model.to(self.device.torch).eval()
+
+    def stream(self, prompt: str, **options: float) -> Iterator[str]:
+        """The text of `generate`, piece by piece."""
+        if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
+            raise TypeError(f"unknown option {unknown.pop()}")
+        tally: Counter[str] = Counter()
+        ids = encode(prompt, self.chars, tally).tolist()
+        if tally["dropped"]:
+            note(
+                f"the model does not see {tally['dropped']} character(s) of the prompt: they are not in its vocabulary"
+            )
+        if self.cfg.chat:
+            ids.append(SEP)
+        else:
+            ids = ids or [self.chars.index("\n") + OFFSET]
+            yield prompt
+        for new in sample(self.model, ids, self.trained_len, common.replace(self.cfg, **options)):
+            yield self.chars[new - OFFSET]
+
+    def generate(self, prompt: str, **options: float) -> str:
+        """The prompt and its continuation, or a chat model's reply. Options are named like the sampling flags."""
+        return "".join(self.stream(prompt, **options))
+
+    def score(self, path: str | Path) -> Json:
+        """The loss on every character of a file but its first. Of a chat model's file, only the replies count."""
+        T = self.trained_len
+        ids, facts = encode_files(common.replace(self.cfg, seq_len=T), Path(path), self.chars)
+        if not self.cfg.chat:
+            ids = ids[:-2]  # the corpus ends with a newline and EOS that are not in the file
+        loss, tokens = evaluate(self.model, common.progress(self.cover(ids), "scoring"), self.device)
+        if not tokens:
+            raise UserError(f"{path}: holds no text to score; give another file")
+        size = facts["tally"]["bytes"] - (0 if self.cfg.chat else 2)  # without that newline and the first character
+        bits = loss * tokens / math.log(2)
+        return dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits / max(1, size), tokens=tokens)
+
+    def cover(self, ids: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's batches of windows that hold every target once. The last window may be short."""
+        T = self.trained_len
+        windows, rest = divmod(max(0, len(ids) - 1), T)
+        for numbers in in_batches(np.arange(windows), max(1, 4096 // T))[RANK::WORLD] if windows else ():
+            yield cut_windows(ids, numbers, T, self.device)
+        if rest and RANK == 0:
+            yield cut_windows(ids[windows * T :], np.arange(1), rest, self.device)
+
+    def export(self, folder: Path) -> None:
+        files = model_files(self.cfg, self.model, self.chars, {"trained_len": self.trained_len})
+        common.export(self.cfg, folder, files)
+
+
+def load(path: str | Path, device: str = "auto") -> TrainedModel:
+    """Open a run, a checkpoint or an export: `load("runs/chargclm").generate("It was a")`."""
+    return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
+
+
 def generate(cfg: Config, device: Device, prompt: str) -> None:
-    saved = common.load(common.find_model(cfg.checkpoint or cfg.out, CHECKPOINT), "model", "chars")
-    chars = saved["chars"]
-    model = ChatGCLM(Config(**saved["shape"], dropout=0.0, ngram_dropout=0.0), len(chars) + OFFSET)
-    model.load_state_dict(saved["model"])
-    tally: Counter[str] = Counter()
-    ids = encode(prompt, chars, tally).tolist() or [chars.index("\n") + OFFSET]
-    if tally["dropped"]:
-        note(f"the model does not see {tally['dropped']} character(s) of the prompt: they are not in its vocabulary")
-    print(prompt, end="")
-    for new in sample(model.to(device.torch).eval(), ids, saved["trained_len"], cfg):
-        print(chars[new - OFFSET], end="", flush=True)
-    print()
+    """Print --num-samples texts as they are written."""
+    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    for number in range(cfg.num_samples):
+        if number:
+            print("---")
+        for text in trained.stream(prompt, seed=cfg.seed + number):
+            print(common.printable(text), end="", flush=True)
+        print()
 
 
-@torch.no_grad()
-def validate(cfg: Config, model: ChatGCLM, ids: np.ndarray, chars: str, device: Device, run: Run) -> None:
-    """Log the loss on the held-out text, in nats a character, and a sample."""
-    model.eval()
-    T = min(cfg.seq_len, len(ids) - 1)  # a split shorter than a window is one short window
-    numbers = np.arange((len(ids) - 1) // T)
-    batches = np.split(numbers, range(cfg.micro_batch_size, len(numbers), cfg.micro_batch_size))
-    nats, windows = torch.zeros((), device=device.torch), 0
-    for batch in run.share(batches[: cfg.val_batches or None]):
-        with device.autocast():
-            nats += model.loss(*cut_windows(ids, batch, T, device)) * len(batch)
-        windows += len(batch)
-    if not run.signal:
-        sums = common.total([nats.item(), windows])
-        with torch.compiler.set_stance("force_eager"):
-            new = sample(model, ids[:1].tolist(), cfg.seq_len, Config(**vars(cfg) | {"max_new": 80}))
-            run.log(val_loss=sums[0] / sums[1], sample="".join(chars[i - OFFSET] for i in new))
-    model.train()
+# ---- Reading files ----
+
+READER = 2  # raised whenever a correction changes how some files are encoded
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
 
 
-# ---- Training ----
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised (Jordan et al., 2024). PyTorch's own needs bfloat16, which most CPUs lack."""
+def list_files(cfg: Config, path: Path) -> list[Path]:
+    """The file itself; or the folder's files that match --glob, else its .txt files, else its files of records."""
+    if not path.is_dir():
+        if not path.exists():
+            raise UserError(f"{path}: no such file or folder; point --data at a text file, or a folder of .txt files")
+        return [path]
 
-    def __init__(self, params: list[nn.Parameter], lr: float, weight_decay: float) -> None:
-        shapes = sorted({p.shape for p in params})  # matrices of one shape are one batch
-        groups = [{"params": [p for p in params if p.shape == shape]} for shape in shapes]
-        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.9})
+    def find(*patterns: str) -> list[Path]:
+        found = {path / name for pattern in patterns for name in glob.glob(pattern, root_dir=path, recursive=True)}
+        unpacked = {file for file in found if file.suffix.lower() != ".gz" or file.with_suffix("") not in found}
+        return sorted(file for file in unpacked if file.is_file())
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            params, lr, momentum = group["params"], group["lr"], group["momentum"]
-            grad_NOI = torch.stack([p.grad for p in params])
-            mean_NOI = self.state[params[0]].setdefault("mean", torch.zeros_like(grad_NOI))
-            x = grad_NOI.lerp(mean_NOI.lerp_(grad_NOI, 1 - momentum), momentum)
-            tall = x.shape[1] > x.shape[2]
-            x = F.normalize(x.mT if tall else x, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
-            for _ in range(5):  # Newton-Schulz: drives every singular value to about 1
-                gram = x @ x.mT
-                x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-            size = 0.2 * math.sqrt(x.shape[2])  # that of AdamW's updates, so one rate serves both
-            for p, update_OI in zip(params, x.mT if tall else x, strict=True):
-                p.mul_(1 - lr * group["weight_decay"]).add_(update_OI, alpha=-lr * size)
-
-
-def make_optimizers(cfg: Config, model: ChatGCLM) -> list[torch.optim.Optimizer]:
-    linears = [m for m in model.blocks.modules() if isinstance(m, nn.Linear) and cfg.optimizer == "muon"]
-    matrices: list[Any] = [m.weight for m in linears]
-    rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
-    adamw = torch.optim.AdamW(rest, cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-    return [adamw, Muon(matrices, cfg.lr, cfg.weight_decay)] if matrices else [adamw]
+    if cfg.glob:
+        files = find(*cfg.glob)
+    else:
+        texts = [file for file in find("*") if suffix_of(file) == ".txt" and not cfg.chat]
+        files = texts or [file for file in find("*") if suffix_of(file) in RECORD_SUFFIXES]
+    if not files:
+        wanted = " or ".join(cfg.glob) if cfg.glob else ".txt, .jsonl or .parquet"
+        raise UserError(f"{path}: holds no {wanted} files; point --data at your text, or pick files with --glob '**/*'")
+    if skipped := sorted(set(find("**")) - set(files)):
+        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {skipped[0]}; --glob picks others")
+    return files
 
 
-def learning_rate(cfg: Config, epoch: int, step: int, steps: int) -> float:
-    """The rate of the update that follows `step` finished ones."""
-    left = 1 - step / steps if cfg.schedule == "linear" else (1 + math.cos(math.pi * epoch / cfg.epochs)) / 2
-    return (cfg.min_lr + (cfg.lr - cfg.min_lr) * left) * min(1, (step + 1) / max(1, cfg.warmup))
+def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Json]]:
+    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE)."""
+    if suffix_of(path) != ".parquet":
+        yield from common.read_jsonl(path, encoding)
+        return
+    import pyarrow.parquet
+
+    try:
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"{path}:{number}", row
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
 
 
-def checkpoint_name(parameters: int) -> str:
-    scale, unit = (1e9, "B") if parameters >= 1e9 else (1e6, "M") if parameters >= 1e6 else (1e3, "K")
-    return CHECKPOINT.replace("*", f"{parameters / scale:.1f}{unit}")
+def text_field(place: str, record: object, key: str, remedy: str) -> str:
+    text = record.get(key) if isinstance(record, dict) else None
+    if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+        raise UserError(f'{place}: no "{key}" that is text; {remedy}')
+    return text
 
 
-def train(cfg: Config, device: Device, run: Run) -> None:
-    source = run.resumed or cfg.init_from
-    saved = common.load(common.find_model(source, CHECKPOINT), "model", "chars") if source else {}
-    chars = string.printable if cfg.charset == "ascii" else None
-    if cfg.init_from:
-        chars = saved["chars"]
-        note(f"the sizes and vocabulary are those of {cfg.init_from}, whatever --charset says")
-        for name, value in saved["shape"].items():
-            if name in cfg.given and getattr(cfg, name) != value:
-                raise UserError(f"{cfg.init_from}: its {name} is {value}, not {getattr(cfg, name)}; drop that flag")
-            setattr(cfg, name, value)
-    fit_to_device(cfg, device.type)
-    ids, facts = load_corpus(cfg, chars)
-    chars, shape = facts["chars"], {name: getattr(cfg, name) for name in SHAPE}
-    train_ids, val_ids = np.split(ids, [int(len(ids) * (1 - cfg.val_frac))])
-    windows = (len(train_ids) - 1) // cfg.seq_len
-    if windows < 1:
-        problem = f"{len(train_ids):,} characters to train on do not fill a window of {cfg.seq_len}"
-        raise UserError(f"{cfg.data}: {problem}; add text or lower --seq-len")
-    data = f"{len(ids):,} characters with checksum {facts['checksum']:x}"
-    run.check(**shape, optimizer=cfg.optimizer, vocabulary=chars, data=data)
+def read_documents(cfg: Config, files: list[Path]) -> Iterator[str]:
+    """The text of every file or record, in pieces. A blank line follows each."""
+    for path in files:
+        if suffix_of(path) in RECORD_SUFFIXES or cfg.text_key != "text":
+            remedy = "name the field with --text-key, or add --chat for prompts and replies"
+            texts = (text_field(place, row, cfg.text_key, remedy) for place, row in read_records(path, cfg.encoding))
+            pieces = join_short(text.replace("\r\n", "\n").removesuffix("\n") + "\n\n" for text in texts)
+        else:
+            if suffix_of(path) == ".json":
+                note(f"warning: {path} is read as plain text; if it is JSON Lines, rename it to .jsonl")
+            pieces = common.read_text(path, cfg.encoding)
+        for text in pieces:
+            yield text.replace("\r", "\n")
+        if suffix_of(path) not in RECORD_SUFFIXES and cfg.text_key == "text":
+            yield "\n"
 
-    model = ChatGCLM(cfg, len(chars) + OFFSET).to(device.torch)
-    optimizers = make_optimizers(cfg, model)
-    if saved:
-        model.load_state_dict(saved["model"])
-    epoch, seen, trained_len = 0, 0, max(cfg.seq_len, saved.get("trained_len", 0))  # seen: windows, in this epoch
-    if run.resumed:
-        epoch, seen = saved["epoch"], saved["seen"]
-        for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
-            common.restore_optimizer(optimizer, state)
-    del saved
-    device.compile(model.blocks)
 
-    parameters, accum = sum(p.numel() for p in model.parameters()), cfg.grad_accum * WORLD
-    note(f"{parameters:,} parameters; {len(train_ids):,} characters to train on, {len(val_ids):,} held out")
-    note(f"effective batch: {accum} x {cfg.micro_batch_size} windows of {cfg.seq_len} characters")
-    if len(val_ids) < 2:
-        note("nothing is held out, so there is no validation loss")
+def join_short(texts: Iterable[str]) -> Iterator[str]:
+    """The texts joined into pieces of about a million characters, which are faster to encode."""
+    pending: list[str] = []
+    size = 0
+    for text in texts:
+        pending.append(text)
+        size += len(text)
+        if size > 1 << 20:
+            yield "".join(pending)
+            pending = []
+            size = 0
+    yield "".join(pending)
 
-    def save() -> None:
-        checkpoint = {"model": model.state_dict(), "shape": shape, "chars": chars, "trained_len": trained_len}
-        checkpoint |= {"optimizers": [o.state_dict() for o in optimizers], "epoch": epoch, "seen": seen}
-        vocab = {"vocab_size": len(chars) + OFFSET, "PAD_ID": PAD, "SEP_ID": SEP, "EOS_ID": EOS, "CHARS": chars}
-        run.save({checkpoint_name(parameters): checkpoint, "vocab_map.pt": vocab})
 
-    def load_steps(first_epoch: int, first: int) -> Iterator[tuple[int, int, list[tuple[Tensor, Tensor, int]]]]:
-        """For each step: the data position after it, its count of micro-batches, and this rank's, with divisors."""
-        for epoch in range(first_epoch, cfg.epochs):
-            order = epoch_batches(cfg, windows, epoch)
-            shift = int(epoch * 0.618 % 1 * cfg.seq_len) * cfg.shift_windows  # the golden ratio spreads them evenly
-            for start in range(first if epoch == first_epoch else 0, per_epoch, accum):
-                dealt, batches = range(per_epoch)[start : start + accum], []
-                for i in dealt[RANK::WORLD]:
-                    divisor = len(dealt) if i == per_epoch - 1 else accum  # only the epoch's very last is scaled up
-                    batches.append((*cut_windows(train_ids, order[i], cfg.seq_len, device, shift), divisor))
-                yield dealt.stop * cfg.micro_batch_size, len(dealt), batches
+def find_characters(cfg: Config, files: list[Path]) -> str:
+    """The vocabulary for --charset auto: every character in the data, and the newline."""
+    if cfg.chat:
+        texts = join_short(text for turns in read_chats(cfg, files) for _, text in turns)
+    else:
+        texts = read_documents(cfg, files)
+    points = {ord("\n")}
+    for text in texts:
+        points.update(np.flatnonzero(np.bincount(code_points(text))).tolist())
+    return "".join(map(chr, sorted(points)))
 
-    per_epoch = min(cfg.steps_per_epoch, math.ceil(windows / cfg.micro_batch_size))  # in micro-batches
-    done = min(per_epoch, math.ceil(seen / cfg.micro_batch_size))
-    left = math.ceil((per_epoch - done) / accum) + (cfg.epochs - epoch - 1) * math.ceil(per_epoch / accum)
-    steps = device.prefetch(load_steps(epoch, done))
-    run.start(run.step + left if epoch < cfg.epochs else run.step)
-    while True:
-        epoch_over = math.ceil(seen / cfg.micro_batch_size) >= per_epoch
-        if epoch_over and len(val_ids) >= 2:
-            validate(cfg, model, val_ids, chars, device, run)
-        if epoch_over and not run.signal:  # or else the resumed run validates first
-            epoch, seen = epoch + 1, 0
-        if run.save_due(epoch_over):
-            save()
-        if run.finished:
-            return
 
-        seen, dealt, batches = next(steps)
-        loss = torch.zeros((), device=device.torch)
-        for x_BT, y_BT, divisor in batches:
-            with device.autocast():
-                micro_loss = model.loss(x_BT, y_BT)
-            device.scaler.scale(micro_loss / divisor).backward()
-            loss += micro_loss.detach() / dealt  # the log has the plain mean, in a short step too
+def read_differently(cfg: Config, facts: Json) -> bool:
+    """Whether an earlier READER may have encoded this corpus otherwise."""
+    if facts["tally"].get("folded") or facts["tally"].get("dropped"):
+        return True
+    return any(
+        path.suffix.lower() in (".gz", *RECORD_SUFFIXES) or not common.detect_encoding(path).startswith("utf")
+        for path in list_files(cfg, data_path(cfg))
+    )
 
-        lr = learning_rate(cfg, epoch, run.step, run.steps)
-        if run.accept(device.gradient_norm(*optimizers), loss=loss):
-            for optimizer in optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = lr
-                optimizer.step()
-        device.scaler.update()
-        model.zero_grad()
-        run.end_step({"tokens_s": sum(x_BT.numel() for x_BT, _, _ in batches)}, lr=lr, epoch=epoch + 1)
+
+LOOKALIKES = dict.fromkeys("‘’‚‹›′´", "'") | dict.fromkeys("“”„«»″", '"') | dict.fromkeys("‐‑‒–—―−", "-")
+LOOKALIKES |= dict(zip("øØłŁđĐıºª⁄×÷", "oOlLdDioa/x/", strict=True))
+LOOKALIKES |= {"æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "ß": "ss", "™": "TM"}
+LOOKALIKES |= {"≠": "!=", "≤": "<=", "≥": ">=", "±": "+/-", "≈": "~", "\N{COMBINING LONG SOLIDUS OVERLAY}": "/"}
+MARKS = {"<super>": "^", "<sub>": "_", "<fraction>": " ", "<circle>": " "}  # so that 10² is not 102, nor 1½ 11/2
+
+
+def fold(char: str) -> str:
+    """The nearest ASCII spelling with the same meaning, or the character itself if there is none."""
+    if char in LOOKALIKES:
+        return LOOKALIKES[char]
+    if "\u0300" <= char <= "\u036f":  # an accent that follows its letter
+        return ""
+    parts = unicodedata.normalize("NFKD", char)
+    plain = "".join(LOOKALIKES.get(part, part) for part in parts if not unicodedata.combining(part))
+    loses_a_stroke = any(map(unicodedata.combining, parts)) and not plain.isalpha()  # as ≮ would become <
+    if not plain.isascii() or loses_a_stroke:
+        return char
+    return MARKS.get(unicodedata.decomposition(char).partition(" ")[0], "") + plain
+
+
+def fold_text(text: str, chars: str, unknown: dict[int, int], tally: Counter[str]) -> str:
+    """Respell the `unknown` code points, each given with its count, where `chars` has the characters for that."""
+    spellings = {}
+    for point, count in unknown.items():
+        plain = fold(chr(point))
+        if set(plain) <= set(chars):
+            spellings[chr(point)] = plain
+        tally["folded" if chr(point) in spellings else "dropped"] += int(count)
+    for mark in "^_":  # a run of raised or lowered characters takes one mark: 10⁻²³ is 10^-23
+        marked = [char for char, plain in spellings.items() if plain.startswith(mark) and plain != mark]
+        if marked:
+            run = "(?<=[{0}])[{0}]".format("".join(marked))
+            text = re.sub(run, lambda match: spellings[match[0]][1:], text)
+    for char, plain in spellings.items():
+        text = text.replace(char, plain)
+    return text
+
+
+def report_unknown(path: Path, tally: Counter[str]) -> None:
+    if tally["dropped"] > 0.05 * tally["read"]:
+        fraction = tally["dropped"] / tally["read"]
+        raise UserError(f"{path}: {fraction:.0%} of the text is outside the vocabulary; train with --charset auto")
+    if tally["folded"] or tally["dropped"]:
+        counts = f"{tally['folded']:,} folded to ASCII, {tally['dropped']:,} dropped"
+        note(f"{path}: characters outside the vocabulary: {counts}; training with --charset auto keeps them")
+
+
+# ---- Chat data ----
+
+
+def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]]:
+    """Each conversation as (role, text) turns, up to its last reply."""
+    remedy = 'write {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
+    for path in files:
+        for place, record in read_records(path, cfg.encoding):
+            messages = record.get("messages") if isinstance(record, dict) else None
+            if isinstance(messages, list):
+                turns = [
+                    (text_field(place, m, "role", remedy), text_field(place, m, "content", remedy)) for m in messages
+                ]
+            else:
+                turns = [("user", text_field(place, record, "prompt", remedy))]
+                turns.append(("assistant", text_field(place, record, "response", remedy)))
+            roles = [role for role, _ in turns]
+            if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
+                problem = f"the roles are {roles}"
+                raise UserError(f"{place}: {problem}; give system or user messages, and then an assistant's reply")
+            while turns[-1][0] != "assistant":
+                turns.pop()
+            yield turns
+
+
+def encode_chats(cfg: Config, files: list[Path], chars: str, tally: Counter[str]) -> Iterator[np.ndarray]:
+    """Windows of whole conversations, each turn as: prompt, SEP, reply, EOS. All but replies and EOS are negated."""
+
+    def encode_chat(turns: list[tuple[str, str]]) -> list[int]:
+        ids = []
+        for role, text in turns:
+            text_ids = encode(text + "\n" if role == "system" else text, chars, tally).tolist()
+            if role == "assistant":
+                ids += [-SEP, *text_ids, EOS]
+                tally["bytes"] += len(text.encode())
+            else:
+                ids += [-i for i in text_ids]
+        return ids
+
+    for window in pack(map(encode_chat, read_chats(cfg, files)), cfg.seq_len, PAD):
+        yield np.array(window, np.int32)
+    yield np.array([PAD], np.int32)  # the last window's last target
+
+
+def pack(chats: Iterable[list[int]], T: int, padding: int) -> Iterator[list[int]]:
+    """Rows of T ids. Conversations share a row where they fit whole, and a longer one is split over several."""
+    row: list[int] = []
+    split = dropped = 0
+    for ids in chats:
+        if row and len(row) + len(ids) > T:
+            yield row + [padding] * (T - len(row))
+            row = []
+        if len(ids) <= T:
+            row += ids
+            continue
+        split += 1
+        for start in range(0, len(ids), T):
+            part = ids[start : start + T]
+            if max(part[1:], default=0) > 0:
+                yield part + [padding] * (T - len(part))
+            else:
+                dropped += len(part)
+    if row:
+        yield row + [padding] * (T - len(row))
+    if split:
+        problem = (
+            f"{split:,} conversation(s) are longer than a window and are split, which drops {dropped:,} characters"
+        )
+        note(f"warning: {problem}; raise --seq-len and --context")
+
+
+# ---- The demo's text ----
+
+
+def data_path(cfg: Config) -> Path:
+    """--data; or for the demo, a copy of Python's own help text."""
+    if not cfg.demo or "data" in cfg.given:
+        return cfg.data
+    from pydoc_data import topics
+
+    english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
+    folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
+    return folder / "help.txt"
 
 
 @common.user_errors("--micro-batch-size, --seq-len or --width")
@@ -510,11 +1014,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
     device = Device(cfg)
     if cfg.generate is not None:
-        return generate(cfg, device, cfg.generate)
-    with Run(cfg, device, shown=[CHECKPOINT, "vocab_map.pt"], starts_from=[cfg.init_from]) as run:
-        train(cfg, device, run)
-    if cfg.demo and RANK == 0 and not run.stopping:
-        generate(cfg, device, "The ")
+        generate(cfg, device, cfg.generate)
+    elif cfg.score:
+        print(json.dumps(TrainedModel(cfg, cfg.checkpoint or cfg.out).score(cfg.score)))
+    elif cfg.export:
+        TrainedModel(cfg, cfg.checkpoint or cfg.out).export(cfg.export)
+    else:
+        with Run(cfg, device, shown=[CHECKPOINT, "vocab_map.pt"], starts_from=[cfg.init_from]) as run:
+            train(cfg, device, run)
+        if cfg.demo and RANK == 0 and not run.stopping:
+            generate(cfg, device, "The ")
+
+
+# ---- Released names, for programs that use them ----
+
+
+def text_files(cfg: Config) -> list[Path]:
+    return list_files(cfg, data_path(cfg))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,26 @@
 """Train Riemann, a GPT that grows up a ladder of sizes, on text and on captioned video.
 
     python train_riemann.py --demo
+    python train_riemann.py --data-dir books/ --preset laptop
     python train_riemann.py --data-dir books/ --init-from gpt2 --preset gpu
     python train_riemann.py --data-dir books/ --stage stage1 --grow-from runs/riemann/stage0_124m --preset gpu
     python train_riemann.py --generate "It was a"
 
 A run folder opens in transformers as a stock GPT-2. The manual is docs/riemann.md.
+
+The core comes first: settings, data, model and loss, growth, optimizers, evaluation, checkpoint, the CPU thread,
+training loop. The extras follow the banner: using the model, GPT-2's file layout, tokenizers, reading files, chat data,
+video, sharding, memory estimates, CPU accelerators, the demo's data, main.
 """
 
-# Shapes: B batch, T time, C width, H heads, D head width, V vocabulary, N tokens of a batch, I in, O out,
-# F frames, S a frame's side
+# Shapes: B batch, T time, C width, H heads, D head width, V vocabulary, N tokens of a batch or tensors of one shape,
+# I and O a matrix's inputs and outputs, K candidates, F frames, S a frame's side
 
 import contextlib
 import copy
+import dataclasses
+import functools
+import glob
 import itertools
 import json
 import math
@@ -20,9 +28,10 @@ import os
 import re
 import time
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,19 +40,22 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 import common
-from common import RANK, WORLD, Config, Device, Run, UserError, note
+from common import RANK, WORLD, Config, Device, Json, Run, UserError, note
 
 # ---- Settings ----
 
 
 class Stage(NamedTuple):
+    """One rung of the ladder."""
+
     width: int
     layers: int
     positions: int
-    batch_size: int  # this and the rest are suggestions, which flags override
+    batch_size: int  # this and the rest are defaults, which flags override
     grad_accum: int
     seq_len: int
     grad_checkpointing: bool
@@ -63,35 +75,75 @@ LADDER = {
     "stage8": Stage(8192, 80, 2048, 1, 128, 2048, True),
     "stage9": Stage(12288, 96, 2048, 1, 128, 2048, True),
 }
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Json] = {
+    "laptop": dict(
+        stage="tiny1",
+        tokenizer="bpe:2048",
+        optimizer="muon",
+        lr=1e-2,
+        embedding_lr_mult=1.0,
+        schedule="linear",
+        warmup=20,
+        dropout=0.0,
+        shuffle=True,
+        epochs=100,
+        max_steps=4000,
+        val_frac=0.02,
+        eval_every=250,
+        log_every=50,
+        no_cpu_accel=True,
+    ),
     "gpu": dict(no_cpu_accel=True, shuffle=True, lr=1e-4, warmup=50, val_frac=0.01),
-    "demo": dict(stage="tiny0", tokenizer="bpe:512", lr=5e-3, warmup=10, dropout=0.0, shuffle=True, epochs=100,
-                 max_steps=400, val_frac=0.02, multimodal=True, multimodal_every=5, log_every=20, max_new=100,
-                 no_cpu_accel=True),
-}  # fmt: skip
-OPENPEER = "OpenPeerAI/OpenPeerLLM"
-HEAD_WIDTH, GPT2_VOCAB = 64, 50257
-FRAMES, FRAME_SIDE, MAX_CAPTION, MAX_CLIP_MINUTES = 8, 64, 256, 30
+    "demo": dict(
+        stage="tiny0",
+        tokenizer="bpe:512",
+        lr=5e-3,
+        warmup=10,
+        dropout=0.0,
+        shuffle=True,
+        epochs=100,
+        max_steps=400,
+        val_frac=0.02,
+        multimodal=True,
+        multimodal_every=5,
+        log_every=20,
+        max_new=100,
+        no_cpu_accel=True,
+    ),
+}
+OPENPEER = "OpenPeerAI/OpenPeerLLM"  # where stage 0 starts by default, as in the original
+HEAD_WIDTH = 64
+GPT2_VOCAB = 50257
+FRAMES = 8  # of each video clip
+FRAME_SIDE = 64
+MAX_CAPTION = 256  # tokens
+MAX_CLIP_MINUTES = 30
+ARCHITECTURE = Config(activation="gelu", head_width=HEAD_WIDTH)  # a model from --init-from may have other values
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags = common.Flags(__file__, __doc__, PRESETS)
     add = flags.add
     add("--checkpoint-root", None, "short for --out ROOT/STAGE (default: runs/riemann)", Path)
-    add("--save-every", 500, "optimizer steps between saves", low=1)
+    add("--save-every", 500, "optimizer steps between checkpoints", low=1)
+    add("--cpu-threads", None, "threads for CPU arithmetic (default: all cores, or 1 under torchrun)", int, low=1)
     flags.group("data")
-    add("--data-dir --data", Path("data"), "a file, or a folder with pretrain_corpus.txt or else any .txt and .jsonl")
-    add("--tokenizer", "gpt2", "a hub id or folder, or bpe:N to learn N tokens from the data; growing inherits it")
+    add("--data-dir --data", Path("data"), "a text, JSON Lines or Parquet file, or a folder of them")
+    add("--glob", None, "read these files of the folder, such as '**/*.md'; repeatable", action="append")
+    add("--text-key", "text", "the field of a JSON Lines or Parquet record that holds its text")
+    add("--chat", False, 'learn to reply, from records of {"prompt", "response"} or {"messages"}')
+    add("--tokenizer", "gpt2", "a hub id or folder; bpe:N learns N tokens from the data", os.path.expanduser)
     add("--num-workers", 2, "threads that tokenize")
     add("--shuffle", False, "take the sequences in a new random order each epoch")
-    add("--val-frac", 0.0, "the trailing fraction that is held out", high=1)
+    add("--val-data", None, "validate on this file or folder, and train on all of --data-dir", Path)
+    add("--val-frac", 0.0, "without --val-data, the trailing fraction that is held out", high=1)
     add("--val-batches", 50, "micro-batches in a validation; 0 is all")
     add("--eval-every", 100, "optimizer steps between validations", low=1)
     flags.group("model")
-    add("--stage", "stage0_124m", "the rung of the ladder")
+    add("--stage", "stage0_124m", "the rung of the ladder; with --init-from, the sizes default to that model's")
     add("--list-stages", False, "show the ladder and what fits this machine, and exit")
-    add("--init-from", None, "start from these weights, in GPT-2's or OpenPeerLLM's layout: a hub id or folder")
-    add("--grow-from", None, "start from the run of a smaller stage, grown to give the same logits")
+    add("--init-from", None, "start from this GPT-2 or OpenPeerLLM: a hub id, folder or run", os.path.expanduser)
+    add("--grow-from", None, "start from this smaller model, grown to give the same logits", os.path.expanduser)
     add("--no-pretrained-init", False, "start stage 0 from random weights, not OpenPeerLLM's")
     add("--dropout", 0.1, "on attention weights and residual branches", high=1)
     flags.group("training")
@@ -101,57 +153,1630 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--grad-accum", None, "micro-batches in an optimizer step, on each rank (default: the stage's)", int, low=1)
     add("--seq-len", None, "tokens in a sequence (default: the stage's)", int, low=2)
     add("--grad-checkpointing", None, "recompute activations to save memory (default: the stage's)", bool)
-    add("--lr", 0.0, "an absolute rate, with cosine decay; 0 is Adafactor's relative step")
+    add("--optimizer", "adafactor", "muon leaves embeddings to AdamW", choices=["adafactor", "adamw", "muon"])
+    add("--lr", 0.0, "peak learning rate; 0 is Adafactor's relative step, and 3e-4 for the other optimizers")
+    add("--embedding-lr-mult", 1.0, "with adamw or muon: the embeddings' learning rate divided by --lr")
+    add("--weight-decay", 0.1, "with adamw or muon: decoupled weight decay of the matrices")
+    add("--schedule", "cosine", "how --lr falls to 0", choices=["cosine", "linear"])
     add("--warmup", 0, "optimizer steps over which --lr rises")
-    add("--fsdp", False, "under torchrun: shard weights, gradients and optimizer state over the ranks")
+    add("--fsdp", False, "under torchrun, with adafactor: shard weights, gradients and optimizer state")
     flags.group("the CPU thread")
     add("--no-cpu-accel", False, "keep every micro-batch on the main device")
     add("--force-cpu-accel", False, "run the thread even when the main device is the CPU")
     add("--cpu-micro-step-every", 4, "every Nth micro-batch goes to the thread", low=1)
-    add("--cpu-threads", None, "threads for CPU arithmetic (default: all cores, or 1 under torchrun)", int, low=1)
     flags.group("video")
     add("--multimodal", False, "also take optimizer steps on captioned clips")
     add("--multimodal-every", 50, "a video step follows every Nth step", low=1)
-    add("--multimodal-data", None, 'JSONL of {"video": path, "prompt": caption}', Path)
+    add("--multimodal-data", None, 'JSON Lines of {"video": path, "prompt": caption}', Path)
     flags.group("using the model")
-    add("--generate", None, "continue this text with the model in --out, and exit", nargs="?", const="")
+    add("--generate", None, "continue this text, or reply to it, with the model in --out", nargs="?", const="")
     add("--video", None, "with --generate: caption this clip", Path)
+    add("--num-samples", 1, "texts to generate", low=1)
     add("--max-new", 200, "tokens to write")
     add("--temperature", 0.8, "0 always takes the likeliest token")
     add("--top-k", 50, "sample among this many likeliest tokens; 0 is all")
-    cfg = flags.parse(argv)
+    add("--top-p", 1.0, "sample among the likeliest tokens that add up to this probability", high=1.000001)
+    add("--score", None, "print the model's loss on this file or folder, as JSON", Path)
+    add("--export", None, "write the model, without its optimizer, to this new folder", Path)
 
-    cfg.stage = f"stage{cfg.stage}" if cfg.stage.isdigit() else cfg.stage
-    cfg.stage = "stage0_124m" if cfg.stage == "stage0" else cfg.stage
-    if cfg.stage not in LADDER:
-        raise UserError(f"--stage {cfg.stage}: no such stage; choose one of {', '.join(LADDER)}")
-    for name, value in LADDER[cfg.stage]._asdict().items():
-        if getattr(cfg, name, None) is None:
-            setattr(cfg, name, value)
-    if "out" not in cfg.given and (cfg.checkpoint_root or not cfg.demo):
-        cfg.out = (cfg.checkpoint_root or cfg.out) / cfg.stage
-    if cfg.seq_len > cfg.positions:
-        raise UserError(f"--seq-len {cfg.seq_len}: {cfg.stage} has {cfg.positions} positions; give no more than that")
+    # The stage gives further defaults, so the flags are parsed once to find it, and again with those.
+    first = flags.parse(argv)
+    stage = stage_name(first.stage)
+    flags.defaults |= LADDER[stage]._asdict() | vars(ARCHITECTURE)
+    if "out" not in first.given and (first.checkpoint_root or not first.demo):
+        flags.defaults["out"] = (first.checkpoint_root or first.out) / stage
+    cfg = flags.parse(argv)
+    cfg.stage = stage
+    settle_conflicts(cfg)
+    return cfg
+
+
+def stage_name(text: str) -> str:
+    name = f"stage{text}" if text.isdigit() else text
+    name = "stage0_124m" if name == "stage0" else name
+    if name not in LADDER:
+        raise UserError(f"--stage {text}: no such stage; choose one of {', '.join(LADDER)}")
+    return name
+
+
+def settle_conflicts(cfg: Config) -> None:
+    """Let one flag imply another, and refuse those that exclude each other."""
+    if cfg.force_cpu_accel and "force_cpu_accel" in cfg.typed and "no_cpu_accel" not in cfg.typed:
+        cfg.no_cpu_accel = False
+    if cfg.multimodal_data and "multimodal" not in cfg.given:
+        cfg.multimodal = True
+    if cfg.optimizer != "adafactor" and "lr" not in cfg.given:
+        cfg.lr = 3e-4
+    if cfg.video and cfg.generate is None:
+        cfg.generate = ""
     if cfg.init_from and cfg.grow_from:
         raise UserError("--init-from and --grow-from both name the first weights; give one")
-    cfg.multimodal |= bool(cfg.multimodal_data) and "multimodal" not in cfg.given
     if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
         raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
     if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel or cfg.precision == "fp16"):
         raise UserError("--fsdp excludes --multimodal, --force-cpu-accel and --precision fp16; leave one out")
+    if cfg.fsdp and cfg.optimizer != "adafactor":
+        raise UserError(f"--fsdp cannot shard --optimizer {cfg.optimizer}; use adafactor")
     cfg.fsdp = cfg.fsdp and WORLD > 1  # a single process has nobody to share with
-    if cfg.video and cfg.generate is None:
-        cfg.generate = ""
-    return cfg
 
 
-def estimate(stage: Any, vocab: int = GPT2_VOCAB, shards: int = 1) -> tuple[int, float]:
+def resolve_settings(cfg: Config, source: Path | None, tokenizer: "Tokenizer") -> None:
+    """Fill in what depends on the first weights. After this, the settings never change."""
+    cfg.vocab = tokenizer.size
+    if source:
+        saved = read_architecture(source)
+        sizes = {name: saved.pop(name) for name in ("width", "layers", "positions")}
+        if cfg.init_from and "stage" not in cfg.typed:
+            saved |= sizes
+        saved["vocab"] = max(saved["vocab"], tokenizer.size)  # a table may have more rows than there are tokens
+        common.inherit(cfg, saved, source)
+    if "seq_len" not in cfg.typed:
+        cfg.seq_len = min(cfg.seq_len, cfg.positions)
+    if cfg.seq_len > cfg.positions:
+        raise UserError(f"--seq-len {cfg.seq_len}: the model has {cfg.positions} positions; give no more than that")
+
+
+# ---- Data ----
+
+
+@dataclass
+class Data:
+    """The corpus as token ids, memory-mapped. In chat data, a token that is not a target is stored as ~id."""
+
+    tokenizer: "Tokenizer"
+    rows_BT: np.ndarray  # the training sequences
+    val_tokens: np.ndarray
+    frames: np.ndarray  # of each video clip
+    captions: list[list[int]]
+
+
+def tokenize_documents(
+    cfg: Config, files: list[Path], tokenizer: "Tokenizer", tally: Counter[str]
+) -> Iterator[list[int]]:
+    """The tokens of all the documents, piece by piece. The end token follows each document."""
+    for group in in_groups(passages(files, cfg.encoding, cfg.text_key)):
+        for ids, (text, ends) in zip(tokenizer.encode([text for text, _ in group]), group, strict=True):
+            tally["bytes"] += len(text.encode())
+            yield [*ids, tokenizer.eos] if ends else ids
+
+
+def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: "Tokenizer") -> tuple[np.ndarray, Json]:
+    """The tokens of the files at `path`, encoded once and cached; and their checksum and size in bytes."""
+    dtype = np.int32 if cfg.chat else np.min_scalar_type(tokenizer.size)
+
+    def build(folder: Path) -> Json:
+        common.show(f"tokenizing {len(files)} file(s)")
+        tally: Counter[str] = Counter()
+        tokenize = tokenize_chats if cfg.chat else tokenize_documents
+        crc = 0
+        with (folder / "tokens.bin").open("wb") as file:
+            for ids in common.progress(tokenize(cfg, files, tokenizer, tally), "tokenizing"):
+                data = np.array(ids, dtype).data
+                file.write(data)
+                crc = zlib.crc32(data, crc)
+            if not file.tell():
+                raise UserError(f"{path}: holds no text; give a file or folder that does")
+        return {"checksum": crc, "bytes": tally["bytes"]}
+
+    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.chat and cfg.seq_len, tokenizer.size
+    if not cfg.chat:
+        cfg = common.replace(cfg, seq_len=None)  # only chat data depends on it
+    folder, facts = common.cached(cfg, files, (tokenizer.checksum, tokenizer.eos), build, slot)
+    return np.memmap(folder / "tokens.bin", dtype, "r"), facts
+
+
+def load_corpus(cfg: Config, files: list[Path], tokenizer: "Tokenizer") -> tuple[np.ndarray, int]:
+    tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer)
+    return tokens, facts["checksum"]
+
+
+def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") -> Data:
+    frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
+    tokens, crc = load_corpus(cfg, files, tokenizer)
+    if cfg.val_data:
+        train_tokens = tokens
+        val_tokens, _ = encode_files(cfg, cfg.val_data, list_files(cfg, cfg.val_data), tokenizer)
+    else:
+        split = int(len(tokens) * (1 - cfg.val_frac))
+        if cfg.chat:  # conversations are packed into sequences already
+            split -= split % cfg.seq_len
+        train_tokens, val_tokens = np.split(tokens, [split])
+    left_over = len(train_tokens) % cfg.seq_len
+    rows_BT = train_tokens[: len(train_tokens) - left_over].reshape(-1, cfg.seq_len)
+    accum = cfg.grad_accum * WORLD
+    batch_count = math.ceil(len(rows_BT) / cfg.batch_size) * cfg.epochs
+    if not len(rows_BT) or (batch_count < accum and cfg.max_steps != 0):
+        problem = f"{len(train_tokens):,} tokens do not fill a step of {accum} x {cfg.batch_size} x {cfg.seq_len}"
+        raise UserError(f"{cfg.data_dir}: {problem}; add text, or lower --grad-accum, --batch-size or --seq-len")
+
+    run.check(tokenizer=f"{tokenizer.size:,} tokens with checksum {tokenizer.checksum:x}", chat=cfg.chat)
+    run.check_data(
+        READER,
+        bool(run.resumed) and read_differently(cfg, files, tokenizer),
+        data=f"{len(tokens):,} tokens with checksum {crc:x}",
+        multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}",
+    )
+    note(f"{rows_BT.size:,} tokens to train on, {len(val_tokens):,} held out, {left_over} left over")
+    caption_ids = tokenizer.encode(captions)
+    if cut := sum(len(ids) > MAX_CAPTION for ids in caption_ids):
+        note(f"{cut} caption(s) are cut to {MAX_CAPTION} tokens")
+    return Data(tokenizer, rows_BT, val_tokens, frames, [ids[:MAX_CAPTION] for ids in caption_ids])
+
+
+def micro_batches(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray]:
+    """The sequence numbers of each micro-batch, after `seen` sequences of all epochs. An epoch's last may be short."""
+    for epoch in range(seen // sequences, cfg.epochs):
+        order = np.arange(sequences)
+        if cfg.shuffle:
+            order = np.random.default_rng([cfg.seed, epoch]).permutation(sequences)
+        for first in range(max(0, seen - epoch * sequences), sequences, cfg.batch_size):
+            yield order[first : first + cfg.batch_size]
+
+
+class Step(NamedTuple):
+    """One optimizer step's data."""
+
+    batches: list[Tensor]  # this rank's, still on the CPU, since the CPU thread may take one
+    seen: int  # sequences of all epochs, once the step is taken
+
+
+def step_batches(cfg: Config, data: Data, seen: int) -> Iterator[Step]:
+    """The data of each remaining step. The ranks take the micro-batches in turn."""
+    stream = micro_batches(cfg, len(data.rows_BT), seen)
+    while drawn := list(itertools.islice(stream, cfg.grad_accum * WORLD)):
+        seen += sum(map(len, drawn))
+        yield Step([torch.from_numpy(data.rows_BT[numbers].astype(np.int64)) for numbers in drawn[RANK::WORLD]], seen)
+
+
+# ---- Model and loss ----
+
+Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's keys and values
+TANH_GELU = functools.partial(F.gelu, approximate="tanh")
+ACTIVATIONS: Json = {"gelu": F.gelu, "gelu_new": TANH_GELU, "gelu_pytorch_tanh": TANH_GELU, "relu": F.relu}
+NO_LOSS = -100  # the target that cross_entropy ignores
+
+
+class Layer(nn.Module):
+    """GPT-2's layer: causal self-attention and an MLP, each after a LayerNorm."""
+
+    def __init__(self, C: int, dropout: float, cfg: Config = ARCHITECTURE) -> None:
+        super().__init__()
+        self.input_layernorm = nn.LayerNorm(C)
+        self.post_attention_layernorm = nn.LayerNorm(C)
+        # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
+        self.attention = nn.ModuleDict({name: nn.Linear(C, C) for name in ("query", "key", "value", "out")})
+        self.mlp = nn.ModuleDict({"dense_h_to_4h": nn.Linear(C, 4 * C), "dense_4h_to_h": nn.Linear(4 * C, C)})
+        self.activation = ACTIVATIONS[cfg.activation]
+        self.head_width = cfg.head_width
+        self.dropout = dropout
+        # On a CPU, `accelerate` swaps in faster equivalents of these two.
+        self.dropout_fn: Callable[..., Tensor] = F.dropout
+        self.attention_fn: Callable[..., Tensor] = F.scaled_dot_product_attention
+
+    def drop(self, x: Tensor) -> Tensor:
+        return self.dropout_fn(x, self.dropout, self.training)
+
+    def attend(self, q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        causal = q_BHTD.shape[2] > 1  # while generating, the one new position sees all the cached ones
+        return self.attention_fn(q_BHTD, k_BHTD, v_BHTD, dropout_p=dropout, is_causal=causal)
+
+    def split_heads(self, x_BTC: Tensor) -> Tensor:
+        return x_BTC.unflatten(2, (-1, self.head_width)).transpose(1, 2)
+
+    def forward(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
+        normed_BTC = self.input_layernorm(x_BTC)
+        q_BHTD = self.split_heads(self.attention["query"](normed_BTC))
+        k_BHTD = self.split_heads(self.attention["key"](normed_BTC))
+        v_BHTD = self.split_heads(self.attention["value"](normed_BTC))
+        if cache is not None:
+            if start:
+                k_BHTD = torch.cat([cache[self][0], k_BHTD], dim=2)
+                v_BHTD = torch.cat([cache[self][1], v_BHTD], dim=2)
+            cache[self] = k_BHTD, v_BHTD
+        mixed_BTC = self.attend(q_BHTD, k_BHTD, v_BHTD).transpose(1, 2).flatten(2)
+        x_BTC = x_BTC + self.drop(self.attention["out"](mixed_BTC))
+
+        hidden = self.activation(self.mlp["dense_h_to_4h"](self.post_attention_layernorm(x_BTC)))
+        return x_BTC + self.drop(self.mlp["dense_4h_to_h"](hidden))
+
+
+class Head(nn.Linear):
+    """The output layer. It gives the logits; or, with targets, the loss, so that the two are compiled as one."""
+
+    def forward(self, x_NC: Tensor, targets_N: Tensor | None = None) -> Tensor:
+        logits_NV = super().forward(x_NC)
+        if targets_N is None:
+            return logits_NV
+        return F.cross_entropy(logits_NV.float(), targets_N)
+
+
+class Riemann(nn.Module):
+    """GPT-2 with an untied head. `cfg` holds the run's settings, when training and when generating."""
+
+    def __init__(
+        self, vocab: int, width: int, layers: int, positions: int, dropout: float = 0.0, cfg: Config = ARCHITECTURE
+    ) -> None:
+        super().__init__()
+        self.word_embeddings = nn.Embedding(vocab, width)
+        self.position_embeddings = nn.Embedding(positions, width)
+        self.layers = nn.ModuleList(Layer(width, dropout, cfg) for _ in range(layers))
+        self.final_layernorm = nn.LayerNorm(width)
+        self.lm_head = Head(width, vocab, bias=False)
+        self.grad_checkpointing = False
+        for name, p in self.named_parameters():
+            if p.ndim == 2:
+                nn.init.normal_(p, std=0.02)
+            elif name.endswith(".bias"):
+                nn.init.zeros_(p)
+
+    def embed(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
+        """The tokens' embeddings, after a video clip's if there is one."""
+        x_BTC = self.word_embeddings(ids_BT)
+        return x_BTC if prefix_BC is None else torch.cat([prefix_BC[:, None], x_BTC], dim=1)
+
+    def hidden(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
+        """The final states. While generating, `start` is the position of the first embedding."""
+        x_BTC = x_BTC + self.position_embeddings.weight[start : start + x_BTC.shape[1]]
+        for layer in self.layers:
+            if self.grad_checkpointing and self.training:
+                x_BTC = checkpoint(layer, x_BTC, use_reentrant=False)
+            else:
+                x_BTC = layer(x_BTC, cache, start)
+        return self.final_layernorm(x_BTC)
+
+    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
+        """The mean loss of every token that has something before it. Validation and --score call this too."""
+        is_prompt_BT = ids_BT < 0  # only in chat data
+        inputs_BT = torch.where(is_prompt_BT, ~ids_BT, ids_BT)[:, :-1]
+        targets_BT = ids_BT.masked_fill(is_prompt_BT, NO_LOSS)
+        if prefix_BC is None:
+            targets_BT = targets_BT[:, 1:]
+        hidden_BTC = self.hidden(self.embed(inputs_BT, prefix_BC))
+        return self.lm_head(hidden_BTC.flatten(0, 1), targets_BT.flatten())
+
+
+class VideoPrefix(nn.Module):
+    """Turns a clip into one embedding. Its two parts may live on different devices."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.frame_encoder = nn.Sequential()
+        for I, O in itertools.pairwise((3, 16, 32, 64, 64)):
+            self.frame_encoder.extend([nn.Conv2d(I, O, 3, stride=2, padding=1), nn.GroupNorm(4, O), nn.GELU()])
+        features = 64 * (FRAME_SIDE // 16) ** 2
+        self.frame_encoder.extend([nn.Flatten(), nn.LayerNorm(features)])
+        self.to_lm = nn.Linear(features, width)
+
+    def forward(self, frames_FSS3: np.ndarray) -> Tensor:
+        frames_F3SS = torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.frame_encoder.parameters()))
+        features = self.frame_encoder(frames_F3SS / 127.5 - 1).mean(0, keepdim=True)
+        return self.to_lm(features.to(self.to_lm.weight.device))
+
+
+def make_adapter(cfg: Config, device: Device) -> nn.Module:
+    """The video prefix, with its frame encoder off the main device. Without video, a module with no weights."""
+    if not cfg.multimodal:
+        return nn.Module()
+    adapter = VideoPrefix(cfg.width).to(device.torch)
+    if device.precision != "fp16":  # the loss scaler does not wait for its copy to another device
+        spare_gpu = device.type == "cuda" and WORLD == 1 and torch.cuda.device_count() > 1
+        adapter.frame_encoder.to("cuda:1" if spare_gpu else "cpu")
+    return adapter
+
+
+def sizes(model: Riemann) -> tuple[int, int, int, int]:
+    """Vocabulary, width, layers and positions."""
+    vocab, width = model.word_embeddings.weight.shape
+    return vocab, width, len(model.layers), len(model.position_embeddings.weight)
+
+
+# ---- Growth ----
+
+
+@torch.no_grad()
+def grow(small: Riemann, big: Riemann) -> None:
+    """Make the newly initialised `big` compute what `small` does (after LEMON, arXiv 2310.07999).
+
+    Its residual stream holds whole copies of the small one's, centred, then zeros. It is scaled to the same variance,
+    so LayerNorm sees no change. New heads, neurons and layers keep their random inputs, and start with zero outputs.
+    """
+    c = small.word_embeddings.embedding_dim
+    C = big.word_embeddings.embedding_dim
+    copies = C // c
+    filled = copies * c
+    shrink = math.sqrt(filled / C)
+
+    def grow_writer(old: Tensor, new: Tensor) -> None:
+        """A matrix that writes to the stream, which is its last axis."""
+        new[: len(old), :filled] = (old - old.mean(1, keepdim=True)).repeat(1, copies) / shrink
+        new[: len(old), filled:] = 0
+
+    def grow_readers(old: nn.Module, new: nn.Module, norm: str, linears: list[str]) -> None:
+        """A LayerNorm, and the linear layers that read the stream through it."""
+        was = old.state_dict()
+        now = new.state_dict()
+        now[f"{norm}.weight"][:filled] = was[f"{norm}.weight"].repeat(copies) * shrink
+        now[f"{norm}.bias"][:filled] = was[f"{norm}.bias"].repeat(copies)
+        for name in linears:  # the copies' weights add up to the old one but differ, so the copies learn apart
+            old_OI = was[f"{name}.weight"]
+            parts = now[f"{name}.weight"][: len(old_OI), :filled].unflatten(1, (copies, c))
+            parts += old_OI[:, None] / copies - parts.mean(1, keepdim=True)
+            if f"{name}.bias" in was:
+                now[f"{name}.bias"][: len(old_OI)] = was[f"{name}.bias"]
+
+    grow_writer(small.word_embeddings.weight, big.word_embeddings.weight)
+    grow_writer(small.position_embeddings.weight, big.position_embeddings.weight)
+    grow_readers(small, big, "final_layernorm", ["lm_head"])
+    writers = ["attention.out", "mlp.dense_4h_to_h"]
+    for layer, name in itertools.product(big.layers, writers):
+        layer.get_parameter(f"{name}.weight").zero_()
+    for i, old in enumerate(small.layers):
+        new = big.layers[i * len(big.layers) // len(small.layers)]
+        grow_readers(old, new, "input_layernorm", ["attention.query", "attention.key", "attention.value"])
+        grow_readers(old, new, "post_attention_layernorm", ["mlp.dense_h_to_4h"])
+        for name in writers:
+            grow_writer(old.get_parameter(f"{name}.weight").T, new.get_parameter(f"{name}.weight").T)
+            grow_writer(old.get_parameter(f"{name}.bias")[None], new.get_parameter(f"{name}.bias")[None])
+
+
+def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
+    """The model to train: new, loaded from `source`, or grown from that."""
+    wanted = (vocab, cfg.width, cfg.layers, cfg.positions)
+    if cfg.fsdp and RANK:  # rank 0 will send it its shard
+        with torch.device("meta"):
+            return Riemann(*wanted, cfg.dropout, cfg)
+    if source is None:
+        return Riemann(*wanted, cfg.dropout, cfg)
+    model = load_model(source, cfg.dropout, cfg, vocab)
+    if sizes(model) == wanted:
+        return model
+    fits = all(size <= limit for size, limit in zip(sizes(model), wanted, strict=True))
+    if not (cfg.grow_from and fits and cfg.width % cfg.head_width == 0):
+        problem = f"its vocabulary, width, layers and positions are {sizes(model)}, and this run's are {wanted}"
+        raise UserError(f"{source}: {problem}; leave out --stage, or --grow-from a smaller stage")
+    big = Riemann(*wanted, cfg.dropout, cfg)
+    grow(model, big)
+    return big
+
+
+# ---- Optimizers ----
+
+
+def make_optimizer(cfg: Config, model: Riemann, adapter: nn.Module) -> Optimizer:
+    """A group may have an `lr_mult`, by which the training loop multiplies the learning rate."""
+    params = [*model.parameters(), *adapter.parameters()]
+    if cfg.optimizer == "adafactor":
+        return Adafactor(params, cfg.fsdp)
+    embeddings = [model.word_embeddings.weight, model.position_embeddings.weight]
+    matrices = [p for p in model.layers.parameters() if p.ndim == 2]
+    rest = [p for p in params if not any(p is other for other in embeddings + matrices)]
+    groups = [
+        {"params": matrices, "muon": cfg.optimizer == "muon"},
+        {"params": embeddings, "lr_mult": cfg.embedding_lr_mult},
+        {"params": [p for p in rest if p.ndim > 1]},
+        {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    kind = Muon if cfg.optimizer == "muon" else torch.optim.AdamW
+    return kind(groups, cfg.lr, betas=(0.9, 0.95), weight_decay=cfg.weight_decay, fused=True)
+
+
+def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
+    """The learning rate of the update that follows `step` finished ones. None is Adafactor's relative step."""
+    if not cfg.lr and cfg.optimizer == "adafactor":
+        return None
+    if step < cfg.warmup:
+        return cfg.lr * (step + 1) / cfg.warmup
+    if cfg.schedule == "linear":
+        return cfg.lr * (steps - step) / max(1, steps - cfg.warmup)
+    return cfg.lr * (1 + math.cos(math.pi * (step - cfg.warmup) / max(1, steps - cfg.warmup))) / 2
+
+
+def relative_rate(step: int) -> float:
+    return min(1e-6 * step, step**-0.5)
+
+
+class Adafactor(Optimizer):
+    """Adafactor (Shazeer and Stern, 2018) as transformers has it, but batched, and inside the gradients' own memory.
+
+    With an lr of None the step is relative: it warms up by 1e-6 an update, and scales with each tensor's size.
+    If `sharded`, each rank holds some rows of every tensor, and the statistics of those rows.
+    """
+
+    def __init__(self, params: Iterable[Tensor], sharded: bool = False) -> None:
+        super().__init__(params, {"lr": None})
+        self.sharded = sharded
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            alike = defaultdict(list)
+            for p in group["params"]:
+                if p.grad is not None:
+                    state = self.state[p]
+                    state["step"] = state.get("step", 0) + 1
+                    alike[p.shape, p.device, state["step"]].append(p)
+            for params in alike.values():
+                budget = 1 << 20 if params[0].is_cpu else 1 << 27  # a batch saves launches, but must fit a CPU's cache
+                size = max(1, budget // params[0].numel())
+                for first in range(0, len(params), size):
+                    self.update(params[first : first + size], group["lr"])
+
+    def update(self, params: list, lr: float | None) -> None:
+        """One step for N tensors of one shape."""
+        shape = params[0].shape
+        states = [self.state[p] for p in params]
+        weights = [p.to_local() if self.sharded else p for p in params]
+        grad = stack([p.grad.to_local() if self.sharded else p.grad for p in params])
+        if len(shape) < 2:
+            grad *= running_mean(states, "square", grad.square()).rsqrt()
+        else:  # a matrix's second moment is estimated from the means of its rows and of its columns
+            O, I = shape[-2:]
+            slabs = grad.split(max(1, (1 << 20) // I) if grad.is_cpu else O, dim=-2)  # their squares stay in the cache
+            column_sums_NI = self.sum_over_ranks(torch.stack([slab.square().sum(-2) for slab in slabs]).sum(0))
+            column_NI = running_mean(states, "column", column_sums_NI / O)
+            row_NO = running_mean(states, "row", grad.norm(dim=-1).square() / I)
+            mean_N1 = self.sum_over_ranks(row_NO.sum(-1, keepdim=True)) / O
+            grad *= (row_NO / mean_N1).rsqrt()[..., None]
+            grad *= column_NI.rsqrt()[..., None, :]
+        lr_N: Tensor | float | None = lr
+        if lr_N is None:
+            lr_N = relative_rate(states[0]["step"]) * self.rms(stack(weights), shape).clamp(min=1e-3)
+        size_N = -lr_N / self.rms(grad, shape).clamp(min=1)
+        for weight, direction, size in zip(weights, grad, size_N, strict=True):
+            weight.addcmul_(direction, size)
+
+    def sum_over_ranks(self, partial: Tensor) -> Tensor:
+        if self.sharded:
+            torch.distributed.all_reduce(partial)
+        return partial
+
+    def rms(self, stacked: Tensor, shape: torch.Size) -> Tensor:
+        """Of each stacked tensor. It goes row by row, since one float32 sum of millions of squares loses digits."""
+        squares_N = stacked.norm(dim=-1, keepdim=True).square().flatten(1).sum(1)
+        return (self.sum_over_ranks(squares_N) / shape.numel()).sqrt()
+
+    def state_dict(self) -> Json:
+        """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
+        saved = super().state_dict()
+        if self.sharded:
+            for i, state in saved["state"].items():
+                name = "row" if "row" in state else "square"
+                saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
+        return saved
+
+    def load_state_dict(self, state_dict: Json) -> None:
+        if self.sharded:
+            for state in state_dict["state"].values():
+                name = "row" if "row" in state else "square"
+                rows = math.ceil(len(state[name]) / WORLD)
+                state[name] = state[name][RANK * rows : (RANK + 1) * rows]
+        super().load_state_dict(state_dict)
+
+
+def running_mean(states: list[Json], name: str, square: Tensor) -> Tensor:
+    """Update one statistic of each of the stacked tensors, and return them stacked."""
+    step = states[0]["step"]
+    mean = stack([state[name] for state in states]) if step > 1 else torch.zeros_like(square)
+    mean.lerp_(square + 1e-30, step**-0.8)
+    for state, own in zip(states, mean, strict=True):
+        state[name] = own
+    return mean
+
+
+def stack(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # a lone tensor needs no copy
+
+
+class Muon(torch.optim.AdamW):
+    """Orthogonalised Nesterov momentum (Jordan et al., 2024) for the groups marked `muon`, and AdamW for the others.
+
+    PyTorch's own Muon needs bfloat16, which most CPUs lack.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            alike = defaultdict(list)  # matrices of one shape are updated as one batch
+            for p in group["params"]:
+                if group.get("muon") and p.grad is not None:
+                    alike[p.shape].append(p)
+            for params in alike.values():
+                self.update(params, group["lr"], group["weight_decay"], momentum=group["betas"][0])
+        super().step()
+
+    def update(self, params: list, lr: float, weight_decay: float, momentum: float) -> None:
+        directions = []
+        for p in params:
+            state = self.state[p]
+            if not state:
+                state.update(step=torch.zeros(()), mean=torch.zeros_like(p))  # AdamW loads no state without a step
+            state["mean"].lerp_(p.grad, 1 - momentum)
+            directions.append(p.grad.lerp_(state["mean"], momentum))
+            p.grad = None  # so AdamW skips it
+        scale = 0.2 * math.sqrt(max(params[0].shape))  # the size of AdamW's updates, so one lr suits both
+        for p, update_OI in zip(params, orthogonalise(torch.stack(directions)), strict=True):
+            p.mul_(1 - lr * weight_decay)
+            p.add_(update_OI, alpha=-lr * scale)
+
+
+def orthogonalise(x_NOI: Tensor) -> Tensor:
+    """Five Newton-Schulz iterations, which drive every singular value to about 1."""
+    tall = x_NOI.shape[1] > x_NOI.shape[2]
+    x = F.normalize(x_NOI.mT if tall else x_NOI, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x.mT if tall else x
+
+
+# ---- Evaluation ----
+
+
+@torch.no_grad()
+def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> tuple[float, int]:
+    """The mean loss in nats a token, and the number of targets, over the batches of all ranks."""
+    nats = torch.zeros((), device=device.torch)
+    count = 0
+    for ids_BT in batches:
+        with device.autocast(cache=False):
+            loss = model(device.put(ids_BT.astype(np.int64)))
+        if targets := int((ids_BT[:, 1:] >= 0).sum()):
+            nats += loss * targets
+            count += targets
+    sums = common.total([nats.item(), count])
+    return sums[0] / max(1, sums[1]), int(sums[1])
+
+
+def validate(
+    cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: "Tokenizer", device: Device, run: Run
+) -> float:
+    """Log the held-out loss and a sample. Returns that loss, or infinity if a stop signal came first."""
+    val_loss = math.inf
+    T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
+    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)
+    firsts = range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None]
+    batches = [rows_BT[first : first + cfg.batch_size] for first in firsts]
+    batches += [np.full((1, T), ~0)] * (-len(batches) % WORLD)  # sharded ranks must all run as many; these have no loss
+    model.eval()
+    with run.evaluation():
+        val_loss, _ = evaluate(model, run.shard(batches), device)
+        text = "" if cfg.fsdp else preview(cfg, model, rows_BT[0], tokenizer, device)
+        run.log(val_loss=val_loss, sample=text)
+    if cfg.fsdp:
+        model.reshard()  # type: ignore[operator]
+    model.train()
+    return val_loss
+
+
+# ---- Checkpoint ----
+
+
+@dataclass
+class TrainState:
+    """What a resumed run needs beside weights, optimizer and RNG state. A new JSON field is saved and restored too."""
+
+    tokens_seen: int = 0  # the data position, over all epochs
+    clip_cursor: int = 0  # video steps so far
+    trained_len: int = 0  # the most positions ever trained on; later ones are untrained
+    min_val_frac: float = 1.0  # text before this trailing fraction may have been trained on
+    best_val_loss: float | None = None
+    val_setup: str = ""  # what best_val_loss was measured on
+
+    def note_validation(self, step: int, val_loss: float) -> bool:
+        """Whether this is the best validation since step 0."""
+        improved = step > 0 and val_loss < (math.inf if self.best_val_loss is None else self.best_val_loss)
+        if improved:
+            self.best_val_loss = val_loss
+        return improved
+
+
+def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tokenizer") -> Json:
+    """The files of a checkpoint or an export, by name: a stock GPT-2, and any video adapter."""
+    files = {
+        "model.safetensors": to_gpt2(model.state_dict()),
+        "config.json": gpt2_config(cfg, tokenizer),
+        "tokenizer.json": tokenizer.source,
+        "tokenizer_config.json": tokenizer.config | ({"chat_template": CHAT_TEMPLATE} if cfg.chat else {}),
+    }
+    if adapter.state_dict():
+        files["adapter.safetensors"] = adapter.state_dict()
+    return files
+
+
+def save_checkpoint(
+    cfg: Config,
+    run: Run,
+    data: Data,
+    model: Riemann,
+    adapter: nn.Module,
+    optimizer: Optimizer,
+    state: TrainState,
+    best: bool,
+) -> None:
+    optimizer.zero_grad()  # makes room for the copy in GPT-2's layout
+    files = model_files(cfg, model, adapter, data.tokenizer)
+    files["training_state.json"] = {"stage": cfg.stage, "global_step": run.step, **dataclasses.asdict(state)}
+    files["optimizer.pt"] = optimizer.state_dict()
+    run.save(files, best=best)
+
+
+def load_checkpoint(
+    cfg: Config, run: Run, data: Data, source: Path | None, adapter: nn.Module, optimizer: Optimizer
+) -> TrainState:
+    """Give a resumed run its optimizer, adapter and state back. `first_model` has loaded the weights from `source`."""
+    run.check(optimizer=type(optimizer).__name__)
+    saved = common.load_optional(source / "training_state.json") if source else {}
+    state = TrainState(trained_len=saved.get("trained_len", cfg.positions if source else 0))
+    if run.resumed:
+        saved.setdefault("min_val_frac", run.state["flags"]["val_frac"])  # older runs did not record it
+        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
+        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
+        if cfg.multimodal:
+            adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
+
+    val_frac = 0 if cfg.val_data else cfg.val_frac
+    if val_frac > state.min_val_frac:
+        note("warning: --val-frac now holds out text that this run may have trained on, so val_loss may be too low")
+    state.min_val_frac = min(state.min_val_frac, val_frac)
+    state.trained_len = max(state.trained_len, cfg.seq_len - 1)
+    val_setup = f"{zlib.crc32(data.val_tokens.data)} {cfg.seq_len} {cfg.val_batches * cfg.batch_size}"
+    if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
+        state.val_setup = val_setup
+        state.best_val_loss = run.state["best"] = None
+    return state
+
+
+# ---- The CPU thread ----
+
+
+class CpuThread:
+    """A mirror of the model that takes micro-batches on the CPU, one at a time, while the main device carries on."""
+
+    def __init__(self, model: Riemann) -> None:
+        self.model = model
+        self.mirror = copy.deepcopy(model).cpu()
+        self.generator = torch.Generator()  # for dropout that the main thread can neither disturb nor rewind
+        accelerate(self.mirror, self.generator)
+        self.executor = ThreadPoolExecutor(max_workers=1)
+        self.jobs: list[Future[Tensor]] = []
+        self.began = time.monotonic()
+        self.waited = 0.0
+        self.rounds = 0
+
+    def submit(self, ids_BT: Tensor, accum: int, seed: int) -> None:
+        """Start a micro-batch, as soon as the one before has ended."""
+        self.wait()
+        self.generator.manual_seed(seed)
+        self.jobs.append(self.executor.submit(self.work, ids_BT, accum))
+
+    def work(self, ids_BT: Tensor, accum: int) -> Tensor:
+        micro_loss = self.mirror(ids_BT) / accum
+        micro_loss.backward()
+        return micro_loss.detach()
+
+    def wait(self) -> float:
+        """The thread's part of this step's loss so far. An error in the thread is raised here."""
+        began = time.monotonic()
+        loss = sum(job.result().item() for job in self.jobs)
+        self.waited += time.monotonic() - began
+        return loss
+
+    def collect(self, device: Device) -> float:
+        """Add the mirror's gradients to the model's, and return its part of the loss."""
+        loss = self.wait()
+        self.jobs = []
+        for p, mirrored in zip(self.model.parameters(), self.mirror.parameters(), strict=True):
+            if mirrored.grad is not None:
+                grad = device.scaler.scale(mirrored.grad.to(p.device))
+                p.grad = grad if p.grad is None else grad.add_(p.grad)
+                mirrored.grad = None
+        self.rounds += 1
+        if self.rounds == 2:  # by now any compiling is done
+            self.began = time.monotonic()
+            self.waited = 0.0
+        if self.rounds >= 8 and self.waited > (time.monotonic() - self.began) / 2:
+            note("the main device mostly waits for the CPU thread; --no-cpu-accel would be faster")
+        return loss
+
+    def sync(self) -> None:
+        """Copy the updated weights to the mirror."""
+        self.mirror.load_state_dict(self.model.state_dict())
+
+
+def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | None:
+    if cfg.no_cpu_accel or cfg.fsdp or (device.type == "cpu" and not cfg.force_cpu_accel):
+        return None
+    _, need = estimate(common.replace(cfg, grad_checkpointing=False), sizes(model)[0])
+    if need > memory_gib("cpu"):
+        note("warning: the CPU's mirror may not fit this machine's memory; --no-cpu-accel does without it")
+    return CpuThread(model)
+
+
+# ---- Training loop ----
+
+
+def build_model(cfg: Config, source: Path | None, device: Device) -> tuple[Riemann, CpuThread | None]:
+    """The model on its device, ready to train; and the CPU thread, if there is to be one."""
+    parameters, need = estimate(cfg, cfg.vocab, WORLD if cfg.fsdp else 1)
+    note(f"{parameters:,} parameters")
+    if need > memory_gib(device.type):
+        note(f"warning: this model needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
+    model = first_model(cfg, source, cfg.vocab)
+    if cfg.fsdp:
+        shard(model, device)
+    thread = start_thread(cfg, model, device)
+    model.to(device.torch)
+    model.grad_checkpointing = cfg.grad_checkpointing
+    if device.type == "cpu":
+        accelerate(model, sharded=cfg.fsdp)  # the same arithmetic, sooner; a fork may delete this
+    device.compile([*model.layers, model.lm_head])
+    return model, thread
+
+
+def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
+    """Print the size of the job, and return the step at which it ends."""
+    accum = cfg.grad_accum * WORLD
+    sequences = len(data.rows_BT)
+    epoch, used = divmod(state.tokens_seen // cfg.seq_len, sequences)
+    later_epochs = (cfg.epochs - epoch - 1) * math.ceil(sequences / cfg.batch_size)
+    batches_left = max(0, math.ceil((sequences - used) / cfg.batch_size) + later_epochs)
+    last_step = step + batches_left // accum
+    note(f"effective batch: {accum} x {cfg.batch_size} sequences of {cfg.seq_len} tokens")
+    if cfg.max_steps is not None and cfg.max_steps <= last_step:
+        return cfg.max_steps
+    if cfg.max_steps is not None:
+        note(f"warning: the data ends at step {last_step}, before --max-steps {cfg.max_steps}; raise --epochs")
+    if batches_left % accum:
+        note(f"the last {batches_left % accum} micro-batch(es) do not fill a step, and are left over")
+    return last_step
+
+
+def accumulate(cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list[Tensor]) -> Tensor:
+    """The forward and backward passes of one step. Returns this rank's part of the loss."""
+    device = run.device
+    accum = cfg.grad_accum * WORLD
+    loss = torch.zeros((), device=device.torch)  # summed on the device: .item() here would stall a GPU
+    for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
+        if thread and micro_step % cfg.cpu_micro_step_every == 0:
+            thread.submit(ids_BT, accum, seed=hash((cfg.seed, RANK, micro_step)) % 2**32)
+            continue
+        with device.autocast(cache=False):  # the cache would hold a half-precision copy of every weight
+            micro_loss = model(device.put(ids_BT)) / accum
+        device.scaler.scale(micro_loss * WORLD if cfg.fsdp else micro_loss).backward()  # FSDP averages over the ranks
+        loss += micro_loss.detach()
+    run.count({"cpu_micro_steps": len(thread.jobs) if thread else 0})
+    return loss + thread.collect(device) if thread else loss
+
+
+def video_step(
+    cfg: Config, run: Run, data: Data, model: Riemann, adapter: nn.Module, optimizer: Optimizer, clip: int
+) -> None:
+    """One more update, on one captioned clip. Every rank takes the same clip."""
+    device = run.device
+    model.zero_grad()
+    ids_BT = device.put(torch.tensor([data.captions[clip]]))
+    with device.autocast(cache=False), torch.compiler.set_stance("force_eager"):  # each caption has its own length
+        loss = model(ids_BT, adapter(data.frames[clip]))
+        # As in the original loop, it weighs as much as one micro-batch.
+        device.scaler.scale(loss / (cfg.grad_accum * WORLD) / WORLD).backward()
+    device.reduce_and_unscale(optimizer)
+    if device.gradient_norm(optimizer).isfinite():
+        optimizer.step()
+        run.log(multimodal_loss=loss.item())
+    else:
+        note("warning: a non-finite video step is skipped")
+    device.scaler.update()
+    adapter.zero_grad()
+
+
+def log_step(run: Run, step: Step, lr: float) -> None:
+    tokens = sum(ids_BT.numel() for ids_BT in step.batches)
+    run.end_step({"tokens_s": tokens}, lr=lr, cpu_micro_steps=lambda: round(run.window["cpu_micro_steps"]))
+
+
+def train(cfg: Config, device: Device, run: Run) -> None:
+    run.check(stage=cfg.stage)
+    files = corpus_files(cfg)
+    source, tokenizer = find_start(cfg, files, run)
+    resolve_settings(cfg, source, tokenizer)
+    data = load_data(cfg, run, files, tokenizer)
+    model, thread = build_model(cfg, source, device)
+    adapter = make_adapter(cfg, device)
+    optimizer = make_optimizer(cfg, model, adapter)
+    state = load_checkpoint(cfg, run, data, source, adapter, optimizer)
+    loader = device.prefetch(step_batches(cfg, data, state.tokens_seen // cfg.seq_len))
+
+    run.start(plan_steps(cfg, data, state, run.step))
+    while True:
+        improved = False
+        if len(data.val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
+            val_loss = validate(cfg, model, data.val_tokens, tokenizer, device, run)
+            improved = state.note_validation(run.step, val_loss)
+        if improved or run.save_due(scheduled=run.step % cfg.save_every == 0):
+            save_checkpoint(cfg, run, data, model, adapter, optimizer, state, best=improved)
+        if run.finished:
+            return
+
+        step = next(loader)
+        model.zero_grad()
+        loss = accumulate(cfg, run, model, thread, step.batches)
+
+        lr = learning_rate(cfg, run.step, run.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = None if lr is None else lr * group.get("lr_mult", 1)
+        device.reduce_and_unscale(optimizer)
+        if run.record_if_finite(device.gradient_norm(optimizer), loss=loss):
+            optimizer.step()
+        device.scaler.update()
+        if lr is None:  # for the log
+            lr = relative_rate(optimizer.state.get(model.lm_head.weight, {}).get("step", 1))
+
+        run.step += 1
+        state.tokens_seen = step.seen * cfg.seq_len
+        if cfg.multimodal and run.step % cfg.multimodal_every == 0:
+            video_step(cfg, run, data, model, adapter, optimizer, clip=state.clip_cursor % len(data.captions))
+            state.clip_cursor += 1
+        if thread:
+            thread.sync()
+        log_step(run, step, lr)
+
+
+# ======================================================================================================================
+# Extras. How the model is trained is all above this line.
+# ======================================================================================================================
+
+# ---- Using the model ----
+
+
+def pick_next(logits_V: Tensor, cfg: Config, generator: torch.Generator) -> int:
+    """Sample one id, with the temperature, top-k and top-p of the settings."""
+    top_k = min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1
+    logits_K, ids_K = logits_V.topk(top_k)
+    probs_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
+    if (top_p := getattr(cfg, "top_p", 1)) < 1:
+        probs_K[1:] *= probs_K.cumsum(0)[:-1] < top_p
+    return int(ids_K[torch.multinomial(probs_K, 1, generator=generator)])
+
+
+@torch.no_grad()
+def sample(
+    model: Riemann, x_BTC: Tensor, trained_len: int, eos: int, cfg: Config, tokens: int | None = None
+) -> Iterator[int]:
+    """Continue the embeddings, with ids below `tokens`.
+
+    At the last trained position, the latest half window is read again from position 0.
+    """
+    generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
+    window_BTC = unread_BTC = x_BTC[:, -trained_len:]
+    cache: Cache = {}
+    for _ in range(cfg.max_new):
+        hidden_BTC = model.hidden(unread_BTC, cache, start=window_BTC.shape[1] - unread_BTC.shape[1])
+        logits_V = model.lm_head(hidden_BTC[0, -1])[:tokens].float().cpu().nan_to_num(0, 1e9, -1e9)
+        new = pick_next(logits_V, cfg, generator)
+        if new == eos:
+            return
+        yield new
+        unread_BTC = model.embed(torch.tensor([[new]]).to(x_BTC.device))
+        window_BTC = torch.cat([window_BTC, unread_BTC], dim=1)
+        if window_BTC.shape[1] > trained_len:
+            window_BTC = unread_BTC = window_BTC[:, -max(1, trained_len // 2) :]
+
+
+def preview(cfg: Config, model: Riemann, row_T: np.ndarray, tokenizer: "Tokenizer", device: Device) -> str:
+    """A few tokens for the log. They follow the sequence's first token, or in chat data its first prompt."""
+    prompt = [int(i if i >= 0 else ~i) for i in row_T[: np.argmax(row_T >= 0) or 1]]
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        x_BTC = model.embed(device.put(np.array([prompt])))
+        new = sample(model, x_BTC, cfg.seq_len - 1, tokenizer.eos, common.replace(cfg, max_new=24), tokenizer.size)
+        return tokenizer.core.decode(list(new))
+
+
+class TrainedModel:
+    """A model from a run, a checkpoint, an export or any GPT-2, with the settings that trained it, in float32."""
+
+    def __init__(self, cfg: Config, path: str | Path) -> None:
+        self.folder = folder = find_weights(path)
+        self.tokenizer = Tokenizer(find_tokenizer(folder))
+        fixed = read_architecture(folder) | {"chat": self.tokenizer.is_chat}
+        self.cfg = common.replace(cfg, precision="fp32")
+        common.use_settings(self.cfg, weight_files(folder)[0], fixed)
+        self.device = Device(self.cfg, configure_process=False)
+        self.model = load_model(folder, cfg=self.cfg).to(self.device.torch).eval()
+        state = common.load_optional(folder / "training_state.json")
+        self.trained_len: int = state.get("trained_len") or fixed["positions"]
+        if self.tokenizer.wrong_eos is not None:
+            note("warning: an earlier release taught this model to end with the word None; more training corrects that")
+
+    def load_adapter(self) -> nn.Module:
+        if not (self.folder / "adapter.safetensors").exists():
+            return nn.Module()
+        with torch.random.fork_rng([]):
+            adapter = VideoPrefix(self.cfg.width)
+        adapter.load_state_dict(common.load(self.folder / "adapter.safetensors"))
+        return adapter.to(self.device.torch)
+
+    @torch.no_grad()
+    def generate(self, prompt: str, frames: np.ndarray | None = None, **options: float) -> str:
+        """The prompt and its continuation, or a chat model's reply. Options are named like the sampling flags."""
+        if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
+            raise TypeError(f"unknown option {unknown.pop()}")
+        tokenizer = self.tokenizer
+        replying = self.cfg.chat and frames is None
+        [ids] = tokenizer.encode([chat_turn("user", prompt) + REPLY if replying else prompt])
+        prefix_BC = None
+        if frames is not None:
+            adapter = self.load_adapter()
+            if not adapter.state_dict():
+                raise UserError(f"{self.folder}: has no adapter.safetensors for video; train with --multimodal")
+            prefix_BC = adapter(frames)
+        elif not ids:
+            ids = [tokenizer.eos]
+        if len(ids) > self.trained_len:
+            note(f"the model sees only the last {self.trained_len} of the prompt's {len(ids)} tokens")
+        x_BTC = self.model.embed(self.device.put(np.array([ids], np.int64)), prefix_BC)
+        cfg = common.replace(self.cfg, **options)
+        sampled = sample(self.model, x_BTC, self.trained_len, tokenizer.eos, cfg, tokenizer.size)
+        new = list(itertools.takewhile(lambda i: i != tokenizer.wrong_eos, sampled))
+        text = tokenizer.core.decode(new if replying else ids + new)
+        if frames is not None:  # captions are learned with no end token, so stop with the sentence
+            text = text[: len(prompt)] + re.split(r"(?<=[.!?])(?!\d)|\n", text[len(prompt) :])[0]
+        return text
+
+    def score(self, path: str | Path) -> Json:
+        """The loss on every token of a file but its first. Of a chat model's file, only the replies count."""
+        cfg = common.replace(self.cfg, seq_len=self.trained_len + 1)
+        tokens, facts = encode_files(cfg, Path(path), list_files(cfg, Path(path)), self.tokenizer)
+        if not cfg.chat:
+            tokens = tokens[:-1]  # the final end token is not in the file
+        loss, count = evaluate(self.model, common.progress(self.cover(tokens)[RANK::WORLD], "scoring"), self.device)
+        if not count:
+            raise UserError(f"{path}: holds no text to score; give another file")
+        bits = loss * count / math.log(2)
+        return dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits / max(1, facts["bytes"]), tokens=count)
+
+    def cover(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """Batches of sequences that hold every target once. The last sequence may be short."""
+        T = self.trained_len + 1
+        stride = T if self.cfg.chat else T - 1  # a sequence's first token is no target, so running text overlaps by one
+        rows_BT = np.lib.stride_tricks.sliding_window_view(tokens, T)[::stride] if len(tokens) >= T else tokens[:0]
+        size = max(1, 1024 // T)
+        batches = [rows_BT[first : first + size] for first in range(0, len(rows_BT), size)]
+        rest = tokens[len(rows_BT) * stride :]
+        return [*batches, rest[None]] if len(rest) > 1 else batches
+
+    def export(self, folder: Path) -> None:
+        files = model_files(self.cfg, self.model, self.load_adapter(), self.tokenizer)
+        common.export(self.cfg, folder, files | {"training_state.json": {"trained_len": self.trained_len}})
+
+
+def load(path: str | Path, device: str = "auto") -> TrainedModel:
+    """Open a run, a checkpoint or an export: `load("runs/riemann/tiny1").generate("It was a")`."""
+    return TrainedModel(parse_args(["--device", device]), path)
+
+
+def model_to_use(cfg: Config) -> str | Path:
+    """--checkpoint; else the run in --out; else, if no run is named, --init-from's model or the only stage's run."""
+    if cfg.checkpoint or cfg.out.exists():
+        return cfg.checkpoint or cfg.out
+    if not cfg.typed & {"out", "stage", "data_dir"}:
+        runs = [cfg.out.with_name(stage) for stage in LADDER if cfg.out.with_name(stage).exists() and not cfg.demo]
+        if cfg.init_from or len(runs) == 1:
+            return cfg.init_from or runs[0]
+    raise UserError(f"{cfg.out}: no such run; name the one that you trained, by its --stage or --out")
+
+
+def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None) -> None:
+    """Print --num-samples texts."""
+    trained = TrainedModel(cfg, model_to_use(cfg))
+    for number in range(cfg.num_samples):
+        if number:
+            print("---")
+        print(common.printable(trained.generate(prompt, frames, seed=cfg.seed + number)), flush=True)
+
+
+# ---- Weights in GPT-2's layout ----
+
+Weights = dict[str, Tensor]
+GPT2_NAMES = {
+    "word_embeddings": "transformer.wte",
+    "position_embeddings": "transformer.wpe",
+    "layers.": "transformer.h.",
+    "final_layernorm": "transformer.ln_f",
+    "input_layernorm": "ln_1",
+    "post_attention_layernorm": "ln_2",
+    "attention.query": "attn.c_attn",
+    "attention.key": "attn.c_attn",
+    "attention.value": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "dense_h_to_4h": "c_fc",
+    "dense_4h_to_h": "c_proj",
+}
+FUSED = (".attention.query.", ".attention.key.", ".attention.value.")
+GPT2_OPTIONS = dict(  # the values that this model computes
+    scale_attn_weights=True,
+    scale_attn_by_inverse_layer_idx=False,
+    add_cross_attention=False,
+    layer_norm_epsilon=1e-5,
+)
+
+
+def gpt2_name(name: str) -> str:
+    for ours, theirs in GPT2_NAMES.items():
+        name = name.replace(ours, theirs)
+    return name
+
+
+def to_gpt2(weights: Weights) -> Weights:
+    """GPT-2 fuses query, key and value, and transposes the layers' matrices. Every rank calls; rank 0 receives."""
+    fused = defaultdict(list)
+    for name, tensor in weights.items():
+        fused[gpt2_name(name)].append(tensor)
+    result = {}
+    for name, tensors in fused.items():  # one at a time, so that shards become only one complete copy
+        parts = [tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors]
+        if RANK == 0:
+            parts = [part.t() for part in parts] if ".h." in name else parts
+            result[name] = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).cpu().contiguous()
+    return result
+
+
+def from_gpt2(found: Weights, name: str) -> Tensor:
+    """Our tensor of that name."""
+    tensor = found[gpt2_name(name).removeprefix("transformer.")]
+    if name.startswith("layers."):
+        tensor = tensor.t()
+    for i, part in enumerate(FUSED):
+        if part in name:
+            return tensor.chunk(3)[i]
+    return tensor
+
+
+def gpt2_config(cfg: Config, tokenizer: "Tokenizer") -> Json:
+    settings = vars(ARCHITECTURE) | {"vocab": tokenizer.size} | vars(cfg)
+    return dict(
+        architectures=["GPT2LMHeadModel"],
+        model_type="gpt2",
+        activation_function=settings["activation"],
+        dtype="float32",
+        n_embd=cfg.width,
+        n_layer=cfg.layers,
+        n_head=cfg.width // settings["head_width"],
+        n_positions=cfg.positions,
+        vocab_size=settings["vocab"],
+        bos_token_id=tokenizer.eos,
+        eos_token_id=tokenizer.eos,
+        attn_pdrop=cfg.dropout,
+        resid_pdrop=cfg.dropout,
+        embd_pdrop=0.0,
+        tie_word_embeddings=False,
+    )
+
+
+def fetch(name: str | Path, patterns: list[str], advice: str) -> Path:
+    """A local folder as it is, or else these files of a Hugging Face repository."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    from huggingface_hub import snapshot_download
+
+    for offline in (False, True):
+        with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
+            return Path(snapshot_download(str(name), allow_patterns=patterns, local_files_only=offline))
+    raise UserError(f"{name}: not a folder, and cannot be downloaded; {advice}")
+
+
+def find_weights(source: str | Path) -> Path:
+    """The folder with the weights of a run, a checkpoint, a model folder or a hub id."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
+        check_config(source, common.load_optional(fetch(source, ["config.json"], advice) / "config.json"))
+        path = fetch(source, ["model*.safetensors", *TOKENIZER_FILES], advice)
+        if not weight_files(path):
+            path = fetch(source, ["pytorch_model.bin"], advice)
+    file = common.find_model(
+        path, "pytorch_model.bin" if (path / "pytorch_model.bin").exists() else "model*.safetensors"
+    )
+    if file not in weight_files(file.parent) and file.name != "pytorch_model.bin" and path.is_file():
+        raise UserError(f"{file}: is read with the files beside it; name it model.safetensors, in a folder of its own")
+    return file.parent
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for pattern in ("model.safetensors", "model-*.safetensors", "pytorch_model.bin"):
+        if files := sorted(folder.glob(pattern)):
+            return files
+    return []
+
+
+def read_weights(folder: Path) -> Weights:
+    """The tensors are memory-mapped, so this is quick."""
+    found = {name: tensor for path in weight_files(folder) for name, tensor in common.load(path).items()}
+    return {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
+
+
+def check_config(source: str | Path, config: Json) -> None:
+    """Refuse a model that would compute something else here than it does in transformers."""
+    kind = config.get("model_type") or "gpt2"
+    if kind != "gpt2" and "openpeer" not in kind.lower():
+        raise UserError(f"{source}: its model_type is {kind}; give a GPT-2, such as gpt2 or distilgpt2")
+    allowed: Json = {key: [value] for key, value in GPT2_OPTIONS.items()}
+    allowed |= {"activation_function": list(ACTIVATIONS), "n_inner": [None, 4 * config.get("n_embd", 768)]}
+    for key, values in allowed.items():
+        if key in config and config[key] not in values:
+            raise UserError(f"{source}: its config has {key} {config[key]}; give a model with {values[-1]}")
+
+
+def read_architecture(folder: Path) -> Json:
+    """The settings that a saved model fixes. Its tensors give the sizes, and its config the rest."""
+    config = common.load_optional(folder / "config.json")
+    check_config(folder / "config.json", config)
+    found = read_weights(folder)
+    is_gpt2 = "wte.weight" in found
+    try:
+        vocab, width = found["wte.weight" if is_gpt2 else "word_embeddings.weight"].shape
+        positions = len(found["wpe.weight" if is_gpt2 else "position_embeddings.weight"])
+    except KeyError as error:
+        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
+    layers = len({name.split(".")[1] for name in found if name.startswith(("h.", "layers."))})
+
+    recorded = common.read_state(folder).get("flags", {})  # serves if config.json is lost
+    activation = recorded.get("activation", "gelu_new" if is_gpt2 and not recorded else "gelu")
+    heads = config.get("n_head") or config.get("num_attention_heads") or width // recorded.get("head_width", HEAD_WIDTH)
+    if not heads or width % heads:
+        raise UserError(f"{folder / 'config.json'}: has no n_head that divides the width, {width}; fix it")
+    architecture = dict(activation=config.get("activation_function", activation), head_width=width // heads)
+    return dict(vocab=vocab, width=width, layers=layers, positions=positions, **architecture)
+
+
+def load_model(folder: Path, dropout: float = 0.0, cfg: Config = ARCHITECTURE, vocab: int = 0) -> Riemann:
+    """The model in a folder of either layout. Up to `vocab`, new tokens start as the mean of the others."""
+    cfg = common.replace(cfg, **read_architecture(folder))
+    with torch.random.fork_rng([]):  # the initial values are replaced, so they must not change the run
+        model = Riemann(max(vocab, cfg.vocab), cfg.width, cfg.layers, cfg.positions, dropout, cfg)
+    found = read_weights(folder)
+    try:
+        if "wte.weight" in found:
+            found.setdefault("lm_head.weight", found["wte.weight"])  # GPT-2 ties its head; from here on it is free
+            weights = {name: from_gpt2(found, name) for name in model.state_dict()}
+        else:
+            weights = {name: found[name] for name in model.state_dict()}
+    except KeyError as error:
+        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
+    if vocab > cfg.vocab:
+        note(f"the tokenizer has {vocab - cfg.vocab} more token(s) than {folder} has embeddings, so rows are added")
+        for name in ("word_embeddings.weight", "lm_head.weight"):
+            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(vocab - cfg.vocab, -1)])
+    model.load_state_dict(weights)
+    return model
+
+
+def find_start(cfg: Config, files: list[Path], run: Run) -> tuple[Path | None, "Tokenizer"]:
+    """The folder that the first weights come from, if any; and the tokenizer, which by default is that folder's."""
+    origin = cfg.grow_from or cfg.init_from
+    if not origin and cfg.stage == "stage0_124m" and not cfg.no_pretrained_init:
+        origin = OPENPEER
+    source = run.resumed
+    if origin and not source:
+        if cfg.grow_from and not Path(origin).exists() and (origin.count("/") > 1 or origin.startswith("runs/")):
+            raise UserError(f"{origin}: there is no run to grow from; train that stage first")
+        source = find_weights(origin)
+        note(f"starting from the weights in {source}")
+    if not source:
+        return None, load_tokenizer(cfg, files)
+
+    own = Tokenizer(find_tokenizer(source)) if has_tokenizer(find_tokenizer(source)) else None
+    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
+    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
+    if own and (unchanged or learned or "tokenizer" not in cfg.typed):
+        return source, own
+    tokenizer = load_tokenizer(cfg, files)
+    rows = read_architecture(source)["vocab"]
+    if own:  # a tokenizer that only adds tokens will do
+        matches = own.core.get_vocab().items() <= tokenizer.core.get_vocab().items()
+    else:
+        note(f"warning: {source} has no tokenizer of its own, so it is taken to be {cfg.tokenizer}")
+        matches = tokenizer.size == rows or (tokenizer.size < rows and not learned)
+    if not matches:
+        raise UserError(f"{source}: was trained with another tokenizer than {cfg.tokenizer}; fix or drop --tokenizer")
+    return source, tokenizer
+
+
+# ---- Tokenizers ----
+
+TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "config.json"]
+END_OF_TEXT = "<|endoftext|>"
+
+
+class Tokenizer:
+    """A `tokenizers` tokenizer, and the token that ends its documents."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            if (folder / "tokenizer.json").exists():
+                self.source = (folder / "tokenizer.json").read_bytes()
+            else:
+                bpe = tokenizers.ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
+                bpe.add_special_tokens([END_OF_TEXT])
+                self.source = bpe.to_str().encode()
+            self.core = tokenizers.Tokenizer.from_buffer(self.source)
+        except Exception:
+            raise UserError(f"{folder}: has no readable tokenizer.json; restore it, or name a --tokenizer") from None
+        self.core.no_truncation()
+        self.core.no_padding()
+        self.size = self.core.get_vocab_size()
+        self.checksum = zlib.crc32(self.source)
+
+        config = common.load_optional(folder / "tokenizer_config.json")
+        self.is_chat = config.get("chat_template") == CHAT_TEMPLATE
+        if not config:
+            self.is_chat = common.read_state(folder).get("flags", {}).get("chat", False)
+        named = config.get("eos_token") or common.load_optional(folder / "special_tokens_map.json").get("eos_token")
+        if isinstance(named, dict):
+            named = named.get("content")
+        self.wrong_eos = None
+        if named == "None":  # release 8e96114 wrote a missing value as this word, and trained on it
+            self.wrong_eos = self.core.token_to_id(named)
+            named = None
+        ends = [token for token in (named, END_OF_TEXT, "</s>", "[SEP]") if token and self.has(token)]
+        if not ends:
+            raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
+        self.eos: int = self.core.token_to_id(ends[0])  # type: ignore[assignment]
+        self.config: Json = dict.fromkeys(("eos_token", "pad_token", "bos_token"), ends[0])
+        self.config.update(tokenizer_class="PreTrainedTokenizerFast", model_input_names=["input_ids", "attention_mask"])
+
+    def has(self, token: str) -> bool:
+        return self.core.token_to_id(token) is not None
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.core.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
+
+
+def find_tokenizer(folder: Path) -> Path:
+    """The folder itself; or, if a checkpoint has lost its tokenizer, another checkpoint of its run."""
+    siblings = common.saves(folder.parent) if common.read_state(folder) else []
+    return next(filter(has_tokenizer, [folder, *siblings]), folder)
+
+
+def load_tokenizer(cfg: Config, files: list[Path]) -> Tokenizer:
+    """The one that --tokenizer names, or one that is learned from the files."""
+    size = re.fullmatch(r"bpe:(\d+)", cfg.tokenizer)
+    if not size:
+        return Tokenizer(fetch(cfg.tokenizer, TOKENIZER_FILES, "give --tokenizer a folder, or bpe:8192"))
+
+    def learn(folder: Path) -> None:
+        texts = (text for text, _ in passages(files, cfg.encoding, cfg.text_key))
+        if cfg.chat:
+            texts = (chat_turn(role, text) for turns in read_chats(cfg, files) for role, text in turns)
+        bpe = tokenizers.ByteLevelBPETokenizer()
+        bpe.train_from_iterator(leading_texts(texts), int(size[1]), special_tokens=[END_OF_TEXT], show_progress=False)
+        bpe.save(str(folder / "tokenizer.json"))
+
+    slot = cfg.data_dir.resolve(), cfg.demo, cfg.glob, cfg.text_key, cfg.chat, cfg.tokenizer
+    return Tokenizer(common.cached(cfg, files, cfg.tokenizer, learn, slot)[0])
+
+
+def leading_texts(texts: Iterable[str]) -> list[str]:
+    """Enough text to learn a tokenizer from. Its memory grows with the distinct words, so those are held to 2 MB."""
+    chosen = []
+    words: set[str] = set()
+    size = 0
+    for text in itertools.islice(texts, 20_000):
+        chosen.append(text)
+        new = set(text.split()) - words
+        words |= new
+        size += len("".join(new).encode())
+        if size > 2_000_000:
+            break
+    return chosen
+
+
+# ---- Reading files ----
+
+READER = 2  # raised whenever a correction changes how some files are encoded
+RECORD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def list_files(cfg: Config, path: Path) -> list[Path]:
+    """The file itself; or the folder's files that match --glob, else pretrain_corpus.txt, else its text and records."""
+    if not path.is_dir():
+        if not path.exists():
+            raise UserError(f"{path}: no such file or folder; point --data-dir at your text")
+        return [path]
+
+    def find(*patterns: str) -> list[Path]:
+        found = {path / name for pattern in patterns for name in glob.glob(pattern, root_dir=path, recursive=True)}
+        unpacked = {file for file in found if file.suffix.lower() != ".gz" or file.with_suffix("") not in found}
+        return sorted(file for file in unpacked if file.is_file())
+
+    if cfg.glob:
+        files = find(*cfg.glob)
+    else:
+        files = [file for file in find("*") if suffix_of(file) in ([".jsonl"] if cfg.chat else [".txt", ".jsonl"])]
+        files = [file for file in files if file.name.lower().removesuffix(".gz") == "pretrain_corpus.txt"] or files
+        files = files or [file for file in find("*") if suffix_of(file) in RECORD_SUFFIXES]
+    if not files:
+        wanted = " or ".join(cfg.glob) if cfg.glob else ".txt, .jsonl or .parquet"
+        raise UserError(f"{path}: holds no {wanted} files; point --data-dir at your text, or pick files with --glob")
+    if skipped := sorted(set(find("**")) - set(files)):
+        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {skipped[0]}; --glob picks others")
+    return files
+
+
+def corpus_files(cfg: Config) -> list[Path]:
+    return list_files(cfg, data_path(cfg))
+
+
+def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Json]]:
+    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE)."""
+    if suffix_of(path) != ".parquet":
+        yield from common.read_jsonl(path, encoding)
+        return
+    import pyarrow.parquet
+
+    try:
+        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"{path}:{number}", row
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
+
+
+def text_field(place: str, record: object, key: str, remedy: str) -> str:
+    text = record.get(key) if isinstance(record, dict) else None
+    if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+        raise UserError(f'{place}: no "{key}" that is text; {remedy}')
+    return text
+
+
+def passages(files: list[Path], encoding: str | None, text_key: str = "text") -> Iterator[tuple[str, bool]]:
+    """The corpus in short texts, each with whether it ends a document: a text file, or a record."""
+    seam = re.compile(r".{8192,16384}?(?<=\S)(?=\s\S)|.{16384}", re.DOTALL)  # before a word, where no token is cut
+    remedy = "name the field with --text-key, or add --chat for prompts and replies"
+    for path in files:
+        documents: Iterable[Iterable[str]] = [common.read_text(path, encoding)]
+        if suffix_of(path) in RECORD_SUFFIXES or (suffix_of(path) != ".txt" and text_key != "text"):
+            documents = ([text_field(place, row, text_key, remedy)] for place, row in read_records(path, encoding))
+        elif suffix_of(path) == ".json":
+            note(f"warning: {path} is read as plain text; if it is JSON Lines, rename it to .jsonl")
+        for document in documents:
+            rest = ""
+            for text in document:
+                rest += text
+                start = 0
+                while len(rest) - start > 16384 + 2 and (found := seam.match(rest, start)):  # it looks 2 ahead
+                    yield found[0], False
+                    start = found.end()
+                rest = rest[start:]
+            if rest:
+                yield rest, True
+
+
+def in_groups(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    """Groups of about half a million bytes. A tokenizer needs over 100 times that, so this bounds its memory."""
+    group = []
+    size = 0
+    for item in texts:
+        group.append(item)
+        size += len(item[0].encode()) + 10
+        if size > 1 << 19:
+            yield group
+            group = []
+            size = 0
+    yield group
+
+
+def read_differently(cfg: Config, files: list[Path], tokenizer: Tokenizer) -> bool:
+    """Whether an earlier READER may have encoded this data otherwise."""
+    if tokenizer.wrong_eos is not None or cfg.multimodal_data:
+        return True
+    return any(
+        path.suffix.lower() in (".gz", ".ndjson", ".parquet") or not common.detect_encoding(path).startswith("utf")
+        for path in files
+    )
+
+
+# ---- Chat data ----
+
+REPLY = "Assistant:\n"
+# The same format for transformers, in Jinja.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{% if message.role == 'assistant' %}Assistant:\n{{ message.content }}{{ eos_token }}"
+    "{% else %}{{ message.role | capitalize }}: {{ message.content }}\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+
+def chat_turn(role: str, text: str) -> str:
+    return REPLY + text if role == "assistant" else f"{role.capitalize()}: {text}\n"
+
+
+def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]]:
+    """Each conversation as (role, text) turns, up to its last reply."""
+    remedy = 'write {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
+    for path in files:
+        for place, record in read_records(path, cfg.encoding):
+            messages = record.get("messages") if isinstance(record, dict) else None
+            if isinstance(messages, list):
+                turns = [
+                    (text_field(place, m, "role", remedy), text_field(place, m, "content", remedy)) for m in messages
+                ]
+            else:
+                turns = [("user", text_field(place, record, "prompt", remedy))]
+                turns.append(("assistant", text_field(place, record, "response", remedy)))
+            roles = [role for role, _ in turns]
+            if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
+                problem = f"the roles are {roles}"
+                raise UserError(f"{place}: {problem}; give system or user messages, and then an assistant's reply")
+            while turns[-1][0] != "assistant":
+                turns.pop()
+            yield turns
+
+
+def tokenize_chats(cfg: Config, files: list[Path], tokenizer: Tokenizer, tally: Counter[str]) -> Iterator[list[int]]:
+    """Sequences of whole conversations. Only the replies and their end tokens are targets; the rest is ~id."""
+
+    def tokenize(turns: list[tuple[str, str]]) -> list[int]:
+        ids = []
+        prompt = ""
+        for role, text in turns:
+            if role != "assistant":
+                prompt += chat_turn(role, text)
+                continue
+            prompt_ids, reply_ids = tokenizer.encode([prompt + REPLY, text])
+            ids += [*(~i for i in prompt_ids), *reply_ids, tokenizer.eos]
+            tally["bytes"] += len(text.encode())
+            prompt = ""
+        return ids
+
+    return pack(map(tokenize, read_chats(cfg, files)), cfg.seq_len, ~tokenizer.eos)
+
+
+def pack(chats: Iterable[list[int]], T: int, padding: int) -> Iterator[list[int]]:
+    """Rows of T ids. Conversations share a row where they fit whole, and a longer one is split over several."""
+    row: list[int] = []
+    split = dropped = 0
+    for ids in chats:
+        if row and len(row) + len(ids) > T:
+            yield row + [padding] * (T - len(row))
+            row = []
+        if len(ids) <= T:
+            row += ids
+            continue
+        split += 1
+        for start in range(0, len(ids), T):
+            part = ids[start : start + T]
+            if max(part[1:], default=-1) >= 0:
+                yield part + [padding] * (T - len(part))
+            else:
+                dropped += len(part)
+    if row:
+        yield row + [padding] * (T - len(row))
+    if split:
+        problem = f"{split:,} conversation(s) are longer than a sequence and are split, which drops {dropped:,} tokens"
+        note(f"warning: {problem}; raise --seq-len")
+
+
+# ---- Video ----
+
+
+def read_frames(path: Path, place: object) -> np.ndarray:
+    """FRAMES small RGB frames: what a player shows at evenly spaced times."""
+    import av
+
+    try:
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as clip:
+            if (clip.duration or 0) > MAX_CLIP_MINUTES * 60 * av.time_base:
+                raise UserError(f"{place}: {path.name} lasts over {MAX_CLIP_MINUTES} minutes; cut it")
+            packets = (packet for packet in clip.demux(video=0) if packet.size and not packet.is_discard)
+            wanted = frames_on_screen([(packet.pts, packet.duration) for packet in packets])
+        kept = []
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as clip:
+            for number, frame in enumerate(itertools.islice(clip.decode(video=0), wanted[-1] + 1)):
+                if number in wanted:
+                    small_SS3 = frame.reformat(FRAME_SIDE, FRAME_SIDE, "rgb24", interpolation="AREA").to_ndarray()
+                    upright_SS3 = np.rot90(small_SS3, round(frame.rotation / 90))  # phones store a tag, and do not turn
+                    kept += [upright_SS3] * wanted.count(number)
+        return np.stack(kept + [kept[-1]] * (FRAMES - len(kept)))
+    except (av.FFmpegError, OSError, IndexError, ValueError) as error:
+        raise UserError(f"{place}: cannot read a video from {path} ({error}); fix the path or the file") from None
+
+
+def frames_on_screen(timings: list) -> list[int]:
+    """The numbers of the frames to keep, given each frame's start and duration. The frame rate may vary."""
+    if any(start is None for start, _ in timings):  # a raw stream has no times
+        timings = [(number, 1) for number in range(len(timings))]
+    timings = sorted(timings, key=lambda timing: timing[0])
+    starts = [start for start, _ in timings]
+    length = starts[-1] - starts[0] + (timings[-1][1] or 0)
+    times = [starts[0] + i * length // FRAMES for i in range(FRAMES)]
+    return (np.searchsorted(starts, times, "right") - 1).tolist()
+
+
+def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
+    """Every clip's frames, which are cached; their captions; and a checksum of both."""
+    if not cfg.multimodal_data:
+        return demo_clips()
+    records = list(common.read_jsonl(cfg.multimodal_data, cfg.encoding, video=str, prompt=str))
+    if not records:
+        raise UserError(f"{cfg.multimodal_data}: lists no clips; add some")
+    paths = [cfg.multimodal_data.parent / os.path.expanduser(record["video"]) for _, record in records]
+    for (place, record), path in zip(records, paths, strict=True):
+        if not os.path.isfile(path) or not record["prompt"].strip():
+            raise UserError(f"{place}: needs a caption and an existing clip ({path}); paths start beside this file")
+    captions = [record["prompt"] for _, record in records]
+
+    def build(folder: Path) -> int:
+        crc = zlib.crc32(json.dumps(captions).encode())
+        with (folder / "frames.bin").open("wb") as file:
+            for (place, _), path in zip(common.progress(records, "reading clips"), paths, strict=True):
+                data = read_frames(path, place).tobytes()
+                file.write(data)
+                crc = zlib.crc32(data, crc)
+        return crc
+
+    folder, crc = common.cached(cfg, [cfg.multimodal_data, *paths], "frames", build, cfg.multimodal_data.resolve())
+    return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
+
+
+# ---- Sharding and memory ----
+
+
+def shard(model: Riemann, device: Device) -> None:
+    """Spread rank 0's weights over the ranks. A layer is complete only while it runs."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh(device.type, (WORLD,))
+    weights = model.state_dict()
+    for module in (*model.to_empty(device="meta").layers, model):
+        fully_shard(module, mesh=mesh)
+    shards = {}
+    for name, p in model.named_parameters():
+        tensor = torch.empty(p.shape, device=device.torch) if RANK else weights.pop(name).to(device.torch)
+        shards[name] = distribute_tensor(tensor, mesh, p.placements)  # type: ignore[attr-defined]
+    model.load_state_dict(shards, assign=True)
+
+
+def estimate(stage: Stage | Config, vocab: int = GPT2_VOCAB, shards: int = 1) -> tuple[int, float]:
     """Parameters, and the GiB that float32 training needs: weights, gradients, activations and logits."""
-    C, T = stage.width, stage.seq_len
+    C = stage.width
+    T = stage.seq_len
     parameters = stage.layers * (12 * C * C + 13 * C) + (2 * vocab + stage.positions + 2) * C
-    layer = 20 * C + 3 * T * C // HEAD_WIDTH  # floats kept for each token
-    kept = stage.layers * C + layer if stage.grad_checkpointing else stage.layers * layer
-    return parameters, 4 * (2 * parameters / shards + stage.batch_size * T * (kept + 2 * vocab)) / 2**30 + 0.5
+    per_layer = 20 * C + 3 * T * C // HEAD_WIDTH  # floats kept for each token
+    activations = stage.layers * C + per_layer if stage.grad_checkpointing else stage.layers * per_layer
+    copies = {"adamw": 4, "muon": 3.5}.get(getattr(stage, "optimizer", ""), 2)  # Adafactor's state is tiny
+    floats = copies * parameters / shards + stage.batch_size * T * (activations + 2 * vocab)
+    return parameters, 4 * floats / 2**30 + 0.5
 
 
 def memory_gib(device_type: str) -> float:
@@ -169,845 +1794,168 @@ def list_stages(device: Device) -> None:
         print(f"{name:12} {stage.width:5} {stage.layers:6} {parameters:16,} {need:7.1f}  {fits}")
 
 
-# ---- Data ----
+# ---- CPU accelerators ----
+# Dropout and attention are swapped for faster equivalents of PyTorch's functions, so an edit to a layer takes effect.
+# The sliced loss stands in for Head.forward, and so it is used only while that makes exactly the stock calls.
 
-
-def corpus_files(cfg: Config) -> list[Path]:
-    if cfg.demo and "data_dir" not in cfg.given:
-        from pydoc_data import topics
-
-        english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
-        folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
-        return [folder / "help.txt"]
-    files = [cfg.data_dir] if cfg.data_dir.is_file() else sorted(cfg.data_dir.glob("[!.]*"))
-    files = [path for path in files if path.suffix.lower() in (".txt", ".jsonl") or path == cfg.data_dir]
-    if not files:
-        problem = "holds no .txt or .jsonl files" if cfg.data_dir.is_dir() else "no such file or folder"
-        raise UserError(f"{cfg.data_dir}: {problem}; point --data-dir at your text")
-    return [path for path in files if path.name.lower() == "pretrain_corpus.txt"] or files
-
-
-def passages(files: list[Path], encoding: str | None) -> Iterator[tuple[str, bool]]:
-    """The corpus in short texts, each with whether it ends a document: a text file, or a JSONL record."""
-    seam = re.compile(r".{8192,16384}?(?<=\S)(?=\s\S)|.{16384}", re.DOTALL)  # before a word, where no token is cut
-    for path in files:
-        documents: Iterable[Iterable[str]] = [common.read_text(path, encoding)]
-        if path.suffix.lower() == ".jsonl":
-            documents = ([record["text"]] for _, record in common.read_jsonl(path, encoding, text=str))
-        for document in documents:
-            rest = ""
-            for text in document:
-                rest, start = rest + text, 0
-                while len(rest) - start > 16384 + 2 and (found := seam.match(rest, start)):  # it looks 2 ahead
-                    yield found[0], False
-                    start = found.end()
-                rest = rest[start:]
-            if rest:
-                yield rest, True
-
-
-def fetch(name: str | Path, patterns: list[str], advice: str) -> Path:
-    """A local folder as it is, or else these files of a Hugging Face repository."""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
-    from huggingface_hub import snapshot_download
-
-    for offline in (False, True):
-        with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
-            return Path(snapshot_download(str(name), allow_patterns=patterns, local_files_only=offline))
-    raise UserError(f"{name}: not a folder, and cannot be downloaded; {advice}")
-
-
-class Tokenizer:
-    """A `tokenizers` tokenizer, and the token that ends its documents."""
-
-    def __init__(self, folder: Path) -> None:
-        config = common.load(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
-        try:
-            self.source = (folder / "tokenizer.json").read_bytes()
-            self.core = tokenizers.Tokenizer.from_buffer(self.source)
-        except Exception:
-            raise UserError(f"{folder}: has no readable tokenizer.json; name another --tokenizer") from None
-        self.core.no_truncation()
-        self.core.no_padding()
-        named = config.get("eos_token")
-        ends = [named["content"] if isinstance(named, dict) else str(named), "<|endoftext|>", "</s>", "[SEP]"]
-        known = [token for token in ends if self.core.token_to_id(token) is not None]
-        if not known:
-            raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
-        self.eos: Any = self.core.token_to_id(known[0])
-        self.size, self.checksum = self.core.get_vocab_size(), zlib.crc32(self.source)
-        self.config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": known[0], "pad_token": known[0]}
-        self.config |= {"bos_token": known[0], "model_input_names": ["input_ids", "attention_mask"]}
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self.core.encode_batch_fast(texts, add_special_tokens=False)]
-
-
-def load_tokenizer(cfg: Config, files: list[Path]) -> Tokenizer:
-    if not (size := re.fullmatch(r"bpe:(\d+)", cfg.tokenizer)):
-        return Tokenizer(fetch(cfg.tokenizer, ["tokenizer*.json"], "give --tokenizer a folder, or bpe:8192"))
-
-    def learn(folder: Path) -> None:
-        bpe = tokenizers.ByteLevelBPETokenizer()
-        texts = [text for text, _ in itertools.islice(passages(files, cfg.encoding), 20_000)]
-        bpe.train_from_iterator(texts, int(size[1]), special_tokens=["<|endoftext|>"], show_progress=False)
-        bpe.save(str(folder / "tokenizer.json"))
-
-    return Tokenizer(common.cached(cfg, files, cfg.tokenizer, learn)[0])
-
-
-def load_corpus(cfg: Config, files: list[Path], tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-    """All the documents' tokens, each followed by the end token, memory-mapped; and their checksum."""
-    dtype = np.min_scalar_type(tokenizer.size)
-
-    def build(folder: Path) -> int:
-        common.show(f"tokenizing {len(files)} file(s)")
-        stream, crc = passages(files, cfg.encoding), 0
-        with (folder / "tokens.bin").open("wb") as file:
-            while group := list(itertools.islice(stream, 256)):
-                for ids, (_, ends) in zip(tokenizer.encode([text for text, _ in group]), group, strict=True):
-                    data = np.array(ids + [tokenizer.eos] * ends, dtype).data
-                    file.write(data)
-                    crc = zlib.crc32(data, crc)
-            if not file.tell():
-                raise UserError(f"{cfg.data_dir}: holds no text; point --data-dir at your text")
-        return crc
-
-    folder, crc = common.cached(cfg, files, tokenizer.checksum, build)
-    return np.memmap(folder / "tokens.bin", dtype, "r"), crc
-
-
-def deal(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray]:
-    """The sequence numbers of each micro-batch, after `seen` sequences of all epochs. An epoch's last may be short."""
-    for epoch in range(seen // sequences, cfg.epochs):
-        order = np.random.default_rng([cfg.seed, epoch]).permutation(sequences) if cfg.shuffle else np.arange(sequences)
-        for first in range(max(0, seen - epoch * sequences), sequences, cfg.batch_size):
-            yield order[first : first + cfg.batch_size]
-
-
-def read_frames(path: Path, place: object) -> np.ndarray:
-    """FRAMES small RGB frames, evenly spaced over the clip."""
-    import av
-
-    kept: list[np.ndarray] = []
-    stride = 1
-    try:
-        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as clip:
-            if (clip.duration or 0) > MAX_CLIP_MINUTES * 60 * av.time_base:
-                raise UserError(f"{place}: {path.name} lasts over {MAX_CLIP_MINUTES} minutes; cut it")
-            for number, frame in enumerate(clip.decode(video=0)):
-                if number % stride == 0:
-                    small = frame.reformat(FRAME_SIDE, FRAME_SIDE, "rgb24", interpolation="AREA")
-                    kept.append(small.to_ndarray())
-                if len(kept) == 8 * FRAMES:  # the length is not known in advance, so thin out as it grows
-                    kept, stride = kept[::2], 2 * stride
-        return np.stack([kept[i * len(kept) // FRAMES] for i in range(FRAMES)])
-    except (av.FFmpegError, OSError, IndexError, ValueError) as error:
-        raise UserError(f"{place}: cannot read a video from {path} ({error}); mend the path or the file") from None
-
-
-def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
-    """Every clip's frames, their captions, and a checksum of both."""
-    if not cfg.multimodal_data:
-        note("the demo's clips are made up: a square of one colour that moves")
-        clips = np.zeros((3, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), np.uint8)
-        for colour, frame in itertools.product(range(3), range(FRAMES)):
-            clips[colour, frame, 20:44, 5 * frame : 5 * frame + 24, colour] = 255
-        return clips, [f"A {colour} square moves to the right." for colour in ("red", "green", "blue")], 0
-    records = list(common.read_jsonl(cfg.multimodal_data, cfg.encoding, video=str, prompt=str))
-    if not records:
-        raise UserError(f"{cfg.multimodal_data}: lists no clips; add some")
-    paths = [cfg.multimodal_data.parent / record["video"] for _, record in records]
-    for (place, record), path in zip(records, paths, strict=True):
-        if not os.path.isfile(path) or not record["prompt"].strip():
-            raise UserError(f"{place}: needs a caption and an existing clip ({path}); paths start beside this file")
-    captions = [record["prompt"] for _, record in records]
-
-    def build(folder: Path) -> int:
-        crc = zlib.crc32(json.dumps(captions).encode())
-        with (folder / "frames.bin").open("wb") as file:
-            for (place, _), path in zip(records, paths, strict=True):
-                file.write(data := read_frames(path, place).tobytes())
-                crc = zlib.crc32(data, crc)
-        return crc
-
-    folder, crc = common.cached(cfg, [cfg.multimodal_data, *paths], "frames", build)
-    return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
-
-
-# ---- Model ----
-
-Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each layer's keys and values
 SLICE = 1000  # rows of the head at a time, so that their logits stay in a CPU's cache
 
 
+def accelerate(model: Riemann, generator: torch.Generator | None = None, sharded: bool = False) -> None:
+    """Install the accelerators. Dropout draws from `generator`, or else from the global one."""
+    for layer in model.modules():
+        if isinstance(layer, Layer):
+            layer.dropout_fn = functools.partial(fast_dropout, generator=generator)
+            layer.attention_fn = functools.partial(blocked_attention, generator=generator)
+    if sharded:
+        return
+    model.zero_grad = functools.partial(make_gradients, model)  # type: ignore[method-assign]
+    model.word_embeddings.register_forward_pre_hook(use_sparse_gradient)
+    if has_stock_loss(model.lm_head):
+        model.lm_head.forward = functools.partial(sliced_head, model.lm_head)  # type: ignore[method-assign]
+    else:
+        note("Head.forward has been edited, so the CPU's sliced loss is not used")
+
+
 def cpu_fast_path(x: Tensor) -> bool:
-    """Whether to spare a CPU its large temporaries; elsewhere the compiler does. Return False for plain PyTorch."""
+    """The accelerators are for eager float32 training on a CPU. Elsewhere, PyTorch's own kernels are faster."""
     plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
     return x.is_cpu and not plain
 
 
+def fast_dropout(x: Tensor, p: float, training: bool = True, generator: torch.Generator | None = None) -> Tensor:
+    """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
+    if not (training and 0 < p < 1 and cpu_fast_path(x)):
+        return F.dropout(x, p, training)
+    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * p) - 32768
+    return (x * kept.view(torch.uint8)).div_(1 - p)
+
+
+def blocked_attention(
+    q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *more: Any, generator: torch.Generator | None, **options: Any
+) -> Tensor:
+    """No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future."""
+    usual = not more and options.keys() == {"dropout_p", "is_causal"} and options["is_causal"]
+    if not (usual and options["dropout_p"] and cpu_fast_path(q_BHTD)):
+        return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, *more, **options)
+    _, _, T, D = q_BHTD.shape
+    q_BHTD = q_BHTD.contiguous() / math.sqrt(D)
+    k_BHTD = k_BHTD.contiguous()
+    v_BHTD = v_BHTD.contiguous()
+    future_TT = torch.full((T, T), -math.inf).triu(1)
+    blocks = []
+    end = 0
+    for block_BHTD in q_BHTD.split(max(64, T // 8), dim=2):
+        start = end
+        end += block_BHTD.shape[2]
+        logits_BHTT = (block_BHTD @ k_BHTD[:, :, :end].mT).add_(future_TT[start:end, :end])
+        probs_BHTT = fast_dropout(logits_BHTT.softmax(3), options["dropout_p"], generator=generator)
+        blocks.append(probs_BHTT @ v_BHTD[:, :, :end])
+    return torch.cat(blocks, dim=2)
+
+
+def make_gradients(model: Riemann, set_to_none: bool = True) -> None:
+    """Stands in for zero_grad. The two largest gradients stay as zeros, which the backward pass adds into."""
+    for p in model.parameters():
+        if p.requires_grad and (p is model.word_embeddings.weight or p is model.lm_head.weight):
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad.zero_()
+        else:
+            p.grad = None
+
+
+def use_sparse_gradient(table: nn.Embedding, _: object) -> None:
+    """If a dense gradient is there already, only the rows in use are added to it."""
+    table.sparse = table.weight.grad is not None
+
+
+class CallRecorder(torch.overrides.TorchFunctionMode):
+    """Lists the PyTorch calls that are made inside it, with the shapes of their tensors and their other arguments."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[object] = []
+
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: Json | None = None) -> object:
+        kwargs = kwargs or {}
+        self.calls.append((func, [getattr(value, "shape", value) for value in (*args, *kwargs.values())]))
+        return func(*args, **kwargs)
+
+
+def has_stock_loss(head: Head) -> bool:
+    x_NC = torch.zeros(2, head.in_features)
+    targets_N = torch.zeros(2, dtype=torch.int64)
+    with torch.random.fork_rng([]), CallRecorder() as actual:
+        head(x_NC, targets_N)
+    with CallRecorder() as stock:
+        F.cross_entropy(F.linear(x_NC, head.weight, None).float(), targets_N)
+    return actual.calls == stock.calls
+
+
+def sliced_head(head: Head, x_NC: Tensor, targets_N: Tensor | None = None) -> Tensor:
+    if targets_N is None or head.weight.grad is None or not cpu_fast_path(x_NC):
+        return type(head).forward(head, x_NC, targets_N)
+    if (targets_N == NO_LOSS).any():
+        x_NC = x_NC[targets_N != NO_LOSS]
+        targets_N = targets_N[targets_N != NO_LOSS]
+    return SlicedHeadLoss.apply(x_NC, head.weight, targets_N)
+
+
 class SlicedHeadLoss(torch.autograd.Function):
-    """The head and its mean cross-entropy, by slices of the vocabulary. The logits become their own gradient."""
+    """The head and its mean cross-entropy, by slices of the vocabulary. It adds into the weight's gradient in place."""
 
     @staticmethod
     def forward(ctx: Any, x_NC: Tensor, weight_VC: Tensor, targets_N: Tensor) -> Tensor:
         slices = [x_NC @ part_VC.T for part_VC in weight_VC.split(SLICE)]
-        total_N1 = torch.stack([logits_NV.logsumexp(1) for logits_NV in slices]).logsumexp(0)[:, None]
-        ctx.save_for_backward(x_NC, targets_N, total_N1, *slices)
+        log_total_N1 = torch.stack([logits_NV.logsumexp(1) for logits_NV in slices]).logsumexp(0)[:, None]
+        ctx.save_for_backward(x_NC, targets_N, log_total_N1, *slices)
         ctx.weight_VC = weight_VC
-        return (total_N1[:, 0] - (x_NC * weight_VC[targets_N]).sum(1)).mean()
+        target_logits_N = (x_NC * weight_VC[targets_N]).sum(1)
+        return (log_total_N1[:, 0] - target_logits_N).mean()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        (x_NC, targets_N, total_N1, *slices), weight_VC = ctx.saved_tensors, ctx.weight_VC
-        scaled_NC, grad_NC = x_NC * (grad / len(x_NC)), -weight_VC[targets_N]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        x_NC, targets_N, log_total_N1, *slices = ctx.saved_tensors
+        weight_VC = ctx.weight_VC
+        scaled_NC = x_NC * (grad / len(x_NC))
+        grad_NC = -weight_VC[targets_N]
         weight_VC.grad.index_add_(0, targets_N, -scaled_NC)
         parts = zip(slices, weight_VC.split(SLICE), weight_VC.grad.split(SLICE), strict=True)
         for logits_NV, part_VC, grad_VC in parts:
-            odds_NV = logits_NV.sub_(total_N1).exp_()
-            grad_NC.addmm_(odds_NV, part_VC)
-            grad_VC.addmm_(odds_NV.T, scaled_NC)
+            probs_NV = logits_NV.sub_(log_total_N1).exp_()
+            grad_NC.addmm_(probs_NV, part_VC)
+            grad_VC.addmm_(probs_NV.T, scaled_NC)
         return grad_NC * (grad / len(x_NC)), None, None
 
 
-class Head(nn.Linear):
-    """Gives the logits; or, with targets, their mean loss."""
+# ---- The demo's data ----
 
-    def forward(self, x_NC: Tensor, targets_N: Tensor | None = None) -> Tensor:
-        if targets_N is None:
-            return super().forward(x_NC)
-        if cpu_fast_path(x_NC) and self.weight.grad is not None:
-            return SlicedHeadLoss.apply(x_NC, self.weight, targets_N)
-        return F.cross_entropy(super().forward(x_NC).float(), targets_N)
 
+def data_path(cfg: Config) -> Path:
+    """--data-dir; or for the demo, a copy of Python's own help text."""
+    return demo_text(cfg) if cfg.demo and "data_dir" not in cfg.given else cfg.data_dir
 
-class Layer(nn.Module):
-    def __init__(self, C: int, dropout: float) -> None:
-        super().__init__()
-        self.input_layernorm, self.post_attention_layernorm = nn.LayerNorm(C), nn.LayerNorm(C)
-        # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
-        self.attention = nn.ModuleDict({name: nn.Linear(C, C) for name in ("query", "key", "value", "out")})
-        self.mlp = nn.ModuleDict({"dense_h_to_4h": nn.Linear(C, 4 * C), "dense_4h_to_h": nn.Linear(4 * C, C)})
-        self.dropout = dropout
-        self.generator: torch.Generator | None = None  # the CPU thread brings its own
 
-    def drop(self, x: Tensor) -> Tensor:
-        if not (self.training and self.dropout and cpu_fast_path(x)):
-            return F.dropout(x, self.dropout, self.training)
-        # A CPU draws slowly, so each 64 random bits serve four elements; and the mask is kept as bytes.
-        dice = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=self.generator)
-        kept = dice.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * self.dropout) - 32768
-        return (x * kept.view(torch.uint8)).div_(1 - self.dropout)
+def demo_text(cfg: Config) -> Path:
+    from pydoc_data import topics
 
-    def attend(self, q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> Tensor:
-        T, dropout = q_BHTD.shape[2], self.dropout * self.training
-        if not (dropout and cpu_fast_path(q_BHTD)):
-            return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, dropout_p=dropout, is_causal=T > 1)
-        # No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future.
-        q_BHTD, k_BHTD, v_BHTD = q_BHTD.contiguous() / math.sqrt(HEAD_WIDTH), k_BHTD.contiguous(), v_BHTD.contiguous()
-        future_TT, blocks, end = torch.full((T, T), -math.inf).triu(1), [], 0
-        for block_BHTD in q_BHTD.split(max(64, T // 8), dim=2):
-            start, end = end, end + block_BHTD.shape[2]
-            logits_BHTT = (block_BHTD @ k_BHTD[:, :, :end].mT).add_(future_TT[start:end, :end])
-            blocks.append(self.drop(logits_BHTT.softmax(3)) @ v_BHTD[:, :, :end])
-        return torch.cat(blocks, dim=2)
+    english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
+    folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
+    return folder / "help.txt"
 
-    def forward(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
-        normed_BTC = self.input_layernorm(x_BTC)
-        projected = (self.attention[name](normed_BTC) for name in ("query", "key", "value"))
-        q_BHTD, k_BHTD, v_BHTD = (each.unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2) for each in projected)
-        if cache is not None:
-            if start:
-                k_BHTD, v_BHTD = (torch.cat(pair, 2) for pair in zip(cache[self], (k_BHTD, v_BHTD), strict=True))
-            cache[self] = k_BHTD, v_BHTD
-        mixed_BTC = self.attend(q_BHTD, k_BHTD, v_BHTD).transpose(1, 2).flatten(2)
-        x_BTC = x_BTC + self.drop(self.attention["out"](mixed_BTC))
-        hidden = self.mlp["dense_h_to_4h"](self.post_attention_layernorm(x_BTC))
-        return x_BTC + self.drop(self.mlp["dense_4h_to_h"](F.gelu(hidden)))
 
+def demo_clips() -> tuple[np.ndarray, list[str], int]:
+    note("the demo's clips are made up: a square of one colour that moves")
+    clips = np.zeros((3, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), np.uint8)
+    for colour, frame in itertools.product(range(3), range(FRAMES)):
+        clips[colour, frame, 20:44, 5 * frame : 5 * frame + 24, colour] = 255
+    return clips, [f"A {colour} square moves to the right." for colour in ("red", "green", "blue")], 0
 
-class Riemann(nn.Module):
-    def __init__(self, vocab: int, width: int, layers: int, positions: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.word_embeddings, self.position_embeddings = nn.Embedding(vocab, width), nn.Embedding(positions, width)
-        self.layers = nn.ModuleList(Layer(width, dropout) for _ in range(layers))
-        self.final_layernorm, self.lm_head = nn.LayerNorm(width), Head(width, vocab, bias=False)
-        self.grad_checkpointing = False
-        for name, p in self.named_parameters():
-            if "layernorm" not in name:
-                nn.init.normal_(p, std=0.02) if p.ndim == 2 else nn.init.zeros_(p)
 
-    def make_gradients(self) -> None:
-        """Clear the gradients, for a CPU: the two largest stay as zeros, which the backward pass adds into."""
-        self.word_embeddings.sparse = True  # only the rows in use are added
-        for p in self.parameters():
-            if p.requires_grad and (p is self.word_embeddings.weight or p is self.lm_head.weight):
-                p.grad = torch.zeros_like(p) if p.grad is None else p.grad.zero_()
-            else:
-                p.grad = None
-
-    def embed(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
-        x_BTC = self.word_embeddings(ids_BT)
-        return x_BTC if prefix_BC is None else torch.cat([prefix_BC[:, None], x_BTC], dim=1)
-
-    def hidden(self, x_BTC: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
-        x_BTC = x_BTC + self.position_embeddings.weight[start : start + x_BTC.shape[1]]
-        for layer in self.layers:
-            recompute = self.grad_checkpointing and self.training
-            x_BTC = checkpoint(layer, x_BTC, use_reentrant=False) if recompute else layer(x_BTC, cache, start)
-        return self.final_layernorm(x_BTC)
-
-    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
-        """The mean loss of every token that has something before it."""
-        hidden_BTC = self.hidden(self.embed(ids_BT[:, :-1], prefix_BC))
-        targets_BT = ids_BT[:, 1:] if prefix_BC is None else ids_BT
-        return self.lm_head(hidden_BTC.flatten(0, 1), targets_BT.flatten())
-
-
-class VideoPrefix(nn.Module):
-    """A clip as one embedding. The two parts may live on different devices."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.frame_encoder = nn.Sequential()
-        for I, O in itertools.pairwise((3, 16, 32, 64, 64)):
-            self.frame_encoder.extend([nn.Conv2d(I, O, 3, stride=2, padding=1), nn.GroupNorm(4, O), nn.GELU()])
-        features = 64 * (FRAME_SIDE // 16) ** 2
-        self.frame_encoder.extend([nn.Flatten(), nn.LayerNorm(features)])
-        self.to_lm = nn.Linear(features, width)
-
-    def forward(self, frames_FSS3: np.ndarray) -> Tensor:
-        frames_F3SS = torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.parameters())) / 127.5 - 1
-        return self.to_lm(self.frame_encoder(frames_F3SS).mean(0, keepdim=True).to(self.to_lm.weight.device))
-
-
-# ---- Weights: GPT-2's layout, and growth ----
-
-Weights = dict[str, Tensor]
-GPT2_NAMES = {
-    "word_embeddings": "transformer.wte", "position_embeddings": "transformer.wpe", "layers.": "transformer.h.",
-    "final_layernorm": "transformer.ln_f", "input_layernorm": "ln_1", "post_attention_layernorm": "ln_2",
-    "attention.query": "attn.c_attn", "attention.key": "attn.c_attn", "attention.value": "attn.c_attn",
-    "attention.out": "attn.c_proj", "dense_h_to_4h": "c_fc", "dense_4h_to_h": "c_proj",
-}  # fmt: skip
-
-
-def gpt2_name(name: str) -> str:
-    for ours, theirs in GPT2_NAMES.items():
-        name = name.replace(ours, theirs)
-    return name
-
-
-def to_gpt2(weights: dict[str, Any]) -> Weights:
-    """GPT-2 fuses query, key and value, and transposes the layers' matrices. Every rank calls; rank 0 receives."""
-    fused = defaultdict(list)
-    for name, tensor in weights.items():
-        fused[gpt2_name(name)].append(tensor)
-    result = {}
-    for name, tensors in fused.items():  # one at a time, so that shards become only one whole copy
-        parts = [tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors]
-        if RANK == 0:
-            result[name] = (torch.cat([part.t() for part in parts], -1) if ".h." in name else parts[0]).cpu()
-    return result
-
-
-def gpt2_config(cfg: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-    config = dict(architectures=["GPT2LMHeadModel"], model_type="gpt2", activation_function="gelu", dtype="float32")
-    sizes = dict(n_embd=cfg.width, n_layer=cfg.layers, n_head=cfg.width // HEAD_WIDTH, n_positions=cfg.positions)
-    tokens = dict(vocab_size=tokenizer.size, bos_token_id=tokenizer.eos, eos_token_id=tokenizer.eos)
-    dropout = dict(attn_pdrop=cfg.dropout, resid_pdrop=cfg.dropout, embd_pdrop=0.0)
-    return {**config, **sizes, **tokens, **dropout, "tie_word_embeddings": False}
-
-
-def find_weights(source: str | Path) -> Path:
-    """The folder with the weights of a run, a save, a model folder or a hub id."""
-    advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
-    patterns = ["model*.safetensors", "config.json", "tokenizer*.json"]
-    path = Path(source) if Path(source).is_file() else fetch(source, patterns, advice)
-    found = common.find_model(path, "model*.safetensors")
-    if not re.fullmatch(r"model(-.*)?\.safetensors", found.name):
-        raise UserError(f"{found}: is read with the files beside it; name it model.safetensors, in a folder of its own")
-    return found.parent
-
-
-def load_model(folder: Path, dropout: float = 0.0) -> Riemann:
-    """The model in a folder of either layout. Its tensors give its sizes."""
-    files = [*folder.glob("model.safetensors")] or sorted(folder.glob("model-*.safetensors"))
-    found = {name: tensor for path in files for name, tensor in common.load(path).items()}
-    found = {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
-    is_gpt2 = "wte.weight" in found
-    if is_gpt2:
-        found.setdefault("lm_head.weight", found["wte.weight"])  # GPT-2 ties its head; from here on it is free
-
-    def take(name: str) -> Tensor:
-        if not is_gpt2:
-            return found[name]
-        tensor = found[gpt2_name(name).removeprefix("transformer.")]
-        tensor = tensor.t() if name.startswith("layers.") else tensor
-        parts = [i for i, part in enumerate((".query.", ".key.", ".value.")) if part in name]
-        return tensor.chunk(3)[parts[0]] if parts else tensor
-
-    try:
-        vocab, width = take("word_embeddings.weight").shape
-        layers = len({name.split(".")[1] for name in found if name.startswith(("h.", "layers."))})
-        with torch.device("meta"):
-            model = Riemann(vocab, width, layers, len(take("position_embeddings.weight")), dropout)
-        model.to_empty(device="cpu").load_state_dict({name: take(name) for name in model.state_dict()})
-    except KeyError as error:
-        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
-    config = common.load(folder / "config.json") if (folder / "config.json").exists() else {}
-    if config.get("n_head", config.get("num_attention_heads", width // HEAD_WIDTH)) * HEAD_WIDTH != width:
-        raise UserError(f"{folder}: its heads are not {HEAD_WIDTH} wide; give a model of the ladder's shape")
-    return model
-
-
-def sizes(model: Riemann) -> tuple[int, int, int, int]:
-    vocab, width = model.word_embeddings.weight.shape
-    return vocab, width, len(model.layers), len(model.position_embeddings.weight)
-
-
-@torch.no_grad()
-def grow(small: Riemann, big: Riemann) -> None:
-    """Make the freshly initialised `big` compute what `small` does (after LEMON, arXiv 2310.07999).
-
-    Its residual stream holds whole copies of the small one's, centred, then zeros; and is scaled to the same variance,
-    so LayerNorm sees no change. New heads, neurons and layers keep their random inputs, and start with zero outputs.
-    """
-    (_, c, few, _), (_, C, many, _) = sizes(small), sizes(big)
-    copies = C // c
-    filled, shrink = copies * c, math.sqrt(copies * c / C)
-
-    def write(old: Tensor, new: Tensor) -> None:  # the last axis is the stream's
-        new[: len(old), :filled] = (old - old.mean(1, keepdim=True)).repeat(1, copies) / shrink
-        new[: len(old), filled:] = 0
-
-    def read(old_norm: Any, new_norm: Any, *pairs: tuple[Any, Any]) -> None:
-        new_norm.weight[:filled] = old_norm.weight.repeat(copies) * shrink
-        new_norm.bias[:filled] = old_norm.bias.repeat(copies)
-        for old, new in pairs:  # the copies' shares add up to the old weight but differ, so the copies learn apart
-            shares = new.weight[: len(old.weight), :filled].unflatten(1, (copies, c))
-            shares += old.weight[:, None] / copies - shares.mean(1, keepdim=True)
-            if old.bias is not None:
-                new.bias[: len(old.bias)] = old.bias
-
-    write(small.word_embeddings.weight, big.word_embeddings.weight)
-    write(small.position_embeddings.weight, big.position_embeddings.weight)
-    read(small.final_layernorm, big.final_layernorm, (small.lm_head, big.lm_head))
-    for name, p in big.layers.named_parameters():
-        if name.endswith(("out.weight", "4h_to_h.weight")):
-            p.zero_()
-    for i, layer in enumerate(small.layers):
-        parts = zip(layer.named_modules(), big.layers[i * many // few].modules(), strict=True)
-        pair: dict[str, Any] = {name.split(".")[-1]: (old, new) for (name, old), new in parts}
-        read(*pair["input_layernorm"], pair["query"], pair["key"], pair["value"])
-        read(*pair["post_attention_layernorm"], pair["dense_h_to_4h"])
-        for old, new in (pair["out"], pair["dense_4h_to_h"]):
-            write(old.weight.T, new.weight.T)
-            write(old.bias[None], new.bias[None])
-
-
-def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
-    wanted = (vocab, cfg.width, cfg.layers, cfg.positions)
-    if cfg.fsdp and RANK:  # rank 0 will send it its shard
-        with torch.device("meta"):
-            return Riemann(*wanted, cfg.dropout)
-    if source is None:
-        return Riemann(*wanted, cfg.dropout)
-    model = load_model(source, cfg.dropout)
-    if sizes(model) == wanted:
-        return model
-    if not cfg.grow_from or sizes(model)[0] != vocab or any(a > b for a, b in zip(sizes(model), wanted, strict=True)):
-        problem = f"its vocabulary, width, layers and positions are {sizes(model)}, and this run's are {wanted}"
-        raise UserError(f"{source}: {problem}; match --stage and --tokenizer, or --grow-from a smaller stage")
-    grow(model, big := Riemann(*wanted, cfg.dropout))
-    return big
-
-
-def shard(model: Riemann, device: Device) -> None:
-    """Spread rank 0's weights over the ranks. A layer is whole only while it runs."""
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import distribute_tensor, init_device_mesh
-
-    mesh, whole = init_device_mesh(device.type, (WORLD,)), model.state_dict()
-    for module in (*model.to_empty(device="meta").layers, model):
-        fully_shard(module, mesh=mesh)
-    parts = {}
-    for name, p in model.named_parameters():
-        tensor = torch.empty(p.shape, device=device.torch) if RANK else whole.pop(name).to(device.torch)
-        parts[name] = distribute_tensor(tensor, mesh, p.placements)  # type: ignore[attr-defined]
-    model.load_state_dict(parts, assign=True)
-
-
-# ---- Using the model ----
-
-
-@torch.no_grad()
-def sample(model: Riemann, x_BTC: Tensor, trained_len: int, eos: int, cfg: Config) -> Iterator[int]:
-    """Continue the embeddings. At the last trained position, the latest half window is read again from position 0."""
-    generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
-    window_BTC = fresh_BTC = x_BTC[:, -trained_len:]
-    cache: Cache = {}
-    for _ in range(cfg.max_new):
-        hidden_BTC = model.hidden(fresh_BTC, cache, start=window_BTC.shape[1] - fresh_BTC.shape[1])
-        logits_V = model.lm_head(hidden_BTC[0, -1]).float().cpu().nan_to_num(0, 1e9, -1e9)
-        logits_K, ids_K = logits_V.topk(min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1)
-        odds_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
-        new = ids_K[torch.multinomial(odds_K, 1, generator=generator)]
-        if new == eos:
-            return
-        yield int(new)
-        fresh_BTC = model.embed(new[None].to(x_BTC.device))
-        window_BTC = torch.cat([window_BTC, fresh_BTC], dim=1)
-        if window_BTC.shape[1] > trained_len:
-            window_BTC = fresh_BTC = window_BTC[:, -max(1, trained_len // 2) :]
-
-
-def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None) -> None:
-    if not (cfg.checkpoint or cfg.out.exists()):
-        raise UserError(f"{cfg.out}: no such run; name the one that you trained, by its --stage or --out")
-    folder = find_weights(common.find_model(cfg.checkpoint or cfg.out, "model.safetensors"))
-    tokenizer, state = Tokenizer(folder), common.load(folder / "training_state.json", "trained_len")
-    model, prefix_BC = load_model(folder).to(device.torch).eval(), None
-    if frames is not None:
-        if not (folder / "adapter.safetensors").exists():
-            raise UserError(f"{folder}: this model has seen no video; train with --multimodal")
-        adapter = VideoPrefix(sizes(model)[1]).to(device.torch)
-        adapter.load_state_dict(common.load(folder / "adapter.safetensors"))
-        prefix_BC = adapter(frames)
-    [ids] = tokenizer.encode([prompt])
-    if not ids and frames is None:
-        ids = [tokenizer.eos]
-    x_BTC = model.embed(torch.tensor([ids], dtype=torch.long, device=device.torch), prefix_BC)
-    text = tokenizer.core.decode(ids + list(sample(model, x_BTC, state["trained_len"], tokenizer.eos, cfg)))
-    if frames is not None:  # captions are learned with no end token, so stop with the sentence
-        text = text[: len(prompt)] + re.split(r"(?<=[.!?])(?!\d)|\n", text[len(prompt) :])[0]
-    print(text)
-
-
-@torch.no_grad()
-def validate(cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: Tokenizer, device: Device, run: Run) -> None:
-    """Log the loss on the held-out tokens, and a sample."""
-    model.eval()
-    T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
-    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)
-    firsts = range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None]
-    nats, rows = torch.zeros((), device=device.torch), 0
-    fillers = [(0, False)] * (-len(firsts) % WORLD)  # sharded ranks must all run as many batches
-    for first, counts in run.share([(first, True) for first in firsts] + fillers):
-        ids_BT = device.put(rows_BT[first : first + cfg.batch_size].astype(np.int64))
-        with device.autocast():
-            loss = model(ids_BT)
-        if counts:
-            nats, rows = nats + loss * len(ids_BT), rows + len(ids_BT)
-    sums, new = common.total([nats.item(), rows]), []
-    if cfg.fsdp:
-        model.reshard()  # type: ignore[operator]
-    elif not run.signal:
-        with torch.compiler.set_stance("force_eager"):
-            x_BTC = model.embed(device.put(rows_BT[:1, :1].astype(np.int64)))
-            new = list(sample(model, x_BTC, cfg.seq_len - 1, tokenizer.eos, Config(**vars(cfg) | {"max_new": 24})))
-    if not run.signal:
-        run.log(val_loss=sums[0] / sums[1], sample=tokenizer.core.decode(new))
-    model.train()
-
-
-# ---- Training ----
-
-
-class Adafactor(torch.optim.Optimizer):
-    """Adafactor (Shazeer and Stern, 2018) as transformers has it, but batched, and inside the gradients' own memory.
-
-    With a rate of None the step is relative: it warms up by 1e-6 an update, and scales with each tensor's size.
-    If `sharded`, each rank holds some rows of every tensor, and the statistics of those rows.
-    """
-
-    def __init__(self, params: Iterable[Tensor], sharded: bool = False) -> None:
-        super().__init__(params, {"lr": None})
-        self.sharded = sharded
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            alike = defaultdict(list)
-            for p in group["params"]:
-                if p.grad is not None:
-                    self.state[p]["step"] = self.state[p].get("step", 0) + 1
-                    alike[p.shape, p.device, self.state[p]["step"]].append(p)
-            for params in alike.values():  # a batch saves a GPU its launches, but must fit a CPU's cache
-                size = max(1, (1 << 20 if params[0].is_cpu else 1 << 27) // params[0].numel())
-                for first in range(0, len(params), size):
-                    self.update(params[first : first + size], group["lr"])
-
-    def update(self, params: list[Any], lr: float | None) -> None:
-        """One step for N tensors of one shape."""
-        shape, states = params[0].shape, [self.state[p] for p in params]
-        step = states[0]["step"]
-        weights = [p.to_local() if self.sharded else p for p in params]
-        grad = stack([p.grad.to_local() if self.sharded else p.grad for p in params])
-
-        def over_ranks(partial: Tensor) -> Tensor:
-            if self.sharded:
-                torch.distributed.all_reduce(partial)
-            return partial
-
-        def average(name: str, square: Tensor) -> Tensor:
-            mean = stack([state[name] for state in states]) if step > 1 else torch.zeros_like(square)
-            for state, own in zip(states, mean.lerp_(square + 1e-30, step**-0.8), strict=True):
-                state[name] = own
-            return mean
-
-        def rms(x: Tensor) -> Tensor:  # row by row: one float32 sum of millions of squares loses digits
-            return (over_ranks(x.norm(dim=-1, keepdim=True).square().flatten(1).sum(1)) / shape.numel()).sqrt()
-
-        if len(shape) < 2:
-            grad *= average("square", grad.square()).rsqrt()
-        else:
-            O, I = shape[-2:]
-            slabs = grad.split(max(1, (1 << 20) // I) if grad.is_cpu else O, dim=-2)  # their squares stay in the cache
-            row_NO = average("row", grad.norm(dim=-1).square() / I)
-            column_NI = average("column", over_ranks(torch.stack([s.square().sum(-2) for s in slabs]).sum(0)) / O)
-            grad *= (row_NO / (over_ranks(row_NO.sum(-1, keepdim=True)) / O)).rsqrt()[..., None]
-            grad *= column_NI.rsqrt()[..., None, :]
-        rate = relative_rate(step) * rms(stack(weights)).clamp(min=1e-3) if lr is None else lr
-        for weight, direction, size in zip(weights, grad, -rate / rms(grad).clamp(min=1), strict=True):
-            weight.addcmul_(direction, size)
-
-    def state_dict(self) -> dict[str, Any]:
-        """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
-        saved = super().state_dict()
-        for i, state in saved["state"].items() if self.sharded else ():
-            name = "row" if "row" in state else "square"
-            saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
-        return saved
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for state in state_dict["state"].values() if self.sharded else ():
-            name = "row" if "row" in state else "square"
-            rows = math.ceil(len(state[name]) / WORLD)
-            state[name] = state[name][RANK * rows : (RANK + 1) * rows]
-        super().load_state_dict(state_dict)
-
-
-def stack(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # a lone tensor needs no copy
-
-
-def relative_rate(step: int) -> float:
-    return min(1e-6 * step, step**-0.5)
-
-
-def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
-    """The rate of the update that follows `step` finished ones; None is the relative step."""
-    if not cfg.lr or step < cfg.warmup:
-        return cfg.lr * (step + 1) / cfg.warmup if cfg.lr else None
-    return cfg.lr * (1 + math.cos(math.pi * (step - cfg.warmup) / max(1, steps - cfg.warmup))) / 2
-
-
-class CpuThread:
-    """A mirror of the model that takes micro-batches on the CPU, one at a time, while the main device carries on."""
-
-    def __init__(self, model: Riemann) -> None:
-        self.model, self.mirror = model, copy.deepcopy(model).cpu()
-        self.executor, self.jobs = ThreadPoolExecutor(max_workers=1), list[Future[Tensor]]()
-        self.began, self.waited, self.rounds = time.monotonic(), 0.0, 0
-
-    def submit(self, ids_BT: Tensor, accum: int, seed: int) -> None:
-        def work() -> Tensor:
-            for layer in self.mirror.modules():  # dropout that the main thread can neither disturb nor rewind
-                if isinstance(layer, Layer):
-                    layer.generator = generator
-            share = self.mirror(ids_BT) / accum
-            share.backward()
-            return share.detach()
-
-        generator = torch.Generator().manual_seed(seed)
-        self.wait()
-        self.jobs.append(self.executor.submit(work))
-
-    def wait(self) -> float:
-        """The thread's share of this step's loss so far. An error in the thread is raised here."""
-        began = time.monotonic()
-        loss = sum(job.result().item() for job in self.jobs)
-        self.waited += time.monotonic() - began
-        return loss
-
-    def collect(self, device: Device) -> float:
-        """Add the mirror's gradients to the model's, and return its share of the loss."""
-        loss, self.jobs = self.wait(), []
-        for p, twin in zip(self.model.parameters(), self.mirror.parameters(), strict=True):
-            if twin.grad is not None:
-                grad, twin.grad = device.scaler.scale(twin.grad.to(p.device)), None
-                p.grad = grad if p.grad is None else grad.add_(p.grad)
-        self.rounds += 1
-        if self.rounds == 2:  # by now the compiling is done
-            self.began, self.waited = time.monotonic(), 0.0
-        if self.rounds >= 8 and self.waited > (time.monotonic() - self.began) / 2:
-            note("the main device mostly waits for the CPU thread; --no-cpu-accel would be faster")
-        return loss
-
-    def sync(self) -> None:
-        self.mirror.load_state_dict(self.model.state_dict())
-
-
-def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | None:
-    if cfg.no_cpu_accel or cfg.fsdp or (device.type == "cpu" and not cfg.force_cpu_accel):
-        return None
-    _, need = estimate(Config(**vars(cfg) | {"grad_checkpointing": False}), sizes(model)[0])
-    if need > memory_gib("cpu"):
-        note("warning: the CPU's mirror may not fit this machine's memory; --no-cpu-accel does without it")
-    return CpuThread(model)
-
-
-def make_adapter(cfg: Config, device: Device) -> nn.Module:
-    """The video prefix, with its frame encoder off the main device; without video, a module with no weights."""
-    if not cfg.multimodal:
-        return nn.Module()
-    adapter = VideoPrefix(cfg.width).to(device.torch)
-    if device.precision != "fp16":  # the loss scaler does not wait for its copy to another device
-        spare_gpu = device.type == "cuda" and WORLD == 1 and torch.cuda.device_count() > 1
-        adapter.frame_encoder.to("cuda:1" if spare_gpu else "cpu")
-    return adapter
-
-
-def find_start(cfg: Config, files: list[Path], run: Run) -> tuple[Path | None, Tokenizer]:
-    """The folder that the first weights come from, if any, and the tokenizer: by default, that folder's."""
-    if cfg.grow_from and not run.resumed and not Path(cfg.grow_from).expanduser().exists():
-        raise UserError(f"{cfg.grow_from}: there is no run to grow from; train that stage first")
-    origin = cfg.grow_from or cfg.init_from
-    if not origin and cfg.stage == "stage0_124m" and not cfg.no_pretrained_init:
-        origin = OPENPEER
-    source = run.resumed or (find_weights(origin) if origin else None)
-    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
-    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
-    if source and (source / "tokenizer.json").exists() and (unchanged or learned or "tokenizer" not in cfg.given):
-        return source, Tokenizer(source)
-    return source, load_tokenizer(cfg, files)
-
-
-def train(cfg: Config, device: Device, run: Run) -> None:
-    files = corpus_files(cfg)
-    frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
-    source, tokenizer = find_start(cfg, files, run)
-    saved = common.load(source / "training_state.json") if source and (source / "training_state.json").exists() else {}
-    tokens, crc = load_corpus(cfg, files, tokenizer)
-    train_tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - cfg.val_frac))])
-    rows_BT = train_tokens[: len(train_tokens) // cfg.seq_len * cfg.seq_len].reshape(-1, cfg.seq_len)
-    accum, per_epoch = cfg.grad_accum * WORLD, math.ceil(len(rows_BT) / cfg.batch_size)
-    if not len(rows_BT) or (per_epoch * cfg.epochs < accum and cfg.max_steps != 0):
-        problem = f"{len(train_tokens):,} tokens do not fill a step of {accum} x {cfg.batch_size} x {cfg.seq_len}"
-        raise UserError(f"{cfg.data_dir}: {problem}; add text, or lower --grad-accum, --batch-size or --seq-len")
-    caption_ids = tokenizer.encode(captions)
-    if cut := sum(len(ids) > MAX_CAPTION for ids in caption_ids):
-        note(f"{cut} caption(s) are cut to {MAX_CAPTION} tokens")
-    run.check(
-        stage=cfg.stage,
-        tokenizer=f"{tokenizer.size:,} tokens with checksum {tokenizer.checksum:x}",
-        data=f"{len(tokens):,} tokens with checksum {crc:x}",
-        multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}",
-    )
-
-    parameters, need = estimate(cfg, tokenizer.size, WORLD if cfg.fsdp else 1)
-    if need > memory_gib(device.type):
-        note(f"warning: {cfg.stage} needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
-    model = first_model(cfg, source, tokenizer.size)
-    if cfg.fsdp:
-        shard(model, device)
-    thread = start_thread(cfg, model, device)
-    model.to(device.torch).grad_checkpointing = cfg.grad_checkpointing
-    adapter = make_adapter(cfg, device)
-    optimizer = Adafactor([*model.parameters(), *adapter.parameters()], cfg.fsdp)
-    run.check(optimizer=type(optimizer).__name__)
-    seen = clip = 0  # sequences and clips dealt so far
-    trained_len = max(cfg.seq_len - 1, saved.get("trained_len", cfg.positions if source else 0))
-    if run.resumed:
-        seen, clip = saved["tokens_seen"] // cfg.seq_len, saved["clip_cursor"]
-        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
-        if cfg.multimodal:
-            adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
-    device.compile([*model.layers, model.lm_head])
-
-    epoch, into = divmod(seen, len(rows_BT))
-    left = max(0, (cfg.epochs - epoch - 1) * per_epoch + math.ceil((len(rows_BT) - into) / cfg.batch_size))
-    note(f"{parameters:,} parameters; {len(train_tokens):,} tokens to train on, {len(val_tokens):,} held out")
-    note(f"effective batch: {accum} x {cfg.batch_size} sequences of {cfg.seq_len} tokens")
-    note(f"left over: {len(train_tokens) - rows_BT.size} tokens short of a sequence, {left % accum} micro-batch(es)")
-
-    def save() -> None:
-        model.zero_grad()  # makes room for the copy in GPT-2's layout
-        state = {"stage": cfg.stage, "global_step": run.step, "tokens_seen": seen * cfg.seq_len, "clip_cursor": clip}
-        files = {"model.safetensors": to_gpt2(model.state_dict()), "config.json": gpt2_config(cfg, tokenizer)}
-        files |= {"training_state.json": state | {"trained_len": trained_len}, "optimizer.pt": optimizer.state_dict()}
-        files |= {"adapter.safetensors": adapter.state_dict()} if cfg.multimodal else {}
-        run.save({**files, "tokenizer.json": tokenizer.source, "tokenizer_config.json": tokenizer.config})
-
-    def load_steps(seen: int) -> Iterator[tuple[int, list[Tensor]]]:
-        """For each step: the data position after it, and this rank's micro-batches, still on the CPU."""
-        stream = deal(cfg, len(rows_BT), seen)
-        while dealt := list(itertools.islice(stream, accum)):
-            seen += sum(map(len, dealt))
-            yield seen, [torch.from_numpy(rows_BT[numbers].astype(np.int64)) for numbers in dealt[RANK::WORLD]]
-
-    def zero_gradients() -> None:
-        adapter.zero_grad()
-        if device.type == "cpu" and not cfg.fsdp:
-            model.make_gradients()
-        else:
-            model.zero_grad()
-
-    def video_step(number: int) -> None:
-        zero_gradients()
-        ids_BT = device.put(torch.tensor([caption_ids[number][:MAX_CAPTION]]))
-        with device.autocast(), torch.compiler.set_stance("force_eager"):  # each caption has its own length
-            loss = model(ids_BT, adapter(frames[number]))
-            device.scaler.scale(loss / accum / WORLD).backward()  # every rank takes the same clip
-        if device.gradient_norm(optimizer).isfinite():
-            optimizer.step()
-            run.log(multimodal_loss=loss.item())
-        else:
-            note("warning: a non-finite video step is skipped")
-        device.scaler.update()
-
-    steps = device.prefetch(load_steps(seen))
-    run.start(run.step + left // accum if cfg.max_steps is None else min(run.step + left // accum, cfg.max_steps))
-    while True:
-        if len(val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
-            validate(cfg, model, val_tokens, tokenizer, device, run)
-        if run.save_due(run.step % cfg.save_every == 0):
-            save()
-        if run.finished:
-            return
-
-        seen, batches = next(steps)
-        loss, cpu_micro_steps = torch.zeros((), device=device.torch), 0
-        zero_gradients()
-        for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
-            if thread and micro_step % cfg.cpu_micro_step_every == 0:
-                thread.submit(ids_BT, accum, seed=hash((cfg.seed, RANK, micro_step)) % 2**32)
-                cpu_micro_steps += 1
-                continue
-            with device.autocast():
-                share = model(device.put(ids_BT)) / accum
-            device.scaler.scale(share * (WORLD if cfg.fsdp else 1)).backward()  # FSDP averages, where we sum
-            loss += share.detach()
-        if thread:
-            loss += thread.collect(device)
-
-        lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step, run.steps)
-        if run.accept(device.gradient_norm(optimizer), loss=loss):
-            optimizer.step()
-        device.scaler.update()
-        if lr is None:
-            lr = relative_rate(optimizer.state.get(model.lm_head.weight, {"step": 1})["step"])
-        if cfg.multimodal and run.step % cfg.multimodal_every == 0:
-            video_step(clip % len(captions))
-            clip += 1
-        if thread:
-            thread.sync()
-        run.count({"cpu_micro_steps": cpu_micro_steps})
-        speeds = {"tokens_s": sum(map(Tensor.numel, batches))}
-        run.end_step(speeds, lr=lr, cpu_micro_steps=lambda: round(run.window["cpu_micro_steps"]))
+def show_demo(cfg: Config, device: Device) -> None:
+    generate(cfg, device, "The", None)
+    if cfg.multimodal:
+        generate(common.replace(cfg, temperature=0), device, "", load_clips(cfg)[0][0])
 
 
 @common.user_errors("--batch-size, --seq-len or --stage, or add --grad-checkpointing")
@@ -1020,14 +1968,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         return list_stages(device)
     if cfg.generate is not None:
         return generate(cfg, device, cfg.generate, read_frames(cfg.video, "--video") if cfg.video else None)
-    shown = ["*.safetensors", "config.json", "tokenizer*.json", "training_state.json"]
+    if cfg.score:
+        return print(json.dumps(TrainedModel(cfg, model_to_use(cfg)).score(cfg.score)))
+    if cfg.export:
+        return TrainedModel(cfg, model_to_use(cfg)).export(cfg.export)
+    shown = ["model.safetensors", "adapter.safetensors", "config.json", "training_state.json"]
+    shown += ["tokenizer.json", "tokenizer_config.json"]
     with Run(cfg, device, shown, starts_from=[cfg.init_from, cfg.grow_from]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
-        generate(cfg, device, "The", None)
-        if cfg.multimodal:
-            cfg.temperature = 0
-            generate(cfg, device, "", load_clips(cfg)[0][0])
+        show_demo(cfg, device)
+
+
+# ---- Released names, for programs that use them ----
+
+deal = micro_batches
+Riemann.make_gradients = make_gradients  # type: ignore[attr-defined]
 
 
 if __name__ == "__main__":

@@ -4,31 +4,44 @@
     python train_voxcpm.py --pretrained_path openbmb/VoxCPM1.5 --train_manifest clips/ --preset lora --val-frac 0.05
     python train_voxcpm.py --config_path voxcpm_finetune_lora.yaml
     python train_voxcpm.py --say "Good morning." --wav morning.wav
-    python train_voxcpm.py --merge my-voice/
+    python train_voxcpm.py --score held_out.jsonl --asr openai/whisper-small
+    python train_voxcpm.py --export my-voice/
 
 A frozen VAE turns audio into patches of latent frames. Two language models read text, then patches; from their state
-a small diffusion transformer (DiT) draws the next patch. The same command again continues the run.
+a small diffusion transformer (DiT) generates the next patch. The same command again continues the run.
 The manual is docs/voxcpm.md.
+
+The core comes first: settings, data, model and loss, LoRA, evaluation, checkpoint, training loop.
+The extras follow the banner: the audio VAE, speaking, scoring, reading and writing audio, data set layouts,
+transcribing, config files, the CPU accelerator, the demo's data, main.
 """
 
 # Shapes: B samples, T time, N positions of a whole batch, A patches that are read, K patches that are scored,
-# P frames of a patch, D latent width, C any width, H LM width, E encoder width, W DiT width, S slots, L audio samples
+# P frames of a patch, D latent width, C any width, H LM width or heads, E encoder width, W DiT width, S slots,
+# Q quantiser width, L audio samples, M audio channels
 
 import contextlib
+import csv
+import dataclasses
 import difflib
 import functools
+import html
 import itertools
 import json
 import math
 import os
 import re
 import sys
+import tempfile
+import threading
 import wave
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import tokenizers
@@ -36,70 +49,52 @@ import torch
 import torch.nn.functional as F
 import yaml
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 import common
-from common import RANK, WORLD, Config, Device, Run, UserError, note
+from common import RANK, WORLD, Config, Device, Json, Run, UserError, note
+
+if TYPE_CHECKING:  # it is imported where it is used
+    import av
 
 # ---- Settings ----
 
 ATTENTION = ["q_proj", "v_proj", "k_proj", "o_proj"]
-LORA: dict[str, Any] = dict(enable_lm=False, enable_dit=False, enable_proj=False, r=8, alpha=16, dropout=0.0,
-                            target_modules_lm=ATTENTION, target_modules_dit=ATTENTION,
-                            target_proj_modules=["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj"])  # fmt: skip
-AUDIO_START, AUDIO_END, REFERENCE_START, REFERENCE_END = 101, 102, 103, 104
-AUDIO_SUFFIXES, MAX_SECONDS, VAL_BATCHES = ".wav .flac .mp3 .m4a .ogg .opus .aac .aiff".split(), 300, 10
+LORA: Json = dict(  # upstream's defaults
+    enable_lm=False,
+    enable_dit=False,
+    enable_proj=False,
+    r=8,
+    alpha=16,
+    dropout=0.0,
+    target_modules_lm=ATTENTION,
+    target_modules_dit=ATTENTION,
+    target_proj_modules=["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj"],
+)
+AUDIO_START = 101  # token ids
+AUDIO_END = 102
+REFERENCE_START = 103
+REFERENCE_END = 104
+MAX_SECONDS = 300  # of one clip
+VAL_BATCHES = 10
+# What a full checkpoint takes over from its base, byte for byte.
 COPIED = ["config.json", "audiovae.*", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
-def presets(v2: bool) -> dict[str, dict[str, Any]]:
+def presets(v2: bool) -> dict[str, Json]:
     """Upstream's example settings, which differ for release 2."""
-    shared: dict[str, Any] = dict(warmup_steps=100, max_batch_tokens=8192, batch_size=16, num_iters=2000)
-    shared |= dict(batch_size=2, grad_accum_steps=8, num_iters=1000, max_grad_norm=1.0) if v2 else {}
-    lora = dict(enable_lm=True, enable_dit=True, r=32 if v2 else 8, alpha=32 if v2 else 16)
+    shared: Json = dict(warmup_steps=100, max_batch_tokens=8192, batch_size=16, num_iters=2000)
+    lora = dict(enable_lm=True, enable_dit=True, r=8, alpha=16)
+    if v2:
+        shared.update(batch_size=2, grad_accum_steps=8, num_iters=1000, max_grad_norm=1.0)
+        lora.update(r=32, alpha=32)
     demo = dict(num_iters=200, batch_size=4, learning_rate=3e-3, warmup_steps=10, val_frac=0.15, valid_interval=100)
-    full = shared | {"learning_rate": 1e-5}
-    return {"lora": shared | {"learning_rate": 1e-4, "lora": [lora]}, "full": full, "demo": demo | {"max_len": 12}}
-
-
-def mapping(text: str) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load(text) or {})
-    except yaml.YAMLError:
-        raise ValueError(text) from None
-
-
-def nearest(word: object, known: Any) -> str:
-    return f"did you mean {difflib.get_close_matches(str(word), list(known), n=1, cutoff=0)[0]}?"
-
-
-def yaml_flags(path: Path, encoding: str | None, known: Any) -> list[str]:
-    """A config file's keys as flags, so that they are checked like flags."""
-    text = "".join(common.read_text(path, encoding))
-    try:
-        for token in yaml.scan(text):
-            if isinstance(token, yaml.AliasToken) and text.count("&") > 4:  # nested, a few lines spell gigabytes
-                raise UserError(f"{path}:{token.start_mark.line + 1}: more than 4 anchors; write the values out")
-        if not isinstance(content := yaml.safe_load(text), dict):
-            raise ValueError("not a mapping of settings")
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise UserError(f"{path}:{line}: {getattr(error, 'problem', error)}; write key: value lines") from None
-    for key in content:
-        if str(key).replace("-", "_") not in known:
-            raise UserError(f"{path}: unknown key {key}; {nearest(key, known)}")
-    given = {key: value for key, value in content.items() if value not in (None, "")}
-    return [f"--{k}={v if isinstance(v, str) else json.dumps(v, default=str)}" for k, v in given.items()]
-
-
-def merge_lora(cfg: Config, of_preset: list[dict[str, Any]]) -> dict[str, Any]:
-    """The preset's settings yield to those of --lora_path, and those to each --lora in turn. {} drops all before it."""
-    of_adapter = [adapter_settings(cfg.lora_path)["lora_config"]] if cfg.lora_path else []
-    of_flags = [] if cfg.lora is of_preset else cfg.lora or []
-    lora: dict[str, Any] = {}
-    for layer in of_preset + of_adapter + of_flags:
-        lora = lora | layer if layer else {}
-    return lora
+    return {
+        "lora": shared | {"learning_rate": 1e-4, "lora": [lora]},
+        "full": shared | {"learning_rate": 1e-5},
+        "demo": demo | {"max_len": 12},
+    }
 
 
 def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
@@ -109,19 +104,22 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     add("--save-path", None, "another name for --out", Path, dest="out")
     add("--log-interval", flags.defaults["log_every"], "another name for --log-every", low=1, dest="log_every")
     add("--tensorboard", None, "the folder for curves and spoken samples (default: logs, in the run folder)", Path)
-    add("--save-interval --save-every", 10000, "optimizer steps between saves that are kept", low=1)
+    add("--save-interval --save-every", 10000, "optimizer steps between checkpoints that are kept", low=1)
     add("--keep", 0, "keep only this many of those, and the best; 0 is all")
+    add("--asr", None, "a Whisper model: it transcribes audio that has no text, and judges --score", os.path.expanduser)
+    add("--asr-language", None, "the language of the speech, such as en (default: detected in each clip)")
     flags.group("data")
-    add("--train-manifest --data", None, 'JSONL of {"audio": path, "text": words}, or clips with .txt twins', Path)
-    add("--val-manifest", "", "the same, for validation")
+    add("--train-manifest --data", None, "a folder, manifest or recording; the manual lists the layouts", Path)
+    add("--val-manifest", "", "the same, for validation", os.path.expanduser)
     add("--val-frac", 0.0, "without that, hold out this fraction of the clips", high=1)
     add("--valid-interval --eval-every", 1000, "optimizer steps between validations", low=1)
+    add("--trim-silence", False, "cut silence off both ends of each clip")
     add("--sample-rate", None, "must be the checkpoint's (default: the checkpoint's)", int, low=1)
     add("--out-sample-rate", 0, "has no effect: the checkpoint's own rate is used")
     add("--num-workers", 2, "threads that decode audio")
     add("--max-batch-tokens", 0, "run a longer batch in parts, and drop a longer clip; 0 is no limit")
     flags.group("model")
-    add("--pretrained-path", None, "a VoxCPM checkpoint: a folder or hub id")
+    add("--pretrained-path", None, "a VoxCPM checkpoint: a folder or hub id", os.path.expanduser)
     add("--lora", None, "settings, as in '{enable_lm: true, r: 16}'; {} is a full tune", mapping, action="append")
     add("--lora-path", None, "an adapter's folder, to speak with, merge, or train on from", Path)
     add("--hf-model-id", "", "the base model's hub id")
@@ -131,32 +129,39 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     add("--batch-size", 1, "clips in a micro-batch", low=1)
     add("--grad-accum-steps --grad-accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
     add("--learning-rate --lr", 1e-4, "peak learning rate")
-    add("--warmup-steps --warmup", 1000, "steps over which the rate rises")
+    add("--warmup-steps --warmup", 1000, "steps over which the learning rate rises")
     add("--max-steps", None, "the step at which the cosine reaches 0 (default: --num-iters)", int, low=-1)
     add("--weight-decay", 0.01, "decoupled weight decay")
     add("--max-grad-norm", 0.0, "limit on the gradient's norm; 0 is none")
     add("--lambdas", {}, "the losses' weights, as in '{loss/stop: 0.5}' (default: 1 each)", mapping)
     add("--grad-checkpointing", False, "recompute activations to save memory")
     flags.group("using the model")
-    add("--say", None, "speak this with the run in --out, or with --pretrained-path, and exit", metavar="TEXT")
-    add("--wav", Path("speech.wav"), "the file to write")
+    add("--say", None, "speak this with the run in --out, or with --pretrained-path", metavar="TEXT")
+    add("--say-file", None, "speak the text in this file", Path)
+    add("--say-lines", None, "speak each line of this file into a file of its own, numbered after --wav", Path)
+    add("--wav", Path("speech.wav"), "the file to write; its suffix picks the format, such as .mp3 or .flac")
     add("--prompt-audio", None, "a clip to continue from, in its voice", Path)
     add("--prompt-text", "", "the words of that clip")
     add("--ref-audio", None, "a clip of the voice to use (release 2)", Path)
-    add("--cfg-value", 2.0, "strength of the guidance")
+    add("--cfg-value", 2.0, "strength of the classifier-free guidance")
     add("--inference-timesteps", 10, "sampler steps for each patch", low=1)
-    add("--max-len", 4096, "at most this many patches", low=1)
+    add("--max-len", 4096, "at most this many patches for each part of the text", low=1)
     add("--min-len", 2, "the stop head is ignored up to this patch")
     add("--retries", 2, "further tries, each with the next seed, if the speech runs on")
-    add("--merge", None, "write a full checkpoint with the adapter folded in to this folder, and exit", Path)
+    add("--score", None, "print the base and the tuned model's losses on these clips, as JSON", Path)
+    add("--export", None, "write a full checkpoint, with any adapter folded in, to this new folder", Path)
+    add("--merge", None, "the same, but the model must have an adapter", Path)
+    add("--allow-other-base", False, "apply an adapter to other weights than it was trained on")
     flags.defaults["resume"] = True
+
     words = list(sys.argv[1:] if argv is None else argv)
     cfg = flags.parse(words)
-    if cfg.config_path:
+    if cfg.config_path and "config_path" in cfg.typed:
         known = [*flags.defaults, "save_path", "log_interval"]
         cfg = flags.parse(yaml_flags(cfg.config_path, cfg.encoding, known) + words)
-    cfg.lora = merge_lora(cfg, flags.presets.get(cfg.preset, {}).get("lora", []))
-    cfg.max_steps = cfg.max_steps if (cfg.max_steps or 0) > 0 else cfg.num_iters
+    cfg.lora = merge_lora(cfg, cfg.preset_values.get("lora", []))
+    if not cfg.max_steps or cfg.max_steps < 0 or "max_steps" not in cfg.given:
+        cfg.max_steps = cfg.num_iters
     for key, weight in cfg.lambdas.items():
         if key not in ("loss/diff", "loss/stop") or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
             raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for loss/diff and loss/stop")
@@ -167,42 +172,45 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     return cfg
 
 
-def read_config(folder: Path) -> Config:
-    """A checkpoint's config.json, with upstream's defaults. Options that no release uses are refused."""
-    raw = common.load(folder / "config.json", "lm_config", "encoder_config", "dit_config")
-    architecture = str(raw.get("architecture", "voxcpm")).lower()
-    v2 = architecture == "voxcpm2"
-    defaults = dict(patch_size=4 if v2 else 2, feat_dim=64, max_length=8192 if v2 else 4096)
-    defaults |= dict(residual_lm_num_layers=8 if v2 else 6)
-    defaults |= dict(scalar_quantization_latent_dim=512 if v2 else 256, scalar_quantization_scale=9)
-    vae: dict[str, Any] = dict(sample_rate=16000, encoder_dim=128, encoder_rates=[2, 5, 8, 8], latent_dim=64)
-    vae |= dict(decoder_dim=2048 if v2 else 1536, decoder_rates=[8, 6, 5, 2, 2, 2] if v2 else [8, 8, 5, 2])
-    vae |= dict(out_sample_rate=48000, sr_bin_boundaries=[20000, 30000, 40000]) | (raw.get("audio_vae_config") or {})
-    vae |= {} if v2 else dict(out_sample_rate=vae["sample_rate"], sr_bin_boundaries=None)
-    cfm = raw["dit_config"].get("cfm_config", {})
-    conditioning = vae.get("cond_type", "scale_bias")
-    unused = {
-        f"architecture {architecture}": architecture not in ("voxcpm", "voxcpm2"),
-        "lm_config.no_rope": raw["lm_config"].get("no_rope"),
-        "dit_mean_mode": (raw["dit_config"] if v2 else raw).get("dit_mean_mode"),
-        "a t_scheduler other than log-norm": cfm.get("t_scheduler", "log-norm") != "log-norm",
-        "noise_cond_prob_range": any(cfm.get("noise_cond_prob_range", ())),
-        "depthwise: false": not vae.get("depthwise", True),
-        "use_noise_block": vae.get("use_noise_block"),
-        "a cond_type other than scale_bias": conditioning not in ("scale_bias", "scale_bias_init"),
-        "cond_out_layer": vae.get("cond_out_layer"),
-    }
-    if refused := [name for name, used in unused.items() if used]:
-        raise UserError(f"{folder / 'config.json'}: {', '.join(refused)}: not supported; use a release's config")
-    extras = dict(v2=v2, vae=Config(**vae), cfg_rate=cfm.get("training_cfg_rate", 0.1), folder=folder)
-    return Config(**defaults | raw | extras)
+def merge_lora(cfg: Config, of_preset: list[Json]) -> Json:
+    """Each --lora overrides the one before, then --lora_path's settings, then the preset's. {} drops all before it."""
+    if isinstance(cfg.lora, dict):  # a continued run's, which are merged already
+        return cfg.lora
+    layers = [of_preset] if isinstance(of_preset, dict) else list(of_preset)
+    if cfg.lora_path:
+        layers.append(adapter_settings(cfg.lora_path)["lora_config"])
+    if cfg.lora and cfg.lora is not of_preset:
+        layers += cfg.lora
+    lora: Json = {}
+    for layer in layers:
+        lora = lora | layer if layer else {}
+    return lora
 
 
-# ---- Data: text and audio ----
+def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, Config]:
+    """The final settings for training, which never change afterwards; and the base model's config."""
+    if cfg.demo:
+        note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
+        folder, _ = common.cached(cfg, [], "demo", make_demo)
+        cfg.pretrained_path = cfg.pretrained_path or str(folder)
+        cfg.train_manifest = cfg.train_manifest or folder
+    if not cfg.train_manifest or not cfg.train_manifest.exists():
+        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
+    config = read_config(find_training_base(cfg))
+    if config.v2 and cfg.preset and not cfg.demo:
+        cfg = parse_args(argv, v2=True)
+    if cfg.sample_rate not in (None, config.vae.sample_rate):
+        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
+    if cfg.max_steps < cfg.num_iters:
+        note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
+    return cfg, config
+
+
+# ---- Data ----
 
 
 class Tokenizer:
-    """No BOS or EOS, and a Chinese word of the vocabulary is spelled by its characters."""
+    """Adds no BOS or EOS, and spells a Chinese word of the vocabulary by its characters, as upstream does."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -211,95 +219,28 @@ class Tokenizer:
             raise UserError(f"{folder}: has no readable tokenizer.json; copy it from the release") from None
 
     def __call__(self, text: str) -> list[int]:
-        tokens: list[str] = []
-        for token in self.core.encode(text, add_special_tokens=False).tokens:
+        ids = []
+        encoding = self.core.encode(text, add_special_tokens=False)
+        for token, token_id in zip(encoding.tokens, encoding.ids, strict=True):
             bare = token.replace("▁", "")
-            is_word = re.fullmatch("[\u4e00-\u9fff]{2,}", bare) and self.core.token_to_id(bare) is not None
-            tokens += bare if is_word else [token]
-        return [self.core.token_to_id(token) or 0 for token in tokens]
-
-
-def read_audio(path: Path, rate: int) -> np.ndarray:
-    """The mean of the channels, at this rate."""
-    import av
-
-    resampler, parts, seconds = av.AudioResampler("flt", rate=rate), [], 0.0
-    try:
-        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as clip:
-            for frame in itertools.chain(clip.decode(audio=0), [None]):
-                if frame and not 1000 <= frame.sample_rate <= 768_000:
-                    raise ValueError(f"its sample rate is {frame.sample_rate}")
-                seconds += frame.samples / frame.sample_rate if frame else 0
-                if seconds > MAX_SECONDS:
-                    raise UserError(f"{path} lasts over {MAX_SECONDS} s; split it")
-                parts += [part.to_ndarray().reshape(part.samples, -1).mean(1) for part in resampler.resample(frame)]
-    except (av.FFmpegError, OSError, IndexError, ValueError) as error:
-        raise UserError(f"{path} cannot be read as audio ({error}); replace it") from None
-    if round(seconds * rate) == 0 or not all(np.isfinite(part).all() for part in parts):
-        raise UserError(f"{path} is empty, or holds samples that are not numbers; replace it")
-    length = round(seconds * rate)  # the same whatever the file's rate, though resamplers round
-    return np.concatenate([*parts, np.zeros(rate, np.float32)])[:length]
-
-
-def write_wav(path: Path, wav_L: np.ndarray, rate: int) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as raw, wave.open(raw, "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes(np.clip(np.round(wav_L * 32768), -32768, 32767).astype("<i2").tobytes())
+            if re.fullmatch("[\u4e00-\u9fff]{2,}", bare) and self.core.token_to_id(bare) is not None:
+                ids += [self.core.token_to_id(char) or 0 for char in bare]  # 0 is <unk>
+            else:
+                ids.append(token_id)
+        return ids
 
 
 class Clip(NamedTuple):
+    """One entry of a data set."""
+
     place: str  # FILE:LINE
     text: str
     audio: Path
-    reference: Path | None
-
-
-def read_manifest(path: Path, encoding: str | None, v2: bool) -> tuple[list[Clip], list[str]]:
-    """The clips of a JSONL file or a folder, and a message for each line that is at fault."""
-
-    def locate(place: str, name: object) -> Path:
-        for candidate in (path.parent / str(name), path.parent / str(name).replace("\\", "/"), Path(str(name))):
-            if os.path.isfile(candidate):
-                return candidate
-        raise UserError(f"{place}: {name} is neither beside the manifest nor in the working folder; mend the path")
-
-    def from_line(place: str, line: str) -> Clip | None:
-        record = common.parse_record(place, line, audio=str, text=str)
-        if record.get("ref_audio") and not v2:
-            raise UserError(f"{place}: only release 2 can use ref_audio; remove it")
-        reference = locate(place, record["ref_audio"]) if record.get("ref_audio") else None
-        teaches = reference or not record.get("is_prompt")
-        return Clip(place, record["text"], locate(place, record["audio"]), reference) if teaches else None
-
-    def from_twin(place: str, _: str) -> Clip:
-        twins = [twin for suffix in (".txt", ".TXT") if (twin := Path(place).with_suffix(suffix)).exists()]
-        if not twins:
-            raise UserError(f"{place}: has no .txt twin; write its words there")
-        return Clip(place, " ".join("".join(common.read_text(twins[0], encoding)).split()), Path(place), None)
-
-    if path.is_dir():
-        files = sorted(path.rglob("[!.]*"))
-        entries = [(str(file), "") for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
-        if (lonely := sum(file.suffix.lower() == ".txt" for file in files) - len(entries)) > 0:
-            note(f"warning: {path}: {lonely} .txt file(s) have no clip ({' '.join(AUDIO_SUFFIXES)})")
-    else:
-        entries = [(f"{path}:{n}", line) for n, line in enumerate(common.read_lines(path, encoding), 1) if line.strip()]
-    clips, faults = [], [] if entries else [f"{path}: holds no clips; add some"]
-    for place, line in entries:
-        try:
-            clips.append(clip := (from_twin if path.is_dir() else from_line)(place, line))
-            if clip and not clip.text.strip():
-                raise UserError(f"{place}: the text is empty; write the clip's words")
-        except UserError as error:
-            faults.append(str(error))
-    if None in clips:
-        note(f"{path}: {clips.count(None)} is_prompt line(s) are skipped, as they teach nothing")
-    return list(filter(None, clips)), faults
+    reference: Path | None  # another clip of the same voice, for release 2
 
 
 class Sample(NamedTuple):
-    """A clip, ready for the model. Its spans are rows of the corpus's patches; most have an empty reference."""
+    """A clip, ready for the model. Its spans are rows of the corpus's patches. Most have an empty reference."""
 
     place: str
     ids: list[int]
@@ -308,289 +249,219 @@ class Sample(NamedTuple):
 
     @property
     def positions(self) -> int:
-        return len(self.ids) + len(self.span) + 2 + (len(self.reference) + 2 if self.reference else 0)
+        reference = len(self.reference) + 2 if self.reference else 0
+        return reference + len(self.ids) + len(self.span) + 2
 
 
-def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sample], list[Sample], Any, int]:
+def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sample], list[Sample], np.memmap, int]:
     """Training and validation samples, all their patches (encoded once, memory-mapped), and a checksum."""
     clips, faults = read_manifest(cfg.train_manifest, cfg.encoding, config.v2)
     val_clips: list[Clip] = []
     if cfg.val_manifest:
-        val_clips, more = read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2)
-        faults += more
-        if both := len({clip.audio.resolve() for clip in clips} & {clip.audio.resolve() for clip in val_clips}):
-            note(f"warning: {both} validation clip(s) are also trained on, so val_loss will flatter")
-    places = {path: clip.place for clip in clips + val_clips for path in (clip.audio, clip.reference) if path}
-    rate = config.vae.sample_rate
+        val_clips, val_faults = read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2)
+        faults += val_faults
+        warn_of_overlap(clips, val_clips)
+    slot = cfg.train_manifest.resolve(), cfg.val_manifest
+    samples, patches_APD, crc = encode_clips(cfg, config, device, clips + val_clips, faults, slot)
 
-    def inspect(path: Path) -> str | None:
-        try:
-            loudness_L = np.abs(read_audio(path, rate))
-        except UserError as error:
-            return f"{places[path]}: {error}"
-        if (silence := np.argmax(loudness_L[::-1] >= 0.01 * loudness_L.max()) / rate) > 1 or not loudness_L.any():
-            note(f"warning: {places[path]}: {path.name} ends in {silence:.1f} s of silence; trim it")
-        return None
-
-    def build(folder: Path) -> tuple[list[int], int]:
-        with ThreadPoolExecutor(max(1, cfg.num_workers)) as pool:
-            found = [*faults, *filter(None, pool.map(inspect, places))]
-        for fault in found[:-1]:
-            note(fault)
-        if found:
-            raise UserError(found[-1] + (f" ({len(found) - 1} more above)" if found[:-1] else ""))
-        common.show(f"encoding {len(places):,} clips")
-        vae, ends = load_vae(config).to(device.torch), [0]
-        with (folder / "patches.bin").open("wb") as file:
-            for path in places:
-                file.write((patches_APD := vae.encode(read_audio(path, rate)).cpu().numpy()).tobytes())
-                ends.append(ends[-1] + len(patches_APD))
-        return ends, common.checksum(*places)
-
-    key = vars(config.vae), config.v2, config.patch_size, faults
-    folder, (ends, crc) = common.cached(cfg, [*sorted(config.folder.glob("audiovae.*")), *places], key, build)
-    spans = dict(zip(places, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
-    tokenizer = Tokenizer(config.folder)
-    limit = min(config.max_length, cfg.max_batch_tokens or math.inf)
-
-    def fitting(clips: list[Clip]) -> Iterator[Sample]:
-        for place, text, audio, reference in clips:
-            sample = Sample(place, tokenizer(text), spans[audio], spans[reference] if reference else range(0))
-            if sample.positions > limit:
-                note(f"warning: {place}: {audio.name} is dropped: its {sample.positions} positions are over {limit}")
-                continue
-            if sample.positions * cfg.batch_size > cfg.max_batch_tokens > 0:
-                note(f"{place}: {audio.name} is long ({sample.positions} positions), so its batch may run in parts")
-            yield sample
-
-    crc = zlib.crc32(repr([(c.text, spans[c.audio], bool(c.reference)) for c in clips + val_clips]).encode(), crc)
+    held_out = set(range(len(clips), len(samples)))
     if cfg.val_frac and not cfg.val_manifest:
-        out = set(np.random.default_rng(0).permutation(len(clips))[: math.ceil(cfg.val_frac * len(clips))].tolist())
-        clips, val_clips = ([clip for i, clip in enumerate(clips) if (i in out) == held] for held in (False, True))
-    train, val = list(fitting(clips)), list(fitting(val_clips))
-    if len(train) < cfg.batch_size:
-        problem = f"{len(train)} usable clip(s) do not fill a batch of {cfg.batch_size}"
+        order = np.random.default_rng(0).permutation(len(clips))
+        held_out = set(order[: math.ceil(cfg.val_frac * len(clips))].tolist())
+    train_samples = [sample for i, sample in enumerate(samples) if sample and i not in held_out]
+    val_samples = [sample for i, sample in enumerate(samples) if sample and i in held_out]
+    if len(train_samples) < cfg.batch_size:
+        problem = f"{len(train_samples)} usable clip(s) do not fill a batch of {cfg.batch_size}"
         raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size or raise --max_batch_tokens")
-    patches_APD = np.memmap(folder / "patches.bin", np.float32, "r").reshape(-1, config.patch_size, config.feat_dim)
-    return train, val, patches_APD, crc
+    return train_samples, val_samples, patches_APD, crc
 
 
-def deal(cfg: Config, samples: list[Sample], epoch: int, done: int) -> Iterator[tuple[int, int, list[Sample]]]:
-    """For ever: the epoch, how many of its clips are dealt so far, and the batch. A short last one is dropped."""
-    while True:
-        order = np.random.default_rng([cfg.seed, epoch]).permutation(len(samples))
-        for end in range(done + cfg.batch_size, len(samples) + 1, cfg.batch_size):
-            yield epoch, end, [samples[i] for i in order[end - cfg.batch_size : end]]
-        epoch, done = epoch + 1, 0
+@dataclass
+class Data:
+    samples: list[Sample]
+    val_samples: list[Sample]
+    patches_APD: np.memmap
+    inputs_A: np.ndarray  # what the LM reads: those patches; or under LoRA, the frozen local encoder's outputs
+    patch_seconds: float
+
+    def batch(self, samples: list[Sample], device: Device) -> "Batch":
+        return collate(samples, self.patches_APD, self.inputs_A, device)
 
 
-def in_parts(samples: list[Sample], budget: int) -> Iterator[tuple[list[Sample], float]]:
-    """The batch in parts within the budget, each with its share of the scored patches: the mean loss is the same."""
-    parts: list[list[Sample]] = [[]]
-    for sample in samples:
-        if parts[-1] and sum(s.positions for s in (*parts[-1], sample)) > budget > 0:
-            parts.append([])
-        parts[-1].append(sample)
-    for part in parts:
-        yield part, sum(len(s.span) for s in part) / sum(len(s.span) for s in samples)
+def load_data(cfg: Config, run: Run, config: Config, device: Device) -> Data:
+    samples, val_samples, patches_APD, crc = load_corpus(cfg, config, device)
+    run.check(val_frac=cfg.val_frac, trim_silence=cfg.trim_silence)
+    run.check_data(READER, bool(run.resumed) and read_differently(cfg, config), data=f"checksum {crc:x}")
+    return Data(samples, val_samples, patches_APD, patches_APD, patch_samples(config) / config.vae.sample_rate)
+
+
+def patch_samples(config: Config) -> int:
+    return config.patch_size * math.prod(config.vae.encoder_rates)
 
 
 def prefix(ids: list[int], reference: int, patches: int) -> list[int]:
-    """The token ids of a sequence that ends in these patches; -1 stands for a patch."""
-    return [REFERENCE_START, *[-1] * reference, REFERENCE_END] * bool(reference) + [*ids, AUDIO_START, *[-1] * patches]
+    """The token ids of a sequence: any reference patches, the text, then the clip's patches. -1 stands for a patch."""
+    voice = [REFERENCE_START, *[-1] * reference, REFERENCE_END] if reference else []
+    return [*voice, *ids, AUDIO_START, *[-1] * patches]
 
 
 class Batch(NamedTuple):
-    """Samples end to end. A clip's last patch and its end token are left out of the input: no loss depends on them."""
+    """Samples laid end to end, without padding. No loss depends on a clip's last patch, so it is not an input."""
 
     ids_N: Tensor
     audio_A: Tensor  # the positions that hold a patch
-    heard_A: Tensor  # those patches [A, P, D]; or the frozen local encoder's outputs [A, E]
-    spread_BT: Tensor  # positions laid out as padded rows, for attention
-    gather_N: Tensor  # and the way back
-    before_K: Tensor  # the position before each scored patch
+    heard_A: Tensor  # those input patches [A, P, D]; or the frozen local encoder's outputs for them [A, E]
+    spread_BT: Tensor  # an index that lays the positions out as padded rows, for attention
+    gather_N: Tensor  # and an index that undoes that
+    before_K: Tensor  # the position before each scored patch, which predicts it
     target_KPD: Tensor
-    previous_KPD: Tensor
-    last_K: Tensor
+    previous_KPD: Tensor  # the patch before each scored one; zeros for a clip's first
+    last_K: Tensor  # 1 for a clip's last patch: the stop head's target
 
 
 def collate(samples: list[Sample], patches_APD: np.ndarray, heard_A: np.ndarray, device: Device) -> Batch:
-    rows = [prefix(s.ids, len(s.reference), len(s.span) - 1) for s in samples]
-    ids_N, lengths_B = np.concatenate(rows), np.array([len(row) for row in rows])
-    real_BT, ends_B = np.arange(lengths_B.max()) < lengths_B[:, None], lengths_B.cumsum()
+    rows = [prefix(sample.ids, len(sample.reference), len(sample.span) - 1) for sample in samples]
+    ids_N = np.concatenate(rows)
+    lengths_B = np.array([len(row) for row in rows])
+    ends_B = lengths_B.cumsum()
+    real_BT = np.arange(lengths_B.max()) < lengths_B[:, None]
     before_K = np.concatenate([np.arange(end - len(s.span), end) for s, end in zip(samples, ends_B, strict=True)])
-    target_KPD, last_K = patches_APD[[i for s in samples for i in s.span]], np.isin(before_K, ends_B - 1)
+    last_K = np.isin(before_K, ends_B - 1)
+    target_KPD = patches_APD[[i for sample in samples for i in sample.span]]
+    input_rows = [i for sample in samples for i in (*sample.reference, *sample.span[:-1])]
     return Batch(
         ids_N=device.put(ids_N.clip(0)),
         audio_A=device.put(np.flatnonzero(ids_N < 0)),
-        heard_A=device.put(heard_A[[i for s in samples for i in (*s.reference, *s.span[:-1])]]),
+        heard_A=device.put(heard_A[input_rows]),
         spread_BT=device.put((real_BT.cumsum() - 1).reshape(real_BT.shape)),
         gather_N=device.put(np.flatnonzero(real_BT)),
         before_K=device.put(before_K),
         target_KPD=device.put(target_KPD),
-        previous_KPD=device.put(np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)),  # zeros before a first patch
+        previous_KPD=device.put(np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)),
         last_K=device.put(last_K.astype(np.int64)),
     )
 
 
-# ---- Model: the audio VAE ----
+def micro_batches(cfg: Config, samples: list[Sample], epoch: int, done: int) -> Iterator[tuple[int, int, list[Sample]]]:
+    """For ever: the epoch, how many of its clips are used so far, and the micro-batch. A short last one is dropped."""
+    while True:
+        order = np.random.default_rng([cfg.seed, epoch]).permutation(len(samples))
+        for end in range(done + cfg.batch_size, len(samples) + 1, cfg.batch_size):
+            yield epoch, end, [samples[i] for i in order[end - cfg.batch_size : end]]
+        epoch += 1
+        done = 0
 
 
-class Conv(nn.Module):
-    """A causal convolution with weight norm. It is never trained, so the norm is folded in once."""
-
-    def __init__(self, C: int, out: int, size: int, left: int | None = None, up: bool = False, **options: int) -> None:
-        super().__init__()
-        self.left = (size - 1) * options.get("dilation", 1) if left is None else left
-        self.up = up
-        self.options = options
-        self.weight_v = nn.Parameter(torch.randn((C, out, size) if up else (out, C // options.get("groups", 1), size)))
-        self.weight_g = nn.Parameter(torch.full((C if up else out, 1, 1), 0.7))
-        self.bias = nn.Parameter(torch.zeros(out))
-
-    @functools.cached_property
-    def kernel(self) -> Tensor:
-        return self.weight_g * self.weight_v / self.weight_v.norm(dim=(1, 2), keepdim=True)
-
-    def forward(self, x_BCT: Tensor) -> Tensor:
-        if self.up:
-            return F.conv_transpose1d(x_BCT, self.kernel, self.bias, **self.options)[..., : -self.options["stride"]]
-        return F.conv1d(F.pad(x_BCT, (self.left, 0)) if self.left else x_BCT, self.kernel, self.bias, **self.options)
+def in_parts(samples: list[Sample], budget: int) -> Iterator[tuple[list[Sample], float]]:
+    """A micro-batch in parts within the budget, each with its fraction of the scored patches. The mean loss is kept."""
+    parts: list[list[Sample]] = [[]]
+    for sample in samples:
+        positions = sum(other.positions for other in parts[-1]) + sample.positions
+        if parts[-1] and 0 < budget < positions:
+            parts.append([])
+        parts[-1].append(sample)
+    patches = sum(len(sample.span) for sample in samples)
+    for part in parts:
+        yield part, sum(len(sample.span) for sample in part) / patches
 
 
-class Snake(nn.Module):
-    def __init__(self, C: int) -> None:
-        super().__init__()
-        self.alpha = nn.Parameter(torch.ones(1, C, 1))
+class Step(NamedTuple):
+    """One optimizer step's data."""
 
-    def forward(self, x_BCT: Tensor) -> Tensor:
-        return (self.alpha * x_BCT).sin_().square_().div_(self.alpha + 1e-9).add_(x_BCT)
-
-
-class Block(nn.Module):
-    def __init__(self, *parts: nn.Module, residual: bool = False) -> None:
-        super().__init__()
-        self.block, self.residual = nn.Sequential(*parts), residual
-
-    def forward(self, x_BCT: Tensor) -> Tensor:
-        return self.block(x_BCT).add_(x_BCT) if self.residual else self.block(x_BCT)
+    batches: list[tuple[Batch, float]]  # this rank's, each with its fraction of a micro-batch
+    epoch: int  # the data position once the step is taken
+    done: int
 
 
-def units(C: int) -> list[nn.Module]:
-    parts = ([Snake(C), Conv(C, C, 7, dilation=d, groups=C), Snake(C), Conv(C, C, 1)] for d in (1, 3, 9))
-    return [Block(*each, residual=True) for each in parts]
+def step_batches(cfg: Config, data: Data, device: Device, epoch: int, done: int) -> Iterator[Step]:
+    """The data of each remaining step. The ranks take the micro-batches in turn."""
+    stream = micro_batches(cfg, data.samples, epoch, done)
+    while True:
+        drawn = list(itertools.islice(stream, cfg.grad_accum_steps * WORLD))
+        batches = []
+        for _, _, samples in drawn[RANK::WORLD]:
+            batches += [(data.batch(part, device), weight) for part, weight in in_parts(samples, cfg.max_batch_tokens)]
+        epoch, done, _ = drawn[-1]
+        yield Step(batches, epoch, done)
 
 
-class AudioVAE(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.vae, self.P, vae = config.vae, config.patch_size, config.vae
-        C, D = vae.encoder_dim, vae.latent_dim
-        down: list[nn.Module] = [Conv(1, C, 7)]
-        for s in vae.encoder_rates:  # the first architecture pads an odd stride by one more
-            down.append(Block(*units(C), Snake(C), Conv(C, 2 * C, 2 * s, left=s if config.v2 else s + s % 2, stride=s)))
-            C *= 2
-        self.encoder: Any = Block(*down)
-        self.encoder.fc_mu, self.encoder.fc_logvar = Conv(C, D, 3), Conv(C, D, 3)
-
-        C = vae.decoder_dim
-        self.decoder: Any = nn.Module()
-        self.decoder.model = nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)])
-        self.decoder.sr_cond_model = nn.ModuleDict()
-        for i, s in enumerate(vae.decoder_rates, 2):
-            self.decoder.model.append(Block(Snake(C), Conv(C, C // 2, 2 * s, up=True, stride=s), *units(C // 2)))
-            if bins := vae.sr_bin_boundaries:
-                tables = {name: nn.Embedding(len(bins) + 1, C) for name in ("scale_embed", "bias_embed")}
-                self.decoder.sr_cond_model[str(i)] = nn.ModuleDict(tables)
-                self.decoder.sr_bin_boundaries = nn.Buffer(torch.tensor(bins, dtype=torch.int32))
-            C //= 2
-        self.decoder.model.extend([Snake(C), Conv(C, 1, 7)])
-
-    @torch.no_grad()
-    def encode(self, wav_L: np.ndarray, left: bool = False) -> Tensor:
-        """Patches [A, P, D]. Silence fills the last one; or the first, for a prompt that is to be continued."""
-        extra = -len(wav_L) % (self.P * math.prod(self.vae.encoder_rates))
-        x_11L = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra)).to(self.encoder.fc_mu.bias)[None, None]
-        return self.encoder.fc_mu(self.encoder(x_11L))[0].T.unflatten(0, (-1, self.P))
-
-    @torch.no_grad()
-    def decode(self, patches_APD: Tensor) -> np.ndarray:
-        x_BCT = patches_APD.flatten(0, 1).T[None]
-        rate_bin = sum(edge < self.vae.out_sample_rate for edge in self.vae.sr_bin_boundaries or ())
-        for i, part in enumerate(self.decoder.model):
-            if str(i) in self.decoder.sr_cond_model:
-                scale, bias = self.decoder.sr_cond_model[str(i)].values()
-                x_BCT = x_BCT * scale.weight[rate_bin, :, None] + bias.weight[rate_bin, :, None]
-            x_BCT = part(x_BCT)
-        return x_BCT.tanh().flatten().cpu().numpy()
-
-
-# ---- Model: the four transformers ----
+# ---- Model and loss ----
+# The names of the weights are upstream's, so that checkpoints open in both.
 
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # while generating: each LM layer's keys and values
 
 
 class Linear(nn.Linear):
-    """A linear layer that can take an adapter."""
+    """A linear layer that can take a LoRA adapter."""
 
-    scale = dropout = 0.0
-    packed: Tensor | None = None
+    scale = 0.0  # of the adapter; 0 while there is none
+    dropout = 0.0
+    linear_fn: Callable[..., Tensor] = F.linear  # for speaking, `accelerate` swaps in a faster equivalent
 
     def adapt(self, r: int, alpha: int, dropout: float) -> None:
-        self.scale, self.dropout = alpha / r, dropout
+        self.scale = alpha / r
+        self.dropout = dropout
         self.lora_A = nn.Parameter(torch.empty(r, self.in_features).uniform_(-1, 1) / math.sqrt(self.in_features))
         self.lora_B = nn.Parameter(torch.zeros(self.out_features, r))
 
-    def pack(self) -> None:
-        """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of the weight is twice as fast."""
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 10)
-        del self.weight
-
     def forward(self, x: Tensor) -> Tensor:
-        if self.packed is not None:
-            return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
         if not self.scale:
-            return super().forward(x)
+            return self.linear_fn(x, self.weight, self.bias)
         update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B)
-        return super().forward(x) + F.dropout(update, self.dropout, self.training)
+        return self.linear_fn(x, self.weight, self.bias) + F.dropout(update, self.dropout, self.training)
 
 
 def rotate(x_BHTC: Tensor, turn_2TC: Tensor) -> Tensor:
-    return (x_BHTC * turn_2TC[0] + x_BHTC.roll(x_BHTC.shape[3] // 2, 3) * turn_2TC[1]).to(x_BHTC.dtype)
+    """Rotary position embedding. Here and below, `turn` holds RoPE's cosines and signed sines."""
+    swapped_BHTC = x_BHTC.roll(x_BHTC.shape[3] // 2, 3)
+    return (x_BHTC * turn_2TC[0] + swapped_BHTC * turn_2TC[1]).to(x_BHTC.dtype)
 
 
 class Layer(nn.Module):
-    def __init__(self, C: int, hidden: int, heads: int, head_width: int, lm: dict[str, Any], scale: float) -> None:
+    """A Llama-style layer: grouped-query attention and a gated MLP, each after an RMSNorm."""
+
+    def __init__(self, C: int, hidden: int, heads: int, head_width: int, lm: Json, scale: float) -> None:
         super().__init__()
         self.head_width = head_width
-        self.scale = scale
-        wide = heads * head_width
-        narrow = lm["num_key_value_heads"] * head_width
-        attention = dict(q_proj=(C, wide), k_proj=(C, narrow), v_proj=(C, narrow), o_proj=(wide, C))
+        self.scale = scale  # of both residual branches
+        q_width = heads * head_width
+        kv_width = lm["num_key_value_heads"] * head_width
+        attention = dict(q_proj=(C, q_width), k_proj=(C, kv_width), v_proj=(C, kv_width), o_proj=(q_width, C))
         mlp = dict(gate_proj=(C, hidden), up_proj=(C, hidden), down_proj=(hidden, C))
-        self.self_attn = nn.ModuleDict({name: Linear(a, b, bias=False) for name, (a, b) in attention.items()})
-        self.mlp = nn.ModuleDict({name: Linear(a, b, bias=False) for name, (a, b) in mlp.items()})
-        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(C, lm["rms_norm_eps"]) for _ in range(2))
+        self.self_attn = nn.ModuleDict({name: Linear(*size, bias=False) for name, size in attention.items()})
+        self.mlp = nn.ModuleDict({name: Linear(*size, bias=False) for name, size in mlp.items()})
+        self.input_layernorm = nn.RMSNorm(C, lm["rms_norm_eps"])
+        self.post_attention_layernorm = nn.RMSNorm(C, lm["rms_norm_eps"])
+
+    def split_heads(self, x_BTC: Tensor, batch: Batch | None) -> Tensor:
+        if batch:  # from one long row to a padded row for each sample
+            x_BTC = x_BTC[0].index_select(0, batch.spread_BT.flatten()).unflatten(0, batch.spread_BT.shape)
+        return x_BTC.unflatten(2, (x_BTC.shape[2] // self.head_width, self.head_width)).transpose(1, 2)
 
     def attend(
         self, x: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
     ) -> Tensor:
-        def heads(name: str, x: Tensor) -> Tensor:
-            x = self.self_attn[name](x)
-            x = x[0].index_select(0, batch.spread_BT.flatten()).unflatten(0, batch.spread_BT.shape) if batch else x
-            return x.unflatten(2, (x.shape[2] // self.head_width, self.head_width)).transpose(1, 2)
-
-        q_BHTC, k_BHTC, v_BHTC = heads("q_proj", x[:, wanted]), heads("k_proj", x), heads("v_proj", x)
+        q_BHTC = self.split_heads(self.self_attn["q_proj"](x[:, wanted]), batch)
+        k_BHTC = self.split_heads(self.self_attn["k_proj"](x), batch)
+        v_BHTC = self.split_heads(self.self_attn["v_proj"](x), batch)
         if turn_2TC is not None:
-            q_BHTC, k_BHTC = rotate(q_BHTC, turn_2TC[:, wanted]), rotate(k_BHTC, turn_2TC)
+            q_BHTC = rotate(q_BHTC, turn_2TC[:, wanted])
+            k_BHTC = rotate(k_BHTC, turn_2TC)
         causal = batch is not None or (cache is not None and self not in cache)
         if cache is not None:
             if self in cache:
-                k_BHTC, v_BHTC = (torch.cat(pair, 2) for pair in zip(cache[self], (k_BHTC, v_BHTC), strict=True))
+                k_BHTC = torch.cat([cache[self][0], k_BHTC], dim=2)
+                v_BHTC = torch.cat([cache[self][1], v_BHTC], dim=2)
             cache[self] = k_BHTC, v_BHTC
-        mixed_BHTC = F.scaled_dot_product_attention(q_BHTC, k_BHTC, v_BHTC, is_causal=causal, enable_gqa=True)
+        # Of CUDA's fused kernels only flash attention takes grouped keys, and cards without bf16 do not have it.
+        grouped = not q_BHTC.is_cuda or q_BHTC.dtype == torch.bfloat16
+        if not grouped:
+            repeats = q_BHTC.shape[1] // k_BHTC.shape[1]
+            k_BHTC = k_BHTC.repeat_interleave(repeats, dim=1)
+            v_BHTC = v_BHTC.repeat_interleave(repeats, dim=1)
+        mixed_BHTC = F.scaled_dot_product_attention(q_BHTC, k_BHTC, v_BHTC, is_causal=causal, enable_gqa=grouped)
         mixed_BTC = mixed_BHTC.transpose(1, 2).flatten(2)
-        if batch:  # back from padded rows to one long row
+        if batch:  # back to one long row
             mixed_BTC = mixed_BTC.flatten(0, 1).index_select(0, batch.gather_N)[None]
         return self.self_attn["o_proj"](mixed_BTC)
 
@@ -599,50 +470,67 @@ class Layer(nn.Module):
     ) -> Tensor:
         mixed_BTC = self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache)
         x_BTC = x_BTC[:, wanted].add(mixed_BTC, alpha=self.scale)
-        y_BTC = self.post_attention_layernorm(x_BTC)
-        hidden_BTC = F.silu(self.mlp["gate_proj"](y_BTC)) * self.mlp["up_proj"](y_BTC)
+        normed_BTC = self.post_attention_layernorm(x_BTC)
+        hidden_BTC = F.silu(self.mlp["gate_proj"](normed_BTC)) * self.mlp["up_proj"](normed_BTC)
         return x_BTC.add(self.mlp["down_proj"](hidden_BTC), alpha=self.scale)
 
 
 class Stack(nn.Module):
-    """One design serves four times. With a `batch` or a `cache` it is a causal LM, and its input one long row."""
+    """A transformer. The model has four: two causal LMs, the local encoder and the DiT.
 
-    def __init__(self, own: dict[str, Any], lm: dict[str, Any], rotary: bool = True) -> None:
+    With a `batch` (training) or a `cache` (speaking) it is causal, and its input is one long row. With neither it is
+    bidirectional. `own` has this transformer's sizes, and `lm` the settings that all four have in common.
+    """
+
+    def __init__(self, own: Json, lm: Json, rotary: bool = True) -> None:
         super().__init__()
         own = dict(hidden_dim=1024, ffn_dim=4096, num_heads=16, num_layers=4) | own
-        self.width, heads, self.recompute = own["hidden_dim"], own["num_heads"], False
+        self.width = own["hidden_dim"]
+        self.recompute = False  # gradient checkpointing
+        heads = own["num_heads"]
         head_width = own.get("kv_channels") or self.width // heads
         scale = lm["scale_depth"] / math.sqrt(own["num_layers"]) if lm.get("use_mup", True) else 1
         self.layers = nn.ModuleList(
             Layer(self.width, own["ffn_dim"], heads, head_width, lm, scale) for _ in range(own["num_layers"])
         )
         self.norm = nn.RMSNorm(self.width, lm["rms_norm_eps"])
-        rope, longest = lm["rope_scaling"], lm["max_position_embeddings"]
+
+        # LongRoPE. These are not in the checkpoint, so they are made on the CPU even when the weights are on "meta".
+        rope = lm["rope_scaling"]
+        longest = lm["max_position_embeddings"]
         original = rope["original_max_position_embeddings"]
         factors = torch.tensor(rope["long_factor" if longest > original else "short_factor"], device="cpu")
-        speeds = lm["rope_theta"] ** -(torch.arange(0, head_width, 2, device="cpu") / head_width) / factors
-        self.speeds = nn.Buffer(speeds, persistent=False) if rotary else None
+        inv_freq = lm["rope_theta"] ** -(torch.arange(0, head_width, 2, device="cpu") / head_width) / factors
+        self.inv_freq = nn.Buffer(inv_freq, persistent=False) if rotary else None
         self.gain = math.sqrt(1 + math.log(longest / original) / math.log(original))
+
+    def rope(self, start: int, T: int) -> Tensor | None:
+        if self.inv_freq is None:
+            return None
+        angle_TC = torch.arange(start, start + T, device=self.inv_freq.device)[:, None] * self.inv_freq
+        cos_TC = self.gain * angle_TC.cos()
+        sin_TC = self.gain * angle_TC.sin()
+        return torch.stack([torch.cat([cos_TC, cos_TC], 1), torch.cat([-sin_TC, sin_TC], 1)])
 
     def forward(
         self, x_BTC: Tensor, wanted: slice = slice(None), batch: Batch | None = None, cache: Cache | None = None
     ) -> Tensor:
-        """The last layer works only on the `wanted` positions."""
+        """The states of the `wanted` positions. The last layer skips the others."""
         start = cache[self.layers[0]][0].shape[2] if cache and self.layers[0] in cache else 0
-        x_BTC, turn_2TC = x_BTC.float(), None
-        if self.speeds is not None:
-            T = (batch.spread_BT if batch else x_BTC).shape[1]
-            angle_TC = torch.arange(start, start + T, device=x_BTC.device)[:, None] * self.speeds
-            cos_TC, sin_TC = self.gain * angle_TC.cos(), self.gain * angle_TC.sin()
-            turn_2TC = torch.stack([torch.cat([cos_TC, cos_TC], 1), torch.cat([-sin_TC, sin_TC], 1)])
+        rope_2TC = self.rope(start, batch.spread_BT.shape[1] if batch else x_BTC.shape[1])
+        x_BTC = x_BTC.float()
         for layer in self.layers:
-            inputs = x_BTC, turn_2TC, wanted if layer is self.layers[-1] else slice(None), batch, cache
-            recompute = self.recompute and self.training
-            x_BTC = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+            positions = wanted if layer is self.layers[-1] else slice(None)
+            if self.recompute and self.training:
+                x_BTC = checkpoint(layer, x_BTC, rope_2TC, positions, batch, cache, use_reentrant=False)
+            else:
+                x_BTC = layer(x_BTC, rope_2TC, positions, batch, cache)
         return self.norm(x_BTC)
 
 
 class LocalEncoder(nn.Module):
+    """Turns each patch into one vector: the state of a learned token that is put before its frames."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.encoder = Stack(config.encoder_config, config.lm_config)
@@ -650,171 +538,175 @@ class LocalEncoder(nn.Module):
         self.special_token = nn.Parameter(torch.randn(1, 1, 1, self.encoder.width))
 
     def forward(self, patches_APD: Tensor) -> Tensor:
-        slots_ASE = torch.cat([self.special_token[0].expand(len(patches_APD), 1, -1), self.in_proj(patches_APD)], dim=1)
-        return self.encoder(slots_ASE, wanted=slice(0, 1))[:, 0] if len(slots_ASE) else slots_ASE[:, 0]
+        token_A1E = self.special_token[0].expand(len(patches_APD), 1, -1)
+        slots_ASE = torch.cat([token_A1E, self.in_proj(patches_APD)], dim=1)
+        if len(slots_ASE):
+            slots_ASE = self.encoder(slots_ASE, wanted=slice(0, 1))
+        return slots_ASE[:, 0]
 
 
 class DiT(nn.Module):
+    """The diffusion transformer. It denoises a patch, given the LMs' condition `mu`, the time and the one before."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.decoder, self.v2 = Stack(config.dit_config, config.lm_config), config.v2
-        W, D = self.decoder.width, config.feat_dim
-        self.in_proj, self.cond_proj, self.out_proj = Linear(D, W), Linear(D, W), Linear(W, D)
+        self.decoder = Stack(config.dit_config, config.lm_config)
+        self.v2 = config.v2
+        W = self.decoder.width
+        self.in_proj = Linear(config.feat_dim, W)
+        self.cond_proj = Linear(config.feat_dim, W)
+        self.out_proj = Linear(W, config.feat_dim)
         self.time_mlp = nn.ModuleDict({"linear_1": Linear(W, W), "linear_2": Linear(W, W)})
         self.delta_time_mlp = nn.ModuleDict({"linear_1": Linear(W, W), "linear_2": Linear(W, W)})
 
     def embed_time(self, t_K: Tensor) -> Tensor:
+        """Sinusoids through an MLP. The second MLP is for upstream's mean-flow mode, and always gets a time of 0."""
         half = self.decoder.width // 2
-        speeds = torch.exp(torch.arange(half, device=t_K.device) * -(math.log(10000) / (half - 1)))
-
-        def through(mlp: nn.ModuleDict, t_K: Tensor) -> Tensor:
-            angle_KW = 1000 * t_K[:, None] * speeds
-            return mlp["linear_2"](F.silu(mlp["linear_1"](torch.cat([angle_KW.sin(), angle_KW.cos()], dim=1))))
-
-        return through(self.time_mlp, t_K) + through(self.delta_time_mlp, t_K.new_zeros(1))
+        frequencies = torch.exp(torch.arange(half, device=t_K.device) * -(math.log(10000) / (half - 1)))
+        embeddings = []
+        for mlp, times in ((self.time_mlp, t_K), (self.delta_time_mlp, t_K.new_zeros(1))):
+            angles = 1000 * times[:, None] * frequencies
+            sinusoids = torch.cat([angles.sin(), angles.cos()], dim=1)
+            embeddings.append(mlp["linear_2"](F.silu(mlp["linear_1"](sinusoids))))
+        return embeddings[0] + embeddings[1]
 
     def forward(self, noisy_KPD: Tensor, mu_KSW: Tensor, time_KW: Tensor, previous_KPD: Tensor) -> Tensor:
         """The velocity from data towards noise."""
-        lead = [mu_KSW, time_KW[:, None]] if self.v2 else [mu_KSW + time_KW[:, None]]
-        slots_KSW = torch.cat([*lead, self.cond_proj(previous_KPD), self.in_proj(noisy_KPD)], dim=1)
-        return self.out_proj(self.decoder(slots_KSW, wanted=slice(-noisy_KPD.shape[1], None))).float()
+        P = noisy_KPD.shape[1]
+        condition = [mu_KSW, time_KW[:, None]] if self.v2 else [mu_KSW + time_KW[:, None]]
+        slots_KSW = torch.cat([*condition, self.cond_proj(previous_KPD), self.in_proj(noisy_KPD)], dim=1)
+        return self.out_proj(self.decoder(slots_KSW, wanted=slice(-P, None))).float()
 
 
 class VoxCPM(nn.Module):
+    """Local encoder -> base LM -> quantiser -> residual LM -> DiT; and a head that says when the speech ends.
+
+    `config` is the checkpoint's config.json (see `read_config`). The run's flags are in `config.flags`.
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, lm, Q = config, config.lm_config, config.scalar_quantization_latent_dim
+        self.config = config
+        lm = config.lm_config
         H = lm["hidden_size"]
-        own = dict(hidden_dim=H, ffn_dim=lm["intermediate_size"], num_heads=lm["num_attention_heads"])
-        own["kv_channels"] = lm.get("kv_channels")
-        self.base_lm: Any = Stack(own | {"num_layers": lm["num_hidden_layers"]}, lm)
+        Q = config.scalar_quantization_latent_dim
+        sizes = dict(hidden_dim=H, ffn_dim=lm["intermediate_size"], num_heads=lm["num_attention_heads"])
+        sizes["kv_channels"] = lm.get("kv_channels")
+        self.base_lm = Stack(sizes | {"num_layers": lm["num_hidden_layers"]}, lm)
         self.base_lm.embed_tokens = nn.Embedding(lm["vocab_size"], H)
         rotary = not (config.v2 and getattr(config, "residual_lm_no_rope", False))
-        self.residual_lm = Stack(own | {"num_layers": config.residual_lm_num_layers}, lm, rotary)
-        self.feat_encoder, self.feat_decoder = LocalEncoder(config), nn.ModuleDict({"estimator": DiT(config)})
+        self.residual_lm = Stack(sizes | {"num_layers": config.residual_lm_num_layers}, lm, rotary)
+        self.feat_encoder = LocalEncoder(config)
+        self.feat_decoder = nn.ModuleDict({"estimator": DiT(config)})
         self.fsq_layer = nn.ModuleDict({"in_proj": Linear(H, Q), "out_proj": Linear(Q, H)})
         self.enc_to_lm_proj = Linear(self.feat_encoder.encoder.width, H)
-        self.lm_to_dit_proj, self.res_to_dit_proj = (Linear(H, self.dit.decoder.width) for _ in range(2))
+        self.lm_to_dit_proj = Linear(H, self.dit.decoder.width)
+        self.res_to_dit_proj = Linear(H, self.dit.decoder.width)
         self.fusion_concat_proj = Linear(2 * H, H) if config.v2 else None
-        self.stop_proj, self.stop_head = Linear(H, H), Linear(H, 2, bias=False)
+        self.stop_proj = Linear(H, H)
+        self.stop_head = Linear(H, 2, bias=False)
 
     @property
-    def dit(self) -> Any:
-        return self.feat_decoder["estimator"]
+    def dit(self) -> DiT:
+        return self.feat_decoder["estimator"]  # type: ignore[return-value]
 
     def quantise(self, h_AH: Tensor) -> Tensor:
-        u_AQ, levels = self.fsq_layer["in_proj"](h_AH).tanh(), self.config.scalar_quantization_scale
-        return self.fsq_layer["out_proj"](u_AQ + ((u_AQ * levels).round() / levels - u_AQ).detach()).float()
+        """Finite scalar quantisation. The gradient passes straight through the rounding."""
+        levels = self.config.scalar_quantization_scale
+        smooth_AQ = self.fsq_layer["in_proj"](h_AH).tanh()
+        rounded_AQ = (smooth_AQ * levels).round() / levels
+        return self.fsq_layer["out_proj"](smooth_AQ + (rounded_AQ - smooth_AQ).detach()).float()
 
     def read(
-        self, ids_N: Tensor, audio_A: Tensor, heard_A: Tensor, at_K: Tensor, **context: Any
+        self, ids_N: Tensor, audio_A: Tensor, heard_A: Tensor, at_K: Tensor, **context: Batch | Cache
     ) -> tuple[Tensor, Tensor]:
-        """Run both LMs. After each position of `at`: what the DiT is told of the next patch, and its stop logits."""
+        """Run both LMs. For the patch after each position in `at`: the DiT's condition `mu`, and the stop logits."""
         lm = self.config.lm_config
-        patch_AH = self.enc_to_lm_proj(self.feat_encoder(heard_A) if heard_A.ndim == 3 else heard_A).float()
-        text_NH = self.base_lm.embed_tokens(ids_N).float() * (lm["scale_emb"] if lm.get("use_mup", True) else 1)
-        h_NH = self.base_lm(text_NH.index_copy(0, audio_A, patch_AH)[None], **context)[0]
-        s_NH = h_NH.index_copy(0, audio_A, self.quantise(h_NH.index_select(0, audio_A)))
-        a_NH = torch.zeros_like(s_NH).index_copy(0, audio_A, patch_AH)
-        joined_NH = self.fusion_concat_proj(torch.cat([s_NH, a_NH], dim=1)) if self.fusion_concat_proj else s_NH + a_NH
-        s_KH, rho_KH = s_NH.index_select(0, at_K), self.residual_lm(joined_NH[None], **context)[0].index_select(0, at_K)
-        mu_KSW = torch.stack([self.lm_to_dit_proj(s_KH), self.res_to_dit_proj(rho_KH)], dim=1)
-        stop_K2 = self.stop_head(F.silu(self.stop_proj(s_KH))).float()
+        encoded_AE = self.feat_encoder(heard_A) if heard_A.ndim == 3 else heard_A  # they may come from the cache
+        patch_AH = self.enc_to_lm_proj(encoded_AE).float()
+        embedding_scale = lm["scale_emb"] if lm.get("use_mup", True) else 1
+        text_NH = self.base_lm.get_submodule("embed_tokens")(ids_N).float() * embedding_scale
+        base_NH = self.base_lm(text_NH.index_copy(0, audio_A, patch_AH)[None], **context)[0]
+        base_NH = base_NH.index_copy(0, audio_A, self.quantise(base_NH.index_select(0, audio_A)))
+
+        # The residual LM sees the patches again, to restore the detail that the quantiser removed.
+        patch_NH = torch.zeros_like(base_NH).index_copy(0, audio_A, patch_AH)
+        if self.fusion_concat_proj:
+            joined_NH = self.fusion_concat_proj(torch.cat([base_NH, patch_NH], dim=1))
+        else:
+            joined_NH = base_NH + patch_NH
+        base_KH = base_NH.index_select(0, at_K)
+        residual_KH = self.residual_lm(joined_NH[None], **context)[0].index_select(0, at_K)
+
+        mu_KSW = torch.stack([self.lm_to_dit_proj(base_KH), self.res_to_dit_proj(residual_KH)], dim=1)
+        stop_K2 = self.stop_head(F.silu(self.stop_proj(base_KH))).float()
         return mu_KSW if self.config.v2 else mu_KSW.sum(1, keepdim=True), stop_K2
 
     def draw(self, target_KPD: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """For each scored patch: whether it keeps its guidance, its time, and its noise."""
-        options: Any = {"device": (generator or target_KPD).device, "generator": generator}
-        keep_K = (torch.rand(len(target_KPD), **options) >= self.config.cfg_rate).to(target_KPD)
-        t_K = (torch.randn(len(target_KPD), **options) - 0.4).sigmoid().to(target_KPD)
-        return keep_K, t_K, torch.randn(target_KPD.shape, **options).to(target_KPD)
+        """The random inputs of the loss. For each scored patch: whether it keeps its condition, its time, its noise."""
+        K = len(target_KPD)
+        where = generator.device if generator else target_KPD.device
+        keep_K = torch.rand(K, device=where, generator=generator) >= self.config.cfg_rate
+        t_K = (torch.randn(K, device=where, generator=generator) - 0.4).sigmoid()
+        noise_KPD = torch.randn(target_KPD.shape, device=where, generator=generator)
+        return keep_K.to(target_KPD), t_K.to(target_KPD), noise_KPD.to(target_KPD)
 
     def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor) -> Tensor:
-        """loss/diff and loss/stop, each a mean over the scored patches."""
+        """The LOSSES, each a mean over the scored patches: flow matching, and the stop head's cross-entropy."""
         mu_KSW, stop_K2 = self.read(batch.ids_N, batch.audio_A, batch.heard_A, batch.before_K, batch=batch)
         noisy_KPD = batch.target_KPD.lerp(noise_KPD, t_K[:, None, None])
-        velocity_KPD = self.dit(noisy_KPD, mu_KSW * keep_K[:, None, None], self.dit.embed_time(t_K), batch.previous_KPD)
-        diff = F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD)
-        return torch.stack([diff, F.cross_entropy(stop_K2, batch.last_K)])
+        mu_KSW = mu_KSW * keep_K[:, None, None]  # dropped at times, for classifier-free guidance
+        velocity_KPD = self.dit(noisy_KPD, mu_KSW, self.dit.embed_time(t_K), batch.previous_KPD)
+        diffusion_loss = F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD)
+        stop_loss = F.cross_entropy(stop_K2, batch.last_K)
+        return torch.stack([diffusion_loss, stop_loss])
 
 
-# ---- Weights and adapters ----
+LOSSES = ("loss/diff", "loss/stop")  # their names in the log and in --lambdas, in the order of VoxCPM.forward
 
 
-def first_file(folder: Path, *names: str) -> Path:
-    for name in names:
-        if (folder / name).exists():
-            return folder / name
-    raise UserError(f"{folder}: has no {' or '.join(names)}; give the folder of a whole checkpoint")
+def loss_weights(cfg: Config, device: Device) -> Tensor:
+    return torch.tensor([float(cfg.lambdas.get(name, 1)) for name in LOSSES], device=device.torch)
 
 
-def read_tensors(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The file's tensors, which must have exactly the wanted names and shapes: a wrong name would stay random."""
-    found = common.load(path)
-    found = found.get("state_dict", found) if isinstance(found, dict) else {}
-    for old, new in (("original0", "weight_g"), ("original1", "weight_v")):  # weight norm, as newer PyTorch names it
-        found = {name.replace(f"parametrizations.weight.{old}", new): tensor for name, tensor in found.items()}
-    shapes, expected = ({name: list(getattr(t, "shape", ())) for name, t in each.items()} for each in (found, wanted))
-    if wrong := [name for name in expected | shapes if shapes.get(name) != expected.get(name)]:
-        first = f"{wrong[0]} is {shapes.get(wrong[0], 'missing')} where {expected.get(wrong[0], 'none')} is expected"
-        raise UserError(f"{path}: {len(wrong)} tensor(s) do not fit the config: {first}; give matching files")
-    return found
+def build_model(cfg: Config, config: Config, folder: Path, frozen_dtype: torch.dtype = torch.float32) -> VoxCPM:
+    """The model with the weights in `folder`. Training and speaking both build it here."""
+    return load_module(VoxCPM, common.replace(config, flags=cfg), weights_file(folder), frozen_dtype)
 
 
-def load_module(kind: Any, config: Config, path: Path, frozen_dtype: torch.dtype = torch.float32) -> Any:
-    try:
-        with torch.device("meta"):
-            module = kind(config)
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise UserError(f"{config.folder / 'config.json'}: is at fault ({error!r}); use a release's") from None
-    found = read_tensors(path, module.state_dict())
-    for name, like in module.state_dict().items():  # one at a time, so that there is never a second whole copy
-        found[name] = found[name].to(frozen_dtype if like.ndim == 2 else like.dtype, copy=True)
-    module.load_state_dict(found, assign=True)
-    return module
+# ---- LoRA ----
 
 
-def load_vae(config: Config) -> AudioVAE:
-    return load_module(AudioVAE, config, first_file(config.folder, "audiovae.safetensors", "audiovae.pth"))
-
-
-def weights_file(folder: Path) -> Path:
-    return first_file(folder, "model.safetensors", "pytorch_model.bin")
-
-
-def lora_settings(given: dict[str, Any], v2: bool) -> dict[str, Any]:
+def lora_settings(given: Json, v2: bool) -> Json:
     """All nine settings, checked."""
-    lora = LORA | {"target_proj_modules": LORA["target_proj_modules"] + ["fusion_concat_proj"] * v2} | given
-    for key, value in lora.items():
+    lora = dict(LORA)
+    if v2:
+        lora["target_proj_modules"] = [*LORA["target_proj_modules"], "fusion_concat_proj"]
+    for key, value in given.items():
         if key not in LORA:
             raise UserError(f"lora: unknown key {key}; {nearest(key, LORA)}")
-        if type(value) not in (type(LORA[key]), int if key == "dropout" else None):
+        if type(value) is not type(LORA[key]) and (key, value) != ("dropout", 0):
             raise UserError(f"lora: {key} is {value!r}; give a value like {json.dumps(LORA[key])}")
+        lora[key] = value
     if min(lora["r"], lora["alpha"]) < 1 or not 0 <= lora["dropout"] < 1:
-        raise UserError("lora: r and alpha must be at least 1, and dropout in [0, 1); mend them")
+        raise UserError("lora: r and alpha must be at least 1, and dropout in [0, 1); fix them")
     if not (lora["enable_lm"] or lora["enable_dit"] or lora["enable_proj"]):
         raise UserError("lora: nothing is enabled; set enable_lm, enable_dit or enable_proj to true")
     return lora
 
 
-def adapter_settings(folder: Path) -> dict[str, Any]:
-    """Without its config, upstream takes an adapter for the usual one."""
-    if not folder.exists():
-        raise UserError(f"{folder}: no such adapter; mend --lora_path")
-    path = common.find_model(folder, "lora_weights.*").with_name("lora_config.json")
-    usual = {"lora_config": {"enable_lm": True, "enable_dit": True}}
-    return common.load(path, "lora_config") if path.exists() else usual
-
-
-def add_lora(model: VoxCPM, lora: dict[str, Any], weights_from: Path | None) -> None:
-    """Freeze the model and adapt the layers that `lora` names."""
+def add_lora(model: VoxCPM, lora: Json, weights_from: Path | None) -> None:
+    """Freeze the model, and add an adapter to each layer that `lora` names."""
     model.requires_grad_(False)
-    scopes = {"lm": r"(base|residual)_lm\..*\.", "dit": r"feat_decoder\.(.*\.)?", "proj": ""}
     layers = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
-    for part, scope in scopes.items():
-        key = "target_proj_modules" if part == "proj" else f"target_modules_{part}"
-        for target in lora[key] if lora[f"enable_{part}"] else ():
-            if not (matches := [name for name in layers if re.fullmatch(scope + re.escape(str(target)), name)]):
+    for switch, key, scope in (
+        ("enable_lm", "target_modules_lm", r"(base|residual)_lm\..*\."),
+        ("enable_dit", "target_modules_dit", r"feat_decoder\.(.*\.)?"),
+        ("enable_proj", "target_proj_modules", ""),
+    ):
+        for target in lora[key] if lora[switch] else ():
+            matches = [name for name in layers if re.fullmatch(scope + re.escape(str(target)), name)]
+            if not matches:
                 raise UserError(f"lora: {key} names {target}, and this model has no such layer there; remove it")
             for name in matches:
                 layers[name].adapt(lora["r"], lora["alpha"], lora["dropout"])
@@ -830,47 +722,585 @@ def adapter(model: VoxCPM) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if ".lora_" in name}
 
 
+def cache_encoder(cfg: Config, model: VoxCPM, patches_APD: np.memmap, device: Device) -> np.ndarray:
+    """Under LoRA the local encoder is frozen, so it too runs only once for each patch."""
+
+    @torch.no_grad()
+    def build(folder: Path) -> None:
+        with (folder / "encoded.bin").open("wb") as file, device.autocast():
+            for first in common.progress(range(0, len(patches_APD), 256), "running the local encoder"):
+                encoded_AE = model.feat_encoder(device.put(np.array(patches_APD[first : first + 256])))
+                file.write(encoded_AE.float().cpu().numpy().tobytes())
+
+    patches_file = Path(str(patches_APD.filename))
+    sources = [patches_file, weights_file(model.config.folder), model.config.folder / "config.json"]
+    folder, _ = common.cached(cfg, sources, device.precision, build)
+    return np.memmap(folder / "encoded.bin", np.float32, "r").reshape(len(patches_APD), -1)
+
+
+# ---- Optimizer ----
+
+
+def make_optimizer(cfg: Config, model: VoxCPM) -> Optimizer:
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    return torch.optim.AdamW(trainable, cfg.learning_rate, weight_decay=cfg.weight_decay, fused=True)
+
+
+def learning_rate(cfg: Config, step: int) -> float:
+    """The learning rate of the update that follows `step` finished ones. Past --max-steps it stays at 0."""
+    if step < cfg.warmup_steps:
+        return cfg.learning_rate * step / cfg.warmup_steps
+    progress = (step - cfg.warmup_steps) / max(1, cfg.max_steps - cfg.warmup_steps)
+    return cfg.learning_rate * (1 + math.cos(math.pi * min(1, progress))) / 2
+
+
+# ---- Evaluation ----
+
+ToBatch = Callable[[list[Sample]], Batch]
+
+
+@torch.no_grad()
+def evaluate(
+    cfg: Config, model: VoxCPM, samples: list[Sample], firsts: Iterable[int], to_batch: ToBatch, device: Device
+) -> dict[str, float]:
+    """The mean losses of the micro-batches that start at `firsts`, over all ranks.
+
+    Each has its own fixed noise and keeps its condition, so that two evaluations can be compared.
+    """
+    sums = torch.zeros(len(LOSSES), device=device.torch)
+    count = 0
+    for first in firsts:
+        generator = torch.Generator().manual_seed(first)
+        for part, weight in in_parts(samples[first : first + cfg.batch_size], cfg.max_batch_tokens):
+            batch = to_batch(part)
+            keep_K, t_K, noise_KPD = model.draw(batch.target_KPD, generator)
+            with device.autocast():
+                sums += weight * model(batch, torch.ones_like(keep_K), t_K, noise_KPD)
+        count += 1
+    *totals, batches = common.total([*sums.tolist(), count])
+    means = torch.tensor(totals) / batches
+    losses = {f"val_{name}": mean for name, mean in zip(LOSSES, means.tolist(), strict=True)}
+    return {"val_loss": float(means @ loss_weights(cfg, device).cpu()), **losses}
+
+
+def validate(cfg: Config, model: VoxCPM, samples: list[Sample], to_batch: ToBatch, device: Device, run: Run) -> float:
+    """Log the held-out losses and a spoken sample. Returns val_loss, or infinity if a stop signal came first."""
+    val_loss = math.inf
+    firsts = range(0, len(samples), cfg.batch_size)[:VAL_BATCHES]
+    model.eval()
+    with run.evaluation():
+        losses = evaluate(cfg, model, samples, run.shard(firsts), to_batch, device)
+        run.log(**losses)
+        val_loss = losses["val_loss"]
+        if run.board and not run.caught:
+            log_speech(cfg, model, samples[0], device, run)
+    model.train()
+    return val_loss
+
+
+# ---- Checkpoint ----
+
+
+@dataclass
+class TrainState:
+    """What a resumed run needs beside weights, optimizer and RNG state. A new JSON field is saved and restored too."""
+
+    epoch: int = 0
+    done: int = 0  # clips, in this epoch
+    untuned_val_loss: float | None = None  # at step 0
+    best_val_loss: float | None = None  # of the later steps
+    val_setup_hash: int = 0  # what those two were measured on
+
+    def note_validation(self, step: int, val_loss: float) -> bool:
+        """Whether this is the best validation since step 0."""
+        if not math.isfinite(val_loss):
+            return False
+        if step == 0:
+            self.untuned_val_loss = val_loss
+            return False
+        improved = self.best_val_loss is None or val_loss < self.best_val_loss
+        if improved:
+            self.best_val_loss = val_loss
+        if improved and self.untuned_val_loss is not None and val_loss > self.untuned_val_loss:
+            change = f"val_loss was {self.untuned_val_loss:.4g} at step 0, and its best since is {val_loss:.4g}"
+            note(f"warning: tuning has made the model worse: {change}; try a lower --learning_rate")
+        return improved
+
+
+def save_checkpoint(
+    cfg: Config, run: Run, model: VoxCPM, optimizer: Optimizer, state: TrainState, best: bool, keep: bool
+) -> None:
+    """Upstream's files: an adapter under LoRA, and else a complete model."""
+    base = model.config.folder
+    if cfg.lora:
+        origin = str(base.resolve()) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
+        info = {
+            "base_model": cfg.hf_model_id if cfg.distribute else origin,
+            "base_checksum": run.state["identity"]["base_weights"],
+            "lora_config": lora_settings(cfg.lora, model.config.v2),
+        }
+        files = {"lora_weights.safetensors": adapter(model), "lora_config.json": info}
+    else:
+        files = base_files(base) | {"model.safetensors": model.state_dict()}
+    files["training_state.json"] = {"step": run.step, **dataclasses.asdict(state)}
+    files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
+    files["optimizer.pth"] = optimizer.state_dict()
+    run.save(files, best=best, keep=keep, most_kept=cfg.keep)
+
+
+def check_model(cfg: Config, run: Run, config: Config) -> None:
+    """Name whatever is missing or misnamed, before the slow work of encoding the clips."""
+    base = config.folder
+    weights = weights_file(base)
+    Tokenizer(base)
+    lora = lora_settings(cfg.lora, config.v2) if cfg.lora else {}
+    if lora:
+        with torch.device("meta"):
+            add_lora(VoxCPM(common.replace(config, flags=cfg)), lora, None)
+    run.check(tuning="LoRA" if lora else "full", **{f"lora {key}": lora[key] for key in lora if key != "dropout"})
+    run.check(base_model=base_checksum(base, with_weights=bool(lora)))
+    if lora:
+        run.check(base_weights=f"checksum {common.checksum(weights):x}")
+
+
+def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
+    """The model to train: resumed, or the base with a new adapter or that of --lora_path."""
+    if cfg.lora:
+        frozen_dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32  # as autocast would round them
+        model = build_model(cfg, config, config.folder, frozen_dtype)
+        add_lora(model, lora_settings(cfg.lora, config.v2), run.resumed or cfg.lora_path)
+    else:
+        model = build_model(cfg, config, run.resumed or config.folder)
+    for module in model.modules():
+        if isinstance(module, Stack):
+            module.recompute = cfg.grad_checkpointing
+    protect_base(cfg, config.folder)
+    return model.to(device.torch)
+
+
+def load_checkpoint(cfg: Config, run: Run, data: Data, optimizer: Optimizer) -> TrainState:
+    """Give a resumed run its optimizer and state back. `first_model` has loaded the weights."""
+    state = TrainState()
+    if run.resumed:
+        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
+        saved = common.load(run.resumed / "training_state.json")
+        saved.setdefault("val_setup_hash", saved.get("yardstick"))  # its name in older runs
+        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
+    val_setup = [[sample[1:] for sample in data.val_samples], cfg.batch_size, cfg.lambdas]
+    val_setup_hash = zlib.crc32(repr(val_setup).encode())
+    if state.val_setup_hash != val_setup_hash:
+        if state.best_val_loss is not None:
+            note("what val_loss measures has changed, so the next validation becomes the best")
+        state = dataclasses.replace(state, untuned_val_loss=None, best_val_loss=None, val_setup_hash=val_setup_hash)
+    return state
+
+
+# ---- Training loop ----
+
+
+def describe(cfg: Config, model: VoxCPM, data: Data) -> None:
+    parameters = sum(p.numel() for p in model.parameters())
+    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    minutes = sum(len(sample.span) for sample in data.samples) * data.patch_seconds / 60
+    note(f"{parameters:,} parameters, {trainable:,} trainable")
+    note(f"{len(data.samples):,} clips ({minutes:.1f} minutes) to train on, {len(data.val_samples):,} held out")
+    note(f"effective batch: {cfg.grad_accum_steps * WORLD} x {cfg.batch_size} clips")
+
+
+def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
+    check_model(cfg, run, config)
+    data = load_data(cfg, run, config, device)
+    model = first_model(cfg, run, config, device)
+    if cfg.lora:
+        data.inputs_A = cache_encoder(cfg, model, data.patches_APD, device)
+    optimizer = make_optimizer(cfg, model)
+    state = load_checkpoint(cfg, run, data, optimizer)
+    device.compile(model.dit.decoder.layers, dynamic=True)
+    loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.done))
+    describe(cfg, model, data)
+
+    accum = cfg.grad_accum_steps * WORLD
+    lambdas = loss_weights(cfg, device)
+    run.start(cfg.num_iters, curves=cfg.tensorboard)
+    while True:
+        improved = False
+        if data.val_samples and run.evaluation_due(cfg.valid_interval):
+            to_batch = functools.partial(data.batch, device=device)
+            val_loss = validate(cfg, model, data.val_samples, to_batch, device, run)
+            improved = state.note_validation(run.step, val_loss)
+        scheduled = run.step > 0 and run.step % cfg.save_interval == 0
+        if improved or run.save_due(scheduled):
+            save_checkpoint(cfg, run, model, optimizer, state, best=improved, keep=scheduled)
+        if run.finished:
+            return
+
+        step = next(loader)
+        losses = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
+        for batch, weight in step.batches:
+            with device.autocast():
+                keep_K, t_K, noise_KPD = model.draw(batch.target_KPD)
+                micro_losses = model(batch, keep_K, t_K, noise_KPD) * weight / accum
+            device.scaler.scale(micro_losses @ lambdas).backward()
+            losses += micro_losses.detach()
+
+        lr = learning_rate(cfg, run.step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        device.reduce_and_unscale(optimizer)
+        grad_norm = device.gradient_norm(optimizer)
+        if run.record_if_finite(grad_norm, loss=losses @ lambdas, **dict(zip(LOSSES, losses, strict=True))):
+            if cfg.max_grad_norm:
+                nn.utils.clip_grads_with_norm_(model.parameters(), cfg.max_grad_norm, grad_norm)
+            optimizer.step()
+        device.scaler.update()
+        optimizer.zero_grad()
+
+        run.step += 1
+        state.epoch = step.epoch
+        state.done = step.done
+        seconds = data.patch_seconds * sum(len(batch.target_KPD) for batch, _ in step.batches)
+        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=state.epoch + state.done / len(data.samples))
+
+
+# ======================================================================================================================
+# Extras. How the model is trained is all above this line.
+# ======================================================================================================================
+
+# ---- The audio VAE, which is never trained ----
+
+
+class Conv(nn.Module):
+    """A causal convolution with weight norm, or with `up` a transposed one. The norm is folded in once."""
+
+    def __init__(self, C: int, out: int, size: int, left: int | None = None, up: bool = False, **options: int) -> None:
+        super().__init__()
+        self.left = (size - 1) * options.get("dilation", 1) if left is None else left  # padding
+        self.up = up
+        self.options = options
+        shape = (C, out, size) if up else (out, C // options.get("groups", 1), size)
+        self.weight_v = nn.Parameter(torch.randn(shape))
+        self.weight_g = nn.Parameter(torch.full((shape[0], 1, 1), 0.7))
+        self.bias = nn.Parameter(torch.zeros(out))
+
+    @functools.cached_property
+    def kernel(self) -> Tensor:
+        return self.weight_g * self.weight_v / self.weight_v.norm(dim=(1, 2), keepdim=True)
+
+    def forward(self, x_BCT: Tensor) -> Tensor:
+        if self.up:
+            return F.conv_transpose1d(x_BCT, self.kernel, self.bias, **self.options)[..., : -self.options["stride"]]
+        if self.left:
+            x_BCT = F.pad(x_BCT, (self.left, 0))
+        return F.conv1d(x_BCT, self.kernel, self.bias, **self.options)
+
+
+class Snake(nn.Module):
+    """The activation x + sin(alpha x)^2 / alpha."""
+
+    def __init__(self, C: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.ones(1, C, 1))
+
+    def forward(self, x_BCT: Tensor) -> Tensor:
+        return (self.alpha * x_BCT).sin_().square_().div_(self.alpha + 1e-9).add_(x_BCT)
+
+
+class Block(nn.Module):
+    """Layers in sequence, with or without a residual connection."""
+
+    def __init__(self, *parts: nn.Module, residual: bool = False) -> None:
+        super().__init__()
+        self.block = nn.Sequential(*parts)
+        self.residual = residual
+
+    def forward(self, x_BCT: Tensor) -> Tensor:
+        y_BCT = self.block(x_BCT)
+        return y_BCT.add_(x_BCT) if self.residual else y_BCT
+
+
+def units(C: int) -> list[nn.Module]:
+    """Three residual units, of growing dilation."""
+    return [
+        Block(Snake(C), Conv(C, C, 7, dilation=dilation, groups=C), Snake(C), Conv(C, C, 1), residual=True)
+        for dilation in (1, 3, 9)
+    ]
+
+
+class VaeEncoder(Block):
+    def __init__(self, vae: Config, v2: bool) -> None:
+        C = vae.encoder_dim
+        parts: list[nn.Module] = [Conv(1, C, 7)]
+        for stride in vae.encoder_rates:
+            left = stride if v2 else stride + stride % 2  # the first architecture pads an odd stride by one more
+            parts.append(Block(*units(C), Snake(C), Conv(C, 2 * C, 2 * stride, left=left, stride=stride)))
+            C *= 2
+        super().__init__(*parts)
+        self.fc_mu = Conv(C, vae.latent_dim, 3)
+        self.fc_logvar = Conv(C, vae.latent_dim, 3)  # in the checkpoint, but unused: the latent is the mean
+
+
+class VaeDecoder(nn.Module):
+    """Release 2 scales and shifts the input of each upsampling block, according to the output's sample rate."""
+
+    def __init__(self, vae: Config) -> None:
+        super().__init__()
+        C = vae.decoder_dim
+        D = vae.latent_dim
+        edges = vae.sr_bin_boundaries or []
+        self.rate_bin = sum(edge < vae.out_sample_rate for edge in edges)
+        self.model = nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)])
+        self.sr_cond_model = nn.ModuleDict()
+        for i, stride in enumerate(vae.decoder_rates, 2):
+            self.model.append(Block(Snake(C), Conv(C, C // 2, 2 * stride, up=True, stride=stride), *units(C // 2)))
+            if edges:
+                tables = {name: nn.Embedding(len(edges) + 1, C) for name in ("scale_embed", "bias_embed")}
+                self.sr_cond_model[str(i)] = nn.ModuleDict(tables)
+                self.sr_bin_boundaries = nn.Buffer(torch.tensor(edges, dtype=torch.int32))
+            C //= 2
+        self.model.extend([Snake(C), Conv(C, 1, 7)])
+
+    def forward(self, x_BCT: Tensor) -> Tensor:
+        for i, part in enumerate(self.model):
+            if str(i) in self.sr_cond_model:
+                scale, bias = self.sr_cond_model[str(i)].parameters()
+                x_BCT = x_BCT * scale[self.rate_bin, :, None] + bias[self.rate_bin, :, None]
+            x_BCT = part(x_BCT)
+        return x_BCT.tanh()
+
+
+class AudioVAE(nn.Module):
+    """Between mono audio and patches of latent frames."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.vae = config.vae
+        self.P = config.patch_size
+        self.encoder = VaeEncoder(config.vae, config.v2)
+        self.decoder = VaeDecoder(config.vae)
+
+    @torch.no_grad()
+    def encode(self, wav_L: np.ndarray, left: bool = False) -> Tensor:
+        """Patches [A, P, D]. Silence fills the last one; or the first, for a prompt that is to be continued."""
+        extra = -len(wav_L) % (self.P * math.prod(self.vae.encoder_rates))
+        padded_L = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra))
+        x_11L = padded_L.to(self.encoder.fc_mu.bias)[None, None]
+        latent_DT = self.encoder.fc_mu(self.encoder(x_11L))[0]
+        return latent_DT.T.unflatten(0, (-1, self.P))
+
+    @torch.no_grad()
+    def decode(self, patches_APD: Tensor) -> np.ndarray:
+        latent_1DT = patches_APD.flatten(0, 1).T[None].to(self.encoder.fc_mu.bias)
+        return self.decoder(latent_1DT).flatten().cpu().numpy()
+
+
+def load_vae(config: Config) -> AudioVAE:
+    return load_module(AudioVAE, config, first_file(config.folder, "audiovae.safetensors", "audiovae.pth"))
+
+
+def vae_device(device: Device) -> torch.device:
+    """Before macOS 15.1, MPS refuses a convolution over more than 65,536 samples, so the VAE runs on the CPU there."""
+    too_old = device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 1)
+    return torch.device("cpu") if too_old else device.torch
+
+
+# ---- Finding and loading weights ----
+
+Module = TypeVar("Module", bound=nn.Module)
+WEIGHTS = "*model.[sb]*"  # model.safetensors or pytorch_model.bin
+
+
+def read_config(folder: Path) -> Config:
+    """A checkpoint's config.json, with upstream's defaults. Options that no release uses are refused."""
+    raw = common.load(folder / "config.json", "lm_config", "encoder_config", "dit_config")
+    raw = {key: value for key, value in raw.items() if value is not None}
+    architecture = str(raw.get("architecture", "voxcpm")).lower()
+    v2 = architecture == "voxcpm2"
+    model = dict(patch_size=2, max_length=4096, residual_lm_num_layers=6, scalar_quantization_latent_dim=256)
+    vae: Json = dict(sample_rate=16000, encoder_dim=128, encoder_rates=[2, 5, 8, 8], latent_dim=64)
+    vae.update(decoder_dim=1536, decoder_rates=[8, 8, 5, 2])
+    if v2:
+        model = dict(patch_size=4, max_length=8192, residual_lm_num_layers=8, scalar_quantization_latent_dim=512)
+        vae.update(decoder_dim=2048, decoder_rates=[8, 6, 5, 2, 2, 2])
+        vae.update(out_sample_rate=48000, sr_bin_boundaries=[20000, 30000, 40000])
+    vae |= raw.get("audio_vae_config", {})
+    if not v2:
+        vae.update(out_sample_rate=vae["sample_rate"], sr_bin_boundaries=None)
+
+    cfm = raw["dit_config"].get("cfm_config") or {}
+    conditioning = vae.get("cond_type", "scale_bias")
+    unsupported = {
+        f"architecture {architecture}": architecture not in ("voxcpm", "voxcpm2"),
+        "lm_config.no_rope": raw["lm_config"].get("no_rope"),
+        "dit_mean_mode": (raw["dit_config"] if v2 else raw).get("dit_mean_mode"),
+        "a t_scheduler other than log-norm": cfm.get("t_scheduler", "log-norm") != "log-norm",
+        "noise_cond_prob_range": any(cfm.get("noise_cond_prob_range", ())),
+        "depthwise: false": not vae.get("depthwise", True),
+        "use_noise_block": vae.get("use_noise_block"),
+        "a cond_type other than scale_bias": conditioning not in ("scale_bias", "scale_bias_init"),
+        "cond_out_layer": vae.get("cond_out_layer"),
+    }
+    if refused := [name for name, used in unsupported.items() if used]:
+        raise UserError(f"{folder / 'config.json'}: {', '.join(refused)}: not supported; use a release's config")
+    derived = dict(v2=v2, vae=Config(**vae), cfg_rate=cfm.get("training_cfg_rate", 0.1), folder=folder)
+    return Config(**dict(model, feat_dim=64, scalar_quantization_scale=9) | raw | derived)
+
+
+def first_file(folder: Path, *names: str) -> Path:
+    for name in names:
+        if (folder / name).exists():
+            return folder / name
+    raise UserError(f"{folder}: has no {' or '.join(names)}; give the folder of a complete checkpoint")
+
+
+def weights_file(folder: Path) -> Path:
+    return first_file(folder, "model.safetensors", "pytorch_model.bin")
+
+
+def read_tensors(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The file's tensors, which must have exactly the wanted names and shapes: a misnamed one would stay random."""
+    found = common.load(path)
+    found = found.get("state_dict", found) if isinstance(found, dict) else {}
+    for old, new in (("original0", "weight_g"), ("original1", "weight_v")):  # weight norm, as newer PyTorch names it
+        found = {name.replace(f"parametrizations.weight.{old}", new): tensor for name, tensor in found.items()}
+    shapes = {name: list(getattr(tensor, "shape", ())) for name, tensor in found.items()}
+    expected = {name: list(tensor.shape) for name, tensor in wanted.items()}
+    if wrong := [name for name in expected | shapes if shapes.get(name) != expected.get(name)]:
+        first = f"{wrong[0]} is {shapes.get(wrong[0], 'missing')} where {expected.get(wrong[0], 'none')} is expected"
+        raise UserError(f"{path}: {len(wrong)} tensor(s) do not fit the config: {first}; give matching files")
+    return found
+
+
+def load_module(
+    kind: Callable[[Config], Module], config: Config, path: Path, frozen_dtype: torch.dtype = torch.float32
+) -> Module:
+    """Build a module without initialising it, and give it the file's weights. Matrices get `frozen_dtype`."""
+    try:
+        with torch.device("meta"):
+            module = kind(config)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise UserError(f"{config.folder / 'config.json'}: is at fault ({error!r}); use a release's") from None
+    placeholders = module.state_dict(keep_vars=True)
+    found = read_tensors(path, placeholders)
+    loaded: dict[int, Tensor] = {}  # by placeholder, so that tied weights stay tied
+    for name, placeholder in placeholders.items():  # one at a time, so that there is never a second complete copy
+        if id(placeholder) not in loaded:
+            tensor = found[name].to(frozen_dtype if placeholder.ndim == 2 else placeholder.dtype, copy=True)
+            loaded[id(placeholder)] = nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor
+        found[name] = loaded[id(placeholder)]
+    module.load_state_dict(found, assign=True)
+    return module
+
+
+def adapter_settings(folder: Path) -> Json:
+    """An adapter's lora_config.json. If that is lost, its run's record serves; and else upstream's usual settings."""
+    if not folder.exists():
+        raise UserError(f"{folder}: no such adapter; fix --lora_path")
+    path = common.find_model(folder, "lora_weights.*").with_name("lora_config.json")
+    state = common.read_state(path.parent)
+    if state and "lora_config" not in common.load_optional(path):
+        lora = {key.removeprefix("lora "): value for key, value in state["identity"].items() if key.startswith("lora ")}
+        return {"base_model": state["flags"]["pretrained_path"], "lora_config": lora}
+    if path.exists():
+        return common.load(path, "lora_config")
+    note(f"warning: {path} is missing, so the adapter is taken to have r 8 and alpha 16")
+    return {"lora_config": {"enable_lm": True, "enable_dit": True}}
+
+
 def find_base(name: str | None) -> Path:
-    """The folder of a checkpoint, given as a folder, a run or a hub id."""
+    """The folder of a complete model, given as a folder, a run or a hub id. A downloaded one needs no network."""
     if not name:
         raise UserError("there is no base model; give --pretrained_path a VoxCPM checkpoint's folder or hub id")
     if Path(name).expanduser().is_dir():
-        return common.find_model(Path(name).expanduser(), "config.json").parent
+        return common.find_model(Path(name).expanduser(), WEIGHTS, "config.json", "tokenizer.json").parent
     from huggingface_hub import snapshot_download
 
     patterns = [*COPIED, "model.safetensors", "pytorch_model.bin"]
-    for offline in (False, True):
+    for offline in (True, False):
         with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
-            return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
+            folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
+            if all(any(folder.glob(part)) for part in (WEIGHTS, "audiovae.*", "config.json", "tokenizer.json")):
+                return folder
     raise UserError(f"{name}: not a folder, and cannot be downloaded; give --pretrained_path a checkpoint's folder")
 
 
-def base_files(folder: Path) -> dict[str, Any]:
-    """What a full checkpoint takes over byte for byte."""
+def base_files(folder: Path) -> Json:
     return {path.name: path for pattern in COPIED for path in folder.glob(pattern)}
 
 
+def base_checksum(base: Path, with_weights: bool) -> str:
+    files = [base / "config.json", base / "tokenizer.json"]
+    return f"checksum {common.checksum(*files, *[weights_file(base)] if with_weights else []):x}"
+
+
+def find_training_base(cfg: Config) -> Path:
+    """If --pretrained_path is another run, which may have gone on since, an adapter stays with its own checkpoint."""
+    own = cfg.lora_path if cfg.overwrite or not common.saves(cfg.out) else common.saves(cfg.out)[0]
+    if own and any(own.glob("lora_weights.*")):
+        if own == cfg.lora_path:
+            return find_adapter_base(cfg, common.find_model(own, "lora_weights.*").parent)
+        recorded = Path(common.load_optional(own / "lora_config.json").get("base_model", ""))
+        if cfg.pretrained_path and recorded in map(Path.resolve, common.saves(Path(cfg.pretrained_path))):
+            return recorded
+    return find_base(cfg.pretrained_path)
+
+
+def protect_base(cfg: Config, base: Path) -> None:
+    """A run never deletes a checkpoint that holds a file of someone else's. So a note keeps this one from pruning."""
+    if RANK == 0 and common.checksums(base):
+        with contextlib.suppress(OSError):  # it may be read-only
+            message = f"The run in {cfg.out.resolve()} is built on this checkpoint. Delete this file to release it.\n"
+            (base / "needed_by_another_run.txt").write_text(message, "utf-8")
+
+
+def find_adapter_base(cfg: Config, folder: Path) -> Path:
+    """The weights that the adapter in `folder` was trained on. Other weights are refused."""
+    info = adapter_settings(folder)
+    name = cfg.pretrained_path or info.get("base_model")
+    if name and not cfg.pretrained_path and (folder / name).is_dir():
+        name = str(folder / name)
+    expected = info.get("base_checksum") or common.read_state(folder).get("identity", {}).get("base_model")
+    base = find_base(name)
+    if not expected or cfg.allow_other_base:
+        return base
+    for candidate in dict.fromkeys([base, *common.saves(Path(str(name)))]):
+        weights = f"checksum {common.checksum(weights_file(candidate)):x}"
+        if expected == weights or expected == base_checksum(candidate, with_weights=True):
+            return candidate
+    problem = f"is another base than the one that {folder} was trained on ({info.get('base_model')})"
+    raise UserError(f"{name}: {problem}; give that one as --pretrained_path, or add --allow-other-base")
+
+
+def find_weights(cfg: Config) -> Path:
+    """The weights to use: --checkpoint's; else the run's, unless the command names only a base or an adapter."""
+    means_the_run = cfg.demo or cfg.train_manifest or "out" in cfg.given
+    path = cfg.checkpoint
+    if not path and cfg.lora_path and not (cfg.train_manifest and common.saves(cfg.out)):
+        path = cfg.lora_path
+    if not path and cfg.pretrained_path and not (means_the_run or cfg.merge):
+        return weights_file(find_base(cfg.pretrained_path))
+    path = path or cfg.out
+    if path.is_file() and path.stem not in ("model", "pytorch_model", "lora_weights"):
+        raise UserError(f"{path}: weights are read by name, with the files beside them; give a checkpoint's folder")
+    if any(any(folder.glob("lora_weights.*")) for folder in common.saves(path) or [path]):
+        return common.find_model(path, "lora_weights.*")
+    return common.find_model(path, WEIGHTS, "config.json", "tokenizer.json")
+
+
 def open_model(cfg: Config) -> VoxCPM:
-    """The model to speak with: a run's, or else --pretrained_path with any --lora_path. An adapter is folded in."""
-    folder = cfg.lora_path or cfg.checkpoint
-    if not folder and (not cfg.pretrained_path or cfg.merge or cfg.demo or "out" in cfg.given):
-        folder = cfg.out
-    if folder and folder.is_file() and folder.stem not in ("model", "pytorch_model", "lora_weights"):
-        raise UserError(f"{folder}: weights are read by name, with the files beside them; give a save's folder")
-    if folder:  # a run's best or newest save, or else the folder itself
-        folder = common.find_model(folder, "*config.json" if common.saves(folder) else "*").parent
-    lora = adapter_settings(folder) if folder and any(folder.glob("lora_weights.*")) else None
-    if lora:
-        beside = folder / str(lora.get("base_model"))
-        base = find_base(cfg.pretrained_path or (str(beside) if beside.is_dir() else lora.get("base_model")))
-    elif cfg.merge or cfg.lora_path:
-        raise UserError(f"{folder}: holds no adapter; give the folder of a LoRA run")
-    else:
-        base = folder or find_base(cfg.pretrained_path)
+    """The model to use, with the settings that trained it. An adapter is folded into its base."""
+    file = find_weights(cfg)
+    is_adapter = file.stem == "lora_weights"
+    if cfg.merge and not is_adapter:
+        raise UserError(f"{file.parent}: holds no adapter; give the folder of a LoRA run, or use --export")
+    base = find_adapter_base(cfg, file.parent) if is_adapter else file.parent
+    cfg = common.replace(cfg)
+    common.use_settings(cfg, file, {})
     config = read_config(base)
-    model = load_module(VoxCPM, config, weights_file(base)).requires_grad_(False)
-    if lora:
-        add_lora(model, lora_settings(lora["lora_config"], config.v2), folder)
+    model = build_model(cfg, config, base).requires_grad_(False)
+    if is_adapter:
+        note(f"that is an adapter, on the base model in {base}")
+        with torch.random.fork_rng([]):
+            add_lora(model, lora_settings(adapter_settings(file.parent)["lora_config"], config.v2), file.parent)
     for layer in model.modules():
         if isinstance(layer, Linear) and layer.scale:
             layer.weight.addmm_(layer.lora_B.data, layer.lora_A.data, alpha=layer.scale)
@@ -878,28 +1308,32 @@ def open_model(cfg: Config) -> VoxCPM:
     return model.eval()
 
 
-def merge(cfg: Config) -> None:
-    if cfg.merge.exists() and any(cfg.merge.iterdir()):
-        raise UserError(f"{cfg.merge}: is not empty; give --merge a new folder")
+def export(cfg: Config) -> None:
     model = open_model(cfg)
-    with common.atomic_folder(cfg.merge.resolve()) as aside:
-        for name, content in (base_files(model.config.folder) | {"model.safetensors": model.state_dict()}).items():
-            common.write(aside / name, content)
-    print(cfg.merge)
+    files = base_files(model.config.folder) | {"model.safetensors": model.state_dict()}
+    common.export(model.config.flags, cfg.merge or cfg.export, files)
 
 
-# ---- Using the model ----
+# ---- Speaking ----
+
+Schedule = list[tuple[Tensor, Tensor]]  # for each Euler step: the embedded time, and the step's size
+SENTENCE_END = re.compile(
+    r"""[。！？]+[」』）”]*\s*|(?<!\b[A-Z])(?<!Mr|Ms|Dr|St)(?<!Mrs)[.!?…؟।]+["'”’)]*\s+|\n\s*\n"""
+)
 
 
 def draw_patch(
-    model: VoxCPM, mu_1SW: Tensor, previous_1PD: Tensor, noise_1PD: Tensor, schedule: Any, w: float
+    model: VoxCPM, mu_1SW: Tensor, previous_1PD: Tensor, noise_1PD: Tensor, schedule: Schedule, w: float
 ) -> Tensor:
-    """Euler steps from noise to a patch, with guidance against the unconditioned velocity, rescaled to fit."""
-    x_1PD, rows = noise_1PD, 1 if w == 1 else 2
-    mu_KSW, previous_KPD = torch.cat([mu_1SW, torch.zeros_like(mu_1SW)])[:rows], previous_1PD.expand(rows, -1, -1)
+    """Euler steps from noise to a patch. Guidance of strength `w` is against the unconditioned velocity, rescaled."""
+    K = 1 if w == 1 else 2
+    mu_KSW = torch.cat([mu_1SW, torch.zeros_like(mu_1SW)])[:K]
+    previous_KPD = previous_1PD.expand(K, -1, -1)
+    x_1PD = noise_1PD
     for time_W, size in schedule:
-        velocity_KPD = model.dit(x_1PD.expand(rows, -1, -1), mu_KSW, time_W.expand(rows, -1), previous_KPD)
-        guided_PD, free_PD = velocity_KPD[0], velocity_KPD[-1]
+        velocity_KPD = model.dit(x_1PD.expand(K, -1, -1), mu_KSW, time_W.expand(K, -1), previous_KPD)
+        guided_PD = velocity_KPD[0]
+        free_PD = velocity_KPD[-1]
         free_PD = free_PD * (guided_PD * free_PD).sum() / (free_PD.square().sum() + 1e-8)
         x_1PD = x_1PD - size * (free_PD + w * (guided_PD - free_PD))
     return x_1PD
@@ -907,222 +1341,933 @@ def draw_patch(
 
 @torch.no_grad()
 def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: int, cfg: Config) -> tuple[Tensor, bool]:
-    """The patches that follow a `prefix`, and whether the model ended them itself."""
-    n, where, (P, D) = cfg.inference_timesteps, heard_APD.device, heard_APD.shape[1:]
-    u = torch.linspace(1, 0, n + 1, device=where)[max(1, int(0.04 * (n + 1))) :]  # the first steps are skipped
-    t = 2 * u + torch.cos(math.pi / 2 * u) - 1
-    schedule = list(zip(model.dit.embed_time(t[:-1]), -t.diff(), strict=True))
+    """At most `limit` patches that follow a `prefix` and its input patches; and whether the model ended them itself."""
+    where = heard_APD.device
+    _, P, D = heard_APD.shape
+    points = cfg.inference_timesteps + 1
+    even = torch.linspace(1, 0, points, device=where)[max(1, int(0.04 * points)) :]  # upstream skips the first steps
+    times = 2 * even + torch.cos(math.pi / 2 * even) - 1
+    schedule = list(zip(model.dit.embed_time(times[:-1]), -times.diff(), strict=True))
     generator = torch.Generator().manual_seed(seed)  # its own, so that a sample never changes the training
-    ids_N, patch_1PD = torch.tensor(ids, device=where), heard_APD[-1:] if ids[-1] < 0 else heard_APD.new_zeros(1, P, D)
+    ids_N = torch.tensor(ids, device=where)
+    patch_1PD = heard_APD[-1:] if ids[-1] < 0 else heard_APD.new_zeros(1, P, D)
     cache: Cache = {}
     patches: list[Tensor] = []
     for i in range(limit):
+        audio_A = (ids_N < 0).nonzero()[:, 0]
         last_1 = torch.tensor([len(ids_N) - 1], device=where)
-        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), (ids_N < 0).nonzero()[:, 0], heard_APD, last_1, cache=cache)
+        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), audio_A, heard_APD, last_1, cache=cache)
         noise_1PD = torch.randn(1, D, P, generator=generator).mT.to(where)
-        patches.append(patch_1PD := draw_patch(model, mu_1SW, patch_1PD, noise_1PD, schedule, cfg.cfg_value))
+        patch_1PD = draw_patch(model, mu_1SW, patch_1PD, noise_1PD, schedule, cfg.cfg_value)
+        patches.append(patch_1PD)
         if i > cfg.min_len and stop_12[0, 1] > stop_12[0, 0]:
             return torch.cat(patches), True
-        ids_N, heard_APD = ids_N.new_full((1,), -1), patch_1PD
+        ids_N = ids_N.new_full((1,), -1)
+        heard_APD = patch_1PD
     return torch.cat(patches), False
 
 
-def open_speaker(cfg: Config, device: Device) -> tuple[VoxCPM, AudioVAE]:
-    model = open_model(cfg).to(device.torch)
-    if (device.type, device.precision) == ("cpu", "fp32") and torch.backends.mkl.is_available():
-        for layer in model.modules():
-            if isinstance(layer, Linear):
-                layer.pack()
-    return model, load_vae(model.config).to(device.torch)
+def log_speech(cfg: Config, model: VoxCPM, clip: Sample, device: Device, run: Run) -> None:
+    """Speak the start of a validation text, for TensorBoard."""
+    config = model.config
+    nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
+    with device.autocast(), torch.compiler.set_stance("force_eager"):
+        patches_APD, _ = sample(model, prefix(clip.ids, 0, 0), nothing_APD, min(len(clip.span), 25), 0, cfg)
+    wav_L = load_vae(config).to(vae_device(device)).decode(patches_APD)
+    run.show_sample(Tokenizer(config.folder).core.decode(clip.ids))
+    run.board.add_audio("speech", np.nan_to_num(wav_L), run.step, config.vae.out_sample_rate)
+
+
+def split_text(text: str, tokenizer: Tokenizer, most: int) -> list[str]:
+    """Parts of at most `most` tokens, cut at sentence ends; or, inside a longer sentence, at a comma or a space."""
+    ends = [0, *(match.end() for match in SENTENCE_END.finditer(text)), len(text)]
+    pending = [re.sub(r"\s+", " ", text[start:end]) for start, end in itertools.pairwise(ends)][::-1]
+    parts = [""]
+    while pending:
+        sentence = pending.pop()
+        if len(tokenizer(parts[-1] + sentence)) <= most:
+            parts[-1] += sentence
+        elif len(sentence) < 2 or len(tokenizer(sentence)) <= most:
+            parts.append(sentence)
+        else:
+            quarter = len(sentence) // 4
+            middle = sentence[quarter : len(sentence) - quarter - 1]
+            gap = re.search("[,;:、，；] ?", middle) or re.search(" ", middle)
+            cut = quarter + gap.end() if gap else len(sentence) // 2
+            pending += [sentence[cut:], sentence[:cut]]
+    return [part.strip() for part in parts if part.strip()]
 
 
 def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) -> np.ndarray:
-    config, text = model.config, re.sub(r"\s+", " ", text)
+    """The samples of the text. A long one is spoken in parts that continue one prompt, so the voice stays."""
+    config = model.config
     if not text.strip():
-        raise UserError("--say is empty; give a text")
+        raise UserError("there is nothing to say; give a text")
     if cfg.ref_audio and not config.v2:
         raise UserError("only release 2 can use --ref_audio; try --prompt_audio")
     tokenizer = Tokenizer(config.folder)
+    part_tokens = min(48, config.max_length // 16)  # a part and its speech must fit twice: once as the prompt
+    parts = [re.sub(r"\s+", " ", text)]
+    if len(tokenizer(parts[0])) > 2 * part_tokens:
+        parts = split_text(text, tokenizer, part_tokens)
+
+    paths = cfg.ref_audio, cfg.prompt_audio
+    sounds = [read_audio(path, config.vae.sample_rate) if path else np.zeros(0) for path in paths]
+    patches = [math.ceil(len(wav_L) / patch_samples(config)) for wav_L in sounds]
+    longest = max(len(prefix(tokenizer(cfg.prompt_text + part), *patches)) for part in parts)
+    if longest >= config.max_length:
+        raise UserError(f"text and prompt take {longest} of the model's {config.max_length} positions; shorten them")
     nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
-    reference_APD, prompt_APD = (
-        vae.encode(read_audio(path, config.vae.sample_rate), left) if path else nothing_APD
-        for path, left in ((cfg.ref_audio, False), (cfg.prompt_audio, True))
-    )
-    ids = prefix(tokenizer(cfg.prompt_text + text), len(reference_APD), len(prompt_APD))
-    usual = 6 * len(tokenizer(text))
-    if (limit := min(cfg.max_len, usual + 10, config.max_length - len(ids))) < 1:
-        raise UserError(f"text and prompt take {len(ids)} of the model's {config.max_length} positions; shorten them")
+    reference_APD = vae.encode(sounds[0]).to(device.torch) if cfg.ref_audio else nothing_APD
+    prompt_APD = vae.encode(sounds[1], left=True).to(device.torch) if cfg.prompt_audio else nothing_APD
+
+    prompt_text = cfg.prompt_text
+    speech = []
+    for part in common.progress(parts, "speaking") if len(parts) > 1 else parts:
+        ids = prefix(tokenizer(prompt_text + part), len(reference_APD), len(prompt_APD))
+        inputs_APD = torch.cat([reference_APD, prompt_APD])
+        patches_APD = sample_with_retries(cfg, model, device, ids, inputs_APD, usual=6 * len(tokenizer(part)))
+        context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
+        context = len(context_APD) * config.patch_size * math.prod(config.vae.decoder_rates)
+        speech.append(vae.decode(torch.cat([context_APD, patches_APD]))[context:])
+        if not (prompt_text or cfg.ref_audio):  # the first part sets the voice for the rest
+            prompt_text = part + " "
+            prompt_APD = patches_APD
+    return np.concatenate(speech)
+
+
+def sample_with_retries(
+    cfg: Config, model: VoxCPM, device: Device, ids: list[int], inputs_APD: Tensor, usual: int
+) -> Tensor:
+    """Speech of `usual` patches or more has run on past its text, and is tried again with the next seed."""
+    limit = max(1, min(cfg.max_len, usual + 10, model.config.max_length - len(ids)))
     for seed in range(cfg.seed, cfg.seed + cfg.retries + 1):
         with device.autocast():
-            patches_APD, ended = sample(model, ids, torch.cat([reference_APD, prompt_APD]), limit, seed, cfg)
+            patches_APD, ended = sample(model, ids, inputs_APD, limit, seed, cfg)
         if len(patches_APD) < usual:
             break
         note(f"with seed {seed} the speech ran on for {len(patches_APD)} patches")
     if not ended:
         note(f"warning: the model did not stop; the speech is cut at the cap of {limit} patches")
-    context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
-    context = len(context_APD) * config.patch_size * math.prod(config.vae.decoder_rates)
-    return vae.decode(torch.cat([context_APD, patches_APD]))[context:]
+    return patches_APD
+
+
+def open_speaker(cfg: Config, device: Device) -> tuple[VoxCPM, AudioVAE]:
+    model = open_model(cfg).to(device.torch)
+    accelerate(model, device)  # a fork may delete this
+    return model, load_vae(model.config).to(vae_device(device))
+
+
+class TrainedModel:
+    """A model from a run, a checkpoint or an export."""
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg = cfg
+        self.device = Device(cfg, configure_process=False)
+        self.model, self.vae = open_speaker(cfg, self.device)
+        self.sample_rate = self.model.config.vae.out_sample_rate
+
+    def say(self, text: str, **options: object) -> tuple[np.ndarray, int]:
+        """Mono float32 samples, and their rate. Options are named like the flags, such as seed or prompt_audio."""
+        if unknown := options.keys() - vars(self.cfg).keys():
+            raise TypeError(f"unknown option {unknown.pop()}")
+        paths = {name: Path(str(value)) for name, value in options.items() if name.endswith("_audio") and value}
+        cfg = common.replace(self.cfg, **options | paths)
+        return speak(cfg, self.model, self.vae, self.device, text), self.sample_rate
+
+
+def load(path: str | Path, device: str = "auto") -> TrainedModel:
+    """Open a run, a checkpoint or an export: `samples, rate = load("runs/voxcpm").say("Good morning.")`."""
+    return TrainedModel(parse_args([f"--checkpoint={path}", "--device", device]))
+
+
+def check_output(cfg: Config, path: Path) -> None:
+    if path.suffix and path.suffix.lower() not in CODECS:
+        raise UserError(f"{path}: unknown audio format; end its name with one of {' '.join(CODECS)}")
+    for source in (cfg.prompt_audio, cfg.ref_audio, cfg.say_file, cfg.say_lines):
+        if source and source.exists() and path.exists() and path.samefile(source):
+            raise UserError(f"{path}: is also an input, and would be replaced; give --wav another name")
+    if path.exists() and path.with_suffix(".txt").exists() and path.with_suffix(".txt") != cfg.say_file:
+        raise UserError(f"{path}: is a recording with a transcript, and would be replaced; give --wav another name")
 
 
 def say(cfg: Config, device: Device, text: str) -> None:
-    model, vae = open_speaker(cfg, device)
-    write_wav(cfg.wav, speak(cfg, model, vae, device, text), model.config.vae.out_sample_rate)
+    check_output(cfg, cfg.wav)
+    write_audio(cfg.wav, *TrainedModel(cfg).say(text))
     print(cfg.wav)
 
 
-def loss_weights(cfg: Config, device: Device) -> Tensor:
-    return torch.tensor([float(cfg.lambdas.get(key, 1)) for key in ("loss/diff", "loss/stop")], device=device.torch)
+def say_lines(cfg: Config) -> None:
+    """Line N goes to the --wav name with -N added. Blank lines are skipped."""
+    lines = enumerate(common.read_lines(cfg.say_lines, cfg.encoding), 1)
+    texts = {cfg.wav.with_stem(f"{cfg.wav.stem}-{number:04d}"): line for number, line in lines if line.strip()}
+    if not texts:
+        raise UserError(f"{cfg.say_lines}: has nothing to say; write one text on each line")
+    for path in texts:
+        check_output(cfg, path)
+    common.refuse_foreign(*texts)
+    trained = TrainedModel(cfg)
+    for path, text in common.progress(texts.items(), "speaking"):
+        speech = trained.say(text)
+        common.record(path)
+        write_audio(path, *speech)
+        print(path, flush=True)
 
 
-@torch.no_grad()
-def validate(cfg: Config, model: VoxCPM, samples: list[Sample], to_batch: Any, device: Device, run: Run) -> float:
-    """Log and return the loss on the same clips, with the same noise and full guidance; and log a spoken sample."""
-    model.eval()
-    firsts, sums_2 = range(0, len(samples), cfg.batch_size)[:VAL_BATCHES], torch.zeros(2, device=device.torch)
-    for first in run.share(firsts):
-        generator = torch.Generator().manual_seed(first)
-        for part, share in in_parts(samples[first : first + cfg.batch_size], cfg.max_batch_tokens):
-            batch = to_batch(part)
-            keep_K, t_K, noise_KPD = model.draw(batch.target_KPD, generator)
-            with device.autocast():
-                sums_2 += share * model(batch, torch.ones_like(keep_K), t_K, noise_KPD)
-    means_2 = torch.tensor(common.total(sums_2.tolist())) / len(firsts)
-    loss = math.inf if run.signal else float(means_2 @ loss_weights(cfg, device).cpu())
-    if not run.signal:
-        run.log(**{"val_loss": loss, "val_loss/diff": float(means_2[0]), "val_loss/stop": float(means_2[1])})
-    if RANK == 0 and run.board and not run.caught:
-        ids, nothing_APD = prefix(samples[0].ids, 0, 0), to_batch(samples[:1]).target_KPD[:0]
-        with device.autocast(), torch.compiler.set_stance("force_eager"):
-            patches_APD, _ = sample(model, ids, nothing_APD, min(len(samples[0].span), 25), 0, cfg)
-        wav_L = load_vae(model.config).to(device.torch).decode(patches_APD)
-        run.show_sample(Tokenizer(model.config.folder).core.decode(samples[0].ids))
-        run.board.add_audio("speech", np.nan_to_num(wav_L), run.step, model.config.vae.out_sample_rate)
-    model.train()
-    return loss
+# ---- Scoring ----
 
 
-# ---- Training ----
+def score(cfg: Config, device: Device) -> Json:
+    """The base and the tuned model on the same clips: their losses and, with --asr, their word error rates."""
+    file = find_weights(cfg)
+    tuned_cfg = common.replace(cfg, checkpoint=file.parent)
+    base = common.read_state(file.parent).get("flags", {}).get("pretrained_path")
+    if file.stem == "lora_weights":
+        base = find_adapter_base(cfg, file.parent)
+    elif base := cfg.pretrained_path or base:
+        base = find_base(base)
+    models = {"tuned": tuned_cfg}
+    if base and base != file.parent:
+        models = {"base": common.replace(cfg, checkpoint=base), "tuned": tuned_cfg}
+    elif base:
+        models = {"base": tuned_cfg}
+
+    config = read_config(base or file.parent)
+    clips, faults = read_manifest(cfg.score, cfg.encoding, config.v2)
+    recogniser = Recogniser(cfg, device) if cfg.asr else None
+    encoded, patches_APD, _ = encode_clips(cfg, config, device, clips, faults, cfg.score.resolve())
+    samples = [sample for sample in encoded if sample]
+    if not samples:
+        raise UserError(f"{cfg.score}: every clip is too long for the model; give shorter ones")
+    to_batch = functools.partial(collate, patches_APD=patches_APD, heard_A=patches_APD, device=device)
+    result: Json = {"clips": len(samples)}
+    for name, model_cfg in models.items():
+        trained = TrainedModel(model_cfg)
+        firsts = common.progress(range(0, len(samples), cfg.batch_size)[RANK::WORLD], f"scoring the {name} model")
+        result[name] = evaluate(cfg, trained.model, samples, firsts, to_batch, device)
+        if recogniser:
+            spoken = (resample(*trained.say(clip.text, seed=cfg.seed + i), ASR_RATE) for i, clip in enumerate(clips))
+            result[name]["wer"] = recogniser.word_error_rate(clips, spoken)
+        del trained
+    if recogniser:
+        recorded = (wav_L for clip in clips for _, wav_L in read_sounds(clip.audio, ASR_RATE, [sound_of(clip)]))
+        result["recordings"] = {"wer": recogniser.word_error_rate(clips, recorded)}
+    return result
 
 
-def learning_rate(cfg: Config, step: int) -> float:
-    """The rate of the update that follows `step` finished ones. Past --max-steps it stays at 0."""
-    if step < cfg.warmup_steps:
-        return cfg.learning_rate * step / cfg.warmup_steps
-    progress = (step - cfg.warmup_steps) / max(1, cfg.max_steps - cfg.warmup_steps)
-    return cfg.learning_rate * (1 + math.cos(math.pi * min(1, progress))) / 2
+def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
+    row = list(range(len(second) + 1))
+    for i, a in enumerate(first, 1):
+        previous = row
+        row = [i]
+        for j, b in enumerate(second, 1):
+            row.append(min(previous[j] + 1, row[-1] + 1, previous[j - 1] + (a != b)))
+    return row[-1]
 
 
-def cache_encoder(cfg: Config, model: VoxCPM, patches_APD: np.memmap, device: Device) -> np.ndarray:
-    """Under LoRA the local encoder is frozen, so it too runs only once for each patch."""
+# ---- Reading and writing audio ----
 
-    @torch.no_grad()
-    def build(folder: Path) -> None:
-        with (folder / "encoded.bin").open("wb") as file, device.autocast():
-            for first in range(0, len(patches_APD), 256):
-                encoded_AE = model.feat_encoder(device.put(np.array(patches_APD[first : first + 256])))
-                file.write(encoded_AE.float().cpu().numpy().tobytes())
-
-    sources = [Path(str(patches_APD.filename)), weights_file(model.config.folder), model.config.folder / "config.json"]
-    folder, _ = common.cached(cfg, sources, device.precision, build)
-    return np.memmap(folder / "encoded.bin", np.float32, "r").reshape(len(patches_APD), -1)
+AUDIO_SUFFIXES = ".wav .flac .mp3 .m4a .ogg .opus .aac .aiff".split()
+OTHER_MEDIA_SUFFIXES = ".aif .oga .wma .m4b .mp4 .mkv .mov .webm .amr .caf".split()  # read if they have a text
+CODECS = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame", ".m4a": "aac", ".aac": "aac"}
+CODECS |= {".ogg": "libopus", ".opus": "libopus", ".aiff": "pcm_s16be"}
 
 
-def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
-    base, lora = config.folder, cfg.lora and lora_settings(cfg.lora, config.v2)
-    with torch.device("meta"):  # whatever is missing or misnamed is said before the clips are encoded
-        weights_file(base), Tokenizer(base)
-        if lora:
-            add_lora(VoxCPM(config), lora, None)
-    if cfg.sample_rate not in (None, config.vae.sample_rate):
-        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
-    if cfg.max_steps < cfg.num_iters:
-        note(f"warning: the rate is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
-    run.check(tuning="LoRA" if lora else "full", **{f"lora {k}": v for k, v in lora.items() if k != "dropout"})
-    samples, val_samples, patches_APD, crc = load_corpus(cfg, config, device)
-    fixed = [base / "config.json", base / "tokenizer.json"] + ([weights_file(base)] if lora else [])
-    run.check(val_frac=cfg.val_frac, data=f"checksum {crc:x}", base_model=f"checksum {common.checksum(*fixed):x}")
+class Sound(NamedTuple):
+    """A file, or with an end a segment of it."""
 
-    frozen_dtype = torch.bfloat16 if lora and device.precision == "bf16" else torch.float32  # as autocast would round
-    model = load_module(VoxCPM, config, weights_file(base if lora else run.resumed or base), frozen_dtype)
-    if lora:
-        add_lora(model, lora, run.resumed or cfg.lora_path)
-    model.to(device.torch)
-    heard_A = cache_encoder(cfg, model, patches_APD, device) if lora else patches_APD
-    to_batch = functools.partial(collate, patches_APD=patches_APD, heard_A=heard_A, device=device)
-    for stack in model.modules():
-        if isinstance(stack, Stack):
-            stack.recompute = cfg.grad_checkpointing
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, cfg.learning_rate, weight_decay=cfg.weight_decay, fused=True)
-    epoch, done, best = 0, 0, None
-    yardstick = zlib.crc32(repr([[s[1:] for s in val_samples], cfg.batch_size, cfg.lambdas]).encode())
-    if run.resumed:
-        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
-        state = common.load(run.resumed / "training_state.json")
-        epoch, done, best = state["epoch"], state["done"], state["best_val_loss"]
-        if state["yardstick"] != yardstick and best is not None:
-            note("what val_loss measures has changed, so the next validation becomes the best")
-            best = None
-    device.compile(model.dit.decoder.layers, dynamic=True)
+    path: Path
+    start: float = 0.0  # seconds
+    end: float | None = None
 
-    accum, lambdas_2 = cfg.grad_accum_steps * WORLD, loss_weights(cfg, device)
-    patch_seconds = config.patch_size * math.prod(config.vae.encoder_rates) / config.vae.sample_rate
-    minutes = sum(len(s.span) for s in samples) * patch_seconds / 60
-    note(f"{sum(p.numel() for p in model.parameters()):,} parameters, {sum(map(Tensor.numel, trainable)):,} trainable")
-    note(f"{len(samples):,} clips ({minutes:.1f} minutes) to train on, {len(val_samples):,} held out")
-    note(f"effective batch: {accum} x {cfg.batch_size} clips")
 
-    def save(improved: bool, scheduled: bool) -> None:
-        if lora:
-            origin = str(base.resolve()) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
-            info = {"base_model": cfg.hf_model_id if cfg.distribute else origin, "lora_config": lora}
-            files = {"lora_weights.safetensors": adapter(model), "lora_config.json": info}
+def decode_audio(path: Path, rate: int) -> Iterator[np.ndarray]:
+    """The file in short blocks [L, M], at this rate. As in a player, a change of format or a bad packet is no error."""
+    import av
+
+    seconds = 0.0
+    emitted = 0
+    channels = 0
+    try:
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+            for (frame_rate, *_), frames in itertools.groupby(decode_frames(path, container), frame_format):
+                if not 1000 <= frame_rate <= 768_000:
+                    raise ValueError(f"its sample rate is {frame_rate}")
+                resampler = av.AudioResampler("flt", rate=rate)
+                for frame in itertools.chain(frames, [None]):
+                    seconds += frame.samples / frame_rate if frame else 0
+                    for part in resampler.resample(frame):
+                        block_LM = part.to_ndarray().reshape(part.samples, -1)
+                        channels = channels or block_LM.shape[1]
+                        if block_LM.shape[1] != channels:
+                            block_LM = block_LM.mean(1, keepdims=True).repeat(channels, 1)
+                        # Resamplers round. The length is made exact, so that it does not depend on the file's rate.
+                        block_LM = block_LM[: max(0, round(seconds * rate) - emitted)] if not frame else block_LM
+                        emitted += len(block_LM)
+                        yield block_LM
+    except (av.FFmpegError, OSError, IndexError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as audio ({error}); replace it") from None
+    yield np.zeros((max(0, round(seconds * rate) - emitted), channels or 1), np.float32)
+
+
+def frame_format(frame: "av.AudioFrame") -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
+
+
+def decode_frames(path: Path, container: "av.container.InputContainer") -> Iterator["av.AudioFrame"]:
+    import av
+
+    skipped = 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            skipped += 1
+    if skipped:
+        note(f"warning: {path}: {skipped} packet(s) cannot be decoded, and are skipped")
+
+
+def to_mono(path: Path, wav_LM: np.ndarray) -> np.ndarray:
+    """The mean of the channels, within -1 to 1."""
+    if not len(wav_LM) or not np.isfinite(wav_LM).all():
+        raise UserError(f"{path} is empty, or holds samples that are not numbers; replace it")
+    wav_L = wav_LM.mean(1)
+    power_M = np.square(wav_LM, dtype=np.float64).mean(0)
+    if np.square(wav_L, dtype=np.float64).mean() < 0.15 * power_M.max():
+        note(f"warning: {path}: its channels cancel out when mixed, so only the loudest is used")
+        wav_L = wav_LM[:, power_M.argmax()].copy()
+    peak = float(np.abs(wav_L).max())
+    if peak > 2:  # floats that were written on an integer's scale
+        scale = next((2.0**bits for bits in (15, 23, 31) if 128 < peak <= 2**bits), peak)
+        note(f"warning: {path}: its samples reach {peak:,.0f}, not 1, so they are divided by {scale:,.0f}")
+        wav_L = wav_L / np.float32(scale)
+    return wav_L
+
+
+def read_sounds(path: Path, rate: int, sounds: list[Sound]) -> Iterator[tuple[Sound, np.ndarray]]:
+    """The sounds of one file, in order of their start. The file is decoded once, and only one is held at a time."""
+    blocks = decode_audio(path, rate)
+    held: list[np.ndarray] = []
+    held_from = held_to = 0  # in samples
+    for sound in sorted(sounds, key=lambda sound: sound.start):
+        first = round(sound.start * rate)
+        last = math.inf if sound.end is None else round(min(sound.end, 1e9) * rate)
+        while held_to < last and (block_LM := next(blocks, None)) is not None:
+            held_to += len(block_LM)
+            held.append(block_LM)
+            if held_to <= first:
+                held = []
+                held_from = held_to
+            if held_to - first > (MAX_SECONDS + 0.5) * rate:
+                raise UserError(f"{path} lasts over {MAX_SECONDS} s; split it, or give it subtitles, or use --asr")
+        ends_too_late = held_to / rate + 1 < (sound.end or 0) < math.inf
+        if ends_too_late or 0 < first >= held_to:
+            problem = f"lasts {held_to / rate:.1f} s, but a segment runs from {sound.start} to {sound.end} s"
+            raise UserError(f"{path} {problem}; fix the times, which are in seconds")
+        held = [np.concatenate(held or [np.zeros((0, 1), np.float32)])[first - held_from :]]
+        held_from = first
+        yield sound, to_mono(path, held[0][: min(held_to, last) - first])
+
+
+def read_audio(path: Path, rate: int) -> np.ndarray:
+    """A whole clip in mono, at this rate."""
+    [(_, wav_L)] = read_sounds(path, rate, [Sound(path)])
+    return wav_L
+
+
+def loudness(wav_L: np.ndarray, rate: int) -> np.ndarray:
+    """The RMS of every 20 ms."""
+    size = rate // 50
+    return np.pad(wav_L, (0, -len(wav_L) % size), "edge").reshape(-1, size).std(1)
+
+
+def find_speech(wav_L: np.ndarray, rate: int) -> tuple[float, float]:
+    """The seconds at which the sound starts and ends. The threshold follows the room's noise, within limits."""
+    levels = loudness(wav_L, rate)
+    threshold = np.clip(3 * np.quantile(levels, 0.1), 0.02 * levels.max(), 0.15 * levels.max())
+    loud = np.flatnonzero(levels > max(threshold, 1e-5))
+    return (loud[0] / 50, min((loud[-1] + 1) / 50, len(wav_L) / rate)) if len(loud) else (0, 0)
+
+
+def resample(wav_L: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    import av
+
+    frame = av.AudioFrame.from_ndarray(wav_L[None].astype(np.float32), "flt", "mono")
+    frame.sample_rate = rate
+    resampler = av.AudioResampler("flt", rate=new_rate)
+    return np.concatenate([part.to_ndarray()[0] for part in resampler.resample(frame) + resampler.resample(None)])
+
+
+def to_pcm(wav_L: np.ndarray) -> np.ndarray:
+    return np.clip(np.round(wav_L * 32768), -32768, 32767).astype("<i2")
+
+
+def write_wav(path: Path, wav_L: np.ndarray, rate: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as raw, wave.open(raw, "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(to_pcm(wav_L).tobytes())
+
+
+def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
+    """In the format that the suffix names."""
+    if path.suffix.lower() in ("", ".wav"):
+        return write_wav(path, wav_L, rate)
+    import av
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    codec = CODECS[path.suffix.lower()]
+    with av.open(str(path.resolve()), "w") as file:
+        stream = file.add_stream(codec, rate=48000 if codec == "libopus" else rate, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        for first in range(0, len(wav_L), rate):
+            frame = av.AudioFrame.from_ndarray(to_pcm(wav_L[None, first : first + rate]), "s16", "mono")
+            frame.sample_rate = rate
+            frame.pts = first
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+
+
+# ---- Encoding the clips ----
+
+READER = 2  # raised whenever a correction changes how some data sets are read
+
+
+class Segment(Clip):
+    """A clip that is only a part of its file."""
+
+    sound: Sound
+
+
+def sound_of(clip: Clip) -> Sound:
+    return clip.sound if isinstance(clip, Segment) else Sound(clip.audio)
+
+
+def make_clip(place: str, text: str, sound: Sound, reference: Path | None = None) -> Clip:
+    if not text.strip():
+        raise UserError(f"{place}: the text is empty; write the clip's words")
+    if sound.end is None:
+        return Clip(place, text, sound.path, reference)
+    if not 0 <= sound.start < sound.end:
+        raise UserError(f"{place}: the segment runs from {sound.start} to {sound.end} s; fix its start and end")
+    segment = Segment(place, text, sound.path, reference)
+    segment.sound = sound
+    return segment
+
+
+def note_some(messages: list[str], what: str) -> None:
+    """The first few messages, and a count of the rest."""
+    for message in messages[:5]:
+        note(message)
+    if len(messages) > 5:
+        note(f"... and {len(messages) - 5:,} more {what}")
+
+
+def encode_sounds(
+    cfg: Config, config: Config, device: Device, places: dict[Sound, str], faults: list[str], slot: object, workers: int
+) -> tuple[Path, Json]:
+    """The file of every sound's patches, which is cached; and each sound's patch count, length and silences."""
+    rate = config.vae.sample_rate
+    by_file = defaultdict(list)
+    for sound in places:
+        by_file[sound.path].append(sound)
+
+    def build(folder: Path) -> Json:
+        facts = {}
+        # Segments wait on the disk between the two passes, so that a long recording is decoded only once.
+        spooled: dict[Sound, tuple[int, int]] = {}
+        lock = threading.Lock()
+
+        def inspect(path: Path) -> str | None:
+            try:
+                for sound, wav_L in read_sounds(path, rate, by_file[path]):
+                    facts[sound] = len(wav_L) / rate, *find_speech(wav_L, rate)
+                    if sound.end is not None:
+                        with lock:
+                            spooled[sound] = spool.tell(), wav_L.nbytes
+                            spool.write(wav_L.tobytes())
+            except UserError as error:
+                at_fault = next(sound for sound in by_file[path] if sound not in facts)
+                return f"{places[at_fault]}: {error}"
+            return None
+
+        with tempfile.TemporaryFile(dir=folder) as spool:
+            with ThreadPoolExecutor(max(1, workers)) as pool:
+                found = [*faults, *filter(None, common.progress(pool.map(inspect, by_file), "checking the audio"))]
+            if found:
+                note_some(found[1:], "problems")
+                raise UserError(found[0] + (f" ({len(found):,} problems in all)" if found[1:] else ""))
+            common.show(f"encoding {len(places):,} clips")
+            vae = load_vae(config).to(vae_device(device))
+            sizes = []
+            with (folder / "patches.bin").open("wb") as file:
+                for sound in common.progress(places, "encoding"):
+                    if sound in spooled:
+                        spool.seek(spooled[sound][0])
+                        wav_L = np.frombuffer(spool.read(spooled[sound][1]), np.float32)
+                    else:
+                        wav_L = read_audio(sound.path, rate)
+                    if cfg.trim_silence and facts[sound][2]:
+                        _, start, end = facts[sound]
+                        wav_L = wav_L[max(0, round((start - 0.1) * rate)) : round((end + 0.2) * rate)]
+                        facts[sound] = len(wav_L) / rate, 0, len(wav_L) / rate
+                    patches_APD = vae.encode(wav_L).cpu().numpy()
+                    file.write(patches_APD.tobytes())
+                    sizes.append(len(patches_APD))
+        return {"patches": sizes, "times": [facts[sound] for sound in places], "checksum": common.checksum(*by_file)}
+
+    vae_files = sorted(config.folder.glob("audiovae.*"))
+    key = vars(config.vae), config.v2, config.patch_size, [sound[1:] for sound in places], faults
+    slot = slot, [path.resolve() for path in vae_files], cfg.trim_silence
+    folder, facts = common.cached(cfg, [*vae_files, *by_file], key, build, slot)
+    return folder / "patches.bin", facts
+
+
+def encode_clips(
+    cfg: Config, config: Config, device: Device, clips: list[Clip], faults: list[str], slot: object
+) -> tuple[list[Sample | None], np.memmap, int]:
+    """Each clip's sample, or None if it is too long; all their patches; and a checksum. Doubtful clips are named."""
+    places = {}
+    for clip in clips:
+        places[sound_of(clip)] = clip.place
+        if clip.reference:
+            places[Sound(clip.reference)] = clip.place
+    file, facts = encode_sounds(cfg, config, device, places, faults, slot, cfg.num_workers)
+    ends = itertools.pairwise(itertools.accumulate(facts["patches"], initial=0))
+    spans = dict(zip(places, itertools.starmap(range, ends), strict=True))
+    times = dict(zip(places, facts["times"], strict=True))
+
+    tokenizer = Tokenizer(config.folder)
+    limit = min(config.max_length, cfg.max_batch_tokens or math.inf)
+    samples: list[Sample | None] = []
+    remarks = defaultdict(list)
+    for clip in clips:
+        reference = spans[Sound(clip.reference)] if clip.reference else range(0)
+        sample = Sample(clip.place, tokenizer(clip.text), spans[sound_of(clip)], reference)
+        samples.append(sample if sample.positions <= limit else None)
+        doubts = find_doubts(clip.text, *times[sound_of(clip)])
+        if sample.positions > limit:
+            doubts["are dropped"] = f"is dropped: its {sample.positions} positions are over {limit}"
+        elif 0 < cfg.max_batch_tokens < sample.positions * cfg.batch_size:
+            doubts["are long"] = f"is long ({sample.positions} positions), so its batch may run in parts"
+        for kind, doubt in doubts.items():
+            remarks[kind].append(f"warning: {clip.place}: {clip.audio.name} {doubt}")
+    for kind, messages in remarks.items():
+        note_some(messages, f"clips {kind}")
+
+    contents = [(clip.text, spans[sound_of(clip)], bool(clip.reference)) for clip in clips]
+    segments = [clip.sound[1:] for clip in clips if isinstance(clip, Segment)]
+    crc = zlib.crc32(repr(contents + segments).encode(), facts["checksum"])
+    return samples, np.memmap(file, np.float32, "r").reshape(-1, config.patch_size, config.feat_dim), crc  # type: ignore[return-value]
+
+
+def find_doubts(text: str, seconds: float, speech_start: float, speech_end: float) -> dict[str, str]:
+    """What may be wrong with a clip, by kind."""
+    doubts = {}
+    if not speech_end:
+        doubts["are silent"] = "is silent; remove it"
+    elif seconds - speech_end > 1:  # this teaches the model not to stop
+        doubts["end in silence"] = f"ends in {seconds - speech_end:.1f} s of silence; add --trim-silence"
+    if speech_start > 1:
+        doubts["start with silence"] = f"starts with {speech_start:.1f} s of silence; add --trim-silence"
+    # People say 10 to 20 letters a second. A Chinese, Japanese or Korean character takes as long as three.
+    letters = len(text) + 2 * len(re.findall("[\u3040-\u9fff\uac00-\ud7af]", text))
+    if letters > 8 + 28 * seconds or speech_end - speech_start > 1.5 + 0.4 * letters:
+        problem = f"lasts {seconds:.1f} s, which does not fit its text of {len(text)} characters"
+        doubts["do not fit their texts"] = f"{problem}; check that neither is cut short"
+    return doubts
+
+
+def warn_of_overlap(clips: list[Clip], val_clips: list[Clip]) -> None:
+    trained, validated = ({(c.audio.resolve(), *sound_of(c)[1:]) for c in part} for part in (clips, val_clips))
+    if both := len(trained & validated):
+        note(f"warning: {both} validation clip(s) are also trained on, so val_loss will be too low")
+
+
+def read_differently(cfg: Config, config: Config) -> bool:
+    """Whether an earlier READER may have read these data sets otherwise: it knew no segments, and few encodings."""
+    paths = [Path(path) for path in (cfg.train_manifest, cfg.val_manifest) if path]
+    clips = [clip for path in paths for clip in read_manifest(path, cfg.encoding, config.v2)[0]]
+    return any(isinstance(clip, Segment) or not clip.text.isascii() for clip in clips)
+
+
+# ---- Data set layouts ----
+
+Entry = Callable[[], Clip | None]  # reads one clip, or raises UserError; so one fault does not hide the next
+AUDIO_KEYS = ("audio", "file_name", "path", "audio_filepath", "audio_file")
+TEXT_KEYS = ("text", "transcription", "sentence", "transcript", "normalized_text")
+LISTS = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "train.tsv", "validated.tsv", "train.jsonl")
+TIMESTAMP = r"(?:(\d+):)?(\d+):(\d+[.,]\d+)"
+
+
+def read_manifest(path: Path, encoding: str | None, v2: bool) -> tuple[list[Clip], list[str]]:
+    """The clips of a data set in any layout, and a message for each entry that is at fault."""
+    if path.is_dir():
+        entries = folder_entries(path, encoding, v2)
+    elif path.suffix.lower() in AUDIO_SUFFIXES + OTHER_MEDIA_SUFFIXES:
+        entries = recording_entries([path], asr_manifest(path), encoding, v2)
+    elif path.suffix.lower() in (".srt", ".vtt"):
+        entries = subtitle_entries(path, recording_beside(path), encoding)
+    else:
+        entries = list_entries(path, encoding, v2)
+    clips = []
+    faults = []
+    for entry in entries:
+        try:
+            clips.append(entry())
+        except UserError as error:
+            faults.append(str(error))
+    if None in clips:
+        note(f"{path}: {clips.count(None)} entries are skipped: is_prompt lines, or subtitles without words")
+    if not (any(clips) or faults):
+        faults.append(f"{path}: holds no clips; add some")
+    return list(filter(None, clips)), faults
+
+
+def find_recordings(folder: Path) -> list[Path]:
+    files = sorted(file for file in folder.rglob("[!.]*") if file.is_file())
+    return [
+        file
+        for file in files
+        if file.suffix.lower() in AUDIO_SUFFIXES or (file.suffix.lower() in OTHER_MEDIA_SUFFIXES and text_beside(file))
+    ]
+
+
+def find_list(folder: Path) -> Path | None:
+    """The file that lists a folder's clips. Hugging Face's audiofolders may keep it in a train folder."""
+    for parent in (folder, folder / "train", folder / "data" / "train"):
+        names = {path.name.lower(): path for path in parent.glob("*")}
+        for name in LISTS:
+            if name in names:
+                return names[name]
+    return None
+
+
+def folder_entries(folder: Path, encoding: str | None, v2: bool) -> Iterable[Entry]:
+    recordings = find_recordings(folder)
+    listing = find_list(folder)
+    if listing and not (recordings and all(map(text_beside, recordings))):
+        entries = list(list_entries(listing, encoding, v2))
+        note(f"{folder}: has {len(recordings):,} audio file(s); reading the {len(entries):,} entries of {listing.name}")
+        return entries
+    stems = {path.with_suffix("") for path in recordings}
+    texts = [path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".txt"]
+    if lonely := sum(path.with_suffix("") not in stems for path in texts):
+        note(f"warning: {folder}: {lonely} .txt file(s) have no clip ({' '.join(AUDIO_SUFFIXES)})")
+    return recording_entries(recordings, asr_manifest(folder), encoding, v2)
+
+
+def text_beside(recording: Path) -> Path | None:
+    """Its subtitles, such as talk.srt or talk.en.vtt; else its transcript."""
+    for suffix in (".srt", ".SRT", ".vtt", ".VTT", ".txt", ".TXT"):
+        if recording.with_suffix(suffix).exists():
+            return recording.with_suffix(suffix)
+    tagged = [path for path in subtitles_in(recording.parent) if path.with_suffix("").stem == recording.stem]
+    return tagged[0] if len(tagged) == 1 else None
+
+
+def subtitles_in(folder: Path) -> list[Path]:
+    return list_subtitles(folder, folder.stat().st_mtime_ns)
+
+
+@functools.lru_cache(16)
+def list_subtitles(folder: Path, _modified: int) -> list[Path]:
+    return [path for path in folder.iterdir() if path.suffix.lower() in (".srt", ".vtt")]
+
+
+def recording_beside(subtitles: Path) -> Path:
+    for path in sorted(subtitles.parent.iterdir()):
+        is_media = path.suffix.lower() in AUDIO_SUFFIXES + OTHER_MEDIA_SUFFIXES
+        if is_media and path.stem in (subtitles.stem, subtitles.with_suffix("").stem):
+            return path
+    raise UserError(f"{subtitles}: has no recording of the same name beside it; put one there")
+
+
+def recording_entries(recordings: list[Path], transcribed: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
+    """Each recording with the text beside it. Those that have none may be in the manifest that --asr wrote."""
+
+    def with_transcript(recording: Path, transcript: Path | None) -> Clip:
+        if not transcript:
+            raise UserError(f"{recording}: has no .txt, .srt or .vtt beside it; write its words there, or use --asr")
+        text = " ".join("".join(common.read_text(transcript, encoding)).split())
+        return make_clip(str(recording), text, Sound(recording))
+
+    untranscribed = 0
+    for recording in recordings:
+        beside = text_beside(recording)
+        if beside and beside.suffix.lower() != ".txt":
+            yield from subtitle_entries(beside, recording, encoding)
+        elif beside or not transcribed.exists():
+            yield functools.partial(with_transcript, recording, beside)
         else:
-            files = base_files(base) | {"model.safetensors": model.state_dict()}
-        state = {"step": run.step, "epoch": epoch, "done": done, "best_val_loss": best, "yardstick": yardstick}
-        files["training_state.json"] = state
-        files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
-        run.save(files | {"optimizer.pth": optimizer.state_dict()}, improved, keep=scheduled, most_kept=cfg.keep)
+            untranscribed += 1
+    if untranscribed:
+        entries = list(list_entries(transcribed, None, v2))
+        names = {record.get("audio") for _, record in common.read_jsonl(transcribed, None, audio=str)}
+        note(
+            f"{transcribed}: gives {len(entries):,} clips of {len(names):,} of the {untranscribed:,} files with no text"
+        )
+        yield from entries
 
-    def load_steps(epoch: int, done: int) -> Iterator[tuple[int, int, list[tuple[Batch, float]]]]:
-        """For each step: the data position after it, and this rank's batches, each with its share of a micro-batch."""
-        stream = deal(cfg, samples, epoch, done)
-        while dealt := list(itertools.islice(stream, accum)):
-            parts = (part for _, _, clips in dealt[RANK::WORLD] for part in in_parts(clips, cfg.max_batch_tokens))
-            yield *dealt[-1][:2], [(to_batch(clips), share) for clips, share in parts]
 
-    steps = device.prefetch(load_steps(epoch, done))
-    run.start(cfg.num_iters, curves=cfg.tensorboard)
+def subtitle_entries(path: Path, recording: Path, encoding: str | None) -> Iterator[Entry]:
+    """Each cue of an SRT or WebVTT file, without its markup and its descriptions of sounds."""
+
+    def from_cue(place: str, timing: str, lines: list[str]) -> Clip | None:
+        times = re.findall(TIMESTAMP, timing)
+        if len(times) < 2:
+            raise UserError(f"{place}: cannot read these times; write them as in 00:01:02,500 --> 00:01:04,000")
+        start, end = (3600 * int(h or 0) + 60 * int(m) + float(s.replace(",", ".")) for h, m, s in times[:2])
+        text = html.unescape(re.sub(r"<[^<>]*>|\{\\[^{}]*\}|\[[^\[\]]*\]", "", " ".join(lines)))
+        if not re.search(r"\w", text):
+            return None
+        return make_clip(place, " ".join(text.split()), Sound(recording, start, end))
+
+    lines = list(common.read_lines(path, encoding))
+    starts = [i for i, line in enumerate(lines) if "-->" in line]
+    for start, following in itertools.pairwise([*starts, len(lines)]):
+        cue = list(itertools.takewhile(str.strip, lines[start + 1 : following]))
+        if cue and start + 1 + len(cue) == following < len(lines) and cue[-1].strip().isdigit():
+            cue.pop()  # the next cue's number, with no blank line before it
+        yield functools.partial(from_cue, f"{path}:{start + 1}", lines[start], cue)
+
+
+def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
+    """The entries of JSON Lines, of LJ Speech's id|text lines, or of a CSV or TSV file with a header."""
+    lines = list(common.read_lines(path, encoding))
+    numbered = [(f"{path}:{number}", line) for number, line in enumerate(lines, 1) if line.strip()]
+    first_line = numbered[0][1] if numbered else "{"
+    if first_line.lstrip().startswith("{") or Path(path.name.lower().removesuffix(".gz")).suffix.startswith(".json"):
+        for place, line in numbered:
+            yield lambda place=place, line=line: from_record(path, place, common.parse_record(place, line), v2)  # type: ignore[misc]
+        return
+    for delimiter in "\t|,;":
+        # Common Voice's TSV and LJ Speech's list have quotes in their texts, and no quoting.
+        quoting = csv.QUOTE_NONE if delimiter in "\t|" and not first_line.startswith('"') else csv.QUOTE_MINIMAL
+        rows = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, quoting=quoting)  # type: ignore[arg-type]
+        try:
+            header = [name.strip().lower() for name in next(row for row in rows if row)]
+            if set(header) & set(AUDIO_KEYS):
+                for row in filter(any, rows):
+                    record: Json = dict(zip(header, row, strict=False))
+                    record["extra cells"] = any(row[len(header) :])
+                    yield functools.partial(from_record, path, f"{path}:{rows.line_num}", record, v2)
+                return
+        except csv.Error as error:
+            raise UserError(f"{path}:{rows.line_num}: cannot be read as a table ({error}); fix that line") from None
+    if "|" not in first_line:
+        raise UserError(f"{numbered[0][0]}: no known layout; start it with a header such as file_name,text")
+    for place, line in numbered:  # id|text, and perhaps |the text with its numbers spelled out
+        name, *texts = line.split("|")
+        record = {"audio": name.strip(), "text": next((text for text in texts[1::-1] if text.strip()), "")}
+        yield functools.partial(from_record, path, place, record, v2)
+
+
+def from_record(listing: Path, place: str, record: Json, v2: bool) -> Clip | None:
+    def field(keys: Sequence[str]) -> str:
+        for key in keys:
+            value = record.get(key) if isinstance(record, dict) else None
+            if isinstance(value, str) and not re.search("[\ud800-\udfff]", value):
+                return value
+        raise UserError(f'{place}: no "{keys[0]}" of type str; add it')
+
+    def seconds(key: str) -> float | None:
+        try:
+            return None if record.get(key) in (None, "") else float(record[key])
+        except (TypeError, ValueError):
+            raise UserError(f"{place}: {key} is {record[key]!r}; give a number of seconds") from None
+
+    audio = field(AUDIO_KEYS)
+    text = field(TEXT_KEYS)
+    if record.get("extra cells"):
+        raise UserError(f"{place}: has more cells than the header; put the text in quotes")
+    if record.get("ref_audio") and not v2:
+        raise UserError(f"{place}: only release 2 can use ref_audio; remove it")
+    reference = locate(listing, place, field(["ref_audio"])) if record.get("ref_audio") else None
+    if record.get("is_prompt") and not reference:  # such a line has no loss
+        return None
+    start = seconds("start")
+    end = seconds("end")
+    if start is None and (start := seconds("offset")) is not None and end is None:  # NeMo's manifests
+        end = start + (seconds("duration") or math.inf)
+    if start and end is None:
+        end = math.inf
+    return make_clip(place, text, Sound(locate(listing, place, audio), start or 0.0, end), reference)
+
+
+def locate(listing: Path, place: str, name: str) -> Path:
+    """Beside the list, in the working folder, or in the subfolder where LJ Speech or Common Voice keeps its clips."""
+    for folder in (listing.parent, Path(), listing.parent / "wavs", listing.parent / "clips"):
+        for spelling in (name, name.replace("\\", "/"), *(name + suffix for suffix in (*AUDIO_SUFFIXES, ".WAV"))):
+            if os.path.isfile(path := folder / os.path.expanduser(spelling)):
+                return path
+    raise UserError(f"{place}: {name} is neither beside the manifest nor in the working folder; fix the path")
+
+
+# ---- Transcribing ----
+
+ASR_RATE = 16000
+
+
+class Recogniser:
+    """A Whisper model."""
+
+    def __init__(self, cfg: Config, device: Device) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            self.processor = transformers.WhisperProcessor.from_pretrained(cfg.asr)
+            self.model = transformers.WhisperForConditionalGeneration.from_pretrained(
+                cfg.asr, dtype=torch.float32, use_kernels=False
+            )
+        except Exception as error:  # no network, no such model, another architecture, ...
+            problem = f"cannot be downloaded, or opened as a Whisper model ({type(error).__name__})"
+            raise UserError(f"{cfg.asr}: {problem}; try --asr openai/whisper-small") from None
+        self.where = device.torch
+        nn.Module.to(self.model, self.where)
+        self.options = {}
+        if getattr(self.model.generation_config, "is_multilingual", False):
+            self.options = {"task": "transcribe", "language": cfg.asr_language}
+
+    def transcribe(self, sounds: Iterable[np.ndarray]) -> Iterator[str]:
+        """The text of each sound. Whisper reads 30 s at a time."""
+        for wav_L in sounds:
+            windows = np.array_split(wav_L, math.ceil(len(wav_L) / (30 * ASR_RATE)))
+            features = self.processor(windows, sampling_rate=ASR_RATE, return_tensors="pt").input_features
+            most = 20 + round(12 * len(windows[0]) / ASR_RATE)  # so that it cannot repeat itself for long
+            ids = self.model.generate(features.to(self.where), max_new_tokens=most, **self.options)
+            yield " ".join(" ".join(self.processor.batch_decode(ids.tolist(), skip_special_tokens=True)).split())
+
+    def words(self, text: str, english: bool) -> list[str]:
+        """Without case or punctuation. In English, Whisper's normaliser also gives numbers one spelling."""
+        tokenizer = self.processor.tokenizer
+        if english and tokenizer.english_spelling_normalizer:
+            text = tokenizer.normalize(text)
+        return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text.lower())
+
+    def word_error_rate(self, clips: list[Clip], sounds: Iterable[np.ndarray]) -> float:
+        errors = total = 0
+        for clip, heard in zip(common.progress(clips, "transcribing"), self.transcribe(sounds), strict=True):
+            english = all(char.isascii() for char in clip.text if char.isalpha())
+            wanted = self.words(clip.text, english)
+            errors += edit_distance(wanted, self.words(heard, english))
+            total += len(wanted)
+        return errors / max(1, total)
+
+
+def split_at_pauses(path: Path) -> Iterator[tuple[float, np.ndarray]]:
+    """A recording in pieces of at most 15 s, each with its start. A cut falls in the quietest 0.3 s after 4 s."""
+    blocks = decode_audio(path, ASR_RATE)
+    held: list[np.ndarray] = []
+    start = 0
     while True:
-        improved, scheduled = False, run.step > 0 and run.step % cfg.save_interval == 0
-        if val_samples and run.evaluation_due(cfg.valid_interval):
-            val_loss = validate(cfg, model, val_samples, to_batch, device, run)
-            improved = run.step > 0 and val_loss < (math.inf if best is None else best)
-            best = val_loss if improved else best
-        if improved or run.save_due(scheduled):
-            save(improved, scheduled)
-        if run.finished:
+        size = sum(map(len, held))
+        while size < 15 * ASR_RATE and (block_LM := next(blocks, None)) is not None:
+            held.append(block_LM)
+            size += len(block_LM)
+        wav_L = to_mono(path, np.concatenate(held))
+        if size < 15 * ASR_RATE:
+            yield start / ASR_RATE, wav_L
             return
+        levels = np.convolve(loudness(wav_L, ASR_RATE), np.ones(15), "same")  # 50 a second
+        cut = (200 + int(levels[200:700].argmin())) * ASR_RATE // 50
+        yield start / ASR_RATE, wav_L[:cut]
+        held = [np.concatenate(held)[cut:]]
+        start += cut
 
-        epoch, done, batches = next(steps)
-        losses_2 = torch.zeros(2, device=device.torch)
-        for batch, share in batches:
-            with device.autocast():
-                shares_2 = model(batch, *model.draw(batch.target_KPD)) * share / accum
-            device.scaler.scale(shares_2 @ lambdas_2).backward()
-            losses_2 += shares_2.detach()
 
-        lr = optimizer.param_groups[0]["lr"] = learning_rate(cfg, run.step)
-        grad_norm = device.gradient_norm(optimizer)
-        if run.accept(grad_norm, **{"loss": losses_2 @ lambdas_2, "loss/diff": losses_2[0], "loss/stop": losses_2[1]}):
-            if cfg.max_grad_norm:
-                nn.utils.clip_grads_with_norm_(trainable, cfg.max_grad_norm, grad_norm)
-            optimizer.step()
-        device.scaler.update()
-        optimizer.zero_grad()
-        seconds = patch_seconds * sum(len(batch.target_KPD) for batch, _ in batches)
-        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=epoch + done / len(samples))
+def asr_manifest(path: Path) -> Path:
+    return path / "transcribed.jsonl" if path.is_dir() else path.with_suffix(".jsonl")
+
+
+def transcribe(cfg: Config, device: Device, path: Path) -> None:
+    """Write a manifest for the recordings at `path` that have no text, unless there is one already."""
+    manifest = asr_manifest(path)
+    recordings = [path] if path.suffix.lower() in AUDIO_SUFFIXES + OTHER_MEDIA_SUFFIXES else []
+    if path.is_dir() and not find_list(path):
+        recordings = find_recordings(path)
+    recordings = [recording for recording in recordings if not text_beside(recording)]
+    if not recordings:
+        return note(f"{path}: everything has a text, so there is nothing for --asr to do")
+    if os.path.lexists(manifest):
+        return note(f"{manifest} exists, and is kept as it is; move it away to transcribe again")
+
+    recogniser = Recogniser(cfg, device)
+    records = []
+    wordless = 0
+    pieces = ((recording, *piece) for recording in recordings for piece in split_at_pauses(recording))
+    for recording, offset, wav_L in common.progress(pieces, "transcribing"):
+        start, end = find_speech(wav_L, ASR_RATE)
+        start = max(0, start - 0.15)
+        end = min(len(wav_L) / ASR_RATE, end + 0.25) if end else 0
+        speech_L = wav_L[round(start * ASR_RATE) : round(end * ASR_RATE)]
+        text = next(recogniser.transcribe([speech_L])) if np.abs(speech_L).max(initial=0) > 1e-3 else ""
+        if not re.search(r"\w", text):
+            wordless += 1
+            continue
+        name = recording.relative_to(manifest.parent).as_posix()
+        records.append(dict(audio=name, start=round(offset + start, 2), end=round(offset + end, 2), text=text))
+    if not records:
+        raise UserError(f"{path}: {cfg.asr} found no words in it; check the recordings")
+    with manifest.open("x", encoding="utf-8") as file:
+        file.write("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+    note(f"wrote {len(records):,} clips, and left out {wordless:,} without words; check their texts in {manifest}")
+
+
+# ---- Config files ----
+
+
+def mapping(text: str) -> Json:
+    try:
+        return dict(yaml.safe_load(text) or {})
+    except yaml.YAMLError:
+        raise ValueError(text) from None
+
+
+def nearest(word: object, known: Iterable[str]) -> str:
+    return f"did you mean {difflib.get_close_matches(str(word), list(known), n=1, cutoff=0)[0]}?"
+
+
+def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[str]:
+    """A config file's keys as flags, so that they are checked like flags. A key with no value is left out."""
+    text = "".join(common.read_text(path, encoding))
+    try:
+        for token in yaml.scan(text):
+            if isinstance(token, yaml.AliasToken) and text.count("&") > 4:  # nested, a few lines spell gigabytes
+                raise UserError(f"{path}:{token.start_mark.line + 1}: more than 4 anchors; write the values out")
+        content = yaml.safe_load(text)
+        if not isinstance(content, dict):
+            raise ValueError("not a mapping of settings")
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise UserError(f"{path}:{line}: {getattr(error, 'problem', error)}; write key: value lines") from None
+    words = []
+    for key, value in content.items():
+        if str(key).replace("-", "_") not in known:
+            raise UserError(f"{path}: unknown key {key}; {nearest(key, known)}")
+        if value not in (None, ""):
+            words.append(f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}")
+    return words
+
+
+# ---- The CPU accelerator ----
+
+
+def accelerate(model: VoxCPM, device: Device) -> None:
+    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is twice as fast."""
+    if device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available():
+        for layer in model.modules():
+            if isinstance(layer, Linear):
+                pack(layer)
+
+
+def pack(layer: Linear) -> None:
+    packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 10)
+    layer.linear_fn = lambda x, weight, bias: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    layer.packed = packed
+    layer.weight = None  # type: ignore[assignment]
 
 
 # ---- The demo's made-up checkpoint and clips ----
@@ -1130,53 +2275,76 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
 
 def make_demo(folder: Path) -> None:
     """A tiny random model, and clips in which each word is a tone."""
-    notes = {"do": 262, "re": 294, "mi": 330, "fa": 349, "sol": 392}
+    pitches = {"do": 262, "re": 294, "mi": 330, "fa": 349, "sol": 392}
     rope = dict(long_factor=[1.0] * 8, short_factor=[1.0] * 8, original_max_position_embeddings=512, type="longrope")
-    lm = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
-              vocab_size=128, rms_norm_eps=1e-5, rope_theta=10000, rope_scaling=rope, max_position_embeddings=512,
-              use_mup=False, scale_emb=1, scale_depth=1, dim_model_base=64, bos_token_id=1, eos_token_id=2)  # fmt: skip
+    lm: Json = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4)
+    lm.update(num_key_value_heads=2, vocab_size=128, rms_norm_eps=1e-5, rope_theta=10000, rope_scaling=rope)
+    lm.update(max_position_embeddings=512, use_mup=False, scale_emb=1, scale_depth=1, dim_model_base=64)
+    lm.update(bos_token_id=1, eos_token_id=2)
     local = dict(hidden_dim=64, ffn_dim=128, num_heads=4, num_layers=1)
     parts = dict(lm_config=lm, encoder_config=local, dit_config=local | {"cfm_config": {}}, dtype="float32")
     sizes = dict(feat_dim=8, residual_lm_num_layers=1, scalar_quantization_latent_dim=16, max_length=512)
     vae = dict(encoder_dim=4, decoder_dim=32, latent_dim=8)
     common.write(folder / "config.json", {**parts, **sizes, "audio_vae_config": vae})
-    vocab = {word: i for i, word in enumerate(["<unk>", *notes])}
+
+    vocab = {word: i for i, word in enumerate(["<unk>", *pitches])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
+    config = read_config(folder)
     with torch.random.fork_rng([]):  # whether this is cached must not change the run
         torch.manual_seed(0)
-        common.write(folder / "model.safetensors", VoxCPM(read_config(folder)).state_dict())
-        common.write(folder / "audiovae.pth", {"state_dict": AudioVAE(read_config(folder)).state_dict()})
-    for words in itertools.product(notes, repeat=2):
-        wav_L = np.concatenate([0.5 * np.sin(2 * np.pi * notes[word] * np.arange(5120) / 16000) for word in words])
-        write_wav(folder / f"{'-'.join(words)}.wav", wav_L, 16000)
+        model = VoxCPM(common.replace(config, flags=parse_args([])))
+        common.write(folder / "model.safetensors", model.state_dict())
+        common.write(folder / "audiovae.pth", {"state_dict": AudioVAE(config).state_dict()})
+    for words in itertools.product(pitches, repeat=2):
+        tones = [0.5 * np.sin(2 * np.pi * pitches[word] * np.arange(5120) / 16000) for word in words]
+        write_wav(folder / f"{'-'.join(words)}.wav", np.concatenate(tones), 16000)
         common.write(folder / f"{'-'.join(words)}.txt", " ".join(words).encode())
+
+
+def show_demo(cfg: Config, device: Device) -> None:
+    if "wav" not in cfg.given:
+        names = (cfg.out / f"demo{number or ''}.wav" for number in itertools.count())
+        cfg = common.replace(cfg, wav=next(path for path in names if not common.foreign_files(path)))
+        common.record(cfg.wav)
+    say(cfg, device, "do mi")
 
 
 @common.user_errors("--max_batch_tokens or --batch_size, or add --grad_checkpointing or --preset lora")
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
     device = Device(cfg)
-    if cfg.merge:
-        return merge(cfg)
+    if cfg.merge or cfg.export:
+        return export(cfg)
     if cfg.say is not None:
         return say(cfg, device, cfg.say)
-    if cfg.demo:
-        note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
-        folder, _ = common.cached(cfg, [], "demo", make_demo)
-        cfg.pretrained_path, cfg.train_manifest = cfg.pretrained_path or str(folder), cfg.train_manifest or folder
-    if not cfg.train_manifest or not cfg.train_manifest.exists():
-        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
-    config = read_config(find_base(cfg.pretrained_path))
-    if config.v2 and cfg.preset and not cfg.demo:
-        cfg = parse_args(argv, v2=True)
-    shown = ["*.safetensors", "lora_config.json", *COPIED]
+    if cfg.say_file:
+        return say(cfg, device, "".join(common.read_text(cfg.say_file, cfg.encoding)).strip())
+    if cfg.say_lines:
+        return say_lines(cfg)
+    if cfg.score:
+        return print(json.dumps(score(cfg, device)))
+    if cfg.asr and cfg.train_manifest and cfg.train_manifest.exists():
+        if RANK == 0:
+            transcribe(cfg, device, cfg.train_manifest)
+        common.total([0])  # the other ranks wait for the manifest
+        if not (cfg.pretrained_path or cfg.demo):
+            return print(asr_manifest(cfg.train_manifest))
+    cfg, config = resolve_settings(cfg, argv)
+    shown = ["model.safetensors", "lora_weights.safetensors", "lora_config.json", *COPIED]
     with Run(cfg, device, shown, starts_from=[config.folder, cfg.lora_path]) as run:
         train(cfg, device, run, config)
     if cfg.demo and RANK == 0 and not run.stopping:
-        cfg.wav = cfg.wav if "wav" in cfg.given else cfg.out / "demo.wav"
-        say(cfg, device, "do mi")
+        show_demo(cfg, device)
+
+
+# ---- Released names, for programs that use them ----
+
+deal = micro_batches
+merge = export
+Linear.pack = pack  # type: ignore[attr-defined]
+Linear.packed = None  # type: ignore[attr-defined]
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ for name in sys.argv[2:] or ("chargclm", "riemann", "armt", "voxcpm", "tabulm"):
         first = script(name, *flags, *["--prepare", f"a={folder}/ja,{folder}/en"] * (name == "armt"))
         seconds = first.seconds  # ARMT prepares in a process of its own; the others between the lock and the last cache
         if name != "armt":
-            built = max(path.stat().st_mtime for path in folder.glob("cache/*/cache.json"))
+            built = max(path.stat().st_mtime for path in folder.glob("cache/*/.cache.json"))
             seconds = built - (folder / "run" / ".lock").stat().st_mtime
         second = script(name, *flags)
         print(f"{name}, {amount}: prepared in {seconds:.1f} s; training peaks at {second.peak_gib:.2f} GiB", flush=True)

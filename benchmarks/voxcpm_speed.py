@@ -91,7 +91,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         theirs, out = upstream("train", model, clips, BATCH), folder / str(number)
         places = "--out", out, "--cache-dir", out / "cache"
         ours = script("voxcpm", *flags, *places, "--num_iters", 2 * per_epoch, "--log-every", per_epoch)
-        [cache] = (out / "cache").glob("*/cache.json")  # it is written when the clips are encoded
+        [cache] = (out / "cache").glob("*/.cache.json")  # it is written when the clips are encoded
         encoding = cache.stat().st_mtime - (out / ".lock").stat().st_mtime
         first, later = logged(out, "audio_seconds_s")
         add("from the second epoch", later, audio / sum(theirs.json.values()))

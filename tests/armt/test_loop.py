@@ -116,7 +116,7 @@ def test_a_run_translates_and_adapts_with_nothing_beside_it(capsys, monkeypatch)
     kit.run("armt", "--out out --translate - --beam 2 --reference wanted")
     out, err = capsys.readouterr()
     assert len(lines := out.splitlines()) == 4 and lines[1] == "" and lines[0] == lines[3] != ""
-    assert "chrF2|nrefs:1" in err and "BLEU|nrefs:1" in err and "1 line(s) are cut" in err
+    assert "chrF2|nrefs:1" in err and "BLEU|nrefs:1" in err and "1 line(s) are longer" in err
 
     Path("new.tsv").write_text("".join(f"{n}\tnumber {n}\n" for n in range(50)))
     kit.run("armt", "--init-from out --prepare new=new.tsv")
@@ -125,10 +125,11 @@ def test_a_run_translates_and_adapts_with_nothing_beside_it(capsys, monkeypatch)
     kit.assert_identical(kit.weights("armt", "next"), common.load(Path("out/best.pt"))["model"])
 
 
-def test_a_signal_ends_a_translation_without_waiting_for_its_threads():
+def test_a_signal_ends_a_translation_after_the_batches_that_have_begun():
     kit.tiny("armt", "out", "--stop-at 1")
-    Path("lines").write_text("1\n2\n3\n")
-    stuck = "lambda *_: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(600))"
-    code = f"import os, signal, time, train_armt as s; s.torch.set_num_threads(2); s.search = {stuck}; s.main()"
+    Path("lines").write_text("".join(f"{n}\n" for n in range(2000)))  # sixteen batches
+    slow = "lambda *_: (print('batch', flush=True), os.kill(os.getpid(), signal.SIGTERM), time.sleep(1))"
+    code = f"import os, signal, time, train_armt as s; s.torch.set_num_threads(2); s.search = {slow}; s.main()"
     flags = "--device", "cpu", "--out", Path("out").resolve(), "--translate", Path("lines").resolve()
-    assert subprocess.run([sys.executable, "-c", code, *flags], cwd=kit.ROOT, timeout=120).returncode == 143
+    done = subprocess.run([sys.executable, "-c", code, *flags], cwd=kit.ROOT, timeout=120, capture_output=True)
+    assert done.returncode == 143 and done.stdout.count(b"batch") <= 4

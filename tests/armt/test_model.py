@@ -5,7 +5,6 @@ import kit
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from armt_plain import plain_logits, plain_loss
 
 import train_armt as script
@@ -81,17 +80,6 @@ def test_batches_in_threads_give_what_one_batch_does(parts, cores, K):
     after = torch.get_num_threads()
     torch.set_num_threads(before)
     assert found == whole and after == cores and len(set(map(tuple, found))) > 10
-
-
-def test_the_cpu_s_dropout_takes_the_place_of_the_encoder_s_and_keeps_the_mean():
-    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, hidden_dropout_prob=0.3)
-    encoder, ids_BT = transformers.BertModel(config).eval(), torch.randint(99, (2, 5))
-    before = encoder(ids_BT).last_hidden_state
-    script.suit_cpu(encoder, None)
-    assert encoder(ids_BT).last_hidden_state.equal(before)
-    assert not any(type(module) is torch.nn.Dropout for module in encoder.modules())
-    dropped = encoder.train().embeddings.dropout(torch.ones(200_001))
-    assert ((dropped == 0).float().mean(), dropped.mean()) == pytest.approx((0.3, 1), abs=0.006)
 
 
 def test_bytes_spell_any_character_and_never_broken_text(parts):

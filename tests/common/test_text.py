@@ -1,3 +1,4 @@
+import gzip
 from pathlib import Path
 
 import pytest
@@ -15,30 +16,51 @@ def read(data, encoding=None):
     return "".join(common.read_text(Path("a file é.TXT"), encoding))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("text", [TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r"), TEXT[:-1]])
 def test_files_as_people_save_them_give_the_clean_text(encoding, text):
     assert read(text.encode(encoding)) == TEXT
 
 
-def test_windows_1252_is_read_with_a_note(capsys):
-    common.NOTES.clear()
-    read(TEXT.encode("cp1252"))
-    assert "Windows-1252" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("ok\n今日は晴れです。\n", "shift_jis"), ("ok\nПривет, мир\n", "cp1251")]
+    ("text", "encoding"),
+    [
+        ("ok\n今日は晴れです。\n", "shift_jis"),
+        ("ok\nПривет, мир\n", "cp1251"),
+        ("Mały chłopiec szedł wzdłuż rzeki, a księżyc świecił jasno.\n", "cp1250"),
+        ("Günaydın, nasılsınız? Teşekkür ederim.\n", "cp1254"),
+        ("Name;Prix\nHélène;3,5\nFrançois;4\n", "cp1252"),
+    ],
 )
-def test_an_ambiguous_encoding_is_named_and_the_flag_settles_it(text, encoding):
-    with pytest.raises(common.UserError, match=r"TXT:2: .*--encoding"):
-        read(text.encode(encoding))
+def test_a_code_page_is_read_with_a_warning_that_shows_a_line(text, encoding, capsys):
+    common.NOTES.clear()
+    assert read(text.encode(encoding)) == text
+    warning = capsys.readouterr().err
+    assert "--encoding" in warning and any(line in warning for line in text.splitlines() if not line.isascii())
     assert read(text.encode(encoding), encoding) == text
 
 
-def test_damaged_utf8_is_not_taken_for_windows_1252():
-    with pytest.raises(common.UserError, match=":3:"):
-        read(TEXT.encode() + b"\xff\n")
+def test_one_stray_byte_in_utf8_shows_the_garbled_line(capsys):
+    common.NOTES.clear()
+    read(b"It\x92s here.\n" + "A café by the river.\n".encode() * 50)
+    warning = capsys.readouterr().err
+    assert warning.startswith("warning") and "--encoding" in warning and "by the river" in warning
+    assert "café" not in warning
+
+
+@pytest.mark.parametrize("text", ["plain\n", "\x1b[31mred\x1b[0m é\n", "GIF89a is a format.\n"])
+def test_utf8_is_read_without_a_word(text, capsys):
+    assert (read(text.encode()), capsys.readouterr().err) == (text, "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_gzip_is_read_and_a_cut_archive_is_named(encoding):
+    data = gzip.compress(TEXT.encode(encoding))
+    Path("a.txt.GZ").write_bytes(data)
+    assert "".join(common.read_text(Path("a.txt.GZ"))) == TEXT
+    Path("a.txt.GZ").write_bytes(data[:-9])
+    with pytest.raises(common.UserError, match="a.txt.GZ"):
+        list(common.read_text(Path("a.txt.GZ")))
 
 
 def test_a_crlf_across_two_pieces_is_one_newline():

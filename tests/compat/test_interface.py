@@ -62,7 +62,9 @@ def test_flags_and_their_defaults(release, name, monkeypatch):
     before = vars(import_file(release / "source" / f"train_{name}.py").parse_args(argv))
     after = vars(kit.module(name).parse_args(argv))
     assert {key for key in before if before[key] != after[key]} <= {"script", "model_flags"}
-    old, new = ({flag: a.dest for a in parser._actions for flag in a.option_strings} for parser in (parsers[0], parsers[-1]))
+    old, new = (
+        {flag: a.dest for a in parser._actions for flag in a.option_strings} for parser in (parsers[0], parsers[-1])
+    )
     assert old.items() <= new.items()
 
 
