@@ -27,10 +27,11 @@ import random
 import re
 import shutil
 import signal
+import symtable
 import sys
 import time
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -614,7 +615,7 @@ def link(path: Path, target: str) -> None:
     source = path.parent / target
     remove(temp)
     try:
-        temp.symlink_to(os.path.normpath(target), source.is_dir())  # Windows cannot follow a link with a / in it
+        temp.symlink_to(target.replace("/", os.sep), source.is_dir())  # Windows cannot follow a link with a / in it
     except OSError:
         (shutil.copytree if source.is_dir() else shutil.copyfile)(source, temp)
     try:
@@ -681,34 +682,30 @@ def checksum(*paths: Path) -> int:
 
 
 @functools.cache
-def code_used_by(function: str, *sources: bytes) -> tuple[str, set[str]]:
-    """The code that a top-level function can reach by name, without comments; and the `cfg` settings that it reads."""
-    definitions: dict[str, list] = {}
-    for source in sources:
-        for statement in ast.parse(source).body:
-            # A statement belongs to the name that it defines, or else to the names left of its first = or (.
-            names = [statement.name] if hasattr(statement, "name") else re.findall(r"\w+", head(statement))
-            for name in names:
-                definitions.setdefault(name, []).append((source, statement))
+def code_used_by(source: bytes, *roots: str) -> str:
+    """The top-level statements that these names lead to, directly or not, without comments and docstrings."""
+    definitions = defaultdict(list)
+    for statement in ast.parse(source).body:
+        # A statement belongs to the name that it defines, or else to the words left of its first = or (.
+        head = getattr(statement, "name", None) or re.split("[=('\"]", ast.unparse(statement))[0]
+        for name in re.findall(r"\w+", head):
+            definitions[name].append(statement)
     code = ""
-    settings = set()
-    pending = [function] if function in definitions else list(definitions)
+    pending = [name for name in roots if name in definitions] or list(definitions)
     while pending:
-        for source, statement in definitions.pop(pending.pop(), ()):
+        for statement in definitions.pop(pending.pop(), ()):
             for node in ast.walk(statement):
-                match node:
-                    case ast.Name(name) | ast.Attribute(ast.Name("common"), name):
-                        pending.append(name)
-                    case ast.Attribute(ast.Name("cfg"), name) if source is sources[0]:
-                        settings.add(name)
-                    case ast.FunctionDef() | ast.ClassDef() if ast.get_docstring(node):
-                        del node.body[0]
-            code += ast.dump(statement)
-    return code, settings
+                if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                    node.body[: bool(ast.get_docstring(node))] = [ast.Pass()]
+            text = ast.unparse(statement)
+            pending += global_names(symtable.symtable(text, "", "exec")) + re.findall(r": '(\w+)'", text)  # and types
+            code += text
+    return code
 
 
-def head(statement: ast.stmt) -> str:
-    return re.split(r"""[=("']""", ast.unparse(statement))[0]
+def global_names(scope: symtable.SymbolTable) -> list[str]:
+    names = [symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()]
+    return sum(map(global_names, scope.get_children()), names)
 
 
 def cached(
@@ -726,8 +723,9 @@ def cached(
     folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{digest(function, cfg.encoding, slot or (key, paths))}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
-        code, names = code_used_by(function, cfg.script.read_bytes(), Path(__file__).read_bytes())
-        settings = [vars(cfg).get(name) for name in sorted(names - {"given", "typed"})]
+        code = code_used_by(cfg.script.read_bytes(), function)
+        settings = [vars(cfg).get(name) for name in re.findall(r"\b(?:cfg|flags)\.(?!given|typed)(\w+)", code)]
+        code += code_used_by(Path(__file__).read_bytes(), *re.findall(r"common\.(\w+)", code))
         stamp = digest(key, paths, files, code, settings)
         built = load_optional(folder / ".cache.json")
         if built.get("stamp") != stamp or not built["sizes"].items() <= file_sizes(folder).items():
@@ -826,7 +824,10 @@ def restore_optimizer(optimizer: Optimizer, saved: Json) -> None:
     """Load an optimizer's state. Its constructor's arguments keep today's values, since a flag may have changed."""
     arguments = {"lr"}.union(*(inspect.signature(kind).parameters for kind in type(optimizer).__mro__[:-1]))
     groups = optimizer.state_dict()["param_groups"]
-    for group, old in zip(groups, saved["param_groups"], strict=False):
+    old_groups = saved.get("param_groups", groups)
+    if [group["params"] for group in groups] != [group["params"] for group in old_groups]:
+        raise UserError("the run's optimizer has other weights than this model; undo the change, or use another --out")
+    for group, old in zip(groups, old_groups, strict=True):
         group.update({name: old[name] for name in old.keys() - arguments})
     optimizer.load_state_dict(saved | {"param_groups": groups})
 
@@ -1203,7 +1204,7 @@ class Run(Logger):
             yield from batches[first + RANK : first + RANK + 1]
 
     def record_if_finite(self, grad_norm: Tensor, **losses: Tensor) -> bool:
-        """Whether this step's update is safe. If so, its losses (this rank's part of each) enter the log's means."""
+        """Whether this step's update is safe. If so, each loss is summed over the ranks and logged by its keyword."""
         self.evaluating = False
         norm, *parts = torch.stack([grad_norm, *losses.values()]).tolist()  # the step's one wait for the device
         values = dict(zip(losses, total(parts), strict=True), grad_norm=norm)
@@ -1242,7 +1243,8 @@ class Run(Logger):
         return self.stopping or self.step >= self.steps
 
     def save_due(self, scheduled: bool = False) -> bool:
-        """Whether to save now. While steps are non-finite, only the end of the run is worth a checkpoint."""
+        """Whether to save now: when `scheduled`, every --save-minutes, and when the run stops or ends."""
+        # While steps are non-finite, the last good checkpoint is worth more than a new one.
         routine = self.step > 0 and not self.state["bad"] and (scheduled or self.overdue)
         return self.unsaved and (routine or self.finished)
 

@@ -95,7 +95,8 @@ DEMO = dict(
     eval_every=350,
 )
 PRESETS = {"laptop": QUICK | LAPTOP, "demo": QUICK | DEMO}
-# The flags that decide which weights there are. They are saved with the model, and cannot change in a run.
+# The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
+# model, and inherited by a run that starts from this one.
 SHAPE = ("enc_layers", "dec_layers", "ffn", "bridge", "bridge_hidden", "fusion", "null_tokens", "max_tgt")
 UNK, BOS, EOS, PAD = range(4)
 MAX_LINE = 1 << 20  # characters
@@ -174,7 +175,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 
 def model_sizes(saved: Json) -> Json:
     """The settings that a checkpoint fixes."""
-    return {name: saved["cfg"][name] for name in SHAPE}
+    return {name: saved["cfg"][name] for name in SHAPE if name in saved["cfg"]}
 
 
 def resolve_settings(cfg: Config, saved: Json) -> None:
@@ -815,7 +816,8 @@ def save_checkpoint(
     files["config.json"] = dict(cfg=shape, args=run.flags, **count_sizes(model, data))
     if best:
         files["best.pt"] = checkpoint
-    if run.step >= cfg.steps and not (data.dev and run.evaluation_due(1)):
+    validation_pending = data.dev and run.evaluation_due(1)
+    if run.step >= cfg.steps and not validation_pending:
         files["done.json"] = {"step": run.step, "best_dev_chrf": state.best}
     run.save(files, best=best)
 
@@ -877,6 +879,7 @@ def open_run(cfg: Config, path: Path) -> tuple[Json, SourceSide, TargetSide]:
 
 def load_checkpoint(run: Run, data: Data, optimizer: Optimizer, saved: Json) -> TrainState:
     """Give a resumed run its optimizer, sampler and state back. `first_model` has loaded the weights."""
+    run.check(optimizer=type(optimizer).__name__)
     state = TrainState(data.sampler.state_dict(), longest_src=saved.get("longest_src", 0))
     if run.resumed:
         common.restore_optimizer(optimizer, saved.pop("opt"))
@@ -929,7 +932,6 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     data = load_data(cfg, run, source, target)
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
     state = load_checkpoint(run, data, optimizer, saved)
-    del saved
     if device.type == "cpu":
         accelerate(model.encoder, optimizer)  # the same updates, sooner; a fork may delete this
     if cfg.cache_encoder and run.step < cfg.stage_a:
@@ -938,19 +940,20 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     loader = device.prefetch(step_batches(cfg, data, device, run.step))
     describe(cfg, model, data)
 
-    accum = cfg.accum * WORLD
+    accum = cfg.accum * WORLD  # gradients and logged losses are summed over the ranks
     last_step_of_process = run.step + (cfg.max_steps_this_run or math.inf)
     run.start(cfg.steps)
     if run.step < cfg.steps and RANK == 0:
         common.discard(cfg.out / "done.json")  # --steps was raised
     while True:
         improved = False
-        if data.dev and run.step and run.evaluation_due(1 if run.step == cfg.stop_at else cfg.eval_every):
+        every = 1 if run.step == cfg.stop_at else cfg.eval_every  # as in the original, --stop-at validates too
+        if data.dev and run.step > 0 and run.evaluation_due(every):
             chrf = validate(model, data.dev, source, target, device, run)
             improved = chrf > state.best
             state.best = max(state.best, chrf)
         run.stopping |= run.step >= last_step_of_process
-        if improved or run.save_due():
+        if improved or run.save_due():  # due every --save-minutes, and when the run stops or ends
             save_checkpoint(cfg, run, data, model, optimizer, state, best=improved)
         if run.finished:
             return
@@ -1780,9 +1783,8 @@ def cache_states(cfg: Config, model: ARMT, corpus: Corpus, source: SourceSide, d
 
     weights = [zlib.crc32(p.detach().cpu().numpy().data) for p in model.encoder.parameters()]
     key = weights, E, source.limit, cfg.max_tgt, device.precision
-    # The decoder's settings cannot change these states, so the cache is not told of them.
-    neutral = Config(script=cfg.script, cache_dir=cfg.cache_dir, encoding=None)
-    folder, _ = common.cached(neutral, corpus.files, key, build)
+    decoder_flags = "dec_layers ffn bridge bridge_hidden null_tokens dropout".split()  # they cannot change the states
+    folder, _ = common.cached(common.replace(cfg, **dict.fromkeys(decoder_flags)), corpus.files, key, build)
     return np.asarray(np.memmap(folder / "states.bin", np.float16, "r", shape=(len(corpus.src), E, C)))
 
 
@@ -1979,7 +1981,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 # ---- Released names, for programs that use them ----
 
 suit_cpu = accelerate
-CpuDropout = nn.Dropout
+
+
+class CpuDropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)
 
 
 def open_model(cfg: Config, device: Device) -> tuple[ARMT, SourceSide, TargetSide]:

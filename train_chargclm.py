@@ -60,7 +60,8 @@ PRESETS = {
     "laptop": TUNED | dict(width=128, blocks=4, lr=8e-3, epochs=2, steps_per_epoch=500, log_every=50),
     "demo": TUNED | dict(width=96, blocks=2, lr=1e-2, epochs=2, steps_per_epoch=200, log_every=50),
 }
-# The flags that decide which weights there are. They are saved with the model, and cannot change in a run.
+# The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
+# model, and inherited by a run that starts from this one.
 SHAPE = ("width", "blocks", "context", "local_taps", "global_taps", "mlp_ratio", "gate", "ngrams", "ngram_rows")
 CHECKPOINT = "Turing_*.pt"
 PAD = 0
@@ -97,7 +98,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--init-from", None, "start from the weights, sizes and vocabulary of this run", Path)
     flags.group("training (on CPU and MPS the defaults shrink: see the manual)")
     add("--epochs", 100, "epochs; each ends with a validation and a checkpoint", low=1)
-    add("--steps-per-epoch", 500, "at most this many micro-batches in an epoch, over all ranks", low=1)
+    add("--steps-per-epoch", 500, "at most this many micro-batches (not optimizer steps) in an epoch", low=1)
     add("--micro-batch-size --batch-size", 8, "windows in a micro-batch", low=1)
     add("--grad-accum", 4, "micro-batches in an optimizer step, on each rank", low=1)
     add("--seq-len", None, "characters in a window (default: --context)", int, low=2)
@@ -180,40 +181,44 @@ def encode(text: str, chars: str, tally: Counter[str]) -> np.ndarray:
     return ids[ids != PAD]
 
 
-def encode_files(cfg: Config, path: Path, chars: str | None) -> tuple[np.ndarray, Json]:
-    """The ids of a file or folder, encoded once and cached, and facts about them. `chars` may come from the data."""
+def encode_files(cfg: Config, path: Path, chars: str | None, tolerant: bool = False) -> tuple[np.ndarray, Json]:
+    """The ids of a file or folder, encoded once and cached, and facts about them.
+
+    Without `chars`, the data gives the vocabulary. Unless `tolerant`, text with many unknown characters is refused.
+    """
     files = list_files(cfg, path)
 
     def build(folder: Path) -> Json:
         vocabulary = chars or find_characters(cfg, files)
         tally: Counter[str] = Counter()
-        if cfg.chat:
-            pieces = encode_chats(cfg, files, vocabulary, tally)
-        else:
-            pieces = encode_texts(cfg, files, vocabulary, tally)
+        encode_all = encode_chats if cfg.chat else encode_texts
+        dtype = np.dtype(np.int32 if cfg.chat else np.min_scalar_type(len(vocabulary) + OFFSET))
         crc = 0
         with (folder / "ids.bin").open("wb") as file:
-            for ids in common.progress(pieces, "encoding"):
+            for ids in common.progress(encode_all(cfg, files, vocabulary, tally), "encoding"):
                 file.write(ids.data)
                 crc = zlib.crc32(ids.data, crc)
-        report_unknown(path, tally)
-        return dict(chars=vocabulary, dtype=ids.dtype.name, checksum=crc, tally=tally)
+            file.write(np.array([PAD if cfg.chat else EOS], dtype).data)  # the last window's last target
+        return dict(chars=vocabulary, dtype=dtype.name, checksum=crc, tally=tally)
 
-    slot = path.resolve(), cfg.glob, cfg.text_key, chars == string.printable, cfg.chat and cfg.seq_len
+    if not cfg.chat:
+        cfg = common.replace(cfg, seq_len=None)  # only chat data depends on it
+    # This only names the cache's folder. The files, this code and the settings that it reads decide when to rebuild.
+    slot = path.resolve(), cfg.glob, cfg.text_key, chars == string.printable, cfg.seq_len
     folder, facts = common.cached(cfg, files, chars, build, slot)
+    report_unknown(path, Counter(facts["tally"]), refuse=not tolerant)
     return np.memmap(folder / "ids.bin", facts["dtype"], "r"), facts
 
 
 def encode_texts(cfg: Config, files: list[Path], chars: str, tally: Counter[str]) -> Iterator[np.ndarray]:
-    """The ids of all the documents, piece by piece, and then EOS."""
+    """The ids of all the documents, piece by piece."""
     for text in read_documents(cfg, files):
         tally["bytes"] += len(text.encode())
         yield encode(text, chars, tally)
-    yield np.array([EOS], np.min_scalar_type(len(chars) + OFFSET))
 
 
-def load_corpus(cfg: Config, chars: str | None) -> tuple[np.ndarray, Json]:
-    ids, facts = encode_files(cfg, data_path(cfg), chars)
+def load_corpus(cfg: Config, chars: str | None, tolerant: bool = False) -> tuple[np.ndarray, Json]:
+    ids, facts = encode_files(cfg, data_path(cfg), chars, tolerant)
     if 0 < cfg.data_pct < 1:
         ids = ids[: max(cfg.context + 1, int(len(ids) * cfg.data_pct))]
     return ids, facts
@@ -224,7 +229,7 @@ def load_data(cfg: Config, run: Run, saved: Json) -> Data:
     chars = string.printable if cfg.charset == "ascii" else None
     if cfg.init_from or (run.resumed and cfg.charset == run.state["flags"]["charset"]):
         chars = saved["chars"]
-    ids, facts = load_corpus(cfg, chars)
+    ids, facts = load_corpus(cfg, chars, tolerant=bool(run.resumed))
     chars = str(facts["chars"])
     run.check(vocabulary=chars, chat=cfg.chat)
     affected = bool(run.resumed) and read_differently(cfg, facts)
@@ -284,7 +289,8 @@ def step_batches(cfg: Config, data: Data, device: Device, first_epoch: int, seen
             batches = []
             for i in numbers[RANK::WORLD]:
                 x_BT, y_BT = cut_windows(data.train_ids, order[i], cfg.seq_len, device, shift)
-                # As in the original loop: in an epoch's short last step, only the last micro-batch is scaled up.
+                # As in the original loop: in an epoch's short last step, the last micro-batch is divided by the
+                # step's count of them and the others by `accum`, so their weights add up to less than 1.
                 divisor = len(numbers) if i == last else accum
                 batches.append((x_BT, y_BT, divisor))
             yield Step(batches, len(numbers), numbers.stop * cfg.micro_batch_size)
@@ -552,6 +558,7 @@ def load_checkpoint(
     cfg: Config, run: Run, data: Data, model: ChatGCLM, optimizers: list[Optimizer], saved: Json
 ) -> TrainState:
     """Load the weights that the run starts from, if any. A resumed run also gets its optimizers and its state back."""
+    run.check(optimizer_classes=[type(optimizer).__name__ for optimizer in optimizers])
     state = TrainState(trained_len=saved.get("trained_len", 0))
     if saved:
         model.load_state_dict(saved.pop("model"))
@@ -614,6 +621,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if epoch_over and not run.signal:  # after a stop signal, the resumed run validates first
             state.epoch += 1
             state.seen = 0
+        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
         if improved or run.save_due(scheduled=epoch_over):
             save_checkpoint(cfg, run, data, model, optimizers, state, best=improved)
         if run.finished:
@@ -628,11 +636,11 @@ def train(cfg: Config, device: Device, run: Run) -> None:
             loss += micro_loss.detach() / step.size
 
         lr = learning_rate(cfg, state.epoch, run.step, run.steps)
-        device.reduce_and_unscale(*optimizers)
+        device.reduce_and_unscale(*optimizers)  # sums over the ranks, which is why the divisor counts all of theirs
         if run.record_if_finite(device.gradient_norm(*optimizers), loss=loss):
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = lr
+                    group["lr"] = lr * group.get("lr_mult", 1)
                 optimizer.step()
         device.scaler.update()
         model.zero_grad()
@@ -915,8 +923,8 @@ def fold_text(text: str, chars: str, unknown: dict[int, int], tally: Counter[str
     return text
 
 
-def report_unknown(path: Path, tally: Counter[str]) -> None:
-    if tally["dropped"] > 0.05 * tally["read"]:
+def report_unknown(path: Path, tally: Counter[str], refuse: bool) -> None:
+    if refuse and tally["dropped"] > 0.05 * tally["read"]:
         fraction = tally["dropped"] / tally["read"]
         raise UserError(f"{path}: {fraction:.0%} of the text is outside the vocabulary; train with --charset auto")
     if tally["folded"] or tally["dropped"]:
@@ -965,7 +973,6 @@ def encode_chats(cfg: Config, files: list[Path], chars: str, tally: Counter[str]
 
     for window in pack(map(encode_chat, read_chats(cfg, files)), cfg.seq_len, PAD):
         yield np.array(window, np.int32)
-    yield np.array([PAD], np.int32)  # the last window's last target
 
 
 def pack(chats: Iterable[list[int]], T: int, padding: int) -> Iterator[list[int]]:

@@ -6,7 +6,8 @@
     python train_riemann.py --data-dir books/ --stage stage1 --grow-from runs/riemann/stage0_124m --preset gpu
     python train_riemann.py --generate "It was a"
 
-A run folder opens in transformers as a stock GPT-2. The manual is docs/riemann.md.
+With --resume, the same command continues the run. Its folder opens in transformers as a stock GPT-2.
+The manual is docs/riemann.md.
 
 The core comes first: settings, data, model and loss, growth, optimizers, evaluation, checkpoint, the CPU thread,
 training loop. The extras follow the banner: using the model, GPT-2's file layout, tokenizers, reading files, chat data,
@@ -111,6 +112,9 @@ PRESETS: dict[str, Json] = {
         no_cpu_accel=True,
     ),
 }
+# List here any new flag that changes what the model computes. It is then checked on a resume, saved with the
+# model, and inherited by a run that starts from this one.
+SHAPE: tuple[str, ...] = ()
 OPENPEER = "OpenPeerAI/OpenPeerLLM"  # where stage 0 starts by default, as in the original
 HEAD_WIDTH = 64
 GPT2_VOCAB = 50257
@@ -228,6 +232,8 @@ def resolve_settings(cfg: Config, source: Path | None, tokenizer: "Tokenizer") -
         sizes = {name: saved.pop(name) for name in ("width", "layers", "positions")}
         if cfg.init_from and "stage" not in cfg.typed:
             saved |= sizes
+        recorded = common.read_state(source).get("flags", {})
+        saved |= {name: recorded[name] for name in SHAPE if name in recorded}
         saved["vocab"] = max(saved["vocab"], tokenizer.size)  # a table may have more rows than there are tokens
         common.inherit(cfg, saved, source)
     if "seq_len" not in cfg.typed:
@@ -278,9 +284,10 @@ def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: "Tokeniz
                 raise UserError(f"{path}: holds no text; give a file or folder that does")
         return {"checksum": crc, "bytes": tally["bytes"]}
 
-    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.chat and cfg.seq_len, tokenizer.size
     if not cfg.chat:
         cfg = common.replace(cfg, seq_len=None)  # only chat data depends on it
+    # This only names the cache's folder. The files, this code and the settings that it reads decide when to rebuild.
+    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.seq_len, tokenizer.size
     folder, facts = common.cached(cfg, files, (tokenizer.checksum, tokenizer.eos), build, slot)
     return np.memmap(folder / "tokens.bin", dtype, "r"), facts
 
@@ -501,6 +508,8 @@ def grow(small: Riemann, big: Riemann) -> None:
     Its residual stream holds whole copies of the small one's, centred, then zeros. It is scaled to the same variance,
     so LayerNorm sees no change. New heads, neurons and layers keep their random inputs, and start with zero outputs.
     """
+    if big.lm_head.weight is big.word_embeddings.weight:
+        raise UserError("--grow-from cannot keep the logits of a model with a tied head; untie it")
     c = small.word_embeddings.embedding_dim
     C = big.word_embeddings.embedding_dim
     copies = C // c
@@ -826,7 +835,7 @@ def load_checkpoint(
     cfg: Config, run: Run, data: Data, source: Path | None, adapter: nn.Module, optimizer: Optimizer
 ) -> TrainState:
     """Give a resumed run its optimizer, adapter and state back. `first_model` has loaded the weights from `source`."""
-    run.check(optimizer=type(optimizer).__name__)
+    run.check(**{name: getattr(cfg, name) for name in SHAPE}, optimizer=type(optimizer).__name__)
     saved = common.load_optional(source / "training_state.json") if source else {}
     state = TrainState(trained_len=saved.get("trained_len", cfg.positions if source else 0))
     if run.resumed:
@@ -919,18 +928,19 @@ def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | Non
 
 def build_model(cfg: Config, source: Path | None, device: Device) -> tuple[Riemann, CpuThread | None]:
     """The model on its device, ready to train; and the CPU thread, if there is to be one."""
-    parameters, need = estimate(cfg, cfg.vocab, WORLD if cfg.fsdp else 1)
-    note(f"{parameters:,} parameters")
+    _, need = estimate(cfg, cfg.vocab, WORLD if cfg.fsdp else 1)
     if need > memory_gib(device.type):
         note(f"warning: this model needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
     model = first_model(cfg, source, cfg.vocab)
+    note(f"{sum(p.numel() for p in model.parameters()):,} parameters")
     if cfg.fsdp:
         shard(model, device)
     thread = start_thread(cfg, model, device)
     model.to(device.torch)
     model.grad_checkpointing = cfg.grad_checkpointing
     if device.type == "cpu":
-        accelerate(model, sharded=cfg.fsdp)  # the same arithmetic, sooner; a fork may delete this
+        # Faster equivalents of dropout, attention, zero_grad and Head.forward. A fork may delete this call.
+        accelerate(model, sharded=cfg.fsdp)
     device.compile([*model.layers, model.lm_head])
     return model, thread
 
@@ -954,9 +964,12 @@ def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
 
 
 def accumulate(cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list[Tensor]) -> Tensor:
-    """The forward and backward passes of one step. Returns this rank's part of the loss."""
+    """The forward and backward passes of one step. Returns this rank's part of the loss.
+
+    Add a new loss term in Riemann.forward, and not here: the CPU thread calls that too.
+    """
     device = run.device
-    accum = cfg.grad_accum * WORLD
+    accum = cfg.grad_accum * WORLD  # gradients and logged losses are summed over the ranks
     loss = torch.zeros((), device=device.torch)  # summed on the device: .item() here would stall a GPU
     for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
         if thread and micro_step % cfg.cpu_micro_step_every == 0:
@@ -1014,6 +1027,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         if len(data.val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
             val_loss = validate(cfg, model, data.val_tokens, tokenizer, device, run)
             improved = state.note_validation(run.step, val_loss)
+        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
         if improved or run.save_due(scheduled=run.step % cfg.save_every == 0):
             save_checkpoint(cfg, run, data, model, adapter, optimizer, state, best=improved)
         if run.finished:
@@ -1478,7 +1492,8 @@ def load_tokenizer(cfg: Config, files: list[Path]) -> Tokenizer:
         bpe.save(str(folder / "tokenizer.json"))
 
     slot = cfg.data_dir.resolve(), cfg.demo, cfg.glob, cfg.text_key, cfg.chat, cfg.tokenizer
-    return Tokenizer(common.cached(cfg, files, cfg.tokenizer, learn, slot)[0])
+    folder, _ = common.cached(cfg, files, cfg.tokenizer, learn, slot)
+    return Tokenizer(folder)
 
 
 def leading_texts(texts: Iterable[str]) -> list[str]:
@@ -1983,7 +1998,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 # ---- Released names, for programs that use them ----
 
 deal = micro_batches
-Riemann.make_gradients = make_gradients  # type: ignore[attr-defined]
+Riemann.make_gradients = lambda self: make_gradients(self)  # type: ignore[attr-defined]
 
 
 if __name__ == "__main__":

@@ -97,7 +97,8 @@ DEMO = dict(
 PRESETS = {"laptop": SMALL | LAPTOP, "demo": SMALL | DEMO}
 # Each ablation's flag, and its tag in the checkpoint's name.
 ABLATIONS = {"no_mcr": "_noMCR", "no_ctp": "_noCTP", "no_tabular_emb": "_noTabEmb", "no_bias": "_noBias"}
-# The flags that decide what the model computes. They are saved with it, and cannot change in a run.
+# The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
+# model, and inherited by a run that starts from this one.
 SHAPE = (
     *"max_seq_len max_cell_tokens pos stem use_afsets afset_dict_size use_affix_bow use_morpho_encoder".split(),
     *"morpho_dim morpho_tr_nhead morpho_tr_nlayers morpho_tr_dim_feedforward".split(),
@@ -946,6 +947,7 @@ def load_checkpoint(
     cfg: Config, run: Run, corpus: Corpus, model: TabuLM, optimizer: Optimizer, saved: Json
 ) -> TrainState:
     """Load the weights that the run starts from, if any. A continued run also gets its optimizer and state back."""
+    run.check(optimizer=type(optimizer).__name__)
     state = TrainState(warm_start=bool(saved))
     if saved:
         model.load_state_dict(saved.pop("model_state_dict"))
@@ -986,12 +988,13 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     loader = device.prefetch(step_batches(cfg, corpus, device, state.loop, state.done))
     describe(cfg, model, corpus)
 
-    accum = cfg.accumulation_steps * WORLD
+    accum = cfg.accumulation_steps * WORLD  # gradients and logged losses are summed over the ranks
     scheduled = False
     run.start(cfg.num_iters)
     while True:
         if len(corpus.val) and run.evaluation_due(cfg.eval_every):
             validate(cfg, model, corpus, device, run)
+        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
         if run.save_due(scheduled):
             save_checkpoint(cfg, run, corpus, model, optimizer, state)
         if run.finished:

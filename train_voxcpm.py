@@ -72,6 +72,9 @@ LORA: Json = dict(  # upstream's defaults
     target_modules_dit=ATTENTION,
     target_proj_modules=["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj"],
 )
+# List here any new flag that changes what the model computes. It is then checked on a resume, saved with the
+# model, and inherited by a run that starts from this one.
+SHAPE: tuple[str, ...] = ()
 AUDIO_START = 101  # token ids
 AUDIO_END = 102
 REFERENCE_START = 103
@@ -163,8 +166,8 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     if not cfg.max_steps or cfg.max_steps < 0 or "max_steps" not in cfg.given:
         cfg.max_steps = cfg.num_iters
     for key, weight in cfg.lambdas.items():
-        if key not in ("loss/diff", "loss/stop") or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
-            raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for loss/diff and loss/stop")
+        if key not in LOSSES or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
+            raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for {', '.join(LOSSES)}")
     if cfg.lora and cfg.distribute and not cfg.hf_model_id:
         raise UserError("--distribute records the base model's hub id; give it with --hf_model_id")
     if bool(cfg.prompt_audio) != bool(cfg.prompt_text):
@@ -199,6 +202,8 @@ def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, C
     config = read_config(find_training_base(cfg))
     if config.v2 and cfg.preset and not cfg.demo:
         cfg = parse_args(argv, v2=True)
+    recorded = common.read_state(cfg.lora_path or config.folder).get("flags", {})
+    common.inherit(cfg, {name: recorded[name] for name in SHAPE if name in recorded}, cfg.lora_path or config.folder)
     if cfg.sample_rate not in (None, config.vae.sample_rate):
         raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
     if cfg.max_steps < cfg.num_iters:
@@ -670,7 +675,10 @@ def loss_weights(cfg: Config, device: Device) -> Tensor:
 
 
 def build_model(cfg: Config, config: Config, folder: Path, frozen_dtype: torch.dtype = torch.float32) -> VoxCPM:
-    """The model with the weights in `folder`. Training and speaking both build it here."""
+    """The model with the weights in `folder`. Training and speaking both build it here.
+
+    Every weight must be in the file. So give a new layer its first values in a copy of the base's file.
+    """
     return load_module(VoxCPM, common.replace(config, flags=cfg), weights_file(folder), frozen_dtype)
 
 
@@ -858,6 +866,7 @@ def check_model(cfg: Config, run: Run, config: Config) -> None:
         with torch.device("meta"):
             add_lora(VoxCPM(common.replace(config, flags=cfg)), lora, None)
     run.check(tuning="LoRA" if lora else "full", **{f"lora {key}": lora[key] for key in lora if key != "dropout"})
+    run.check(**{name: getattr(cfg, name) for name in SHAPE})
     run.check(base_model=base_checksum(base, with_weights=bool(lora)))
     if lora:
         run.check(base_weights=f"checksum {common.checksum(weights):x}")
@@ -880,6 +889,7 @@ def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM
 
 def load_checkpoint(cfg: Config, run: Run, data: Data, optimizer: Optimizer) -> TrainState:
     """Give a resumed run its optimizer and state back. `first_model` has loaded the weights."""
+    run.check(optimizer=type(optimizer).__name__)
     state = TrainState()
     if run.resumed:
         common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
@@ -919,7 +929,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.done))
     describe(cfg, model, data)
 
-    accum = cfg.grad_accum_steps * WORLD
+    accum = cfg.grad_accum_steps * WORLD  # gradients and logged losses are summed over the ranks
     lambdas = loss_weights(cfg, device)
     run.start(cfg.num_iters, curves=cfg.tensorboard)
     while True:
@@ -929,6 +939,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
             val_loss = validate(cfg, model, data.val_samples, to_batch, device, run)
             improved = state.note_validation(run.step, val_loss)
         scheduled = run.step > 0 and run.step % cfg.save_interval == 0
+        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
         if improved or run.save_due(scheduled):
             save_checkpoint(cfg, run, model, optimizer, state, best=improved, keep=scheduled)
         if run.finished:
@@ -1186,6 +1197,8 @@ def load_module(
         if id(placeholder) not in loaded:
             tensor = found[name].to(frozen_dtype if placeholder.ndim == 2 else placeholder.dtype, copy=True)
             loaded[id(placeholder)] = nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor
+        elif not loaded[id(placeholder)].equal(found[name].to(loaded[id(placeholder)])):
+            note(f"warning: {path}: {name} is tied to another weight here, so its own values are not used")
         found[name] = loaded[id(placeholder)]
     module.load_state_dict(found, assign=True)
     return module
@@ -1303,7 +1316,8 @@ def open_model(cfg: Config) -> VoxCPM:
             add_lora(model, lora_settings(adapter_settings(file.parent)["lora_config"], config.v2), file.parent)
     for layer in model.modules():
         if isinstance(layer, Linear) and layer.scale:
-            layer.weight.addmm_(layer.lora_B.data, layer.lora_A.data, alpha=layer.scale)
+            merged = layer.weight.addmm(layer.lora_B.data, layer.lora_A.data, alpha=layer.scale)
+            layer.weight = nn.Parameter(merged, requires_grad=False)  # a new tensor, in case the old one is tied
             del layer.scale, layer.lora_A, layer.lora_B
     return model.eval()
 
@@ -1568,7 +1582,7 @@ def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
 # ---- Reading and writing audio ----
 
 AUDIO_SUFFIXES = ".wav .flac .mp3 .m4a .ogg .opus .aac .aiff".split()
-OTHER_MEDIA_SUFFIXES = ".aif .oga .wma .m4b .mp4 .mkv .mov .webm .amr .caf".split()  # read if they have a text
+OTHER_MEDIA_SUFFIXES = ".aif .oga .wma .m4b .mp4 .mkv .mov .webm .amr .caf".split()
 CODECS = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame", ".m4a": "aac", ".aac": "aac"}
 CODECS |= {".ogg": "libopus", ".opus": "libopus", ".aiff": "pcm_s16be"}
 
@@ -1925,12 +1939,15 @@ def read_manifest(path: Path, encoding: str | None, v2: bool) -> tuple[list[Clip
 
 
 def find_recordings(folder: Path) -> list[Path]:
+    """The audio files. Videos and rarer formats count if they have subtitles, or if there is nothing else."""
     files = sorted(file for file in folder.rglob("[!.]*") if file.is_file())
-    return [
-        file
-        for file in files
-        if file.suffix.lower() in AUDIO_SUFFIXES or (file.suffix.lower() in OTHER_MEDIA_SUFFIXES and text_beside(file))
+    audio = [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
+    stems = {file.with_suffix("") for file in audio}
+    other = [
+        file for file in files if file.suffix.lower() in OTHER_MEDIA_SUFFIXES and file.with_suffix("") not in stems
     ]
+    subtitled = [file for file in other if (text := text_beside(file)) and text.suffix.lower() != ".txt"]
+    return sorted(audio + subtitled) if audio else other
 
 
 def find_list(folder: Path) -> Path | None:
@@ -2343,7 +2360,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 deal = micro_batches
 merge = export
-Linear.pack = pack  # type: ignore[attr-defined]
+Linear.pack = lambda self: pack(self)  # type: ignore[attr-defined]
 Linear.packed = None  # type: ignore[attr-defined]
 
 

@@ -50,7 +50,7 @@ def main() -> None:
         args.peak_flops_s = machine["peak_flops_s"] if args.precision != "fp32" else None
         print(f"{machine['name']}, {args.precision}: matrix products at {args.flops_s / 1e9:,.0f} GFLOP/s", flush=True)
         for name in args.names:
-            benchmark = importlib.import_module(f"{name}_speed")
+            benchmark = importlib.import_module(f"{name}.speed")
             with tempfile.TemporaryDirectory() as folder:
                 args.common = ["--device", args.device, "--precision", args.precision, "--cache-dir", f"{folder}/cache"]
                 (benchmark.compare_made_up if args.made_up else benchmark.compare)(args, Path(folder))

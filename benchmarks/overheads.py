@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 import made_up
-import voxcpm_speed
 from timing import ROOT, python, script
+from voxcpm import speed as voxcpm_speed
 
 import common
 

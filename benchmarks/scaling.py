@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tabulm_wikitables import unpack
+from tabulm.wikitables import unpack
 from timing import script
 
 

@@ -40,6 +40,7 @@ def python(*words: object, executable: str = sys.executable, interrupt_at: float
     with tempfile.TemporaryFile("w+") as out:
         child: Any = subprocess.Popen(
             [executable, *map(str, words)],
+            env=os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")} if executable == sys.executable else None,
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,

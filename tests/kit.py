@@ -1,11 +1,15 @@
 """Running the scripts, and reading what they leave."""
 
+import contextlib
 import importlib
+import importlib.util
 import json
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -41,6 +45,31 @@ WEIGHTS = {  # the file at the top of a run folder, and the key inside it
     "voxcpm": ("[lm]o*.safetensors", None),
     "tabulm": ("tabulm_model*.pt", "model_state_dict"),
 }
+NO_DROPOUT = dict.fromkeys(TINY, "--dropout 0")
+NO_DROPOUT |= {"tabulm": "--seq-tr-dropout 0 --morpho-tr-dropout 0", "voxcpm": "--lora '{dropout: 0.0}'"}
+SPEAK = "--max_len 2 --inference_timesteps 2 --retries 0"
+USES = {  # every way of using each model, on the files of `write_inputs`; the first is the usual one
+    "chargclm": ["--generate Line --max-new 6 --top-p 0.9", "--score book.txt", "--export export"],
+    "riemann": [
+        "--generate Line --max-new 4 --top-p 0.9",
+        "--video clip.mp4 --max-new 4",
+        "--score book.txt",
+        "--export export",
+    ],
+    "armt": ["--translate lines.txt", "--translate lines.txt --beam 2 --int8", "--score pairs.tsv", "--export export"],
+    "voxcpm": [
+        f"--say do {SPEAK}",
+        f"--say do --prompt_audio clips/a.wav --prompt_text mi {SPEAK}",
+        "--score clips",
+        "--export export",
+    ],
+    "tabulm": [
+        "--ask 'Vuga Inka ya Huye.' --table tables/0.csv",
+        "--score-qa questions.json --csv-dir tables",
+        "--score tables",
+        "--export export",
+    ],
+}
 every_script = pytest.mark.parametrize("name", TINY)
 
 
@@ -51,6 +80,25 @@ def words(*parts):
 
 def module(name):
     return importlib.import_module(f"train_{name}")
+
+
+def import_file(path):
+    """A script from elsewhere. It imports today's common.py, as a fork does."""
+    spec = importlib.util.spec_from_file_location(f"imported_{path.stem}", path.resolve())
+    sys.modules[spec.name] = imported = importlib.util.module_from_spec(spec)
+    with mock.patch.object(sys, "dont_write_bytecode", True):  # an edit within the same second must be seen
+        spec.loader.exec_module(imported)
+    return imported
+
+
+def fork(name, monkeypatch, *edits):
+    """From here on, the script is a copy in which each old text is replaced by the new text that follows it."""
+    text = (ROOT / f"train_{name}.py").read_text()
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in text, old
+        text = text.replace(old, new)
+    common.write(path := Path(f"fork/train_{name}.py"), text.encode())
+    monkeypatch.setitem(sys.modules, f"train_{name}", import_file(path))
 
 
 def run(name, *parts):
@@ -119,6 +167,44 @@ def shake(model, std=0.1):
         for p in model.parameters():
             p += std * torch.randn_like(p)
     return model
+
+
+@contextlib.contextmanager
+def no_network():
+    """Every connection and name lookup fails before it is made. Yields the list of those that were tried."""
+    attempts = []
+
+    def refuse(*args, **_):
+        attempts.append(args)
+        raise OSError("this test has no network")
+
+    with mock.patch.object(socket.socket, "connect", refuse), mock.patch.object(socket, "getaddrinfo", refuse):
+        yield attempts
+
+
+def write_inputs():
+    """Small made-up files for USES."""
+    Path("book.txt").write_text("".join(f"Line {n} of a made-up book.\n" for n in range(3)))
+    Path("chat.jsonl").write_text("".join(json.dumps({"prompt": f"{n}", "response": "ok"}) + "\n" for n in range(60)))
+    write_clip("clip.mp4", 3)
+    Path("lines.txt").write_text("十二\n7\n")
+    Path("pairs.tsv").write_text("十二\ttwelve\n7\tseven\n")
+    module("voxcpm").write_wav(Path("clips/a.wav"), 0.5 * np.sin(np.arange(4000)), 16000)
+    Path("clips/a.txt").write_text("do")
+    for n in range(3):
+        common.write(Path(f"tables/{n}.csv"), f"Akarere,Inka\nHuye,{n}\nNyanza,7\n".encode())
+    Path("questions.json").write_text(json.dumps([dict(table_file="0.csv", question="Ni iki?", answer="7")]))
+
+
+def use_from_python(name, path, device="cpu"):
+    trained = module(name).load(path, device=device)
+    if name == "armt":
+        return trained.translate(["十二"])
+    if name == "voxcpm":
+        return trained.say("do", max_len=2, inference_timesteps=2)[0].tolist()
+    if name == "tabulm":
+        return trained.ask("Vuga Inka ya Huye.", "tables/0.csv")
+    return trained.generate("Line", max_new=4)
 
 
 def write_clip(path, frames):

@@ -14,7 +14,7 @@ def test_float32_on_cuda_starts_where_the_cpu_does(name):
     key = {"armt": "dev_nll"}.get(name, "val_loss")
     flags = "--compile off --stop-at 4 --learning-rate 0" if name == "voxcpm" else "--compile off --stop-at 4"
     on_cpu, on_cuda = (kit.logged(kit.tiny(name, where, flags, "--device", where), key)[0] for where in ("cpu", "cuda"))
-    assert on_cuda == pytest.approx(on_cpu, rel=0.05)  # dropout's dice differ
+    assert on_cuda == pytest.approx(on_cpu, rel=0.05)  # the dropout masks differ
 
 
 @kit.every_script

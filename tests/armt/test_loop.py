@@ -8,7 +8,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from armt_plain import plain_loss
+from armt.plain import plain_loss
 
 import common
 import train_armt as script

@@ -5,7 +5,7 @@ import kit
 import pytest
 import torch
 import torch.nn.functional as F
-from armt_plain import plain_logits, plain_loss
+from armt.plain import plain_logits, plain_loss
 
 import train_armt as script
 

@@ -26,7 +26,7 @@ def test_typography_folds_and_the_rest_is_counted():
     assert (tally["folded"], tally["dropped"]) == (8, 1)
 
 
-@given(st.text())
+@given(st.text(st.characters(exclude_categories=["No", "Lm", "Sm", "Cs"])))  # raised and lowered ones fold in runs
 def test_encoding_equals_taking_one_character_at_a_time(text):
     plain = [c if c in string.printable else script.fold(c) for c in text]
     expected = "".join(part for part in plain if set(part) <= set(string.printable))
@@ -65,3 +65,26 @@ def test_one_long_line_is_whole():
 def test_too_little_text_is_refused(text, capsys):
     Path("small.txt").write_text(text)
     assert "small.txt" in kit.refused(capsys, "chargclm", "--data small.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("x ≠ y", "x != y"),
+        ("x =\u0338 y", "x =/ y"),
+        ("x ≮ y", "x  y"),
+        ("2¾ cups", "2 3/4 cups"),
+        ("5² and 10⁻²³", "5^2 and 10^-23"),
+        ("H₂O, C₁₂", "H_2O, C_12"),
+        ("2×3 ≤ 7", "2x3 <= 7"),
+        ("ﬁancé", "fiance"),
+    ],
+)
+def test_folding_keeps_the_meaning(text, expected):
+    assert spelled(script.encode(text, string.printable, Counter())) == expected
+
+
+def test_lost_accents_are_counted_with_the_flag_that_keeps_them(capsys):
+    Path("a.txt").write_text("żółć " * 9)
+    corpus("a.txt")
+    assert "36 folded to ASCII, 0 dropped; training with --charset auto" in capsys.readouterr().err

@@ -1,7 +1,6 @@
 """Programs written against a release keep working: its flags, log keys, names and signatures, and its forks."""
 
 import importlib
-import importlib.util
 import inspect
 import json
 import sys
@@ -11,14 +10,6 @@ import kit
 import pytest
 
 import common
-
-
-def import_file(path):
-    """A released script imports today's common.py, as a fork does after an upgrade."""
-    spec = importlib.util.spec_from_file_location(f"released_{path.stem}", path)
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def assert_accepts_the_same_calls(old, new, label):
@@ -33,7 +24,7 @@ def assert_accepts_the_same_calls(old, new, label):
 
 @pytest.mark.parametrize("file", ["common", *(f"train_{name}" for name in kit.TINY)])
 def test_names_and_signatures(release, file):
-    old = import_file(release / "source" / f"{file}.py")
+    old = kit.import_file(release / "source" / f"{file}.py")
     new = importlib.import_module(file)
     for name, value in vars(old).items():
         if name.isupper() and not inspect.ismodule(value):
@@ -59,7 +50,7 @@ def test_flags_and_their_defaults(release, name, monkeypatch):
     parse = common.Flags.parse
     monkeypatch.setattr(common.Flags, "parse", lambda flags, *args: parsers.append(flags) or parse(flags, *args))
     argv = ["--steps", "1"] if name == "armt" else []
-    before = vars(import_file(release / "source" / f"train_{name}.py").parse_args(argv))
+    before = vars(kit.import_file(release / "source" / f"train_{name}.py").parse_args(argv))
     after = vars(kit.module(name).parse_args(argv))
     assert {key for key in before if before[key] != after[key]} <= {"script", "model_flags"}
     old, new = (
@@ -70,7 +61,7 @@ def test_flags_and_their_defaults(release, name, monkeypatch):
 
 @kit.every_script
 def test_the_common_flags(release, name):
-    old = import_file(release / "source/common.py").Flags("train_x.py", None, {})
+    old = kit.import_file(release / "source/common.py").Flags("train_x.py", None, {})
     new = common.Flags("train_x.py", None, {})
     assert old.defaults.items() <= new.defaults.items()
     assert old.defaults.keys() <= vars(kit.module(name).parse_args(["--demo"])).keys()
@@ -85,8 +76,8 @@ def test_log_keys(release, name):
 
 @kit.every_script
 def test_a_fork_trains_resumes_and_is_used_beside_today_s_common(release, name, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, f"train_{name}", import_file(release / "source" / f"train_{name}.py"))
-    kit.tiny(name, "out", "--stop-at 3")
+    monkeypatch.setitem(sys.modules, f"train_{name}", kit.import_file(release / "source" / f"train_{name}.py"))
+    kit.tiny(name, "out", "--stop-at 4")
     kit.assert_identical(kit.weights(name, kit.tiny(name, "out")), kit.weights(name, kit.tiny(name, "whole")))
     assert kit.timeless("out") == kit.timeless("whole")
     assert [record["step"] for record in kit.log("out", "loss")] == list(range(1, 9))

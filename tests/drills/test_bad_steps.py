@@ -48,7 +48,7 @@ def test_ten_in_a_row_end_the_run_and_the_good_save_stays(name, monkeypatch, cap
 
 
 @kit.every_script
-@pytest.mark.parametrize(("number", "inside"), [(signal.SIGTERM, "share"), (signal.SIGUSR1, "accept")])
+@pytest.mark.parametrize(("number", "inside"), [(signal.SIGTERM, "shard"), (signal.SIGUSR1, "record_if_finite")])
 def test_a_signal_in_a_step_or_an_evaluation_loses_nothing(name, number, inside, monkeypatch):
     original = getattr(common.Run, inside)
 
@@ -61,8 +61,8 @@ def test_a_signal_in_a_step_or_an_evaluation_loses_nothing(name, number, inside,
         patch.setattr(common.Run, inside, interrupted)
         kit.tiny(name, "out")
     assert stop.value.code == 128 + number
-    assert os.readlink("out/latest") == ("step_0000004" if inside == "share" else "step_0000005")
-    assert inside != "share" or not os.path.lexists("out/best")  # a partial score is no score
+    assert os.readlink("out/latest") == ("step_0000004" if inside == "shard" else "step_0000005")
+    assert inside != "shard" or not os.path.lexists("out/best")  # a partial score is no score
     kit.assert_identical(kit.weights(name, kit.tiny(name, "out")), kit.weights(name, kit.tiny(name, "whole")))
     assert kit.timeless("out") == kit.timeless("whole")
 
@@ -86,7 +86,7 @@ def test_a_second_interrupt_exits_at_once(monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(os, "_exit", lambda status: pytest.fail(f"left with {status}"))
-    monkeypatch.setattr(common.Run, "accept", twice)
+    monkeypatch.setattr(common.Run, "record_if_finite", twice)
     with pytest.raises(pytest.fail.Exception, match="left with 130"):
         kit.tiny("chargclm", "out")
     assert not common.saves(kit.Path("out"))
@@ -96,9 +96,11 @@ def test_a_second_interrupt_exits_at_once(monkeypatch):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_trains_float32_weights_and_resumes_exactly(name, precision):
     flags = f"--precision {precision} --stop-at"
-    kit.tiny(name, "out", flags, 1)
-    ours = kit.weights(name, kit.tiny(name, "out", flags, 3))
-    kit.assert_identical(ours, kit.weights(name, kit.tiny(name, "whole", flags, 3)))
+    first = kit.weights(name, kit.tiny(name, "out", flags, 1))
+    ours = kit.weights(name, kit.tiny(name, "out", flags, 7))
+    kit.assert_identical(ours, kit.weights(name, kit.tiny(name, "whole", flags, 7)))
     assert all(tensor.dtype == torch.float32 and tensor.isfinite().all() for tensor in ours.values())
     exact = kit.logged(kit.tiny(name, "exact", "--stop-at 1"), "loss")[0]
-    assert kit.logged("out", "loss")[0] in (None, pytest.approx(exact, rel=0.05))  # fp16 may overflow as it starts
+    losses = kit.logged("out", "loss")
+    assert losses[0] in (None, pytest.approx(exact, rel=0.05))  # fp16 may overflow until its scale has fallen
+    assert None not in losses[-2:] and any(not ours[key].equal(first[key]) for key in ours)

@@ -9,13 +9,31 @@ import time
 from pathlib import Path
 
 import kit
+import pytest
 import victim
 
 
 @kit.every_script
 def test_no_kill_changes_the_final_weights(name, request):
+    drill(name, "", request)
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("chargclm", "--chat --data chat.jsonl --shift-windows 0 --val-frac 0.2"),
+        ("riemann", "--chat --data chat.jsonl --seq-len 32 --val-frac 0.2 --optimizer muon"),
+        ("riemann", "--optimizer adamw"),
+    ],
+)
+def test_nor_with_chat_data_or_another_optimizer(name, more, request):
+    kit.write_inputs()
+    drill(name, more, request)
+
+
+def drill(name, more, request):
     rng, kills = random.Random(name), 0
-    flags = kit.TINY[name], "--save-minutes 1e-9 --cache-dir cache --out run"
+    flags = kit.TINY[name], more, "--save-minutes 1e-9 --cache-dir cache --out run"
 
     def attempt(**options):
         process = victim.start(name, *flags, **options)

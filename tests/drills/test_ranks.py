@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,7 +17,6 @@ import torch
 
 ACCUMULATION = {"chargclm": "--grad-accum", "riemann": "--grad-accum", "armt": "--accum"}
 ACCUMULATION |= {"voxcpm": "--grad-accum-steps", "tabulm": "--accumulation-steps"}
-NO_DROPOUT = {"tabulm": "--seq-tr-dropout 0 --morpho-tr-dropout 0", "voxcpm": "--lora '{dropout: 0.0}'"}
 
 
 def free_port():
@@ -47,7 +47,7 @@ def wait_for(condition):
     ("name", "world"), [("chargclm", 3), ("riemann", 2), ("armt", 2), ("voxcpm", 2), ("tabulm", 2)]
 )
 def test_ranks_take_the_steps_of_one_with_more_accumulation(name, world):
-    flags = NO_DROPOUT.get(name, "--dropout 0"), ACCUMULATION[name]
+    flags = kit.NO_DROPOUT[name], ACCUMULATION[name]
     kit.shell(name, kit.TINY[name], *flags, "1 --out many", launcher=torchrun(world))
     kit.tiny(name, "one", *flags, world)
     many, one = kit.timeless("many"), kit.timeless("one")
@@ -134,3 +134,14 @@ def test_two_nodes_carry_on_after_a_rank_dies():
     assert "resuming from" in Path("run/train.log").read_text()
     assert [rank.wait(200) for rank in start_ranks("chargclm", 2, "--epochs 30 --out whole")] == [0, 0]
     kit.assert_identical(kit.weights("chargclm", "run"), kit.weights("chargclm", "whole"))
+
+
+def test_measuring_the_gradient_twice_does_not_sum_it_twice(monkeypatch):
+    line = "        if run.record_if_finite("
+    kit.fork("chargclm", monkeypatch, line, f"        device.gradient_norm(*optimizers)\n{line}")
+    shutil.copy(kit.ROOT / "common.py", "fork")
+    flags = kit.TINY["chargclm"], "--dropout 0 --stop-at 2 --device cpu --precision fp32 --log-every 1"
+    command = [sys.executable, *torchrun(2), "fork/train_chargclm.py", *kit.words(*flags, "--grad-accum 1 --out two")]
+    subprocess.run(command, check=True, timeout=200)
+    kit.run("chargclm", *flags, "--grad-accum 2 --out one")
+    assert kit.logged("two", "grad_norm") == pytest.approx(kit.logged("one", "grad_norm"), rel=1e-4)

@@ -2,6 +2,7 @@ import itertools
 import json
 from pathlib import Path
 
+import av
 import kit
 import numpy as np
 import pytest
@@ -66,3 +67,38 @@ def test_clips_train_and_are_captioned_and_a_damaged_one_is_named(capsys):
     assert capsys.readouterr().out == "It brightens.\n"
     Path("clips/a.mp4").write_bytes(np.random.default_rng(0).bytes(5000))
     assert "list.jsonl:1: cannot read" in kit.refused(capsys, "riemann", kit.TINY["riemann"], flags)
+
+
+def write_video(path, frames, times, rotation=0):
+    with av.open(path, "w") as clip:
+        stream = clip.add_stream("mpeg4", rate=10, width=frames[0].shape[1], height=frames[0].shape[0])
+        stream.set_display_rotation(rotation)
+        for pixels, time in zip(frames, times, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts = time
+            clip.mux(stream.encode(frame))
+        clip.mux(stream.encode())
+
+
+@pytest.mark.parametrize("turns", [1, 2, -1])
+def test_a_clip_with_a_rotation_tag_is_read_upright(turns):
+    upright = np.zeros((64, 32, 3), np.uint8)
+    upright[:16, :16] = 255
+    write_video("upright.mp4", [upright] * 2, [0, 1])
+    write_video("phone.mp4", [np.rot90(upright, -turns)] * 2, [0, 1], rotation=90 * turns)
+    ours, expected = (script.read_frames(Path(name), "here").astype(int) for name in ("phone.mp4", "upright.mp4"))
+    assert np.abs(ours - expected).mean() < 3
+
+
+def test_frames_are_even_in_time_when_the_frame_rate_varies():
+    times = [*range(40), 40, 159]  # a burst of dark frames, and a bright one that stays for three quarters of the clip
+    write_video("a.mp4", [np.full((32, 32, 3), 250 * (time >= 40), np.uint8) for time in times], times)
+    assert (script.read_frames(Path("a.mp4"), "here").mean((1, 2, 3)) > 100).tolist() == [False] * 2 + [True] * 6
+
+
+def test_the_tokenizer_learns_from_and_encodes_a_bounded_amount_of_unspaced_text():
+    rng = np.random.default_rng(0)
+    texts = ["".join(map(chr, rng.integers(0x4E00, 0x5E00, 16000))) for _ in range(100)]  # 4.8 MB
+    assert 1e6 < len("".join(script.leading_texts(texts)).encode()) < 2.1e6
+    groups = list(script.in_groups((text, False) for text in texts))
+    assert sum(map(len, groups)) == 100 and max(map(len, groups)) < 12

@@ -4,7 +4,7 @@ import kit
 import numpy as np
 import pytest
 import torch
-from tabulm_plain import bucket, plain_lamb, plain_losses
+from tabulm.plain import bucket, plain_lamb, plain_losses
 
 import train_tabulm as script
 

@@ -8,7 +8,7 @@ import kit
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tabulm_wikitables import unpack
+from tabulm.wikitables import unpack
 
 import common
 import train_tabulm as script

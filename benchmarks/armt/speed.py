@@ -6,13 +6,12 @@ Our times hold preparing, caching, evaluating and saving.
 import argparse
 from pathlib import Path
 
-import armt_decoding
-import armt_joeynmt
-import armt_steps
 import made_up
 import plots
 import sacrebleu
 from timing import logged, python, saving_seconds, script
+
+from armt import decoding, joey, training
 
 RECIPES = {"sprint": "--steps 420 --warmup 40 --cache-encoder 0", "preset": ""}  # the flags after --preset laptop
 STAGES = {
@@ -40,14 +39,14 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
             )
             print(f"armt {name}, beam {beam}: test chrF {chrf.score:.1f}, BLEU {bleu.score:.1f}", flush=True)
     if args.joeynmt_python and args.precision == "fp32":  # on a CPU it has no other
-        curves["JoeyNMT"] = armt_joeynmt.run(args.joeynmt_python, data, "shallow", 600)
+        curves["JoeyNMT"] = joey.run(args.joeynmt_python, data, "shallow", 600)
     else:
         print("armt beside JoeyNMT: skipped; it needs --joeynmt-python and fp32")
     if args.plots:
         plots.draw(args.plots / f"armt-{args.precision}.svg", curves, "smoothed nats a token", highest=5.5)
     for title, stage in STAGES.items():
-        armt_steps.measure(args, title, [*flags, *stage.split(), "--out", folder / "steps"], warm_up=5, steps=55)
-    armt_decoding.measure(args, folder, folder / "preset", data / "test.ja")
+        training.measure(args, title, [*flags, *stage.split(), "--out", folder / "steps"], warm_up=5, steps=55)
+    decoding.measure(args, folder, folder / "preset", data / "test.ja")
 
 
 def write_encoder(folder: Path, layers: int) -> None:
@@ -69,7 +68,7 @@ def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
     script("armt", *flags, "--prepare", f"a={folder}/pairs.tsv")
     flags += ["--steps", 1000, *(["--max-tokens", 200] if args.rehearse else [])]
     for title, stage_a in (("stage A", 1000), ("stage B", 0)):
-        armt_steps.measure(args, title, [*flags, "--stage-a", stage_a], *((1, 2) if args.rehearse else (5, 35)))
+        training.measure(args, title, [*flags, "--stage-a", stage_a], *((1, 2) if args.rehearse else (5, 35)))
 
 
 if __name__ == "__main__":

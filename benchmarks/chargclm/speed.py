@@ -24,7 +24,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
 
     runs: dict[str, list[tuple[float, Result]]] = {name: [] for name in ("nanoGPT", *RECIPES)}
     for seed in range(args.rounds):
-        peer = python(ROOT / "benchmarks" / "chargclm_nanogpt.py", text, seed, args.precision)
+        peer = python(ROOT / "benchmarks" / "chargclm" / "nanogpt.py", text, seed, args.precision)
         runs["nanoGPT"].append((peer.json["val_loss"], peer))
         for name, recipe in RECIPES.items():
             runs[name].append(train(recipe, seed, folder / f"{name}-{seed}"))

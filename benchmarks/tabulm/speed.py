@@ -7,14 +7,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tabulm_wikitables import unpack
 from timing import our_flops, our_speed, python, report, speed
+
+from tabulm.wikitables import unpack
 
 
 def peer(steps: int, flags: list[str]) -> Iterator[int]:
-    from tabulm_plain import plain_lamb, plain_losses
-
     import train_tabulm as script
+    from tabulm.plain import plain_lamb, plain_losses
 
     cfg = script.parse_args(flags)
     device, corpus = script.Device(cfg), script.Corpus(cfg, None)

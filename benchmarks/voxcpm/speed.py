@@ -15,7 +15,7 @@ import numpy as np
 from timing import ROOT, Speed, logged, our_flops, our_speed, python, report, script
 
 CLIPS, BATCH, TEXT, PATCHES = 8, 4, "The invention of movable metal letters.", 25
-UPSTREAM = ROOT / "benchmarks" / "voxcpm_upstream.py"
+UPSTREAM = ROOT / "benchmarks" / "voxcpm" / "upstream.py"
 
 
 def model_config(width: int, layers: int, local_layers: int, residual_layers: int) -> dict[str, Any]:

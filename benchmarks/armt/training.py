@@ -9,9 +9,9 @@ from timing import our_flops, our_speed, python, report, speed
 
 def peer(steps: int, flags: list[str]) -> Iterator[int]:
     import torch
-    from armt_plain import plain_loss
 
     import train_armt as script
+    from armt.plain import plain_loss
 
     cfg = script.parse_args(flags)
     device, source = script.Device(cfg), script.SourceSide(cfg, None)

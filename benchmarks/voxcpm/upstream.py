@@ -46,6 +46,7 @@ def say(folder: str, adapter: str, text: str, seed: str, max_len: str, out: str)
 
 def train(folder: str, manifest: str, batch_size: str) -> dict[str, float]:
     import soundfile
+
     from voxcpm.training.data import BatchProcessor, HFVoxCPMDataset
 
     model = load(folder, training=True).train()

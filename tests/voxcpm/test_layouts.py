@@ -1,0 +1,136 @@
+"""The same clips in each layout that speech data comes in."""
+
+import csv
+import json
+from pathlib import Path
+
+import kit
+import numpy as np
+import pytest
+
+import train_voxcpm as script
+
+TEXTS = ['She said "do", twice.', "re mi", "fa; sol"]
+SECONDS = [1.0, 0.5, 1.25]
+
+
+def sound(number):
+    return 0.5 * np.sin(np.arange(int(16000 * SECONDS[number])) * (number + 1) / 9)
+
+
+def write_clips(folder):
+    for number in range(3):
+        script.write_wav(Path(folder, f"c{number}.wav"), sound(number), 16000)
+
+
+def write_layouts():
+    write_clips("lj/wavs")
+    Path("lj/metadata.csv").write_text("".join(f'c{n}|"raw|{text}\n' for n, text in enumerate(TEXTS)))
+    write_clips("hf/data")
+    with open("hf/metadata.csv", "w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file).writerows(
+            [("file_name", "transcription"), *((f"data/c{n}.wav", t) for n, t in enumerate(TEXTS))]
+        )
+    write_clips("hf-json/train")
+    records = [{"file_name": f"c{n}.wav", "text": text} for n, text in enumerate(TEXTS)]
+    Path("hf-json/train/metadata.jsonl").write_text("\n".join(map(json.dumps, records)))
+    write_clips("cv/clips")
+    rows = "".join(f"x\tc{n}.wav\t{text}\t2\n" for n, text in enumerate(TEXTS))
+    Path("cv/validated.tsv").write_text("client_id\tpath\tsentence\tup_votes\n" + rows)
+
+    gap = np.zeros(8000)
+    times = [(0.5, 1.5), (2.0, 2.5), (3.0, 4.25)]
+    for folder in ("srt", "vtt", "times"):
+        script.write_wav(
+            Path(folder, "talk.wav"), np.concatenate([x for n in range(3) for x in (gap, sound(n))]), 16000
+        )
+    cues = list(zip(times, TEXTS, strict=True))
+    srt = "".join(
+        f"1\n00:00:{a:06.3f} --> 00:00:{b:06.3f}\n".replace(".", ",") + f"<i>{t}</i>\n\n" for (a, b), t in cues
+    )
+    Path("srt/talk.srt").write_bytes(srt.replace("\n", "\r\n").encode("utf-16"))
+    vtt = "".join(
+        f"00:{a:06.3f} --> 00:{b:06.3f} align:start\n<v Ann>{t.replace(' ', chr(10))}\n\n" for (a, b), t in cues
+    )
+    Path("vtt/talk.en.vtt").write_text(f"WEBVTT\n\nNOTE a remark\n\n00:00.000 --> 00:00.400\n[Music]\n\n{vtt}")
+    records = [{"audio": "talk.wav", "text": text, "start": a, "end": b} for (a, b), text in cues]
+    Path("times/list.jsonl").write_text("\n".join(map(json.dumps, records)))
+    files = ["lj/metadata.csv", "hf/metadata.csv", "cv/validated.tsv", "srt/talk.wav", "times/list.jsonl"]
+    return ["lj", "hf", "hf-json", "cv", "srt", "vtt", *files]
+
+
+def test_each_layout_gives_the_same_texts_and_patches(base):
+    config = script.read_config(base)
+    expected = None
+    for path in write_layouts():
+        clips, faults = script.read_manifest(Path(path), None, False)
+        assert ([clip.text for clip in clips], faults) == (TEXTS, []), path
+        _, _, patches_APD, _ = script.load_corpus(script.parse_args(["--data", path]), config, kit.device())
+        expected = np.array(patches_APD) if expected is None else expected
+        assert np.array_equal(patches_APD, expected), path
+
+
+def test_a_long_recording_is_decoded_once_and_may_outlast_the_limit_of_a_clip(base, monkeypatch):
+    write_layouts()
+    decode, calls = script.decode_audio, []
+    monkeypatch.setattr(script, "MAX_SECONDS", 1.5)
+    monkeypatch.setattr(script, "decode_audio", lambda *args: calls.append(args) or decode(*args))
+    kit.run("voxcpm", "--pretrained_path base --data srt --num_iters 1")
+    assert len(calls) == 1
+
+
+def test_overlapping_segments_are_cut_and_one_past_the_end_is_named():
+    write_clips(".")
+    spans = [script.Sound(Path("c0.wav"), *times) for times in ((0.25, 0.5), (0.0, 0.75), (0.5, 0.625))]
+    whole_L = script.read_audio(Path("c0.wav"), 16000)
+    for span, wav_L in script.read_sounds(Path("c0.wav"), 16000, spans):
+        assert np.array_equal(wav_L, whole_L[int(16000 * span.start) : int(16000 * span.end)])
+    with pytest.raises(script.UserError, match="in seconds"):
+        list(script.read_sounds(Path("c0.wav"), 16000, [script.Sound(Path("c0.wav"), 250, 500)]))
+
+
+def test_an_unknown_layout_gives_a_few_errors_and_a_count(base, capsys):
+    for n in range(30):
+        script.write_wav(Path(f"set/{n}.wav"), sound(1), 16000)
+    with pytest.raises(SystemExit):
+        kit.run("voxcpm", "--pretrained_path base --data set")
+    err = capsys.readouterr().err
+    assert err.count("has no .txt") == 6 and "30 problems in all" in err
+
+
+class FakeRecogniser(script.Recogniser):
+    def __init__(self, *_):
+        pass
+
+    def transcribe(self, sounds):
+        return ("do re" for _ in sounds)
+
+    def words(self, text, english):
+        return text.split()
+
+
+def test_asr_cuts_at_pauses_writes_a_manifest_once_and_trains_on_the_corrected_one(base, monkeypatch):
+    monkeypatch.setattr(script, "Recogniser", FakeRecogniser)
+    speech_L = np.concatenate([0.5 * np.sin(np.arange(16000 * 9) / 7), np.zeros(16000)] * 4)
+    script.write_wav(Path("talk.wav"), speech_L, 16000)
+    kit.run("voxcpm", "--data talk.wav --asr whisper")
+    records = [json.loads(line) for line in Path("talk.jsonl").read_text().splitlines()]
+    times = [time for record in records for time in (record["start"], record["end"])]
+    assert times == pytest.approx([0, 9, 10, 19, 20, 29, 30, 39], abs=0.3)
+    Path("talk.jsonl").write_text(corrected := json.dumps(records[0] | {"text": "mi"}))
+    kit.run("voxcpm", "--data talk.wav --asr whisper --pretrained_path base --num_iters 1")
+    assert Path("talk.jsonl").read_text() == corrected and kit.logged("runs/voxcpm", "loss")
+
+
+def test_the_score_has_the_base_the_tuned_model_and_the_recordings(base, monkeypatch, capsys):
+    monkeypatch.setattr(script, "Recogniser", FakeRecogniser)
+    Path("val.jsonl").write_text(json.dumps({"audio": "base/do-mi.wav", "text": "do mi"}))
+    kit.run("voxcpm", "--pretrained_path base --data base --val_manifest val.jsonl --num_iters 2 --warmup_steps 0")
+    capsys.readouterr()
+    kit.run("voxcpm", "--score val.jsonl --asr whisper", kit.SPEAK)
+    scores = json.loads(capsys.readouterr().out)
+    assert [scores[name]["val_loss"] for name in ("base", "tuned")] == pytest.approx(
+        kit.logged("runs/voxcpm", "val_loss")
+    )
+    assert [scores[name]["wer"] for name in ("base", "tuned", "recordings")] == [0.5] * 3
+    assert script.edit_distance("kitten", "sitting") == 3
