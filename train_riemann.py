@@ -287,7 +287,7 @@ def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: "Tokeniz
     if not cfg.chat:
         cfg = common.replace(cfg, seq_len=None)  # only chat data depends on it
     # This only names the cache's folder. The files, this code and the settings that it reads decide when to rebuild.
-    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.seq_len, tokenizer.size
+    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.seq_len, cfg.tokenizer, cfg.init_from, cfg.grow_from
     folder, facts = common.cached(cfg, files, (tokenizer.checksum, tokenizer.eos), build, slot)
     return np.memmap(folder / "tokens.bin", dtype, "r"), facts
 

@@ -16,7 +16,7 @@ SHORT = {
     "chargclm": "--width 16 --context 32 --epochs 1 --steps-per-epoch 2 --max-new 5",
     "riemann": "--max-steps 2 --seq-len 16 --batch-size 1 --grad-accum 1 --max-new 5",
     "armt": "--encoder encoder --enc-layers 2 --steps 2 --ffn 8 --eval-n 2 --max-tgt 24",
-    "voxcpm": "--pretrained_path base --num_iters 2 --batch_size 1 --max_len 2",
+    "voxcpm": "--pretrained_path base --num_iters 2 --batch_size 1 --max_len 2 --inference_timesteps 2",
     "tabulm": "--num-iters 2 --qa-questions 8 --seq-tr-nlayers 1",
 }
 
@@ -40,6 +40,8 @@ def make_files():
     for name in "ab":
         kit.module("voxcpm").write_wav(Path(f"clips/{name}.wav"), np.sin(np.arange(4000)), 16000)
         Path(f"clips/{name}.txt").write_text("do")
+    chats = [{"prompt": f"Say {n}.", "response": f"{n}."} for n in range(99)]
+    Path("chat.jsonl").write_text("\n".join(map(json.dumps, chats)))
     Path("finetune.yaml").write_text("train_manifest: clips\n")
     kit.write_clip("clips/a.mp4", 3)
     Path("clips/captions.jsonl").write_text(json.dumps({"video": "a.mp4", "prompt": "It brightens."}))

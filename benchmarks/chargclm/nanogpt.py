@@ -1,4 +1,7 @@
-"""nanoGPT's CPU recipe for Tiny Shakespeare, written as a stock GPT. Prints the loss on the whole last tenth."""
+"""nanoGPT's CPU recipe, written as a stock GPT, on a text's bytes or on tokens. Prints the whole last tenth's loss.
+
+python benchmarks/chargclm/nanogpt.py TEXT|TOKENS.npy SEED PRECISION [LR]
+"""
 
 import json
 import math
@@ -40,18 +43,21 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def main(path: Path, seed: int, precision: str) -> None:
+def main(path: Path, seed: int, precision: str, lr: float) -> None:
     torch.manual_seed(seed)
-    alphabet, ids = np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)
+    if path.suffix == ".npy":
+        ids = np.load(path).astype(np.int64)
+    else:
+        _, ids = np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)
     train, held_out = torch.from_numpy(ids).tensor_split([int(0.9 * len(ids))])
-    model = GPT(len(alphabet))
+    model = GPT(int(ids.max()) + 1)
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
     windows, losses = train.unfold(0, CONTEXT + 1, 1), []
     for step in range(STEPS):
         cosine = (1 + math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))) / 2
         for group in optimizer.param_groups:
-            group["lr"] = 1e-3 * (step + 1) / (WARMUP + 1) if step < WARMUP else 1e-4 + 9e-4 * cosine
+            group["lr"] = lr * ((step + 1) / (WARMUP + 1) if step < WARMUP else 0.1 + 0.9 * cosine)
         with torch.autocast("cpu", enabled=precision == "bf16"):
             loss = model(windows[torch.randint(len(windows), (BATCH,))])
         loss.backward()
@@ -68,4 +74,4 @@ def main(path: Path, seed: int, precision: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], float(sys.argv[4]) if sys.argv[4:] else 1e-3)

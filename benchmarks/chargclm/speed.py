@@ -1,44 +1,53 @@
-"""ChatGCLM beside nanoGPT's CPU recipe on Tiny Shakespeare, last tenth held out. Times are of whole processes."""
+"""--preset laptop beside nanoGPT's CPU recipe and an n-gram counter, with the last tenth held out.
+
+The preset was tuned on Tiny Shakespeare, and never on the novel. Times are of whole processes.
+"""
 
 import argparse
+import string
+import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import made_up
 import plots
 from timing import ROOT, Result, logged, our_flops, our_speed, python, report, saving_seconds, script, spread
 
-RECIPES = {  # the flags after --preset laptop
-    "sprint": "--width 32 --blocks 1 --global-taps 4 --mlp-ratio 1 --optimizer adamw --lr 5e-2 --warmup 3 "
-    "--weight-decay 0 --epochs 1 --steps-per-epoch 80 --log-every 10",
-    "preset": "",
-}
+HERE = ROOT / "benchmarks" / "chargclm"
+NANOGPT_LR = 3e-3  # better on both texts than the recipe's 1e-3
+
+
+def write_plain(source: Path, path: Path) -> None:
+    """The text as ChatGCLM reads it, in ASCII, so that all three predict the same characters."""
+    import train_chargclm as ours
+
+    text = "".join(ours.common.read_text(source))
+    path.write_text("".join(string.printable[i - ours.OFFSET] for i in ours.encode(text, string.printable, Counter())))
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    text = args.data / "text" / "tinyshakespeare.txt"
-    flags = "--preset", "laptop", "--data", text, "--val-frac", 0.1, "--val-batches", 0, *args.common
-
-    def train(recipe: str, seed: int, out: Path) -> tuple[float, Result]:  # its own cache, so that encoding counts too
-        result = script("chargclm", *flags, *recipe.split(), "--seed", seed, "--out", out, "--cache-dir", out / "cache")
-        return logged(out, "val_loss")[-1], result
-
-    runs: dict[str, list[tuple[float, Result]]] = {name: [] for name in ("nanoGPT", *RECIPES)}
-    for seed in range(args.rounds):
-        peer = python(ROOT / "benchmarks" / "chargclm" / "nanogpt.py", text, seed, args.precision)
-        runs["nanoGPT"].append((peer.json["val_loss"], peer))
-        for name, recipe in RECIPES.items():
-            runs[name].append(train(recipe, seed, folder / f"{name}-{seed}"))
-    for name, rounds in runs.items():
-        sooner = [theirs.seconds / ours.seconds for (_, ours), (_, theirs) in zip(rounds, runs["nanoGPT"], strict=True)]
-        losses, seconds = spread([loss for loss, _ in rounds]), spread([result.seconds for _, result in rounds])
-        peak = max(result.peak_gib for _, result in rounds)
-        print(f"chargclm {name}: loss {losses}, {seconds} s, {spread(sooner)} times sooner, peak {peak:.2f} GiB")
-    print(
-        f"chargclm preset: {saving_seconds(folder / 'preset-0') / runs['preset'][0][1].seconds:.1%} of that is saving"
-    )
+    for book in ("pride_and_prejudice", "tinyshakespeare"):
+        text = folder / f"{book}.txt"
+        python(__file__, args.data / "text" / text.name, text)  # a child's peak memory starts at its parent's
+        flags: list[object] = ["--preset", "laptop", "--data", text, "--val-frac", 0.1, "--val-batches", 0, *args.common]
+        runs: dict[str, list[tuple[float, Result]]] = defaultdict(list)
+        for seed in range(args.rounds):
+            peer = python(HERE / "nanogpt.py", text, seed, args.precision, NANOGPT_LR)
+            runs["nanoGPT"].append((peer.json["val_loss"], peer))
+            out = folder / f"{book}-{seed}"  # with its own cache, so that encoding counts too
+            ours = script("chargclm", *flags, "--seed", seed, "--out", out, "--cache-dir", out / "cache")
+            runs["preset"].append((logged(out, "val_loss")[-1], ours))
+        counters = [python(HERE / "ngram.py", text, longest) for longest in (5, 6, 7, 8)]
+        runs["the best n-gram counter"] = [min((result.json["val_loss"], result) for result in counters)]
+        for name, rounds in runs.items():
+            losses = spread([loss for loss, _ in rounds])
+            seconds = spread([result.seconds for _, result in rounds])
+            peak = max(result.peak_gib for _, result in rounds)
+            print(f"chargclm, {book}, {name}: loss {losses}, {seconds} s, peak {peak:.2f} GiB", flush=True)
+    print(f"chargclm preset: {saving_seconds(out) / ours.seconds:.1%} of that is saving")
     measure(args, "preset", [*flags, "--out", folder / "steps"], warm_up=5, steps=50)
     if args.plots:
-        curves = {name: runs[name][0][1].curve() for name in ("nanoGPT", *RECIPES)}
+        curves = {name: runs[name][0][1].curve() for name in ("nanoGPT", "preset")}
         plots.draw(args.plots / f"chargclm-{args.precision}.svg", curves, "nats a character", highest=2.8)
 
 
@@ -53,3 +62,7 @@ def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
     if args.rehearse:
         return measure(args, "demo", [*flags, "--demo"], warm_up=1, steps=2)
     measure(args, "at Turing's size", flags, warm_up=3, steps=23)
+
+
+if __name__ == "__main__":
+    write_plain(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""A full fine-tune beside upstream's, on 8 LJ Speech clips in batches of 4, and speaking; on a GPU, LoRA steps of 1.5.
+"""Full and LoRA tuning beside upstream's, on 8 LJ Speech clips in batches of 4, and speaking. On a GPU: LoRA of 1.5.
 
 The CPU's model has 0.5B's VAE, half its width and half its depth. All weights are random.
 """
@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     model, clips, per_epoch = folder / "model", folder / "clips.jsonl", CLIPS // BATCH
     audio = sum(json.loads(line)["duration"] for line in clips.read_text().splitlines())
     flags = ["--pretrained_path", model, "--train_manifest", clips, "--batch_size", BATCH, *args.common]
-    rounds: dict[str, list] = {"from the second epoch": [], "first epoch": [], "without the VAE": [], "speaking": []}
+    rounds: dict[str, list] = defaultdict(list)
 
     def upstream(*words: object) -> Any:
         return python(UPSTREAM, args.precision, *words, executable=args.voxcpm_python)
@@ -88,19 +89,21 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         rounds[title].append((Speed(our_rate, ours.peak_gib), Speed(their_rate, theirs.peak_gib)))
 
     for number in range(args.rounds):
-        theirs, out = upstream("train", model, clips, BATCH), folder / str(number)
-        places = "--out", out, "--cache-dir", out / "cache"
-        ours = script("voxcpm", *flags, *places, "--num_iters", 2 * per_epoch, "--log-every", per_epoch)
-        [cache] = (out / "cache").glob("*/.cache.json")  # it is written when the clips are encoded
-        encoding = cache.stat().st_mtime - (out / ".lock").stat().st_mtime
-        first, later = logged(out, "audio_seconds_s")
-        add("from the second epoch", later, audio / sum(theirs.json.values()))
-        add("first epoch", audio / (audio / first + encoding), audio / sum(theirs.json.values()))
-        add("without the VAE", later, audio / theirs.json["rest"])
+        for tuning in ("lora", "full"):
+            theirs = upstream("train", model, clips, BATCH, tuning)
+            out = folder / f"{tuning}-{number}"
+            places = "--preset", tuning, "--out", out, "--cache-dir", out / "cache"
+            ours = script("voxcpm", *flags, *places, "--num_iters", 2 * per_epoch, "--log-every", per_epoch)
+            cached = max(path.stat().st_mtime for path in out.glob("cache/*/.cache.json"))  # written last
+            encoding = cached - (out / ".lock").stat().st_mtime
+            first, later = logged(out, "audio_seconds_s")
+            add(f"{tuning}, from the second epoch", later, audio / sum(theirs.json.values()))
+            add(f"{tuning}, first epoch", audio / (audio / first + encoding), audio / sum(theirs.json.values()))
+            add(f"{tuning}, without the VAE", later, audio / theirs.json["rest"])
         theirs = upstream("say", model, "-", TEXT, 0, PATCHES, folder / "wav.npy")
         ours = python(__file__, "say", "--pretrained_path", model, *args.common)
         add("speaking", ours.json, len(np.load(folder / "wav.npy")) / 16000 / theirs.json)
-    flops = {"from the second epoch": our_flops("voxcpm", [*flags, *places], 1, per_epoch + 1)}
+    flops = {"full, from the second epoch": our_flops("voxcpm", [*flags, *places], 1, per_epoch + 1)}
     for title, pairs in rounds.items():
         our_speeds, their_speeds = zip(*pairs, strict=True)
         report(args, f"voxcpm {title}, seconds of audio a second", our_speeds, their_speeds, flops.get(title, 0))

@@ -1,7 +1,7 @@
 """The `voxcpm` package as a black box. Run by the Python of its own environment; see docs/benchmarks.md.
 
 PRECISION say MODEL ADAPTER_OR_- TEXT SEED MAX_LEN OUT.npy      speak, and print the seconds that it took
-PRECISION train MODEL MANIFEST BATCH_SIZE                       one epoch; print the seconds in and out of the VAE
+PRECISION train MODEL MANIFEST BATCH_SIZE [lora]                one epoch; print the seconds in and out of the VAE
 """
 
 import json
@@ -44,12 +44,13 @@ def say(folder: str, adapter: str, text: str, seed: str, max_len: str, out: str)
     return time.perf_counter() - began
 
 
-def train(folder: str, manifest: str, batch_size: str) -> dict[str, float]:
+def train(folder: str, manifest: str, batch_size: str, tuning: str = "full") -> dict[str, float]:
     import soundfile
 
     from voxcpm.training.data import BatchProcessor, HFVoxCPMDataset
 
-    model = load(folder, training=True).train()
+    lora = dict(enable_lm=True, enable_dit=True, r=8, alpha=16) if tuning == "lora" else None
+    model = load(folder, lora, training=True).train()
     process = BatchProcessor(config=model.config, audio_vae=model.audio_vae, dataset_cnt=1, device=torch.device("cpu"))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4)
     clips = [  # read in advance, as its loader's workers would

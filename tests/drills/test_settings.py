@@ -18,7 +18,7 @@ def test_continue_needs_no_flag_and_takes_no_stop(name):
     kit.run(name, "--continue out")
     kit.assert_identical(kit.weights(name, "out"), kit.weights(name, kit.tiny(name, "whole", "--seed 5")))
     assert "warning: changed" not in Path("out/train.log").read_text()
-    kit.run(name, "--continue out", LONGER.get(name, "--num-iters 12"))
+    kit.run(name, "--continue out --stop-at 12", LONGER.get(name, "--num-iters 12"))
     assert kit.log("out", "loss")[-1]["step"] == 12 and kit.logged("out", "lr")[-2] > 0
 
 

@@ -18,11 +18,11 @@ SHORT = {  # three steps that cross a validation, and with it every option that 
     "riemann": "--max-steps 3 --eval-every 2 --val-batches 1 --multimodal-every 2",
     "armt": "--steps 3 --stage-a 1 --eval-every 2 --eval-n 2 --max-tgt 8",
     "voxcpm": "--num-iters 3 --valid-interval 2 --grad-accum-steps 1 --val-frac 0.04",
-    "tabulm": "--num-iters 3 --accumulation-steps 1 --val-batches 1 --qa-questions 4 --qa-batch-size 2 --val-frac 0",
+    "tabulm": "--num-iters 3 --accumulation-steps 1 --val-batches 1 --qa-questions 4 --qa-batch-size 2",
 }
 OPTIONS = [
     ("chargclm", "--optimizer adamw --gate 0 --ngrams 0"),
-    ("chargclm", "--chat --data chat.jsonl"),
+    ("chargclm", "--chat --data chat.jsonl --shift-windows 0"),
     ("riemann", "--grad-checkpointing --lr 0 --force-cpu-accel 0"),
     ("riemann", "--optimizer muon --chat --data chat.jsonl --seq-len 48 --val-frac 0.2"),
     ("riemann", "--optimizer adamw --no-cpu-accel"),
