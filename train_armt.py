@@ -218,7 +218,8 @@ class SourceSide:
                 ) from None
             problem = f"cannot be downloaded, or opened with a fast tokenizer ({cause})"
             raise UserError(f"{cfg.encoder}: {problem}; name another --encoder, or --preset laptop") from None
-        if self.config.is_encoder_decoder or max(1, cfg.enc_layers) > getattr(self.config, "num_hidden_layers", 0):
+        depth = getattr(self.config, "num_hidden_layers", 0)
+        if self.config.is_encoder_decoder or max(1, cfg.enc_layers) > depth:
             raise UserError(f"{cfg.encoder}: not an encoder of {cfg.enc_layers or 1} layers or more; name another")
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
@@ -232,7 +233,8 @@ class SourceSide:
     @property
     def checksum(self) -> int:
         """Of the vocabulary, so that data prepared for another tokenizer is refused."""
-        return zlib.crc32(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode())
+        entries = sorted(self.tokenizer.get_vocab().items())
+        return zlib.crc32(json.dumps(entries).encode())
 
     def encode(self, texts: Sequence[str], join_cjk: bool) -> list[list[int]]:
         if join_cjk:
@@ -252,10 +254,12 @@ class TargetSide:
             self.pieces = sp = sentencepiece.SentencePieceProcessor(model_proto=self.source)
         except (OSError, RuntimeError):
             raise UserError(f"{model_file}: not a SentencePiece model; give one with --tgt-tokenizer") from None
-        if (sp.unk_id(), sp.bos_id(), sp.eos_id(), sp.pad_id()) != (UNK, BOS, EOS, PAD) or len(sp) > 65536:
+        special_ids = sp.unk_id(), sp.bos_id(), sp.eos_id(), sp.pad_id()
+        if special_ids != (UNK, BOS, EOS, PAD) or len(sp) > 65536:
             raise UserError(f"{model_file}: needs UNK, BOS, EOS, PAD as ids 0 to 3, and under 65,537 ids; retrain it")
         ids = list(range(len(sp)))
-        self.vocab: Json = vocab or dict(dat_vocab=len(sp), dat_ids=ids, byte_piece_ids=list(filter(sp.is_byte, ids)))
+        byte_ids = list(filter(sp.is_byte, ids))
+        self.vocab: Json = vocab or dict(dat_vocab=len(sp), dat_ids=ids, byte_piece_ids=byte_ids)
         self.ids = np.array(self.vocab["dat_ids"])  # each row's piece; negative for a filler row
         self.rows = np.full(self.vocab["dat_vocab"], UNK)  # each piece's row
         self.rows[self.ids[self.ids >= 0]] = np.flatnonzero(self.ids >= 0)
@@ -317,7 +321,8 @@ class Corpus:
             self.tgt = np.asarray(np.memmap(self.files[1], np.uint16, "r"))
             src_at = np.load(self.files[2])
             tgt_at = np.load(self.files[3])
-            if src_at[-1] != len(self.src) or tgt_at[-1] != len(self.tgt) or len(src_at) != len(tgt_at):
+            cut_short = src_at[-1] != len(self.src) or tgt_at[-1] != len(self.tgt)
+            if cut_short or len(src_at) != len(tgt_at):
                 raise ValueError("its files disagree")
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{data}: source {name} is missing or damaged ({error}); --prepare it") from None
@@ -344,7 +349,8 @@ def open_corpora(cfg: Config, max_src: int) -> tuple[list[Corpus], list[float]]:
     for item in cfg.mix.split(",") if cfg.mix else known:
         name, _, weight = item.strip().partition(":")
         mix[name] = weight or "1"
-    if not mix or not all(name in known and re.fullmatch(r"\d*\.?\d+(e-?\d)?", mix[name]) for name in mix):
+    valid = all(name in known and re.fullmatch(r"\d*\.?\d+(e-?\d)?", mix[name]) for name in mix)
+    if not mix or not valid:
         raise UserError(f"--mix {cfg.mix}: give NAME:WEIGHT,... from the sources in {cfg.data}: {', '.join(known)}")
     corpora = [Corpus(cfg.data, name, max_src, cfg.max_tgt) for name in mix]
     weights = [float(mix[corpus.name]) if cfg.mix else corpus.n for corpus in corpora]
@@ -357,7 +363,8 @@ def open_corpora(cfg: Config, max_src: int) -> tuple[list[Corpus], list[float]]:
 
 
 def read_dev(data: Path) -> list[Json]:
-    return [row for _, row in common.read_jsonl(data / "eval_dev.jsonl", "utf-8", src=list, reference=str)]
+    records = common.read_jsonl(data / "eval_dev.jsonl", "utf-8", src=list, reference=str)
+    return [row for _, row in records]
 
 
 def load_dev(cfg: Config, source: SourceSide, target: TargetSide) -> list[Json]:
@@ -401,7 +408,8 @@ class Sampler:
                 self.pos[k] = 0
             epoch = self.epoch[k]
             if k not in self.orders or self.orders[k][0] != epoch:
-                self.orders[k] = epoch, np.random.default_rng([self.seed, k, epoch]).permutation(size)
+                shuffler = np.random.default_rng([self.seed, k, epoch])
+                self.orders[k] = epoch, shuffler.permutation(size)
             part = self.orders[k][1][self.pos[k] : self.pos[k] + count]
             parts.append(part)
             self.pos[k] += len(part)
@@ -410,18 +418,21 @@ class Sampler:
 
     def refill(self) -> None:
         """Draw the next pool, and cut it into shuffled batches."""
-        self.start = copy.deepcopy({"rng": self.rng.bit_generator.state, "epoch": self.epoch, "pos": self.pos})
+        rng_state = self.rng.bit_generator.state
+        self.start = copy.deepcopy({"rng": rng_state, "epoch": self.epoch, "pos": self.pos})
         picks = self.rng.choice(len(self.corpora), self.pool, p=self.probs)
         rows = np.zeros((self.pool, 4), np.int64)
         for k, corpus in enumerate(self.corpora):
             pairs = self.walk(k, int((picks == k).sum()))
-            rows[picks == k] = np.c_[np.full_like(pairs, k), pairs, corpus.src_len[pairs], corpus.tgt_len[pairs]]
+            corpus_numbers = np.full_like(pairs, k)
+            rows[picks == k] = np.c_[corpus_numbers, pairs, corpus.src_len[pairs], corpus.tgt_len[pairs]]
         rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]  # by source length, then target length
         batches = []
         while len(rows):
             most = self.max_tokens // max(1, rows[0, 2] + rows[0, 3])  # no more rows than this can fit
             _, _, src_lens, tgt_lens = rows[:most].T
-            padded_sizes = np.arange(1, len(src_lens) + 1) * (src_lens + np.maximum.accumulate(tgt_lens))
+            padded_widths = src_lens + np.maximum.accumulate(tgt_lens)
+            padded_sizes = np.arange(1, len(src_lens) + 1) * padded_widths
             size = max(1, int((padded_sizes <= self.max_tokens).sum()))
             batches.append(rows[:size])
             rows = rows[size:]
@@ -471,7 +482,8 @@ class Batch(NamedTuple):
 
 
 def pad(rows: Sequence[Ids], value: int) -> np.ndarray:
-    padded = np.full((len(rows), max(map(len, rows))), value, np.int64)
+    longest = max(map(len, rows))
+    padded = np.full((len(rows), longest), value, np.int64)
     for line, row in zip(padded, rows, strict=True):
         line[: len(row)] = row
     return padded
@@ -489,7 +501,12 @@ def collate(srcs: Sequence[Ids], tgts: Sequence[Ids], source: SourceSide, target
 
 
 def fetch_batch(
-    rows: np.ndarray, corpora: list[Corpus], source: SourceSide, target: TargetSide, device: Device, frozen: bool
+    rows: np.ndarray,
+    corpora: list[Corpus],
+    source: SourceSide,
+    target: TargetSide,
+    device: Device,
+    frozen: bool,
 ) -> Batch:
     """The pairs that the sampler chose. While the encoder is frozen, its cached states come with them."""
     srcs = [corpora[k].src[corpora[k].src_at[i] :][:S] for k, i, S, _ in rows]
@@ -497,9 +514,11 @@ def fetch_batch(
     batch = collate(srcs, tgts, source, target, device)
     if not (frozen and corpora[0].states.size):
         return batch
-    states_BSEC = np.zeros((*batch.src_BS.shape, *corpora[0].states.shape[1:]), np.float16)
+    state_shape = corpora[0].states.shape[1:]
+    states_BSEC = np.zeros((*batch.src_BS.shape, *state_shape), np.float16)
     for row_SEC, (k, i, S, _) in zip(states_BSEC, rows, strict=True):
-        row_SEC[:S] = corpora[k].states[corpora[k].src_at[i] :][:S]
+        first_token = corpora[k].src_at[i]
+        row_SEC[:S] = corpora[k].states[first_token:][:S]
     return batch._replace(states_BSEC=device.put(states_BSEC))
 
 
@@ -522,7 +541,8 @@ def step_batches(cfg: Config, data: Data, device: Device, first_step: int) -> It
         for rows in drawn[RANK::WORLD]:
             batches.append(fetch_batch(rows, data.corpora, data.source, data.target, device, step < cfg.stage_a))
             pairs.update(names[k] for k in rows[:, 0])
-        yield Step(batches, pairs, data.sampler.state_dict(), dict(zip(names, data.sampler.epoch, strict=True)))
+        epoch_of = dict(zip(names, data.sampler.epoch, strict=True))
+        yield Step(batches, pairs, data.sampler.state_dict(), epoch_of)
 
 
 # ---- Model and loss ----
@@ -564,7 +584,9 @@ class Fusion(nn.Module):
     def forward(self, unit_EBSC: Tensor) -> Tensor:
         """The states arrive normalised, so that they can be cached. Only the norms' gains are applied here."""
         gains_EC = torch.stack(list(self.norms.parameters()))
-        mixed_LBSC = torch.tensordot(self.logits.softmax(1), unit_EBSC * gains_EC[:, None, None], dims=1)
+        shares_LE = self.logits.softmax(1)
+        scaled_EBSC = unit_EBSC * gains_EC[:, None, None]
+        mixed_LBSC = torch.tensordot(shares_LE, scaled_EBSC, dims=1)
         return self.wo(mixed_LBSC) * self.gamma[:, None, None]
 
 
@@ -574,7 +596,8 @@ class DecoderLayer(nn.Module):
     def __init__(self, C: int, cfg: Config) -> None:
         super().__init__()
         out_std = 0.02 / math.sqrt(2 * cfg.dec_layers)
-        self.heads = next(H for H in range(max(1, C // 64), 0, -1) if C % H == 0)  # about 64 wide
+        head_counts = range(max(1, C // 64), 0, -1)
+        self.heads = next(H for H in head_counts if C % H == 0)  # about 64 wide
         self.n1 = norm(C)
         self.qkv = linear(C, 3 * C)
         self.o1 = linear(C, C, out_std)
@@ -588,7 +611,8 @@ class DecoderLayer(nn.Module):
 
     def split(self, x_BTC: Tensor, parts: int) -> Tensor:
         """Into heads: the shape is (parts, B, H, T, D)."""
-        return x_BTC.unflatten(2, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x_BTPHD = x_BTC.unflatten(2, (parts, self.heads, -1))
+        return x_BTPHD.permute(2, 0, 3, 1, 4)
 
     def forward(
         self, x_BTC: Tensor, kv_2BHMD: Tensor, mask_BM: Tensor, past_2BHTD: Tensor | None
@@ -600,14 +624,17 @@ class DecoderLayer(nn.Module):
             past_2BHTD = torch.cat([past_2BHTD, qkv_3BHTD[1:]], dim=3)
             k_BHTD, v_BHTD = past_2BHTD
         mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, is_causal=past_2BHTD is None)
-        x_BTC = x_BTC + self.drop(self.o1(mixed_BHTD.transpose(1, 2).flatten(2)))
+        attended_BTC = mixed_BHTD.transpose(1, 2).flatten(2)
+        x_BTC = x_BTC + self.drop(self.o1(attended_BTC))
 
         # In beam search, a sentence's beams attend to its one memory together, as if they were positions.
-        q_BTC = self.q2(self.n2(x_BTC)).reshape(len(mask_BM), -1, x_BTC.shape[2])
+        normed_BTC = self.n2(x_BTC)
+        q_BTC = self.q2(normed_BTC).reshape(len(mask_BM), -1, x_BTC.shape[2])
         q_BHTD = self.split(q_BTC, 1).squeeze(0)
         k_BHMD, v_BHMD = kv_2BHMD
         mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHMD, v_BHMD, mask_BM[:, None, None])
-        x_BTC = x_BTC + self.drop(self.o2(mixed_BHTD.transpose(1, 2).reshape(x_BTC.shape)))
+        looked_up_BTC = mixed_BHTD.transpose(1, 2).reshape(x_BTC.shape)
+        x_BTC = x_BTC + self.drop(self.o2(looked_up_BTC))
 
         x_BTC = x_BTC + self.drop(self.ffn(self.n3(x_BTC)))
         return x_BTC, past_2BHTD
@@ -622,7 +649,9 @@ class ARMT(nn.Module):
         C = encoder.config.hidden_size
         middle: nn.Module = SwiGLU(C, cfg.bridge_hidden) if cfg.bridge == "swiglu" else linear(C, C)
         if cfg.bridge == "mlp":
-            middle = nn.Sequential(linear(C, cfg.bridge_hidden), nn.GELU(), linear(cfg.bridge_hidden, C))
+            up = linear(C, cfg.bridge_hidden)
+            down = linear(cfg.bridge_hidden, C)
+            middle = nn.Sequential(up, nn.GELU(), down)
         self.bridge = nn.Sequential(norm(C), middle, norm(C))
         self.fusion = Fusion(C, encoder.config.num_hidden_layers, cfg.dec_layers) if cfg.fusion else None
         self.null = nn.Parameter(0.02 * torch.randn(cfg.null_tokens, C))  # memory that is there for every source
@@ -735,7 +764,8 @@ def learning_rates(cfg: Config, step: int) -> dict[str, float]:
     warmup = min(1, (step + 1) / max(1, cfg.warmup))
     cosine = (1 + math.cos(math.pi * step / cfg.steps)) / 2
     lr = cfg.lr * warmup * (cfg.final_lr_frac + (1 - cfg.final_lr_frac) * cosine)
-    encoder_warmup = min(1, max(0, step + 1 - cfg.stage_a) / max(1, cfg.enc_warmup))
+    encoder_steps = max(0, step + 1 - cfg.stage_a)
+    encoder_warmup = min(1, encoder_steps / max(1, cfg.enc_warmup))
     return {"dec": lr, "enc": lr * cfg.enc_lr_mult * encoder_warmup}
 
 
@@ -744,14 +774,21 @@ def learning_rates(cfg: Config, step: int) -> dict[str, float]:
 
 @torch.no_grad()
 def evaluate(
-    model: ARMT, batches: Iterable[list[int]], dev: list[Json], source: SourceSide, target: TargetSide, device: Device
+    model: ARMT,
+    batches: Iterable[list[int]],
+    dev: list[Json],
+    source: SourceSide,
+    target: TargetSide,
+    device: Device,
 ) -> tuple[float, list[str]]:
     """The NLL and the greedy translations of the dev pairs, over the batches (pair numbers) of all ranks."""
     nats = 0.0
     tokens = 0
     texts: dict[int, str] = {}
     for numbers in batches:
-        batch = collate([dev[i]["src"] for i in numbers], [dev[i]["tgt"] for i in numbers], source, target, device)
+        srcs = [dev[i]["src"] for i in numbers]
+        tgts = [dev[i]["tgt"] for i in numbers]
+        batch = collate(srcs, tgts, source, target, device)
         with device.autocast(), torch.compiler.set_stance("force_eager"):
             memories, mask_BM = model.memories(batch)
             _, nll = model.loss(batch, memories, mask_BM, smoothing=0)
@@ -774,7 +811,8 @@ def validate(model: ARMT, dev: list[Json], source: SourceSide, target: TargetSid
     with run.evaluation():
         batches = run.shard(by_length([row["src"] for row in dev], 1024))
         nll, texts = evaluate(model, batches, dev, source, target, device)
-        chrf = sacrebleu.CHRF().corpus_score(texts, [[row["reference"] for row in dev[: len(texts)]]]).score
+        references = [row["reference"] for row in dev[: len(texts)]]
+        chrf = sacrebleu.CHRF().corpus_score(texts, [references]).score
         run.log(dev_nll=nll, dev_chrf=chrf, examples=texts[:3])
         examples = [
             f"source:    {source.tokenizer.decode(row['src'])}\noutput:    {text}\nreference: {row['reference']}\n"
@@ -801,12 +839,19 @@ class TrainState:
 
 
 def tokenizer_files(source: SourceSide, target: TargetSide) -> Json:
-    contents = source.config.to_dict(), source.tokenizer.to_str().encode(), target.source, target.vocab
+    tokenizer_json = source.tokenizer.to_str().encode()
+    contents = source.config.to_dict(), tokenizer_json, target.source, target.vocab
     return dict(zip(TOKENIZER_FILES, contents, strict=True))
 
 
 def save_checkpoint(
-    cfg: Config, run: Run, data: Data, model: ARMT, optimizer: Optimizer, state: TrainState, best: bool
+    cfg: Config,
+    run: Run,
+    data: Data,
+    model: ARMT,
+    optimizer: Optimizer,
+    state: TrainState,
+    best: bool,
 ) -> None:
     shape = {name: getattr(cfg, name) for name in (*SHAPE, "encoder", "dropout", "max_src")}
     shape["vocab"] = len(data.target.ids)
@@ -860,7 +905,8 @@ def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, SourceSide, TargetSi
     model = build_model(cfg, source, len(target.ids), pretrained=not saved)
     if earlier_target:  # the new data may have other pieces; those that the model knows keep their rows
         known = dict(zip(earlier_target.names(), saved["model"]["emb.weight"], strict=True))
-        rows = [known.get(name, new) for name, new in zip(target.names(), model.emb.weight.data, strict=True)]
+        fresh_rows = zip(target.names(), model.emb.weight.data, strict=True)
+        rows = [known.get(name, new) for name, new in fresh_rows]
         saved["model"]["emb.weight"] = torch.stack(rows)
     if saved:
         model.load_state_dict(saved.pop("model"))
@@ -890,7 +936,8 @@ def load_checkpoint(run: Run, data: Data, optimizer: Optimizer, saved: Json) -> 
         note("the dev set has changed, so the next evaluation becomes the best")
         state.best = -1.0
     state.dev = dev_checksum
-    state.longest_src = max(state.longest_src, *(int(corpus.src_len.max()) for corpus in data.corpora))
+    longest = (int(corpus.src_len.max()) for corpus in data.corpora)
+    state.longest_src = max(state.longest_src, *longest)
     return state
 
 
@@ -1007,7 +1054,8 @@ def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetS
     where = mask_BM.device
     src_len_B = mask_BM.sum(1) - len(model.null)
     limit_B = (3 * src_len_B + 10).clamp(max=model.pos.num_embeddings)
-    banned = torch.from_numpy(np.flatnonzero((target.ids <= PAD) & (target.ids != EOS))).to(where)
+    is_special = (target.ids <= PAD) & (target.ids != EOS)
+    banned = torch.from_numpy(np.flatnonzero(is_special)).to(where)
     number_B = torch.arange(B, device=where)
     ids_BKT = torch.full((B, 1, 1), BOS, device=where)  # each sentence starts with one beam
     score_BK = torch.zeros(B, 1, device=where)
@@ -1016,17 +1064,23 @@ def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetS
     past = [kv[:, :, :, :0] for kv in memories]
     results: dict[int, list[int]] = {}
     while len(number_B):
-        hidden_N1C = model.decode(ids_BKT[:, :, -1].reshape(-1, 1), memories, mask_BM, past)
-        logits_BKV = model.logits(hidden_N1C[:, 0]).index_fill_(1, banned, -math.inf).unflatten(0, score_BK.shape)
+        last_N1 = ids_BKT[:, :, -1].reshape(-1, 1)
+        hidden_N1C = model.decode(last_N1, memories, mask_BM, past)
+        logits_NV = model.logits(hidden_N1C[:, 0]).index_fill_(1, banned, -math.inf)
+        logits_BKV = logits_NV.unflatten(0, score_BK.shape)
         score_BK, parent_BK, next_BK = extend_beams(logits_BKV, score_BK, ended_BK, K)
-        ids_BKT = torch.cat([ids_BKT.flatten(0, 1)[parent_BK], next_BK[:, :, None]], dim=2)
+        kept_BKT = ids_BKT.flatten(0, 1)[parent_BK]
+        ids_BKT = torch.cat([kept_BKT, next_BK[:, :, None]], dim=2)
         ended_BK = (next_BK == EOS) | (next_BK == PAD)
 
         done_B = ended_BK.all(1) | (ids_BKT.shape[2] > limit_B)
         some_done = bool(done_B.any())
         if some_done:
-            best_B = (score_BK / (ids_BKT[:, :, 1:] != PAD).sum(2)).argmax(1)
-            results.update(zip(number_B[done_B].tolist(), ids_BKT[done_B, best_B[done_B]].tolist(), strict=True))
+            lengths_BK = (ids_BKT[:, :, 1:] != PAD).sum(2)
+            best_B = (score_BK / lengths_BK).argmax(1)
+            done_numbers = number_B[done_B].tolist()
+            done_ids = ids_BKT[done_B, best_B[done_B]].tolist()
+            results.update(zip(done_numbers, done_ids, strict=True))
             going = (~done_B).nonzero()[:, 0]
             state = ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM
             ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM = (each[going] for each in state)
@@ -1048,7 +1102,8 @@ def extend_beams(logits_BKV: Tensor, score_BK: Tensor, ended_BK: Tensor, K: int)
     next_BKK.masked_fill_(ended_BK[:, :, None], PAD)
     log_probs_BKK.masked_fill_(ended_BK[:, :, None], -math.inf)
     log_probs_BKK[:, :, 0].masked_fill_(ended_BK, 0)
-    score_BK, choice_BK = (score_BK[:, :, None] + log_probs_BKK).flatten(1).topk(K, dim=1)
+    totals_BKK = score_BK[:, :, None] + log_probs_BKK
+    score_BK, choice_BK = totals_BKK.flatten(1).topk(K, dim=1)
     return score_BK, first_beam_B1 + choice_BK // K, next_BKK.flatten(1).gather(1, choice_BK)
 
 
@@ -1056,7 +1111,8 @@ def by_length(srcs: Sequence[Ids], budget: int, rows: float = math.inf) -> list[
     """The numbers of the sources, in batches of similar length, with at most so many padded tokens and rows."""
     batches: list[list[int]] = []
     room = 0.0
-    for i in sorted(range(len(srcs)), key=lambda i: -len(srcs[i])):
+    longest_first = sorted(range(len(srcs)), key=lambda i: -len(srcs[i]))
+    for i in longest_first:
         if room < 1:
             batches.append([])
             room = min(rows, budget / len(srcs[i]))
@@ -1071,9 +1127,11 @@ def search_all(
     """The best ids for each source. A CPU takes several batches at once, as one cannot keep its cores busy."""
 
     def work(numbers: list[int]) -> list[tuple[int, list[int]]]:
-        batch = collate([srcs[i] for i in numbers], [[BOS]] * len(numbers), source, target, device)
+        starts = [[BOS]] * len(numbers)
+        batch = collate([srcs[i] for i in numbers], starts, source, target, device)
         with torch.no_grad(), device.autocast():
-            return list(zip(numbers, search(model, *model.memories(batch), target, K), strict=True))
+            translations = search(model, *model.memories(batch), target, K)
+            return list(zip(numbers, translations, strict=True))
 
     cores = torch.get_num_threads()
     workers = 1
@@ -1129,7 +1187,8 @@ class TrainedModel:
     def split(self, text: str) -> list[str]:
         """A long line's sentences. One that is over the model's limit is halved, at a comma or space if it can."""
         ends = [0, *(match.end() for match in SENTENCE_END.finditer(text)), len(text)]
-        pending = [text[start:end].strip() for start, end in itertools.pairwise(ends)][::-1]
+        spans = itertools.pairwise(ends)
+        pending = [text[start:end].strip() for start, end in spans][::-1]
         parts = []
         while pending:
             part = pending.pop()
@@ -1160,7 +1219,8 @@ class TrainedModel:
                 self.counts["split"] += len(parts[text]) > 1
         sentences = list(dict.fromkeys(itertools.chain(*parts.values())))
         srcs = self.encode(sentences)
-        found = search_all(self.model, srcs, self.source, self.target, self.device, beam or self.cfg.beam)
+        width = beam or self.cfg.beam
+        found = search_all(self.model, srcs, self.source, self.target, self.device, width)
         self.counts["unfinished"] += sum(EOS not in ids for ids in found)
         translations = dict(zip(sentences, map(self.target.decode, found), strict=True))
         return [join_sentences([translations[part] for part in parts[text]]) for text in texts]
@@ -1184,8 +1244,10 @@ class TrainedModel:
             results += self.translate(text for text, _ in chunk)
         self.report()
         references = [reference for _, reference in complete]
-        chrf, bleu = (metric.corpus_score(results, [references]).score for metric in make_metrics(self.cfg, references))
-        return dict(chrf=chrf, bleu=bleu, pairs=len(complete), empty_pairs=len(pairs) - len(complete))
+        metrics = make_metrics(self.cfg, references)
+        chrf, bleu = (metric.corpus_score(results, [references]).score for metric in metrics)
+        empty = len(pairs) - len(complete)
+        return dict(chrf=chrf, bleu=bleu, pairs=len(complete), empty_pairs=empty)
 
     def export(self, folder: Path) -> None:
         weights = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
@@ -1195,7 +1257,8 @@ class TrainedModel:
             for name, module in self.model.named_modules():
                 if isinstance(module, nn.Linear | nn.Embedding):
                     weights[f"{name}.weight"], scales[f"{name}.weight"] = quantise(weights[f"{name}.weight"])
-        common.export(self.cfg, folder, tokenizer_files(self.source, self.target) | {"best.pt": checkpoint})
+        files = tokenizer_files(self.source, self.target) | {"best.pt": checkpoint}
+        common.export(self.cfg, folder, files)
 
 
 def load(path: str | Path, device: str = "auto", int8: bool | None = None) -> TrainedModel:
@@ -1278,7 +1341,8 @@ def translate_file(cfg: Config, device: Device) -> None:
             results += translations
     trained.report()
     for metric in metrics:
-        note(metric.corpus_score(results, [references]).format(signature=str(metric.get_signature())))
+        signature = str(metric.get_signature())
+        note(metric.corpus_score(results, [references]).format(signature=signature))
 
 
 def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
@@ -1378,7 +1442,11 @@ def choose_target(cfg: Config, specs: list[str], pairs: int, source: SourceSide,
 
 
 def write_corpus(
-    aside: Path, name: str, pairs: Iterator[EncodedPair], stride: int, held_out: Collection[tuple[int, ...]] = ()
+    aside: Path,
+    name: str,
+    pairs: Iterator[EncodedPair],
+    stride: int,
+    held_out: Collection[tuple[int, ...]] = (),
 ) -> list[Json]:
     """Write one source's files. Pairs whose source is `held_out`, and one in every `stride`, are returned instead."""
     rows = []
@@ -1400,14 +1468,20 @@ def write_corpus(
 
 
 def write_sources(
-    cfg: Config, specs: dict[str, str], pairs: int, source: SourceSide, target: TargetSide, temp_dir: Path
+    cfg: Config,
+    specs: dict[str, str],
+    pairs: int,
+    source: SourceSide,
+    target: TargetSide,
+    temp_dir: Path,
 ) -> list[Json]:
     """Encode the sources into `temp_dir`, and return the dev set. No held-out source is left among their pairs."""
     dev = read_dev(cfg.data) if (cfg.data / "eval_dev.jsonl").exists() else []
     if cfg.dev and dev:
         note(f"--dev replaces {len(dev)} dev pairs; --prepare a source again to get its own back")
     if cfg.dev:
-        dev = [{"src": src, "reference": text} for src, _, text in encode_pairs(cfg, "dev", cfg.dev, source, target)]
+        dev_pairs = encode_pairs(cfg, "dev", cfg.dev, source, target)
+        dev = [{"src": src, "reference": text} for src, _, text in dev_pairs]
     # The first sources give the dev set, and so does one of them that is prepared again. A later one leaves it alone.
     givers = specs.keys() & {row.get("held_out_of") for row in dev} if dev else set(specs)
     dev = [row for row in dev if row.get("held_out_of") not in specs]
@@ -1415,14 +1489,17 @@ def write_sources(
     for name in givers:
         texts = (pair[0] for pair in read_pairs(cfg, specs[name]) if all(pair))
         for text in itertools.islice(texts, 1, None, max(20, pairs // HELD_OUT)):
-            held_out.add(tuple(source.encode([text[: 40 * source.limit]], target.vocab["join_cjk"])[0]))
+            cut = text[: 40 * source.limit]
+            cut_ids = source.encode([cut], target.vocab["join_cjk"])[0]
+            held_out.add(tuple(cut_ids))
 
     in_dev = {tuple(row["src"]) for row in dev}
     for name, spec in specs.items():
         if name in source_names(cfg.data):
             note(f"warning: this replaces the source {name} in {cfg.data}; another NAME would add to it")
         repeats = 0
-        for row in write_corpus(temp_dir, name, encode_pairs(cfg, name, spec, source, target), 0, held_out):
+        encoded = encode_pairs(cfg, name, spec, source, target)
+        for row in write_corpus(temp_dir, name, encoded, 0, held_out):
             if tuple(row["src"]) in in_dev:
                 repeats += 1
             else:
@@ -1464,7 +1541,8 @@ def claim_data_files(cfg: Config, names: Iterable[str]) -> None:
 def prepare(cfg: Config) -> None:
     """Add the sources to the data folder. Nothing there changes until all of them are encoded."""
     specs = dict(item.partition("=")[::2] for item in cfg.prepare)
-    if len(specs) < len(cfg.prepare) or not all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs):
+    well_named = all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs)
+    if len(specs) < len(cfg.prepare) or not well_named:
         raise UserError("--prepare: give NAME=SRC,TGT or NAME=FILE, each with its own name of letters and digits")
     claim_data_files(cfg, specs)
     pairs = 0
@@ -1480,10 +1558,12 @@ def prepare(cfg: Config) -> None:
     with filelock.FileLock(cfg.data / ".lock"), common.scratch_folder(cfg.data / ".prepare.tmp") as temp_dir:
         target = choose_target(cfg, list(specs.values()), pairs, source, temp_dir)
         dev = write_sources(cfg, specs, pairs, source, target, temp_dir)
-        common.write(temp_dir / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in dev).encode())
+        dev_lines = "".join(json.dumps(row) + "\n" for row in dev)
+        common.write(temp_dir / "eval_dev.jsonl", dev_lines.encode())
         for name in specs:  # a source exists once its last file does
             common.discard(cfg.data / f"{name}.src.idx.npy")
-        for path in sorted(temp_dir.iterdir(), key=lambda path: (path.name.endswith(".src.idx.npy"), path.name)):
+        made = sorted(temp_dir.iterdir(), key=lambda path: (path.name.endswith(".src.idx.npy"), path.name))
+        for path in made:
             if not common.foreign_files(cfg.data / path.name):  # the user's own tokenizer or dev set stays
                 common.record(cfg.data / path.name)
                 common.sync(path)
@@ -1586,7 +1666,8 @@ def name_cells(path: Path, lines: Iterator[tuple[int, list[str]]], wanted: list[
         if len(cells) < 2:
             raise UserError(f"{path}:{number}: 1 column; write a source, a tab or comma, and a target")
         if not header:
-            known = {name for cell in cells if (name := re.split("[-_]", cell.strip().lower())[0]) in COLUMN_NAMES}
+            languages = [re.split("[-_]", cell.strip().lower())[0] for cell in cells]
+            known = {name for name in languages if name in COLUMN_NAMES}
             if len(known) >= 2 or not all(map(str.isdigit, wanted)):
                 header = [cell.strip() or str(i) for i, cell in enumerate(cells, 1)]
                 note(f"{path}:{number}: is taken as the header: {', '.join(header):.200}")
@@ -1658,7 +1739,8 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Json]]:
     import pyarrow.parquet
 
     try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096) for row in batch.to_pylist())
+        record_batches = pyarrow.parquet.ParquetFile(path).iter_batches(4096)
+        rows = (row for batch in record_batches for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield f"{path}:{number}", row
     except pyarrow.ArrowException as error:
@@ -1699,7 +1781,8 @@ def tmx_text(element: ElementTree.Element | None) -> str:
     """A segment's text, without the formatting codes of the document that it came from."""
     if element is None or element.tag.rpartition("}")[2] in ("bpt", "ept", "it", "ph", "ut"):
         return ""
-    return (element.text or "") + "".join(tmx_text(child) + (child.tail or "") for child in element)
+    children = "".join(tmx_text(child) + (child.tail or "") for child in element)
+    return (element.text or "") + children
 
 
 # ---- Optional initial values ----
@@ -1750,7 +1833,8 @@ def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
 
 def cache_encoder(cfg: Config, model: ARMT, data: Data, device: Device) -> None:
     stage_a_tokens = min(cfg.stage_a, cfg.steps) * cfg.accum * WORLD * cfg.max_tokens
-    if stage_a_tokens < 1.2 * sum(len(corpus.src) + len(corpus.tgt) for corpus in data.corpora):
+    corpus_tokens = sum(len(corpus.src) + len(corpus.tgt) for corpus in data.corpora)
+    if stage_a_tokens < 1.2 * corpus_tokens:
         return note("the encoder is not cached, since stage A lasts less than 1.2 epochs")
     for corpus in data.corpora:
         corpus.states = cache_states(cfg, model, corpus, data.source, device)
@@ -1777,15 +1861,18 @@ def cache_states(cfg: Config, model: ARMT, corpus: Corpus, source: SourceSide, d
                 src_BS = device.put(corpus.src[at_BS].astype(np.int64))
                 with device.autocast():
                     unit_EBSC = model.encode(src_BS, torch.ones_like(src_BS), frozen=True)
-                for start, row_SEC in zip(at_BS[:, 0], unit_EBSC.half().permute(1, 2, 0, 3).cpu(), strict=True):
+                rows_BSEC = unit_EBSC.half().permute(1, 2, 0, 3).cpu()
+                for start, row_SEC in zip(at_BS[:, 0], rows_BSEC, strict=True):
                     file.seek(2 * start * E * C)
                     file.write(row_SEC.contiguous().numpy().data)
 
     weights = [zlib.crc32(p.detach().cpu().numpy().data) for p in model.encoder.parameters()]
     key = weights, E, source.limit, cfg.max_tgt, device.precision
     decoder_flags = "dec_layers ffn bridge bridge_hidden null_tokens dropout".split()  # they cannot change the states
-    folder, _ = common.cached(common.replace(cfg, **dict.fromkeys(decoder_flags)), corpus.files, key, build)
-    return np.asarray(np.memmap(folder / "states.bin", np.float16, "r", shape=(len(corpus.src), E, C)))
+    encoder_cfg = common.replace(cfg, **dict.fromkeys(decoder_flags))
+    folder, _ = common.cached(encoder_cfg, corpus.files, key, build)
+    states_shape = len(corpus.src), E, C
+    return np.asarray(np.memmap(folder / "states.bin", np.float16, "r", shape=states_shape))
 
 
 # ---- CPU accelerators ----
@@ -1817,7 +1904,8 @@ class AdamW(torch.optim.AdamW):
         state = self.state[table]
         if not state:
             state.update(step=torch.zeros(()), exp_avg=table * 0, exp_avg_sq=table * 0)
-        live_V = state["exp_avg_sq"][:, :16].any(1).index_fill_(0, grad.indices()[0], True)
+        seen_V = state["exp_avg_sq"][:, :16].any(1)
+        live_V = seen_V.index_fill_(0, grad.indices()[0], True)
         if live_V.sum() > len(live_V) / 4:  # then picking the rows out costs more than it saves
             table.grad = grad.to_dense()
             return
@@ -1877,7 +1965,8 @@ class Int8Linear(nn.Module):
         super().__init__()
         scale_O = quantise(weight_OI)[1][:, 0]
         with warnings.catch_warnings(action="ignore"):  # PyTorch says that it will move these operators elsewhere
-            weight = torch.quantize_per_channel(weight_OI, scale_O, torch.zeros_like(scale_O).long(), 0, torch.qint8)
+            zero_points_O = torch.zeros_like(scale_O).long()
+            weight = torch.quantize_per_channel(weight_OI, scale_O, zero_points_O, 0, torch.qint8)
             self.packed = torch.ops.quantized.linear_prepack(weight, bias_O)
         self.reduce_range = not torch.cpu._is_vnni_supported()  # without VNNI, sums of 8-bit products can overflow
 
@@ -1917,7 +2006,14 @@ def write_demo_encoder(folder: Path) -> None:
     common.write(folder / "tokenizer_config.json", special)
 
     sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
-    ids = dict(vocab_size=len(names), pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
+    ids = dict(
+        vocab_size=len(names),
+        pad_token_id=0,
+        bos_token_id=2,
+        cls_token_id=2,
+        eos_token_id=3,
+        sep_token_id=3,
+    )
     config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
     with torch.random.fork_rng([]):  # whether this is cached must not change the run
         torch.manual_seed(0)
@@ -1940,10 +2036,14 @@ def make_demo(cfg: Config) -> None:
         for name, pairs in files.items():
             common.write(folder / name, "".join(f"{source}\t{target}\n" for source, target in pairs).encode())
         sources = [f"{name}={folder / name}" for name in ("kanji", "digits")]
-        prepare(common.replace(demo_cfg, prepare=sources, dev=str(folder / "dev"), data=folder, encoder=str(folder)))
+        prepare_cfg = common.replace(
+            demo_cfg, prepare=sources, dev=str(folder / "dev"), data=folder, encoder=str(folder)
+        )
+        prepare(prepare_cfg)
 
     note("the demo's task is made up: numbers, from Japanese or digits into English")
-    folder, _ = common.cached(demo_cfg, [], ("demo", cfg.vocab_size, cfg.max_tgt, cfg.max_src), build)
+    demo_key = "demo", cfg.vocab_size, cfg.max_tgt, cfg.max_src
+    folder, _ = common.cached(demo_cfg, [], demo_key, build)
     if "data" not in cfg.given:
         cfg.data = folder
     if "encoder" not in cfg.given:
@@ -1964,7 +2064,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.translate:
         return translate_file(cfg, device)
     if cfg.score:
-        return print(json.dumps(TrainedModel(cfg, cfg.checkpoint or cfg.out).score(cfg.score)))
+        trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+        return print(json.dumps(trained.score(cfg.score)))
     if cfg.export:
         return TrainedModel(cfg, cfg.checkpoint or cfg.out).export(cfg.export)
     if cfg.demo:

@@ -211,7 +211,8 @@ def derive_settings(cfg: Config) -> None:
     from_home = "home_path" in cfg.given and not os.environ.get("TABULM_CSV_DIR")
     cfg.made_up = cfg.demo and "csv_dir" not in cfg.given and not from_home
     if not cfg.csv_dir:
-        cfg.csv_dir = Path(os.environ.get("TABULM_CSV_DIR") or cfg.home_path / "data" / "tables").expanduser()
+        default_dir = cfg.home_path / "data" / "tables"
+        cfg.csv_dir = Path(os.environ.get("TABULM_CSV_DIR") or default_dir).expanduser()
     if cfg.gpus == 0:
         cfg.device = "cpu"
     if cfg.resume_checkpoint:
@@ -230,7 +231,8 @@ def derive_settings(cfg: Config) -> None:
 
 def resolve_settings(cfg: Config, saved: Json, continued: Path | None) -> None:
     """Take the sizes of the model that the run began from. After this, the settings never change."""
-    sizes = {name: value for name, value in saved.get("settings", {}).items() if name in SHAPE}
+    saved_settings = saved.get("settings", {})
+    sizes = {name: value for name, value in saved_settings.items() if name in SHAPE}
     if not continued:  # a new run may ablate other parts than its starting model did
         sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
     if cfg.exploratory_model_load or saved.get("warm_start"):
@@ -315,7 +317,8 @@ def encode_cells(rows: list[list[Cell]], vocab: "Vocabulary", cfg: Config) -> tu
         encoded.append([])
         for cell in row:
             positions, cut = vocab.encode(cell.plain, limit)
-            cell_TX = np.array([marker(CEL), *(positions or [marker(EMPTY)])], np.int32)
+            content = positions or [marker(EMPTY)]
+            cell_TX = np.array([marker(CEL), *content], np.int32)
             cell_TX[:, TYPE] = cell.type
             cell_TX[:, NULL] = cell.plain in NULLS
             encoded[-1].append(cell_TX)
@@ -327,7 +330,8 @@ def group_columns(needs: np.ndarray, room: int) -> list[list[int]]:
     """Split a wide table by columns. The first column comes again in every group, since it names the rows."""
     groups = [[0]]
     for column in range(1, len(needs)):
-        if len(groups[-1]) == WINDOW_COLUMNS or needs[groups[-1]].sum() + needs[column] > room:
+        needed = needs[groups[-1]].sum() + needs[column]
+        if len(groups[-1]) == WINDOW_COLUMNS or needed > room:
             groups.append([0])
         groups[-1].append(column)
     return groups
@@ -342,7 +346,8 @@ def windows(cells: EncodedCells, start: list[list[int]], limit: int) -> Iterator
         row_ends = np.cumsum(lengths[:, columns].sum(1) + 1)
         first = 1
         while first < len(cells):
-            fitting = int(np.searchsorted(row_ends, row_ends[first - 1] + room - row_ends[0], "right"))
+            last_position = row_ends[first - 1] + room - row_ends[0]
+            fitting = int(np.searchsorted(row_ends, last_position, "right"))
             rows = [0, *range(first, min(fitting, first + WINDOW_ROWS))]
             first = rows[-1] + 1
             parts: list = [start]
@@ -360,7 +365,8 @@ def windows(cells: EncodedCells, start: list[list[int]], limit: int) -> Iterator
 def held_out(names: Iterable[str], fraction: float) -> set[str]:
     """The first tables by a hash of the name, so that pre-training and tuning hold out the same ones."""
     ordered = sorted(set(names), key=lambda name: (zlib.crc32(Path(name).stem.encode(errors="replace")), name))
-    return set(ordered[: min(math.ceil(fraction * len(ordered)), len(ordered) - 1)])
+    wanted = math.ceil(fraction * len(ordered))
+    return set(ordered[: min(wanted, len(ordered) - 1)])
 
 
 def encode_tables(cfg: Config, vocabulary: Json | None) -> tuple[Path, Json]:
@@ -393,7 +399,8 @@ def encode_tables(cfg: Config, vocabulary: Json | None) -> tuple[Path, Json]:
 
     lexicon = lexicon_files(cfg.lexicon) if cfg.lexicon and not vocabulary else []
     settings = "glob delimiter skip_rows val_frac max_seq_len max_cell_tokens morphology bpe_size afset_dict_size"
-    slot = cfg.csv_dir.resolve(), [getattr(cfg, name) for name in settings.split()], lexicon, vocabulary
+    chosen = [getattr(cfg, name) for name in settings.split()]
+    slot = cfg.csv_dir.resolve(), chosen, lexicon, vocabulary
     return common.cached(cfg, files + lexicon, vocabulary, build, slot)
 
 
@@ -451,7 +458,8 @@ def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], c
     cell_priority = rng.random(cells)
     pick_T, how_T, keep_affixes_T = rng.random((3, T))
     lowest_ids = [len(SPECIALS), len(SPECIALS), NO_AFFIXES]
-    random_ids_T3 = rng.integers(lowest_ids, [sizes["pos"], sizes["stem"], sizes["afset"]], (T, 3))
+    vocab_sizes = [sizes["pos"], sizes["stem"], sizes["afset"]]
+    random_ids_T3 = rng.integers(lowest_ids, vocab_sizes, (T, 3))
 
     # ctp: half of the columns hide their header and their types, and are asked for their commonest type.
     votes = np.zeros((WINDOW_COLUMNS + 1, 4), int)
@@ -463,7 +471,8 @@ def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], c
 
     # mcr: 15% of the cells are hidden whole.
     cell_priority[cell_T[in_hidden_header_T]] = 2  # so these come last
-    hidden_cells = np.argsort(cell_priority)[: 0 if cfg.no_mcr else max(1, int(0.15 * cells))]
+    hidden_count = 0 if cfg.no_mcr else max(1, int(0.15 * cells))
+    hidden_cells = np.argsort(cell_priority)[:hidden_count]
     in_hidden_cell_T = np.isin(cell_T, hidden_cells) & (row_T > 0)
     hidden_T = (in_hidden_cell_T | in_hidden_header_T) & is_content_T
 
@@ -492,9 +501,11 @@ class Batch:
         lengths = [longest] * len(sequences)  # a GPU gains from having one group
         if device.type == "cpu":  # and a CPU from having little padding
             lengths = [min(longest, math.ceil(len(sequence) / 8) * 8) for sequence in sequences]
-        self.groups: Groups = [(count, T) for T, count in sorted(Counter(lengths).items())]
+        by_length = sorted(Counter(lengths).items())
+        self.groups: Groups = [(count, T) for T, count in by_length]
         self.starts = np.zeros(len(sequences), int)  # of each sequence; the shortest come first
-        self.starts[np.argsort(lengths, kind="stable")] = np.cumsum([0, *sorted(lengths)])[:-1]
+        shortest_first = np.argsort(lengths, kind="stable")
+        self.starts[shortest_first] = np.cumsum([0, *sorted(lengths)])[:-1]
         self.host_NX = np.zeros((sum(lengths), sequences[0].shape[1]), np.int64)  # `x` is this, on the device
         for start, sequence_TX in zip(self.starts, sequences, strict=True):
             self.host_NX[start : start + len(sequence_TX)] = sequence_TX
@@ -541,7 +552,8 @@ def step_batches(cfg: Config, corpus: Corpus, device: Device, loop: int, done: i
     stream = micro_batches(cfg, corpus, loop, done)
     while True:
         drawn = list(itertools.islice(stream, cfg.accumulation_steps * WORLD))
-        masked = [corpus.masked(spans, [cfg.seed, number], cfg) for number, _, spans in drawn[RANK::WORLD]]
+        own = drawn[RANK::WORLD]
+        masked = [corpus.masked(spans, [cfg.seed, number], cfg) for number, _, spans in own]
         loop, done, _ = drawn[-1]
         yield Step([Batch(sequences, device) for sequences in masked], loop, done)
 
@@ -569,7 +581,8 @@ class Layer(nn.Module):
         self.attention_fn: Callable[..., Tensor] = F.scaled_dot_product_attention
 
     def attend(self, qkv_NC: Tensor, B: int, T: int, bias_BHTT: Tensor | None, rate: float) -> Tensor:
-        q_BHTD, k_BHTD, v_BHTD = qkv_NC.view(B, T, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        qkv_BT3HD = qkv_NC.view(B, T, 3, self.heads, -1)
+        q_BHTD, k_BHTD, v_BHTD = qkv_BT3HD.permute(2, 0, 3, 1, 4)
         mixed_BHTD = self.attention_fn(q_BHTD, k_BHTD, v_BHTD, bias_BHTT, rate)
         return mixed_BHTD.transpose(1, 2).reshape(B * T, -1)
 
@@ -579,7 +592,8 @@ class Layer(nn.Module):
         """The new states: of every position, or of those that are `wanted`."""
         p = self.rate if self.training else 0.0
         parts = self.qkv(x_NC).split([B * T for B, T in groups])
-        mixed = [self.attend(part, B, T, bias, p) for part, (B, T), bias in zip(parts, groups, biases, strict=True)]
+        each_group = zip(parts, groups, biases, strict=True)
+        mixed = [self.attend(part, B, T, bias, p) for part, (B, T), bias in each_group]
         mixed_NC = torch.cat(mixed)
         if wanted is not None:
             x_NC = x_NC.index_select(0, wanted)
@@ -604,7 +618,11 @@ class TiedHead(nn.Module):
     def __init__(self, C: int, table: nn.Embedding, eps: float) -> None:
         super().__init__()
         V, width = table.weight.shape
-        self.body = nn.Sequential(nn.Linear(C, width), nn.GELU(), nn.LayerNorm(width, eps))
+        self.body = nn.Sequential(
+            nn.Linear(C, width),
+            nn.GELU(),
+            nn.LayerNorm(width, eps),
+        )
         self.bias = nn.Parameter(torch.zeros(V))
 
     def forward(self, states_NC: Tensor, table: nn.Embedding) -> Tensor:
@@ -656,14 +674,20 @@ class TabuLM(nn.Module):
         self.buckets_TT = nn.Buffer(distance_buckets(cfg.max_seq_len), persistent=False)
         self.tags = sizes["pos"]
         self.pos_bias = nn.Embedding(self.tags**2 * (2 * NEAR + 1), H)
-        favoured_3H = torch.arange(H) % 3 == torch.tensor([[0], [1], [-1]])  # same row, same column, header
+        head_kinds_H = torch.arange(H) % 3
+        favoured_3H = head_kinds_H == torch.tensor([[0], [1], [-1]])  # same row, same column, header
         self.tab_bias = nn.Parameter(cfg.tab_init * favoured_3H.flatten())
 
         self.stem_head = TiedHead(C, self.stems, cfg.layernorm_epsilon)
         self.afset_head = TiedHead(C, self.afsets, cfg.layernorm_epsilon)
         self.affix_head = TiedHead(C, self.affixes, cfg.layernorm_epsilon)
         half = C // 2
-        self.type_head = nn.Sequential(nn.Linear(C, half), nn.GELU(), nn.LayerNorm(half, 1e-6), nn.Linear(half, 4))
+        self.type_head = nn.Sequential(
+            nn.Linear(C, half),
+            nn.GELU(),
+            nn.LayerNorm(half, 1e-6),
+            nn.Linear(half, 4),
+        )
         self.qa_head = nn.Linear(C, 1)  # these two are trained only in tuning for questions
         self.qa_features = nn.Linear(7, C, bias=False)
 
@@ -679,16 +703,19 @@ class TabuLM(nn.Module):
     def encode_words(self, batch: Batch) -> Tensor:
         """Tier 1's output for each distinct word. Words are grouped by their affix count, so nothing is padded."""
         words_UX = batch.words_UX
-        slots = [table(words_UX[:, field, None]) for table, field in zip(self.slots, self.slot_fields, strict=True)]
+        each_slot = zip(self.slots, self.slot_fields, strict=True)
+        slots = [table(words_UX[:, field, None]) for table, field in each_slot]
         if self.cfg.use_afsets:
             slots.append(self.afsets(words_UX[:, AFSET, None]))
         K = len(slots)
         _, most_affixes = batch.word_groups[-1]
-        morphemes_UTC = torch.cat([*slots, self.affixes(words_UX[:, AFFIXES][:, :most_affixes])], dim=1)
+        affixes_UAC = self.affixes(words_UX[:, AFFIXES][:, :most_affixes])
+        morphemes_UTC = torch.cat([*slots, affixes_UAC], dim=1)
         morphemes_UTC = F.pad(morphemes_UTC, (0, 0, 0, 1))  # so that a word with no slot and no affix has a position
         groups = [(count, max(1, K + affixes)) for count, affixes in batch.word_groups]
         parts = morphemes_UTC.split([count for count, _ in groups])
-        x_NC = torch.cat([part[:, :T].flatten(0, 1) for part, (_, T) in zip(parts, groups, strict=True)])
+        trimmed = [part[:, :T].flatten(0, 1) for part, (_, T) in zip(parts, groups, strict=True)]
+        x_NC = torch.cat(trimmed)
         for layer in self.tier1:
             x_NC = layer(x_NC, groups, [None] * len(groups))
 
@@ -697,7 +724,8 @@ class TabuLM(nn.Module):
         for part, (count, affixes) in zip(parts, batch.word_groups, strict=True):
             states_UTC = part.view(count, -1, part.shape[1])
             bag = [states_UTC[:, K : K + affixes].sum(1)] if self.cfg.use_affix_bow else []
-            outputs.append(torch.cat([states_UTC[:, :K].flatten(1), *bag], dim=1))
+            slots_UC = states_UTC[:, :K].flatten(1)
+            outputs.append(torch.cat([slots_UC, *bag], dim=1))
         return torch.cat(outputs)
 
     def position_bias(self, T: int) -> Tensor:
@@ -706,12 +734,14 @@ class TabuLM(nn.Module):
         positions_TC = self.position_norm(self.positions.weight[: T + 1])
         u_HTD = self.position_u(positions_TC).view(T + 1, H, -1).transpose(0, 1)
         v_HTD = self.position_v(positions_TC).view(T + 1, H, -1).transpose(0, 1)
-        all_HTT = (u_HTD @ v_HTD.mT).float() / math.sqrt(2 * u_HTD.shape[2])
+        divisor = math.sqrt(2 * u_HTD.shape[2])
+        all_HTT = (u_HTD @ v_HTD.mT).float() / divisor
         bias_HTT = all_HTT[:, 1:, 1:].clone()
         bias_HTT[:, :, 0] = all_HTT[:, 1, 1:2]  # towards <CLS>, one value for every position
         bias_HTT[:, 0] = all_HTT[:, 0, :1]  # and from it
         if self.cfg.use_tupe_rel:
-            return bias_HTT + self.rel_bias(self.buckets_TT[:T, :T]).permute(2, 0, 1)
+            relative_TTH = self.rel_bias(self.buckets_TT[:T, :T])
+            return bias_HTT + relative_TTH.permute(2, 0, 1)
         return bias_HTT
 
     def attention_bias(self, x_BTX: Tensor, position_HTT: Tensor) -> Tensor:
@@ -719,16 +749,20 @@ class TabuLM(nn.Module):
         B, T, _ = x_BTX.shape
         H = len(position_HTT)
         pos_BT = x_BTX[..., POS]
-        bias_BHTT = position_HTT[:, :T, :T] + torch.where(pos_BT == PAD, -math.inf, 0)[:, None, None]
+        padding_BT = torch.where(pos_BT == PAD, -math.inf, 0)
+        bias_BHTT = position_HTT[:, :T, :T] + padding_BT[:, None, None]
 
         if not self.cfg.no_bias:  # each head has one learned number for each of three relations
             row_BT = x_BTX[..., ROW]
             column_BT = x_BTX[..., COLUMN]
-            same_row_BTT = (row_BT[:, :, None] == row_BT[:, None]) & (row_BT > 0)[:, None]
-            same_column_BTT = (column_BT[:, :, None] == column_BT[:, None]) & (column_BT > 0)[:, None]
+            in_row_B1T = (row_BT > 0)[:, None]
+            same_row_BTT = (row_BT[:, :, None] == row_BT[:, None]) & in_row_B1T
+            in_column_B1T = (column_BT > 0)[:, None]
+            same_column_BTT = (column_BT[:, :, None] == column_BT[:, None]) & in_column_B1T
             header_BTT = (row_BT == 1)[:, :, None] | (row_BT == 1)[:, None]
             relations_B3TT = torch.stack([same_row_BTT, same_column_BTT, header_BTT], dim=1).float()
-            bias_BHTT += (self.tab_bias.view(3, H).T.expand(B, H, 3) @ relations_B3TT.flatten(2)).view(B, H, T, T)
+            strengths_BH3 = self.tab_bias.view(3, H).T.expand(B, H, 3)
+            bias_BHTT += (strengths_BH3 @ relations_B3TT.flatten(2)).view(B, H, T, T)
 
         if self.cfg.use_pos_aware_rel:  # computed only for the band of keys near each query
             O = 2 * NEAR + 1
@@ -747,14 +781,19 @@ class TabuLM(nn.Module):
         x_NX = batch.x_NX
         x_NC = self.stems(x_NX[:, STEM])
         if model_width(self.cfg) > self.cfg.stem_dim:
-            x_NC = torch.cat([self.encode_words(batch).index_select(0, batch.word_N), x_NC], dim=1)
+            words_NC = self.encode_words(batch).index_select(0, batch.word_N)
+            x_NC = torch.cat([words_NC, x_NC], dim=1)
         if not self.cfg.no_tabular_emb:
-            x_NC = x_NC + self.rows(x_NX[:, ROW]) + self.columns(x_NX[:, COLUMN]) + self.types(x_NX[:, TYPE])
+            row_NC = self.rows(x_NX[:, ROW])
+            column_NC = self.columns(x_NX[:, COLUMN])
+            type_NC = self.types(x_NX[:, TYPE])
+            x_NC = x_NC + row_NC + column_NC + type_NC
         x_NC = x_NC + extra_NC
 
         groups = batch.groups
         position_HTT = self.position_bias(max(T for _, T in groups))
-        parts = zip(x_NX.split([B * T for B, T in groups]), groups, strict=True)
+        group_sizes = [B * T for B, T in groups]
+        parts = zip(x_NX.split(group_sizes), groups, strict=True)
         biases = [self.attention_bias(part.view(B, T, -1), position_HTT) for part, (B, T) in parts]
         for layer in self.tier2[:-1]:
             x_NC = layer(x_NC, groups, biases)
@@ -773,12 +812,15 @@ class TabuLM(nn.Module):
 
         if is_word_N.any():
             chosen_NC, x_NX = batch.where(is_word_N, states_NC)
-            losses["stem"] = F.cross_entropy(self.stem_head(chosen_NC, self.stems), x_NX[:, TRUE_STEM])
+            stem_logits_NV = self.stem_head(chosen_NC, self.stems)
+            losses["stem"] = F.cross_entropy(stem_logits_NV, x_NX[:, TRUE_STEM])
             if self.cfg.use_afsets:
-                losses["afset"] = F.cross_entropy(self.afset_head(chosen_NC, self.afsets), x_NX[:, TRUE_AFSET])
+                afset_logits_NV = self.afset_head(chosen_NC, self.afsets)
+                losses["afset"] = F.cross_entropy(afset_logits_NV, x_NX[:, TRUE_AFSET])
         if is_cell_N.any():
             chosen_NC, x_NX = batch.where(is_cell_N, states_NC)
-            losses["mcr"] = F.cross_entropy(self.stem_head(chosen_NC, self.stems), x_NX[:, TRUE_STEM])
+            cell_logits_NV = self.stem_head(chosen_NC, self.stems)
+            losses["mcr"] = F.cross_entropy(cell_logits_NV, x_NX[:, TRUE_STEM])
         if self.cfg.predict_affixes and has_affix_N.any():  # the target is spread evenly over the word's affixes
             chosen_NC, x_NX = batch.where(has_affix_N, states_NC)
             log_probs_NV = self.affix_head(chosen_NC, self.affixes).log_softmax(1)
@@ -787,15 +829,19 @@ class TabuLM(nn.Module):
             losses["affix"] = F.kl_div(log_probs_NV, F.normalize(target_NV, p=1), reduction="batchmean")
         if has_label_N.any():
             chosen_NC, x_NX = batch.where(has_label_N, states_NC)
-            losses["ctp"] = F.cross_entropy(self.type_head(chosen_NC).float(), x_NX[:, LABEL] - 1)
+            type_logits_N4 = self.type_head(chosen_NC).float()
+            losses["ctp"] = F.cross_entropy(type_logits_N4, x_NX[:, LABEL] - 1)
         return torch.stack([losses[name] for name in LOSSES])
 
     def score_cells(self, batch: Batch) -> Tensor:
         """For questions: at each position that opens a cell, the mean score of the cell's positions."""
         x_NX = batch.x_NX
-        scores_N = self.qa_head(self(batch, question_inputs(self, x_NX)))[:, 0].float()
+        hidden_NC = self(batch, question_inputs(self, x_NX))
+        scores_N = self.qa_head(hidden_NC)[:, 0].float()
         in_cell_N = x_NX[:, ROW] > 0
-        opener_N, _ = (torch.arange(len(x_NX), device=x_NX.device) * (x_NX[:, STEM] == CEL)).cummax(0)
+        position_N = torch.arange(len(x_NX), device=x_NX.device)
+        opens_cell_N = x_NX[:, STEM] == CEL
+        opener_N, _ = (position_N * opens_cell_N).cummax(0)
         sums_N = torch.zeros_like(scores_N).index_add(0, opener_N, scores_N * in_cell_N)
         sizes_N = torch.zeros_like(scores_N).index_add(0, opener_N, in_cell_N.float())
         return sums_N / sizes_N.clamp(min=1)
@@ -924,7 +970,12 @@ def save_checkpoint(
 ) -> None:
     """One file, with the original's keys and ours."""
     batches_per_loop = min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size))
-    schedule = dict(num_iters=run.step, start_lr=cfg.peak_lr, warmup_iter=cfg.warmup_iter, end_iter=cfg.num_iters)
+    schedule = dict(
+        num_iters=run.step,
+        start_lr=cfg.peak_lr,
+        warmup_iter=cfg.warmup_iter,
+        end_iter=cfg.num_iters,
+    )
     checkpoint = dict(
         model_state_dict=model.state_dict(),
         optimizer_state_dict=optimizer.state_dict(),
@@ -1023,7 +1074,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         state.iter += accum
         state.loop = step.loop
         state.done = step.done
-        run.end_step({"sequences_s": sum(len(batch.starts) for batch in step.batches)}, lr=lr, loop=state.loop)
+        sequences = sum(len(batch.starts) for batch in step.batches)
+        run.end_step({"sequences_s": sequences}, lr=lr, loop=state.loop)
 
 
 # ======================================================================================================================
@@ -1066,12 +1118,18 @@ TEMPLATES = {
 
 
 def make_question(
-    table: Table, kind: str, sign: int, rng: random.Random, templates: dict[str, str], rows: int
+    table: Table,
+    kind: str,
+    sign: int,
+    rng: random.Random,
+    templates: dict[str, str],
+    rows: int,
 ) -> Question | None:
     """A template question with one answer, about at most `rows` random rows; or None, if this draw has none."""
     header, *body = table.rows
     if rows:
-        body = rng.sample(body, min(rng.randint(2, max(2, rows)), len(body)))
+        row_count = rng.randint(2, max(2, rows))
+        body = rng.sample(body, min(row_count, len(body)))
     table = Table(table.name, [header, *body], table.facts)
     names = Counter(row[0].plain for row in body)
     titles = Counter(cell.plain for cell in header)
@@ -1097,8 +1155,11 @@ def make_question(
         if len(values) < 2 or len(winners) > 1 or winners[0] not in named_rows:
             return None
         gold = winners[0] + 1, 0
-    form, more, most = (rng.choice(templates[key].split("|")) for key in (kind, f"MORE{sign}", f"MOST{sign}"))
-    text = form.format(X=body[x][0].text, Y=body[y][0].text, C=header[column].text, MORE=more, MOST=most)
+    choices = kind, f"MORE{sign}", f"MOST{sign}"
+    form, more, most = (rng.choice(templates[key].split("|")) for key in choices)
+    first_name = body[x][0].text
+    second_name = body[y][0].text
+    text = form.format(X=first_name, Y=second_name, C=header[column].text, MORE=more, MOST=most)
     return Question(table, text, kind, gold)
 
 
@@ -1127,7 +1188,8 @@ def read_questions(path: Path, tables: Iterable[Table], encoding: str | None) ->
         if item.get("answer") is None or not table:
             raise UserError(f"{place}: needs an answer, and {item['table_file']} among the tables; check --csv-dir")
         kind = str(item.get("answer_type") or "lookup")
-        questions.append(Question(table, item["question"], kind, None if kind == "count" else find_gold(table, item)))
+        gold = None if kind == "count" else find_gold(table, item)
+        questions.append(Question(table, item["question"], kind, gold))
     if not questions:
         raise UserError(f"{path}: holds no questions; give a JSON list of objects with table_file, question and answer")
     return questions
@@ -1144,7 +1206,8 @@ def find_gold(table: Table, item: Json) -> Place | None:
             same_value = answer.value is not None and answer.value == cell.value
             if wanted_column in (c, None) and (same_text or same_value):
                 places.append((r, c))
-    named = [(r, c) for r, c in places if table.rows[r][0].plain in normalise(item["question"])]
+    plain_question = normalise(item["question"])
+    named = [(r, c) for r, c in places if table.rows[r][0].plain in plain_question]
     return min(named + places, key=lambda place: place[0] != item.get("answer_row"), default=None)
 
 
@@ -1187,20 +1250,23 @@ def mark_ranks(cells: EncodedCells, table: Table) -> None:
         for value, row in zip(values, cells, strict=True):
             if value is not None and len(ranks) > 1:
                 fraction = ranks[value] / (len(ranks) - 1)
-                row[c][:, RANKING] = {0.0: LEAST, 1.0: GREATEST}.get(fraction, 2 + int(998 * fraction))
+                between = 2 + int(998 * fraction)
+                row[c][:, RANKING] = {0.0: LEAST, 1.0: GREATEST}.get(fraction, between)
 
 
 def question_inputs(model: TabuLM, x_NX: Tensor) -> Tensor:
     """What tuning adds to each position's embedding: its MATCH and RANKING, and the stems of the words that ask."""
     ranking_N = x_NX[:, RANKING]
     features = [x_NX[:, MATCH] == match for match in (SHARES_A_WORD, IS_NAMED, ASKS)]
-    features += [ranking_N > 0, ranking_N == LEAST, ranking_N == GREATEST, (ranking_N > 0) * (ranking_N - 501) / 250]
+    centred_N = (ranking_N > 0) * (ranking_N - 501) / 250
+    features += [ranking_N > 0, ranking_N == LEAST, ranking_N == GREATEST, centred_N]
     features_N7 = 2 * torch.stack(features, dim=1)
     # Attention is slow to find the words that ask among the cells, so every position is handed their sum.
     sequence_N = (x_NX[:, STEM] == CLS).cumsum(0) - 1
     asking_NC = model.stems(x_NX[:, STEM]) * (x_NX[:, MATCH, None] == ASKS)
     asked_NC = torch.zeros_like(asking_NC).index_add(0, sequence_N, asking_NC).index_select(0, sequence_N)
-    return model.qa_features(features_N7) + F.pad(asked_NC, (0, model.qa_head.in_features - asked_NC.shape[1]))
+    missing = model.qa_head.in_features - asked_NC.shape[1]
+    return model.qa_features(features_N7) + F.pad(asked_NC, (0, missing))
 
 
 def question_windows(cfg: Config, question: Question, vocab: "Vocabulary") -> list[tuple[np.ndarray, list[Place]]]:
@@ -1211,11 +1277,13 @@ def question_windows(cfg: Config, question: Question, vocab: "Vocabulary") -> li
         mark_ranks(cells, question.table)
     positions = []
     for word in split_words(normalise(question.text)):
-        positions += [[*x_X[:MATCH], ASKS if word in asking else 0, 0] for x_X in vocab.word(word[:100])]
+        role = ASKS if word in asking else 0
+        positions += [[*x_X[:MATCH], role, 0] for x_X in vocab.word(word[:100])]
     if len(positions) > cfg.max_seq_len // 3:  # keep both ends: the middle is mostly names
         positions = positions[: cfg.max_seq_len // 6] + positions[-(cfg.max_seq_len // 6) :]
         note(f"questions of over {cfg.max_seq_len // 3} positions lose their middle; --max-seq-len sets that")
-    return list(windows(cells, [marker(CLS), *positions, marker(SEP)], cfg.max_seq_len))
+    opening = [marker(CLS), *positions, marker(SEP)]
+    return list(windows(cells, opening, cfg.max_seq_len))
 
 
 def score_questions(
@@ -1235,10 +1303,13 @@ def score_questions(
     for first in range(0, len(sequences), 64):
         some = sequences[first : first + 64]
         batch = Batch(some, device)
-        openers = [start + np.flatnonzero(x_TX[:, STEM] == CEL) for start, x_TX in zip(batch.starts, some, strict=True)]
+        each_window = zip(batch.starts, some, strict=True)
+        openers = [start + np.flatnonzero(x_TX[:, STEM] == CEL) for start, x_TX in each_window]
         with device.autocast():
-            scores.append(model.score_cells(batch).index_select(0, device.put(np.concatenate(openers))))
-    return list(zip(torch.cat(scores).split(list(map(len, places))), places, strict=True))
+            openers_Q = device.put(np.concatenate(openers))
+            scores.append(model.score_cells(batch).index_select(0, openers_Q))
+    per_window = torch.cat(scores).split(list(map(len, places)))
+    return list(zip(per_window, places, strict=True))
 
 
 @torch.no_grad()
@@ -1254,7 +1325,8 @@ def exact_match(model: TabuLM, questions: Iterable[Question], vocab: "Vocabulary
     marks = []
     for question in questions:
         right = answer(model, question, vocab, device) == question.gold
-        marks.append((question.kind, right, bool(question.gold and question.gold[0] == 1)))
+        in_first_row = bool(question.gold and question.gold[0] == 1)
+        marks.append((question.kind, right, in_first_row))
     model.train()
     by_suffix = defaultdict(list)
     for kind, *mark in itertools.chain(*common.gather(marks)):
@@ -1304,10 +1376,12 @@ class QuestionData:
         )
         self.val_names = held_out([question.table.name for question in asked] or files, cfg.val_frac)
         self.train_names = files.keys() - self.val_names
-        crc = zlib.crc32(repr([[question[1:] for question in asked], sorted(self.val_names)]).encode(), crc)
+        content = [[question[1:] for question in asked], sorted(self.val_names)]
+        crc = zlib.crc32(repr(content).encode(), crc)
         run.check_data(READER, bool(run.resumed) and read_differently(cfg), data=f"checksum {crc:x}")
 
-        self.tables = Shelf([path for name, path in files.items() if name in self.train_names], cfg)
+        train_files = [path for name, path in files.items() if name in self.train_names]
+        self.tables = Shelf(train_files, cfg)
         self.usable = [question for question in asked if question.table.name in self.train_names and question.gold]
         self.per_epoch = len(self.usable) or cfg.qa_questions
         self.val = [question for question in asked if question.table.name in self.val_names]
@@ -1330,7 +1404,8 @@ class QuestionData:
         if not self.usable:  # if 'largest' and 'smallest' are equally likely they cancel, and are learned slowly
             return template_question(self.tables, (cfg.seed, number), cfg.morphology, cfg.qa_rows, larger=0.7)
         epoch, position = divmod(number, self.per_epoch)
-        return self.usable[np.random.default_rng([cfg.seed, epoch]).permutation(self.per_epoch)[position]]
+        shuffler = np.random.default_rng([cfg.seed, epoch])
+        return self.usable[shuffler.permutation(self.per_epoch)[position]]
 
 
 def question_loss(
@@ -1341,7 +1416,8 @@ def question_loss(
     scored = score_questions(model, questions, vocab, device)
     for question, (scores_Q, places_Q2) in zip(questions, scored, strict=True):
         gold = device.put(np.flatnonzero((places_Q2 == question.gold).all(1)))
-        loss = loss + (scores_Q.logsumexp(0) - scores_Q.index_select(0, gold).logsumexp(0)) / divisor
+        gold_scores = scores_Q.index_select(0, gold)
+        loss = loss + (scores_Q.logsumexp(0) - gold_scores.logsumexp(0)) / divisor
     return loss
 
 
@@ -1352,7 +1428,8 @@ def make_qa_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
     model.qa_head.requires_grad_(True)
     if cfg.qa_match or cfg.qa_rank:
         model.qa_features.requires_grad_(True)
-    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], weight_decay=0.01, fused=True)
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    return torch.optim.AdamW(trainable, weight_decay=0.01, fused=True)
 
 
 def find_pretrained(cfg: Config) -> Path:
@@ -1385,7 +1462,8 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
 
     accum = cfg.qa_batch_size * WORLD
     note(f"{data.per_epoch:,} questions an epoch, {accum} a step; {len(data.val):,} more on held-out tables")
-    run.start(run.step + max(0, math.ceil((cfg.qa_epochs * data.per_epoch - seen) / accum)))
+    steps_left = math.ceil((cfg.qa_epochs * data.per_epoch - seen) / accum)
+    run.start(run.step + max(0, steps_left))
     while True:
         if data.val and run.step and run.evaluation_due(cfg.eval_every):
             with run.evaluation():
@@ -1396,7 +1474,8 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
         if run.finished:
             return
 
-        questions = [data.question(number) for number in range(seen, seen + accum)[RANK::WORLD]]
+        own_numbers = range(seen, seen + accum)[RANK::WORLD]
+        questions = [data.question(number) for number in own_numbers]
         loss = question_loss(model, questions, vocab, device, divisor=accum)
         device.scaler.scale(loss).backward()
 
@@ -1480,7 +1559,8 @@ class TrainedModel:
         self.trained_on = set(saved["trained_on"])
 
     def locate(self, question: str, table: Table) -> Place:
-        return answer(self.model.eval(), Question(table, question, "", None), self.vocab, self.device)
+        asked = Question(table, question, "", None)
+        return answer(self.model.eval(), asked, self.vocab, self.device)
 
     def ask(self, question: str, table: str | Path) -> str:
         """The text of the cell that answers the question."""
@@ -1497,7 +1577,8 @@ class TrainedModel:
             questions = [template_question(tables, (cfg.seed, "score", i), cfg.morphology) for i in range(1000)]
         if seen := len({question.table.name for question in questions} & self.trained_on):
             note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
-        return exact_match(self.model, common.progress(questions[RANK::WORLD], "answering"), self.vocab, self.device)
+        own = common.progress(questions[RANK::WORLD], "answering")
+        return exact_match(self.model, own, self.vocab, self.device)
 
 
 def load(path: str | Path, device: str = "auto") -> TrainedModel:
@@ -1558,7 +1639,17 @@ NOUNS = dict(
 # Each verb prefix as it is written, and its subject marker.
 SUBJECTS = {prefix: prefix for prefix in "ku ba bi ki zi ru ka tu bu ha ri mu a u i".split()}
 SUBJECTS |= dict(gu="ku", kw="ku", gi="ki", du="tu")
-PAST_SUBJECTS = dict(ya="a", wa="u", bya="bi", cya="ki", rya="ri", rwa="ru", bwa="bu", twa="tu", za="zi")
+PAST_SUBJECTS = dict(
+    ya="a",
+    wa="u",
+    bya="bi",
+    cya="ki",
+    rya="ri",
+    rwa="ru",
+    bwa="bu",
+    twa="tu",
+    za="zi",
+)
 
 
 def segment(word: str) -> Analysis | None:
@@ -1567,7 +1658,8 @@ def segment(word: str) -> Analysis | None:
         return None
     for n in (3, 2):
         if word[:n] in NOUNS:
-            return "N", word[n:], [f"N:{slot}:{text}" for slot, text in enumerate(NOUNS[word[:n]].split("+"))]
+            prefixes = NOUNS[word[:n]].split("+")
+            return "N", word[n:], [f"N:{slot}:{text}" for slot, text in enumerate(prefixes)]
     for n in (3, 2, 1):
         if verb := segment_verb(word[:n], word[n:]):
             return verb
@@ -1619,7 +1711,8 @@ def read_analyses(prefix: Path, encoding: str | None) -> Iterator[tuple[str, Ana
             affixes = [item for item in own if re.fullmatch(r"[^:]+:\d+:.+", item)]
             pieces = [item.partition(":") for item in own if item not in affixes]
             if len(pieces) == stems and len(own) == count:
-                stem = "".join(text for _, _, text in pieces).replace("▁", "").lower()
+                joined = "".join(text for _, _, text in pieces)
+                stem = joined.replace("▁", "").lower()
                 analyses.append((pieces[0][0], stem, affixes))
         if morphemes or not len(analyses) == len(records) == len(plain.split()):
             skipped += 1
@@ -1659,7 +1752,8 @@ class Vocabulary:
     def __init__(self, data: Json) -> None:
         self.data = data
         self.bpe = tokenizers.Tokenizer.from_str(data["bpe"])
-        self.ids = {kind: {name: i for i, name in enumerate(data[kind])} for kind in ("pos", "stem", "afset", "affix")}
+        kinds = "pos", "stem", "afset", "affix"
+        self.ids = {kind: {name: i for i, name in enumerate(data[kind])} for kind in kinds}
         self.sizes = {kind: len(ids) for kind, ids in self.ids.items()}
         self.word = functools.lru_cache(1 << 18)(self.encode_word)
 
@@ -1702,7 +1796,8 @@ class Vocabulary:
             show_progress=False,
         )
         bpe.train_from_iterator(map(for_bpe, rest.elements()), trainer)
-        data["stem"] = [*SPECIALS, *stems, *sorted(set(bpe.get_vocab()) - {"<UNK>"})]
+        subwords = sorted(set(bpe.get_vocab()) - {"<UNK>"})
+        data["stem"] = [*SPECIALS, *stems, *subwords]
         data["pos"] = SPECIALS + sorted({*counts["pos"], "N", "V", "T", "DI", "PT"})
         data["afset"] = ["<PAD>", "N/A", *commonest("afset", 1, cfg.afset_dict_size - 1)]
         data["affix"] = ["<PAD>", "<UNK>", *commonest("affix", 1, 5000)]
@@ -1724,7 +1819,8 @@ class Vocabulary:
 
     def encode(self, plain: str, limit: int) -> tuple[list[list[int]], bool]:
         """At most `limit` positions, and whether that cut the text."""
-        positions = [position for word in split_words(plain[: 40 * limit]) for position in self.word(word[:100])]
+        words = split_words(plain[: 40 * limit])
+        positions = [position for word in words for position in self.word(word[:100])]
         return positions[:limit], len(positions) > limit or len(plain) > 40 * limit
 
 
@@ -1794,7 +1890,9 @@ def read_column(texts: Sequence[str], decimal_comma: bool) -> list[Cell]:
     decimal_comma = (decimal_votes(plains) or decimal_comma) > 0
     month_first = any(re.match(r"(0?\d|1[012])[-/.](1[3-9]|[23]\d)[-/.]", plain) for plain in plains)
     cells = [read_cell(text, plain, decimal_comma, month_first) for text, plain in zip(texts, plains, strict=True)]
-    if 2 * sum(cell.type == NUMERIC for cell in cells) > sum(plain not in NULLS for plain in plains):
+    numeric = sum(cell.type == NUMERIC for cell in cells)
+    filled = sum(plain not in NULLS for plain in plains)
+    if 2 * numeric > filled:
         cells = [cell if cell.value is None else cell._replace(type=NUMERIC) for cell in cells]
     return cells
 
@@ -1808,8 +1906,10 @@ def split_rows(text: str, delimiter: str, limit: int | None = None) -> Rows:
     """Quotes are read as doubled or as backslashed, whichever gives the more even table; failing both, loosely."""
 
     def read(style: Json) -> Rows:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, **style)
-        return [(reader.line_num, [cell.strip() for cell in row]) for row in itertools.islice(reader, limit)]
+        stream = io.StringIO(text, newline="")
+        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, **style)
+        first_rows = itertools.islice(reader, limit)
+        return [(reader.line_num, [cell.strip() for cell in row]) for row in first_rows]
 
     csv.field_size_limit(MAX_MIB << 20)
     styles: list[Json] = [{"strict": True}]
@@ -1840,8 +1940,10 @@ def fit(rows: Rows, delimiter: str) -> tuple[float, float, bool]:
     """How well a delimiter splits: without the notes that it leaves whole, then with them. A comma loses a tie."""
     rows = [row for row in rows if any(row[1])]
     split = [i for i, (_, cells) in enumerate(rows) if len(cells) > 1]
-    body = rows[split[0] : split[-1] + 1] if 2 * len(split) > len(rows) else rows
-    return evenness(body)[0], evenness(rows)[0], delimiter != "," and evenness(rows)[0] > 0
+    mostly_split = 2 * len(split) > len(rows)
+    body = rows[split[0] : split[-1] + 1] if mostly_split else rows
+    overall = evenness(rows)[0]
+    return evenness(body)[0], overall, delimiter != "," and overall > 0
 
 
 def used(cells: list[str]) -> int:
@@ -1856,7 +1958,8 @@ def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: s
         return width > 2 or (width == 2 and bool(cells[0]))
     set_apart = not blank_lines.isdisjoint(range(line + 1, line + 5))
     next_rows = [row for number, row in rows[:9] if line < number <= line + 4]
-    likelier_header_follows = any(sum(cell[:1].isalpha() for cell in row) == width for row in next_rows)
+    word_counts = [sum(cell[:1].isalpha() for cell in row) for row in next_rows]
+    likelier_header_follows = width in word_counts
     short = len(cells) < (width if set_apart else width - 1)  # a header may lack only the row names' cell
     sparse = 2 * filled <= width and used(cells) < width  # as in 'Source:,NISR,,,'
     return short or (sparse and (set_apart or likelier_header_follows))
@@ -1904,8 +2007,10 @@ def read_rows(path: Path, encoding: str, cfg: Config) -> tuple[Rows, str]:
     *skipped, text = "".join(pieces).split("\n", cfg.skip_rows or 0)
     hint = re.match(r'"?sep=([,;\t|])"?(?=\n)', text)  # Excel's own note on the delimiter
     text = "\n" * len(skipped) + text[hint.end() if hint else 0 :]  # blank, so that lines keep their numbers
-    candidates = cfg.delimiter or (hint[1] if hint else [mark for mark in ",\t;|" if mark == "," or mark in text])
-    delimiter = max(candidates, key=lambda mark: fit(split_rows(text, mark, len(skipped) + 200), mark))
+    present = [mark for mark in ",\t;|" if mark == "," or mark in text]
+    candidates = cfg.delimiter or (hint[1] if hint else present)
+    sample_rows = len(skipped) + 200
+    delimiter = max(candidates, key=lambda mark: fit(split_rows(text, mark, sample_rows), mark))
     if text.count(delimiter) + text.count("\n") > MAX_CELLS:
         raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
     lines = split_rows(text, delimiter)
@@ -1930,10 +2035,12 @@ def read_table(path: Path, cfg: Config) -> Table:
     header = [Cell(column[0], normalise(column[0]) or f"col_{c}", HEADER) for c, column in enumerate(columns)]
     body = [read_column(column[1:], decimal_comma) for column in columns]
 
-    facts = dict(file=str(path), encoding=encoding, delimiter=delimiter, header=[cell.text for cell in header])
+    titles = [cell.text for cell in header]
+    facts = dict(file=str(path), encoding=encoding, delimiter=delimiter, header=titles)
     facts.update(types=[column_type(column) for column in body], rows=len(grid) - 1)  # type: ignore[call-overload]
     name = path.relative_to(cfg.csv_dir).as_posix() if cfg.csv_dir in path.parents else path.name
-    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *map(list, zip(*body, strict=True))], facts)
+    body_rows = map(list, zip(*body, strict=True))
+    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *body_rows], facts)
 
 
 def column_type(cells: list[Cell]) -> str:
@@ -2004,13 +2111,20 @@ def fast_dropout(x: Tensor, rate: float) -> Tensor:
     """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
     if not (rate and x.is_cpu):
         return F.dropout(x, rate)
-    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * rate) - 32768
+    draws = x.numel() // 4 + 1
+    bits = torch.empty(draws, dtype=torch.int64).random_(-(2**63), None)
+    noise = bits.view(torch.int16)[: x.numel()].view(x.shape)
+    kept = noise >= round(65536 * rate) - 32768
     return (x * kept.view(torch.uint8)).div_(1 - rate)
 
 
 def unfused_attention(
-    q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, bias_BHTT: Tensor | None = None, p: float = 0, **options: object
+    q_BHTD: Tensor,
+    k_BHTD: Tensor,
+    v_BHTD: Tensor,
+    bias_BHTT: Tensor | None = None,
+    p: float = 0,
+    **options: object,
 ) -> Tensor:
     """Only CUDA has a fused kernel with dropout and a gradient for the bias. PyTorch's fallback makes more copies."""
     if options or (bias_BHTT is not None and not bias_BHTT.is_floating_point()):
@@ -2034,7 +2148,8 @@ def make_demo_tables(folder: Path) -> None:
         for place in rng.sample(places, rng.randint(3, 8)):
             numbers = [str(rng.randrange(10, 999)) for _ in range(3)]
             rows.append([place, *numbers, rng.choice(activities)])
-        common.write(folder / f"{number}.csv", "".join(",".join(row) + "\n" for row in rows).encode())
+        csv_text = "".join(",".join(row) + "\n" for row in rows)
+        common.write(folder / f"{number}.csv", csv_text.encode())
 
 
 def with_demo_tables(cfg: Config) -> Config:
@@ -2045,7 +2160,8 @@ def with_demo_tables(cfg: Config) -> Config:
 
 def show_demo(cfg: Config, device: Device) -> None:
     """Ask about a table that was held out."""
-    path = cfg.csv_dir / min(held_out((path.name for path in table_files(cfg.csv_dir, cfg.glob)), 0.01))
+    file_names = (path.name for path in table_files(cfg.csv_dir, cfg.glob))
+    path = cfg.csv_dir / min(held_out(file_names, 0.01))
     header, *rows = read_table(path, cfg).rows
     question = f"Vuga {header[2].text} ya {rows[2][0].text}."
     print(path.read_text() + question)
@@ -2068,7 +2184,8 @@ def relaunch_on_gpus(cfg: Config, argv: Sequence[str] | None) -> None:
     """With --gpus N, replace this process by torchrun."""
     if cfg.gpus > 1 and "RANK" not in os.environ and (gpus := min(cfg.gpus, torch.cuda.device_count())) > 1:
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"]
-        os.execv(sys.executable, [*launcher, __file__, *(sys.argv[1:] if argv is None else argv)])
+        own_flags = sys.argv[1:] if argv is None else argv
+        os.execv(sys.executable, [*launcher, __file__, *own_flags])
 
 
 @common.user_errors("--batch-size (and raise --accumulation-steps), --max-seq-len or --qa-batch-size")

@@ -92,7 +92,14 @@ def presets(v2: bool) -> dict[str, Json]:
     if v2:
         shared.update(batch_size=2, grad_accum_steps=8, num_iters=1000, max_grad_norm=1.0)
         lora.update(r=32, alpha=32)
-    demo = dict(num_iters=200, batch_size=4, learning_rate=3e-3, warmup_steps=10, val_frac=0.15, valid_interval=100)
+    demo = dict(
+        num_iters=200,
+        batch_size=4,
+        learning_rate=3e-3,
+        warmup_steps=10,
+        val_frac=0.15,
+        valid_interval=100,
+    )
     return {
         "lora": shared | {"learning_rate": 1e-4, "lora": [lora]},
         "full": shared | {"learning_rate": 1e-5},
@@ -203,7 +210,8 @@ def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, C
     if config.v2 and cfg.preset and not cfg.demo:
         cfg = parse_args(argv, v2=True)
     recorded = common.read_state(cfg.lora_path or config.folder).get("flags", {})
-    common.inherit(cfg, {name: recorded[name] for name in SHAPE if name in recorded}, cfg.lora_path or config.folder)
+    saved_shape = {name: recorded[name] for name in SHAPE if name in recorded}
+    common.inherit(cfg, saved_shape, cfg.lora_path or config.folder)
     if cfg.sample_rate not in (None, config.vae.sample_rate):
         raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
     if cfg.max_steps < cfg.num_iters:
@@ -330,10 +338,12 @@ def collate(samples: list[Sample], patches_APD: np.ndarray, heard_A: np.ndarray,
     lengths_B = np.array([len(row) for row in rows])
     ends_B = lengths_B.cumsum()
     real_BT = np.arange(lengths_B.max()) < lengths_B[:, None]
-    before_K = np.concatenate([np.arange(end - len(s.span), end) for s, end in zip(samples, ends_B, strict=True)])
+    ranges = [np.arange(end - len(s.span), end) for s, end in zip(samples, ends_B, strict=True)]
+    before_K = np.concatenate(ranges)
     last_K = np.isin(before_K, ends_B - 1)
     target_KPD = patches_APD[[i for sample in samples for i in sample.span]]
     input_rows = [i for sample in samples for i in (*sample.reference, *sample.span[:-1])]
+    before_KPD = np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)
     return Batch(
         ids_N=device.put(ids_N.clip(0)),
         audio_A=device.put(np.flatnonzero(ids_N < 0)),
@@ -342,7 +352,7 @@ def collate(samples: list[Sample], patches_APD: np.ndarray, heard_A: np.ndarray,
         gather_N=device.put(np.flatnonzero(real_BT)),
         before_K=device.put(before_K),
         target_KPD=device.put(target_KPD),
-        previous_KPD=device.put(np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)),
+        previous_KPD=device.put(before_KPD),
         last_K=device.put(last_K.astype(np.int64)),
     )
 
@@ -385,7 +395,8 @@ def step_batches(cfg: Config, data: Data, device: Device, epoch: int, done: int)
         drawn = list(itertools.islice(stream, cfg.grad_accum_steps * WORLD))
         batches = []
         for _, _, samples in drawn[RANK::WORLD]:
-            batches += [(data.batch(part, device), weight) for part, weight in in_parts(samples, cfg.max_batch_tokens)]
+            parts = in_parts(samples, cfg.max_batch_tokens)
+            batches += [(data.batch(part, device), weight) for part, weight in parts]
         epoch, done, _ = drawn[-1]
         yield Step(batches, epoch, done)
 
@@ -406,14 +417,16 @@ class Linear(nn.Linear):
     def adapt(self, r: int, alpha: int, dropout: float) -> None:
         self.scale = alpha / r
         self.dropout = dropout
-        self.lora_A = nn.Parameter(torch.empty(r, self.in_features).uniform_(-1, 1) / math.sqrt(self.in_features))
+        noise = torch.empty(r, self.in_features).uniform_(-1, 1)
+        self.lora_A = nn.Parameter(noise / math.sqrt(self.in_features))
         self.lora_B = nn.Parameter(torch.zeros(self.out_features, r))
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.scale:
             return self.linear_fn(x, self.weight, self.bias)
         update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B)
-        return self.linear_fn(x, self.weight, self.bias) + F.dropout(update, self.dropout, self.training)
+        frozen = self.linear_fn(x, self.weight, self.bias)
+        return frozen + F.dropout(update, self.dropout, self.training)
 
 
 def rotate(x_BHTC: Tensor, turn_2TC: Tensor) -> Tensor:
@@ -431,8 +444,17 @@ class Layer(nn.Module):
         self.scale = scale  # of both residual branches
         q_width = heads * head_width
         kv_width = lm["num_key_value_heads"] * head_width
-        attention = dict(q_proj=(C, q_width), k_proj=(C, kv_width), v_proj=(C, kv_width), o_proj=(q_width, C))
-        mlp = dict(gate_proj=(C, hidden), up_proj=(C, hidden), down_proj=(hidden, C))
+        attention = dict(
+            q_proj=(C, q_width),
+            k_proj=(C, kv_width),
+            v_proj=(C, kv_width),
+            o_proj=(q_width, C),
+        )
+        mlp = dict(
+            gate_proj=(C, hidden),
+            up_proj=(C, hidden),
+            down_proj=(hidden, C),
+        )
         self.self_attn = nn.ModuleDict({name: Linear(*size, bias=False) for name, size in attention.items()})
         self.mlp = nn.ModuleDict({name: Linear(*size, bias=False) for name, size in mlp.items()})
         self.input_layernorm = nn.RMSNorm(C, lm["rms_norm_eps"])
@@ -440,11 +462,18 @@ class Layer(nn.Module):
 
     def split_heads(self, x_BTC: Tensor, batch: Batch | None) -> Tensor:
         if batch:  # from one long row to a padded row for each sample
-            x_BTC = x_BTC[0].index_select(0, batch.spread_BT.flatten()).unflatten(0, batch.spread_BT.shape)
-        return x_BTC.unflatten(2, (x_BTC.shape[2] // self.head_width, self.head_width)).transpose(1, 2)
+            spread_NC = x_BTC[0].index_select(0, batch.spread_BT.flatten())
+            x_BTC = spread_NC.unflatten(0, batch.spread_BT.shape)
+        heads = x_BTC.shape[2] // self.head_width
+        return x_BTC.unflatten(2, (heads, self.head_width)).transpose(1, 2)
 
     def attend(
-        self, x: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
+        self,
+        x: Tensor,
+        turn_2TC: Tensor | None,
+        wanted: slice,
+        batch: Batch | None,
+        cache: Cache | None,
     ) -> Tensor:
         q_BHTC = self.split_heads(self.self_attn["q_proj"](x[:, wanted]), batch)
         k_BHTC = self.split_heads(self.self_attn["k_proj"](x), batch)
@@ -471,7 +500,12 @@ class Layer(nn.Module):
         return self.self_attn["o_proj"](mixed_BTC)
 
     def forward(
-        self, x_BTC: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
+        self,
+        x_BTC: Tensor,
+        turn_2TC: Tensor | None,
+        wanted: slice,
+        batch: Batch | None,
+        cache: Cache | None,
     ) -> Tensor:
         mixed_BTC = self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache)
         x_BTC = x_BTC[:, wanted].add(mixed_BTC, alpha=self.scale)
@@ -505,23 +539,32 @@ class Stack(nn.Module):
         longest = lm["max_position_embeddings"]
         original = rope["original_max_position_embeddings"]
         factors = torch.tensor(rope["long_factor" if longest > original else "short_factor"], device="cpu")
-        inv_freq = lm["rope_theta"] ** -(torch.arange(0, head_width, 2, device="cpu") / head_width) / factors
+        exponents = torch.arange(0, head_width, 2, device="cpu") / head_width
+        inv_freq = lm["rope_theta"] ** -exponents / factors
         self.inv_freq = nn.Buffer(inv_freq, persistent=False) if rotary else None
         self.gain = math.sqrt(1 + math.log(longest / original) / math.log(original))
 
     def rope(self, start: int, T: int) -> Tensor | None:
         if self.inv_freq is None:
             return None
-        angle_TC = torch.arange(start, start + T, device=self.inv_freq.device)[:, None] * self.inv_freq
+        position_T = torch.arange(start, start + T, device=self.inv_freq.device)
+        angle_TC = position_T[:, None] * self.inv_freq
         cos_TC = self.gain * angle_TC.cos()
         sin_TC = self.gain * angle_TC.sin()
-        return torch.stack([torch.cat([cos_TC, cos_TC], 1), torch.cat([-sin_TC, sin_TC], 1)])
+        both_cos = torch.cat([cos_TC, cos_TC], 1)
+        both_sin = torch.cat([-sin_TC, sin_TC], 1)
+        return torch.stack([both_cos, both_sin])
 
     def forward(
-        self, x_BTC: Tensor, wanted: slice = slice(None), batch: Batch | None = None, cache: Cache | None = None
+        self,
+        x_BTC: Tensor,
+        wanted: slice = slice(None),
+        batch: Batch | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """The states of the `wanted` positions. The last layer skips the others."""
-        start = cache[self.layers[0]][0].shape[2] if cache and self.layers[0] in cache else 0
+        first = self.layers[0]
+        start = cache[first][0].shape[2] if cache and first in cache else 0
         rope_2TC = self.rope(start, batch.spread_BT.shape[1] if batch else x_BTC.shape[1])
         x_BTC = x_BTC.float()
         for layer in self.layers:
@@ -567,7 +610,8 @@ class DiT(nn.Module):
     def embed_time(self, t_K: Tensor) -> Tensor:
         """Sinusoids through an MLP. The second MLP is for upstream's mean-flow mode, and always gets a time of 0."""
         half = self.decoder.width // 2
-        frequencies = torch.exp(torch.arange(half, device=t_K.device) * -(math.log(10000) / (half - 1)))
+        log_step = -(math.log(10000) / (half - 1))
+        frequencies = torch.exp(torch.arange(half, device=t_K.device) * log_step)
         embeddings = []
         for mlp, times in ((self.time_mlp, t_K), (self.delta_time_mlp, t_K.new_zeros(1))):
             angles = 1000 * times[:, None] * frequencies
@@ -671,7 +715,8 @@ LOSSES = ("loss/diff", "loss/stop")  # their names in the log and in --lambdas, 
 
 
 def loss_weights(cfg: Config, device: Device) -> Tensor:
-    return torch.tensor([float(cfg.lambdas.get(name, 1)) for name in LOSSES], device=device.torch)
+    weights = [float(cfg.lambdas.get(name, 1)) for name in LOSSES]
+    return torch.tensor(weights, device=device.torch)
 
 
 def build_model(cfg: Config, config: Config, folder: Path, frozen_dtype: torch.dtype = torch.float32) -> VoxCPM:
@@ -713,7 +758,8 @@ def add_lora(model: VoxCPM, lora: Json, weights_from: Path | None) -> None:
         ("enable_proj", "target_proj_modules", ""),
     ):
         for target in lora[key] if lora[switch] else ():
-            matches = [name for name in layers if re.fullmatch(scope + re.escape(str(target)), name)]
+            pattern = scope + re.escape(str(target))
+            matches = [name for name in layers if re.fullmatch(pattern, name)]
             if not matches:
                 raise UserError(f"lora: {key} names {target}, and this model has no such layer there; remove it")
             for name in matches:
@@ -769,7 +815,12 @@ ToBatch = Callable[[list[Sample]], Batch]
 
 @torch.no_grad()
 def evaluate(
-    cfg: Config, model: VoxCPM, samples: list[Sample], firsts: Iterable[int], to_batch: ToBatch, device: Device
+    cfg: Config,
+    model: VoxCPM,
+    samples: list[Sample],
+    firsts: Iterable[int],
+    to_batch: ToBatch,
+    device: Device,
 ) -> dict[str, float]:
     """The mean losses of the micro-batches that start at `firsts`, over all ranks.
 
@@ -836,7 +887,13 @@ class TrainState:
 
 
 def save_checkpoint(
-    cfg: Config, run: Run, model: VoxCPM, optimizer: Optimizer, state: TrainState, best: bool, keep: bool
+    cfg: Config,
+    run: Run,
+    model: VoxCPM,
+    optimizer: Optimizer,
+    state: TrainState,
+    best: bool,
+    keep: bool,
 ) -> None:
     """Upstream's files: an adapter under LoRA, and else a complete model."""
     base = model.config.folder
@@ -865,7 +922,8 @@ def check_model(cfg: Config, run: Run, config: Config) -> None:
     if lora:
         with torch.device("meta"):
             add_lora(VoxCPM(common.replace(config, flags=cfg)), lora, None)
-    run.check(tuning="LoRA" if lora else "full", **{f"lora {key}": lora[key] for key in lora if key != "dropout"})
+    lora_identity = {f"lora {key}": lora[key] for key in lora if key != "dropout"}
+    run.check(tuning="LoRA" if lora else "full", **lora_identity)
     run.check(**{name: getattr(cfg, name) for name in SHAPE})
     run.check(base_model=base_checksum(base, with_weights=bool(lora)))
     if lora:
@@ -959,7 +1017,8 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
             group["lr"] = lr
         device.reduce_and_unscale(optimizer)
         grad_norm = device.gradient_norm(optimizer)
-        if run.record_if_finite(grad_norm, loss=losses @ lambdas, **dict(zip(LOSSES, losses, strict=True))):
+        named_losses = dict(zip(LOSSES, losses, strict=True))
+        if run.record_if_finite(grad_norm, loss=losses @ lambdas, **named_losses):
             if cfg.max_grad_norm:
                 nn.utils.clip_grads_with_norm_(model.parameters(), cfg.max_grad_norm, grad_norm)
             optimizer.step()
@@ -970,7 +1029,8 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         state.epoch = step.epoch
         state.done = step.done
         seconds = data.patch_seconds * sum(len(batch.target_KPD) for batch, _ in step.batches)
-        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=state.epoch + state.done / len(data.samples))
+        epochs_done = state.epoch + state.done / len(data.samples)
+        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=epochs_done)
 
 
 # ======================================================================================================================
@@ -995,11 +1055,13 @@ class Conv(nn.Module):
 
     @functools.cached_property
     def kernel(self) -> Tensor:
-        return self.weight_g * self.weight_v / self.weight_v.norm(dim=(1, 2), keepdim=True)
+        norm = self.weight_v.norm(dim=(1, 2), keepdim=True)
+        return self.weight_g * self.weight_v / norm
 
     def forward(self, x_BCT: Tensor) -> Tensor:
         if self.up:
-            return F.conv_transpose1d(x_BCT, self.kernel, self.bias, **self.options)[..., : -self.options["stride"]]
+            longer_BCT = F.conv_transpose1d(x_BCT, self.kernel, self.bias, **self.options)
+            return longer_BCT[..., : -self.options["stride"]]
         if self.left:
             x_BCT = F.pad(x_BCT, (self.left, 0))
         return F.conv1d(x_BCT, self.kernel, self.bias, **self.options)
@@ -1013,7 +1075,8 @@ class Snake(nn.Module):
         self.alpha = nn.Parameter(torch.ones(1, C, 1))
 
     def forward(self, x_BCT: Tensor) -> Tensor:
-        return (self.alpha * x_BCT).sin_().square_().div_(self.alpha + 1e-9).add_(x_BCT)
+        wave_BCT = (self.alpha * x_BCT).sin_().square_()
+        return wave_BCT.div_(self.alpha + 1e-9).add_(x_BCT)
 
 
 class Block(nn.Module):
@@ -1043,7 +1106,8 @@ class VaeEncoder(Block):
         parts: list[nn.Module] = [Conv(1, C, 7)]
         for stride in vae.encoder_rates:
             left = stride if v2 else stride + stride % 2  # the first architecture pads an odd stride by one more
-            parts.append(Block(*units(C), Snake(C), Conv(C, 2 * C, 2 * stride, left=left, stride=stride)))
+            downsample = Conv(C, 2 * C, 2 * stride, left=left, stride=stride)
+            parts.append(Block(*units(C), Snake(C), downsample))
             C *= 2
         super().__init__(*parts)
         self.fc_mu = Conv(C, vae.latent_dim, 3)
@@ -1062,7 +1126,8 @@ class VaeDecoder(nn.Module):
         self.model = nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)])
         self.sr_cond_model = nn.ModuleDict()
         for i, stride in enumerate(vae.decoder_rates, 2):
-            self.model.append(Block(Snake(C), Conv(C, C // 2, 2 * stride, up=True, stride=stride), *units(C // 2)))
+            upsample = Conv(C, C // 2, 2 * stride, up=True, stride=stride)
+            self.model.append(Block(Snake(C), upsample, *units(C // 2)))
             if edges:
                 tables = {name: nn.Embedding(len(edges) + 1, C) for name in ("scale_embed", "bias_embed")}
                 self.sr_cond_model[str(i)] = nn.ModuleDict(tables)
@@ -1093,7 +1158,8 @@ class AudioVAE(nn.Module):
     def encode(self, wav_L: np.ndarray, left: bool = False) -> Tensor:
         """Patches [A, P, D]. Silence fills the last one; or the first, for a prompt that is to be continued."""
         extra = -len(wav_L) % (self.P * math.prod(self.vae.encoder_rates))
-        padded_L = F.pad(torch.tensor(wav_L), (extra, 0) if left else (0, extra))
+        padding = (extra, 0) if left else (0, extra)
+        padded_L = F.pad(torch.tensor(wav_L), padding)
         x_11L = padded_L.to(self.encoder.fc_mu.bias)[None, None]
         latent_DT = self.encoder.fc_mu(self.encoder(x_11L))[0]
         return latent_DT.T.unflatten(0, (-1, self.P))
@@ -1127,7 +1193,12 @@ def read_config(folder: Path) -> Config:
     architecture = str(raw.get("architecture", "voxcpm")).lower()
     v2 = architecture == "voxcpm2"
     model = dict(patch_size=2, max_length=4096, residual_lm_num_layers=6, scalar_quantization_latent_dim=256)
-    vae: Json = dict(sample_rate=16000, encoder_dim=128, encoder_rates=[2, 5, 8, 8], latent_dim=64)
+    vae: Json = dict(
+        sample_rate=16000,
+        encoder_dim=128,
+        encoder_rates=[2, 5, 8, 8],
+        latent_dim=64,
+    )
     vae.update(decoder_dim=1536, decoder_rates=[8, 8, 5, 2])
     if v2:
         model = dict(patch_size=4, max_length=8192, residual_lm_num_layers=8, scalar_quantization_latent_dim=512)
@@ -1152,7 +1223,8 @@ def read_config(folder: Path) -> Config:
     }
     if refused := [name for name, used in unsupported.items() if used]:
         raise UserError(f"{folder / 'config.json'}: {', '.join(refused)}: not supported; use a release's config")
-    derived = dict(v2=v2, vae=Config(**vae), cfg_rate=cfm.get("training_cfg_rate", 0.1), folder=folder)
+    unconditioned_rate = cfm.get("training_cfg_rate", 0.1)
+    derived = dict(v2=v2, vae=Config(**vae), cfg_rate=unconditioned_rate, folder=folder)
     return Config(**dict(model, feat_dim=64, scalar_quantization_scale=9) | raw | derived)
 
 
@@ -1182,7 +1254,10 @@ def read_tensors(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def load_module(
-    kind: Callable[[Config], Module], config: Config, path: Path, frozen_dtype: torch.dtype = torch.float32
+    kind: Callable[[Config], Module],
+    config: Config,
+    path: Path,
+    frozen_dtype: torch.dtype = torch.float32,
 ) -> Module:
     """Build a module without initialising it, and give it the file's weights. Matrices get `frozen_dtype`."""
     try:
@@ -1211,7 +1286,8 @@ def adapter_settings(folder: Path) -> Json:
     path = common.find_model(folder, "lora_weights.*").with_name("lora_config.json")
     state = common.read_state(path.parent)
     if state and "lora_config" not in common.load_optional(path):
-        lora = {key.removeprefix("lora "): value for key, value in state["identity"].items() if key.startswith("lora ")}
+        identity = state["identity"]
+        lora = {key.removeprefix("lora "): value for key, value in identity.items() if key.startswith("lora ")}
         return {"base_model": state["flags"]["pretrained_path"], "lora_config": lora}
     if path.exists():
         return common.load(path, "lora_config")
@@ -1271,7 +1347,8 @@ def find_adapter_base(cfg: Config, folder: Path) -> Path:
     name = cfg.pretrained_path or info.get("base_model")
     if name and not cfg.pretrained_path and (folder / name).is_dir():
         name = str(folder / name)
-    expected = info.get("base_checksum") or common.read_state(folder).get("identity", {}).get("base_model")
+    identity = common.read_state(folder).get("identity", {})
+    expected = info.get("base_checksum") or identity.get("base_model")
     base = find_base(name)
     if not expected or cfg.allow_other_base:
         return base
@@ -1345,10 +1422,12 @@ def draw_patch(
     previous_KPD = previous_1PD.expand(K, -1, -1)
     x_1PD = noise_1PD
     for time_W, size in schedule:
-        velocity_KPD = model.dit(x_1PD.expand(K, -1, -1), mu_KSW, time_W.expand(K, -1), previous_KPD)
+        x_KPD = x_1PD.expand(K, -1, -1)
+        velocity_KPD = model.dit(x_KPD, mu_KSW, time_W.expand(K, -1), previous_KPD)
         guided_PD = velocity_KPD[0]
         free_PD = velocity_KPD[-1]
-        free_PD = free_PD * (guided_PD * free_PD).sum() / (free_PD.square().sum() + 1e-8)
+        energy = free_PD.square().sum() + 1e-8
+        free_PD = free_PD * (guided_PD * free_PD).sum() / energy
         x_1PD = x_1PD - size * (free_PD + w * (guided_PD - free_PD))
     return x_1PD
 
@@ -1359,9 +1438,11 @@ def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: i
     where = heard_APD.device
     _, P, D = heard_APD.shape
     points = cfg.inference_timesteps + 1
-    even = torch.linspace(1, 0, points, device=where)[max(1, int(0.04 * points)) :]  # upstream skips the first steps
+    skipped = max(1, int(0.04 * points))
+    even = torch.linspace(1, 0, points, device=where)[skipped:]  # upstream skips the first steps
     times = 2 * even + torch.cos(math.pi / 2 * even) - 1
-    schedule = list(zip(model.dit.embed_time(times[:-1]), -times.diff(), strict=True))
+    embedded_times = model.dit.embed_time(times[:-1])
+    schedule = list(zip(embedded_times, -times.diff(), strict=True))
     generator = torch.Generator().manual_seed(seed)  # its own, so that a sample never changes the training
     ids_N = torch.tensor(ids, device=where)
     patch_1PD = heard_APD[-1:] if ids[-1] < 0 else heard_APD.new_zeros(1, P, D)
@@ -1386,7 +1467,9 @@ def log_speech(cfg: Config, model: VoxCPM, clip: Sample, device: Device, run: Ru
     config = model.config
     nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
     with device.autocast(), torch.compiler.set_stance("force_eager"):
-        patches_APD, _ = sample(model, prefix(clip.ids, 0, 0), nothing_APD, min(len(clip.span), 25), 0, cfg)
+        text_ids = prefix(clip.ids, 0, 0)
+        limit = min(len(clip.span), 25)
+        patches_APD, _ = sample(model, text_ids, nothing_APD, limit, 0, cfg)
     wav_L = load_vae(config).to(vae_device(device)).decode(patches_APD)
     run.show_sample(Tokenizer(config.folder).core.decode(clip.ids))
     run.board.add_audio("speech", np.nan_to_num(wav_L), run.step, config.vae.out_sample_rate)
@@ -1395,7 +1478,8 @@ def log_speech(cfg: Config, model: VoxCPM, clip: Sample, device: Device, run: Ru
 def split_text(text: str, tokenizer: Tokenizer, most: int) -> list[str]:
     """Parts of at most `most` tokens, cut at sentence ends; or, inside a longer sentence, at a comma or a space."""
     ends = [0, *(match.end() for match in SENTENCE_END.finditer(text)), len(text)]
-    pending = [re.sub(r"\s+", " ", text[start:end]) for start, end in itertools.pairwise(ends)][::-1]
+    spans = itertools.pairwise(ends)
+    pending = [re.sub(r"\s+", " ", text[start:end]) for start, end in spans][::-1]
     parts = [""]
     while pending:
         sentence = pending.pop()
@@ -1454,7 +1538,8 @@ def sample_with_retries(
     cfg: Config, model: VoxCPM, device: Device, ids: list[int], inputs_APD: Tensor, usual: int
 ) -> Tensor:
     """Speech of `usual` patches or more has run on past its text, and is tried again with the next seed."""
-    limit = max(1, min(cfg.max_len, usual + 10, model.config.max_length - len(ids)))
+    room = model.config.max_length - len(ids)
+    limit = max(1, min(cfg.max_len, usual + 10, room))
     for seed in range(cfg.seed, cfg.seed + cfg.retries + 1):
         with device.autocast():
             patches_APD, ended = sample(model, ids, inputs_APD, limit, seed, cfg)
@@ -1501,7 +1586,8 @@ def check_output(cfg: Config, path: Path) -> None:
     for source in (cfg.prompt_audio, cfg.ref_audio, cfg.say_file, cfg.say_lines):
         if source and source.exists() and path.exists() and path.samefile(source):
             raise UserError(f"{path}: is also an input, and would be replaced; give --wav another name")
-    if path.exists() and path.with_suffix(".txt").exists() and path.with_suffix(".txt") != cfg.say_file:
+    transcript = path.with_suffix(".txt")
+    if path.exists() and transcript.exists() and transcript != cfg.say_file:
         raise UserError(f"{path}: is a recording with a transcript, and would be replaced; give --wav another name")
 
 
@@ -1557,7 +1643,8 @@ def score(cfg: Config, device: Device) -> Json:
     result: Json = {"clips": len(samples)}
     for name, model_cfg in models.items():
         trained = TrainedModel(model_cfg)
-        firsts = common.progress(range(0, len(samples), cfg.batch_size)[RANK::WORLD], f"scoring the {name} model")
+        own_firsts = range(0, len(samples), cfg.batch_size)[RANK::WORLD]
+        firsts = common.progress(own_firsts, f"scoring the {name} model")
         result[name] = evaluate(cfg, trained.model, samples, firsts, to_batch, device)
         if recogniser:
             spoken = (resample(*trained.say(clip.text, seed=cfg.seed + i), ASR_RATE) for i, clip in enumerate(clips))
@@ -1575,7 +1662,8 @@ def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
         previous = row
         row = [i]
         for j, b in enumerate(second, 1):
-            row.append(min(previous[j] + 1, row[-1] + 1, previous[j - 1] + (a != b)))
+            replaced = previous[j - 1] + (a != b)
+            row.append(min(previous[j] + 1, row[-1] + 1, replaced))
     return row[-1]
 
 
@@ -1621,7 +1709,8 @@ def decode_audio(path: Path, rate: int) -> Iterator[np.ndarray]:
                         yield block_LM
     except (av.FFmpegError, OSError, IndexError, ValueError) as error:
         raise UserError(f"{path} cannot be read as audio ({error}); replace it") from None
-    yield np.zeros((max(0, round(seconds * rate) - emitted), channels or 1), np.float32)
+    missing = max(0, round(seconds * rate) - emitted)
+    yield np.zeros((missing, channels or 1), np.float32)
 
 
 def frame_format(frame: "av.AudioFrame") -> tuple[int, str, str]:
@@ -1652,7 +1741,8 @@ def to_mono(path: Path, wav_LM: np.ndarray) -> np.ndarray:
         wav_L = wav_LM[:, power_M.argmax()].copy()
     peak = float(np.abs(wav_L).max())
     if peak > 2:  # floats that were written on an integer's scale
-        scale = next((2.0**bits for bits in (15, 23, 31) if 128 < peak <= 2**bits), peak)
+        integer_scales = (2.0**bits for bits in (15, 23, 31) if 128 < peak <= 2**bits)
+        scale = next(integer_scales, peak)
         note(f"warning: {path}: its samples reach {peak:,.0f}, not 1, so they are divided by {scale:,.0f}")
         wav_L = wav_L / np.float32(scale)
     return wav_L
@@ -1678,7 +1768,8 @@ def read_sounds(path: Path, rate: int, sounds: list[Sound]) -> Iterator[tuple[So
         if ends_too_late or 0 < first >= held_to:
             problem = f"lasts {held_to / rate:.1f} s, but a segment runs from {sound.start} to {sound.end} s"
             raise UserError(f"{path} {problem}; fix the times, which are in seconds")
-        held = [np.concatenate(held or [np.zeros((0, 1), np.float32)])[first - held_from :]]
+        joined = np.concatenate(held or [np.zeros((0, 1), np.float32)])
+        held = [joined[first - held_from :]]
         held_from = first
         yield sound, to_mono(path, held[0][: min(held_to, last) - first])
 
@@ -1692,15 +1783,18 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 def loudness(wav_L: np.ndarray, rate: int) -> np.ndarray:
     """The RMS of every 20 ms."""
     size = rate // 50
-    return np.pad(wav_L, (0, -len(wav_L) % size), "edge").reshape(-1, size).std(1)
+    padded_L = np.pad(wav_L, (0, -len(wav_L) % size), "edge")
+    return padded_L.reshape(-1, size).std(1)
 
 
 def find_speech(wav_L: np.ndarray, rate: int) -> tuple[float, float]:
     """The seconds at which the sound starts and ends. The threshold follows the room's noise, within limits."""
     levels = loudness(wav_L, rate)
-    threshold = np.clip(3 * np.quantile(levels, 0.1), 0.02 * levels.max(), 0.15 * levels.max())
+    noise_level = np.quantile(levels, 0.1)
+    threshold = np.clip(3 * noise_level, 0.02 * levels.max(), 0.15 * levels.max())
     loud = np.flatnonzero(levels > max(threshold, 1e-5))
-    return (loud[0] / 50, min((loud[-1] + 1) / 50, len(wav_L) / rate)) if len(loud) else (0, 0)
+    duration = len(wav_L) / rate
+    return (loud[0] / 50, min((loud[-1] + 1) / 50, duration)) if len(loud) else (0, 0)
 
 
 def resample(wav_L: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
@@ -1709,7 +1803,8 @@ def resample(wav_L: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     frame = av.AudioFrame.from_ndarray(wav_L[None].astype(np.float32), "flt", "mono")
     frame.sample_rate = rate
     resampler = av.AudioResampler("flt", rate=new_rate)
-    return np.concatenate([part.to_ndarray()[0] for part in resampler.resample(frame) + resampler.resample(None)])
+    frames = resampler.resample(frame) + resampler.resample(None)
+    return np.concatenate([part.to_ndarray()[0] for part in frames])
 
 
 def to_pcm(wav_L: np.ndarray) -> np.ndarray:
@@ -1778,7 +1873,13 @@ def note_some(messages: list[str], what: str) -> None:
 
 
 def encode_sounds(
-    cfg: Config, config: Config, device: Device, places: dict[Sound, str], faults: list[str], slot: object, workers: int
+    cfg: Config,
+    config: Config,
+    device: Device,
+    places: dict[Sound, str],
+    faults: list[str],
+    slot: object,
+    workers: int,
 ) -> tuple[Path, Json]:
     """The file of every sound's patches, which is cached; and each sound's patch count, length and silences."""
     rate = config.vae.sample_rate
@@ -1807,7 +1908,8 @@ def encode_sounds(
 
         with tempfile.TemporaryFile(dir=folder) as spool:
             with ThreadPoolExecutor(max(1, workers)) as pool:
-                found = [*faults, *filter(None, common.progress(pool.map(inspect, by_file), "checking the audio"))]
+                inspected = common.progress(pool.map(inspect, by_file), "checking the audio")
+                found = [*faults, *filter(None, inspected)]
             if found:
                 note_some(found[1:], "problems")
                 raise UserError(found[0] + (f" ({len(found):,} problems in all)" if found[1:] else ""))
@@ -1823,22 +1925,31 @@ def encode_sounds(
                         wav_L = read_audio(sound.path, rate)
                     if cfg.trim_silence and facts[sound][2]:
                         _, start, end = facts[sound]
-                        wav_L = wav_L[max(0, round((start - 0.1) * rate)) : round((end + 0.2) * rate)]
+                        first_sample = max(0, round((start - 0.1) * rate))
+                        last_sample = round((end + 0.2) * rate)
+                        wav_L = wav_L[first_sample:last_sample]
                         facts[sound] = len(wav_L) / rate, 0, len(wav_L) / rate
                     patches_APD = vae.encode(wav_L).cpu().numpy()
                     file.write(patches_APD.tobytes())
                     sizes.append(len(patches_APD))
-        return {"patches": sizes, "times": [facts[sound] for sound in places], "checksum": common.checksum(*by_file)}
+        times = [facts[sound] for sound in places]
+        return {"patches": sizes, "times": times, "checksum": common.checksum(*by_file)}
 
     vae_files = sorted(config.folder.glob("audiovae.*"))
-    key = vars(config.vae), config.v2, config.patch_size, [sound[1:] for sound in places], faults
+    cuts = [sound[1:] for sound in places]
+    key = vars(config.vae), config.v2, config.patch_size, cuts, faults
     slot = slot, [path.resolve() for path in vae_files], cfg.trim_silence
     folder, facts = common.cached(cfg, [*vae_files, *by_file], key, build, slot)
     return folder / "patches.bin", facts
 
 
 def encode_clips(
-    cfg: Config, config: Config, device: Device, clips: list[Clip], faults: list[str], slot: object
+    cfg: Config,
+    config: Config,
+    device: Device,
+    clips: list[Clip],
+    faults: list[str],
+    slot: object,
 ) -> tuple[list[Sample | None], np.memmap, int]:
     """Each clip's sample, or None if it is too long; all their patches; and a checksum. Doubtful clips are named."""
     places = {}
@@ -2020,7 +2131,8 @@ def recording_entries(recordings: list[Path], transcribed: Path, encoding: str |
             untranscribed += 1
     if untranscribed:
         entries = list(list_entries(transcribed, None, v2))
-        names = {record.get("audio") for _, record in common.read_jsonl(transcribed, None, audio=str)}
+        records = common.read_jsonl(transcribed, None, audio=str)
+        names = {record.get("audio") for _, record in records}
         note(
             f"{transcribed}: gives {len(entries):,} clips of {len(names):,} of the {untranscribed:,} files with no text"
         )
@@ -2054,7 +2166,8 @@ def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
     lines = list(common.read_lines(path, encoding))
     numbered = [(f"{path}:{number}", line) for number, line in enumerate(lines, 1) if line.strip()]
     first_line = numbered[0][1] if numbered else "{"
-    if first_line.lstrip().startswith("{") or Path(path.name.lower().removesuffix(".gz")).suffix.startswith(".json"):
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if first_line.lstrip().startswith("{") or suffix.startswith(".json"):
         for place, line in numbered:
             yield lambda place=place, line=line: from_record(path, place, common.parse_record(place, line), v2)  # type: ignore[misc]
         return
@@ -2076,7 +2189,8 @@ def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
         raise UserError(f"{numbered[0][0]}: no known layout; start it with a header such as file_name,text")
     for place, line in numbered:  # id|text, and perhaps |the text with its numbers spelled out
         name, *texts = line.split("|")
-        record = {"audio": name.strip(), "text": next((text for text in texts[1::-1] if text.strip()), "")}
+        transcript = next((text for text in texts[1::-1] if text.strip()), "")
+        record = {"audio": name.strip(), "text": transcript}
         yield functools.partial(from_record, path, place, record, v2)
 
 
@@ -2109,13 +2223,15 @@ def from_record(listing: Path, place: str, record: Json, v2: bool) -> Clip | Non
         end = start + (seconds("duration") or math.inf)
     if start and end is None:
         end = math.inf
-    return make_clip(place, text, Sound(locate(listing, place, audio), start or 0.0, end), reference)
+    sound = Sound(locate(listing, place, audio), start or 0.0, end)
+    return make_clip(place, text, sound, reference)
 
 
 def locate(listing: Path, place: str, name: str) -> Path:
     """Beside the list, in the working folder, or in the subfolder where LJ Speech or Common Voice keeps its clips."""
     for folder in (listing.parent, Path(), listing.parent / "wavs", listing.parent / "clips"):
-        for spelling in (name, name.replace("\\", "/"), *(name + suffix for suffix in (*AUDIO_SUFFIXES, ".WAV"))):
+        with_suffixes = (name + suffix for suffix in (*AUDIO_SUFFIXES, ".WAV"))
+        for spelling in (name, name.replace("\\", "/"), *with_suffixes):
             if os.path.isfile(path := folder / os.path.expanduser(spelling)):
                 return path
     raise UserError(f"{place}: {name} is neither beside the manifest nor in the working folder; fix the path")
@@ -2155,7 +2271,8 @@ class Recogniser:
             features = self.processor(windows, sampling_rate=ASR_RATE, return_tensors="pt").input_features
             most = 20 + round(12 * len(windows[0]) / ASR_RATE)  # so that it cannot repeat itself for long
             ids = self.model.generate(features.to(self.where), max_new_tokens=most, **self.options)
-            yield " ".join(" ".join(self.processor.batch_decode(ids.tolist(), skip_special_tokens=True)).split())
+            parts = self.processor.batch_decode(ids.tolist(), skip_special_tokens=True)
+            yield " ".join(" ".join(parts).split())
 
     def words(self, text: str, english: bool) -> list[str]:
         """Without case or punctuation. In English, Whisper's normaliser also gives numbers one spelling."""
@@ -2220,12 +2337,15 @@ def transcribe(cfg: Config, device: Device, path: Path) -> None:
         start = max(0, start - 0.15)
         end = min(len(wav_L) / ASR_RATE, end + 0.25) if end else 0
         speech_L = wav_L[round(start * ASR_RATE) : round(end * ASR_RATE)]
-        text = next(recogniser.transcribe([speech_L])) if np.abs(speech_L).max(initial=0) > 1e-3 else ""
+        audible = np.abs(speech_L).max(initial=0) > 1e-3
+        text = next(recogniser.transcribe([speech_L])) if audible else ""
         if not re.search(r"\w", text):
             wordless += 1
             continue
         name = recording.relative_to(manifest.parent).as_posix()
-        records.append(dict(audio=name, start=round(offset + start, 2), end=round(offset + end, 2), text=text))
+        start_seconds = round(offset + start, 2)
+        end_seconds = round(offset + end, 2)
+        records.append(dict(audio=name, start=start_seconds, end=end_seconds, text=text))
     if not records:
         raise UserError(f"{path}: {cfg.asr} found no words in it; check the recordings")
     with manifest.open("x", encoding="utf-8") as file:
@@ -2293,13 +2413,23 @@ def pack(layer: Linear) -> None:
 def make_demo(folder: Path) -> None:
     """A tiny random model, and clips in which each word is a tone."""
     pitches = {"do": 262, "re": 294, "mi": 330, "fa": 349, "sol": 392}
-    rope = dict(long_factor=[1.0] * 8, short_factor=[1.0] * 8, original_max_position_embeddings=512, type="longrope")
+    rope = dict(
+        long_factor=[1.0] * 8,
+        short_factor=[1.0] * 8,
+        original_max_position_embeddings=512,
+        type="longrope",
+    )
     lm: Json = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4)
     lm.update(num_key_value_heads=2, vocab_size=128, rms_norm_eps=1e-5, rope_theta=10000, rope_scaling=rope)
     lm.update(max_position_embeddings=512, use_mup=False, scale_emb=1, scale_depth=1, dim_model_base=64)
     lm.update(bos_token_id=1, eos_token_id=2)
     local = dict(hidden_dim=64, ffn_dim=128, num_heads=4, num_layers=1)
-    parts = dict(lm_config=lm, encoder_config=local, dit_config=local | {"cfm_config": {}}, dtype="float32")
+    parts = dict(
+        lm_config=lm,
+        encoder_config=local,
+        dit_config=local | {"cfm_config": {}},
+        dtype="float32",
+    )
     sizes = dict(feat_dim=8, residual_lm_num_layers=1, scalar_quantization_latent_dim=16, max_length=512)
     vae = dict(encoder_dim=4, decoder_dim=32, latent_dim=8)
     common.write(folder / "config.json", {**parts, **sizes, "audio_vae_config": vae})
@@ -2323,7 +2453,8 @@ def make_demo(folder: Path) -> None:
 def show_demo(cfg: Config, device: Device) -> None:
     if "wav" not in cfg.given:
         names = (cfg.out / f"demo{number or ''}.wav" for number in itertools.count())
-        cfg = common.replace(cfg, wav=next(path for path in names if not common.foreign_files(path)))
+        free_name = next(path for path in names if not common.foreign_files(path))
+        cfg = common.replace(cfg, wav=free_name)
         common.record(cfg.wav)
     say(cfg, device, "do mi")
 
@@ -2337,7 +2468,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.say is not None:
         return say(cfg, device, cfg.say)
     if cfg.say_file:
-        return say(cfg, device, "".join(common.read_text(cfg.say_file, cfg.encoding)).strip())
+        script = "".join(common.read_text(cfg.say_file, cfg.encoding))
+        return say(cfg, device, script.strip())
     if cfg.say_lines:
         return say_lines(cfg)
     if cfg.score:

@@ -29,7 +29,17 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     for book in ("pride_and_prejudice", "tinyshakespeare"):
         text = folder / f"{book}.txt"
         python(__file__, args.data / "text" / text.name, text)  # a child's peak memory starts at its parent's
-        flags: list[object] = ["--preset", "laptop", "--data", text, "--val-frac", 0.1, "--val-batches", 0, *args.common]
+        flags: list[object] = [
+            "--preset",
+            "laptop",
+            "--data",
+            text,
+            "--val-frac",
+            0.1,
+            "--val-batches",
+            0,
+            *args.common,
+        ]
         runs: dict[str, list[tuple[float, Result]]] = defaultdict(list)
         for seed in range(args.rounds):
             peer = python(HERE / "nanogpt.py", text, seed, args.precision, NANOGPT_LR)

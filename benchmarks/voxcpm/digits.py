@@ -100,7 +100,9 @@ def digits_right(recogniser: script.Recogniser, sounds: list[tuple[str, np.ndarr
     errors = 0
     for number, group in enumerate(order.reshape(-1, 10)):
         pause_L = np.zeros(RATE // 2, np.float32)
-        wav_L = np.concatenate([part for i in group for part in (0.5 * sounds[i][1] / abs(sounds[i][1]).max(), pause_L)])
+        wav_L = np.concatenate(
+            [part for i in group for part in (0.5 * sounds[i][1] / abs(sounds[i][1]).max(), pause_L)]
+        )
         script.write_wav(name / f"{number}.wav", wav_L, RATE)
         heard = next(recogniser.transcribe([script.resample(wav_L, RATE, script.ASR_RATE)])).lower()
         for digit, word in enumerate(DIGITS):
