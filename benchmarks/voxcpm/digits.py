@@ -133,8 +133,11 @@ def main(digits: Path, out: Path) -> None:
     write_blank_model(out / "blank")
     (first, first_clips), (second, second_clips) = by_speaker(digits / "train.jsonl").items()
     train(out / "blank", first_clips, out / first, "--num_iters 1500 --warmup_steps 50 --lr 3e-3")
-    lora = "--lora={enable_lm: true, enable_dit: true, enable_proj: true, r: 16, alpha: 32}"
-    train(out / first, second_clips, out / second, "--num_iters 1000 --warmup_steps 30 --lr 3e-3", lora)
+    # With adapters on attention alone, as upstream has them, so small a model gains the voice and loses the words.
+    layers = [*script.ATTENTION, "gate_proj", "up_proj", "down_proj"]
+    adapters = dict(enable_lm=True, enable_dit=True, enable_proj=True, r=32, alpha=32)
+    lora = "--lora=" + json.dumps(adapters | dict(target_modules_lm=layers, target_modules_dit=layers))
+    train(out / first, second_clips, out / second, "--num_iters 1800 --warmup_steps 30 --lr 2e-3", lora)
 
     # A ridge regression on the training recordings tells the two voices apart: -1 is the first, and 1 the second.
     features_NM = voice_features(recordings(first_clips + second_clips))
