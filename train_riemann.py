@@ -1458,6 +1458,7 @@ class Tokenizer:
             raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
         self.eos: int = self.core.token_to_id(ends[0])  # type: ignore[assignment]
         self.config: Json = dict.fromkeys(("eos_token", "pad_token", "bos_token"), ends[0])
+        self.config["unk_token"] = getattr(self.core.model, "unk_token", None) or ends[0]  # converters need one
         self.config.update(tokenizer_class="PreTrainedTokenizerFast", model_input_names=["input_ids", "attention_mask"])
 
     def has(self, token: str) -> bool:

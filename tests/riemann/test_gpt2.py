@@ -42,6 +42,7 @@ def test_documents_end_with_the_end_token_and_the_saved_tokenizer_keeps_the_word
     saved = transformers.AutoTokenizer.from_pretrained("run")
     end = bpe.token_to_id("<|endoftext|>")
     assert saved.eos_token_id == common.load(Path("run/config.json"))["eos_token_id"] == end
+    assert saved.unk_token is not None  # CTranslate2 cannot load a model without one
     ids = saved.encode("if x is None: return")
     assert ids == bpe.encode("if x is None: return").ids
     assert saved.decode([*ids, end], skip_special_tokens=True) == "if x is None: return"
