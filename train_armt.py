@@ -1631,12 +1631,18 @@ def cell_text(place: str, value: object) -> str:
 
 
 def choose_columns(path: Path, first_rows: list[Row], wanted: list[str]) -> list[str]:
-    """The source's and the target's column: those of --columns, or else the first two."""
-    names = list(dict.fromkeys(name for _, row in first_rows for name in row))
+    """The source's and the target's column: those of --columns, those that say so, or else the first two."""
+    fullest_first = sorted((row for _, row in first_rows), key=len, reverse=True)
+    names = list(dict.fromkeys(name for row in fullest_first for name in row))
+    for roles in (["source", "target"], ["src", "tgt"], ["src", "trg"], ["input", "output"]):
+        if not wanted and set(roles) <= {name.lower() for name in names}:
+            wanted = roles
     if not wanted:
         numbered = names[:1] == ["1"]
         first = next((row for _, row in first_rows if len(row) > 1), {})
         ids_come_first = numbered and len(first) > 3 and all(str(first[name]).isdigit() for name in ("1", "3"))
+        if not names:
+            raise UserError(f"{path}: its first lines hold no pair; write a source and a target on each")
         if len(names) < 2 or ids_come_first or (len(names) > 2 and not numbered):
             raise UserError(f"{path}: has the columns {', '.join(names)}; name two with --columns SRC,TGT")
         if len(names) > 2 or not numbered:
@@ -1665,7 +1671,12 @@ def name_cells(path: Path, lines: Iterator[tuple[int, list[str]]], wanted: list[
             continue
         if len(cells) < 2:
             raise UserError(f"{path}:{number}: 1 column; write a source, a tab or comma, and a target")
+        if not header and sum(bool(cell.strip()) for cell in cells) < 2:  # a title, or half a pair
+            yield number, {}
+            continue
         if not header:
+            while not cells[-1].strip():  # a separator at the end of each line
+                cells.pop()
             languages = [re.split("[-_]", cell.strip().lower())[0] for cell in cells]
             known = {name for name in languages if name in COLUMN_NAMES}
             if len(known) >= 2 or not all(map(str.isdigit, wanted)):

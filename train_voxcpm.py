@@ -610,8 +610,8 @@ class DiT(nn.Module):
     def embed_time(self, t_K: Tensor) -> Tensor:
         """Sinusoids through an MLP. The second MLP is for upstream's mean-flow mode, and always gets a time of 0."""
         half = self.decoder.width // 2
-        log_step = -(math.log(10000) / (half - 1))
-        frequencies = torch.exp(torch.arange(half, device=t_K.device) * log_step)
+        log_ratio = -(math.log(10000) / (half - 1))
+        frequencies = torch.exp(torch.arange(half, device=t_K.device) * log_ratio)
         embeddings = []
         for mlp, times in ((self.time_mlp, t_K), (self.delta_time_mlp, t_K.new_zeros(1))):
             angles = 1000 * times[:, None] * frequencies
@@ -1106,8 +1106,9 @@ class VaeEncoder(Block):
         parts: list[nn.Module] = [Conv(1, C, 7)]
         for stride in vae.encoder_rates:
             left = stride if v2 else stride + stride % 2  # the first architecture pads an odd stride by one more
+            residual_units = units(C)
             downsample = Conv(C, 2 * C, 2 * stride, left=left, stride=stride)
-            parts.append(Block(*units(C), Snake(C), downsample))
+            parts.append(Block(*residual_units, Snake(C), downsample))
             C *= 2
         super().__init__(*parts)
         self.fc_mu = Conv(C, vae.latent_dim, 3)
@@ -2178,8 +2179,8 @@ def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
         try:
             header = [name.strip().lower() for name in next(row for row in rows if row)]
             if set(header) & set(AUDIO_KEYS):
-                for row in filter(any, rows):
-                    record: Json = dict(zip(header, row, strict=False))
+                for row in (row for row in rows if "".join(row).strip()):
+                    record: Json = dict(zip(header, map(str.strip, row), strict=False))
                     record["extra cells"] = any(row[len(header) :])
                     yield functools.partial(from_record, path, f"{path}:{rows.line_num}", record, v2)
                 return

@@ -47,6 +47,26 @@ def test_every_format_gives_the_same_pairs():
         assert read(path, columns) == PAIRS, path
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("target", "id", "source"), *((en, 7, ja) for ja, en in PAIRS)],
+        [("Our glossary", ""), ("", ""), ("ja", "en"), *PAIRS],
+        [("ja", "en", ""), *((ja, en, "") for ja, en in PAIRS)],
+    ],
+    ids=["target first", "title", "trailing separator"],
+)
+def test_a_spreadsheets_habits_change_no_pair(rows):
+    write_table("a.csv", rows)
+    assert read("a.csv") == PAIRS
+
+
+def test_a_first_record_without_its_source_does_not_turn_the_direction_round():
+    records = [{"en": "alone"}, *({"ja": ja, "en": en} for ja, en in PAIRS)]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert read("a.jsonl") == [("", "alone"), *PAIRS]
+
+
 def test_parquet_and_its_missing_values():
     rows = [{"ja": ja, "en": en} for ja, en in [*PAIRS, ("一", None)]]
     table = pytest.importorskip("pyarrow").table({"translation": rows})

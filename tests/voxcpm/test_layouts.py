@@ -134,3 +134,10 @@ def test_the_score_has_the_base_the_tuned_model_and_the_recordings(base, monkeyp
     )
     assert [scores[name]["wer"] for name in ("base", "tuned", "recordings")] == [0.5] * 3
     assert script.edit_distance("kitten", "sitting") == 3
+
+
+def test_spaces_round_cells_and_on_blank_lines_are_not_content():
+    write_clips("hf")
+    Path("hf/metadata.csv").write_text("file_name, text\nc0.wav, do\n   \nc1.wav, re mi\n")
+    clips, faults = script.read_manifest(Path("hf"), None, False)
+    assert ([clip.text for clip in clips], faults) == (["do", "re mi"], [])
