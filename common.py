@@ -1054,9 +1054,8 @@ class Run(Logger):
     def __exit__(self, error: object, *_: object) -> None:
         with self.stack:
             if error:
-                if self.made_folder and os.listdir(self.out) == [
-                    ".lock"
-                ]:  # a command that never started leaves nothing
+                never_started = self.made_folder and os.listdir(self.out) == [".lock"]
+                if never_started:  # such a command leaves nothing behind
                     self.stack.close()
                     shutil.rmtree(self.out, ignore_errors=True)
                 return

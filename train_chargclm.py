@@ -886,7 +886,7 @@ def read_differently(cfg: Config, facts: Json) -> bool:
 
 LOOKALIKES = dict.fromkeys("‘’‚‹›′´", "'") | dict.fromkeys("“”„«»″", '"') | dict.fromkeys("‐‑‒–—―−", "-")
 LOOKALIKES |= dict(zip("øØłŁđĐıºª⁄×÷", "oOlLdDioa/x/", strict=True))
-LOOKALIKES |= {"æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "ß": "ss", "™": "TM", "£": "GBP", "€": "EUR", "°": "deg"}
+LOOKALIKES |= {"æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "ß": "ss", "™": "TM", "£": "GBP", "€": "EUR"}
 LOOKALIKES |= {"≠": "!=", "≤": "<=", "≥": ">=", "±": "+/-", "≈": "~", "\N{COMBINING LONG SOLIDUS OVERLAY}": "/"}
 MARKS = {"<super>": "^", "<sub>": "_", "<fraction>": " ", "<circle>": " "}  # so that 10² is not 102, nor 1½ 11/2
 

@@ -71,7 +71,7 @@ def test_too_little_text_is_refused(text, capsys):
     ("text", "expected"),
     [
         ("x ≠ y", "x != y"),
-        ("£5 or €6 at 20°C", "GBP5 or EUR6 at 20degC"),
+        ("£5 or €6", "GBP5 or EUR6"),
         ("x =\u0338 y", "x =/ y"),
         ("x ≮ y", "x  y"),
         ("2¾ cups", "2 3/4 cups"),
