@@ -11,7 +11,7 @@ The manual is docs/riemann.md.
 
 The core comes first: settings, data, model and loss, growth, optimizers, evaluation, checkpoint, the CPU thread,
 training loop. The extras follow the banner: using the model, GPT-2's file layout, tokenizers, reading files, chat data,
-video, sharding, memory estimates, CPU accelerators, the demo's data, main.
+video, the quick start, sharding, memory estimates, CPU accelerators, the demo's data, main.
 """
 
 # Shapes: B batch, T time, C width, H heads, D head width, V vocabulary, N tokens of a batch or tensors of one shape,
@@ -81,8 +81,9 @@ PRESETS: dict[str, Json] = {
         stage="tiny1",
         tokenizer="bpe:2048",
         optimizer="muon",
-        lr=1e-2,
-        embedding_lr_mult=1.0,
+        quick_start=True,
+        lr=5e-3,
+        embedding_lr_mult=2.0,
         schedule="linear",
         warmup=20,
         dropout=0.0,
@@ -149,6 +150,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--init-from", None, "start from this GPT-2 or OpenPeerLLM: a hub id, folder or run", os.path.expanduser)
     add("--grow-from", None, "start from this smaller model, grown to give the same logits", os.path.expanduser)
     add("--no-pretrained-init", False, "start stage 0 from random weights, not OpenPeerLLM's")
+    add("--quick-start", False, "start a new model from the text's bigram counts, and with attention to nearby tokens")
     add("--dropout", 0.1, "on attention weights and residual branches", high=1)
     flags.group("training")
     add("--max-steps --steps", None, "end after this many optimizer steps (default: when the epochs end)", int)
@@ -926,12 +928,14 @@ def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | Non
 # ---- Training loop ----
 
 
-def build_model(cfg: Config, source: Path | None, device: Device) -> tuple[Riemann, CpuThread | None]:
+def build_model(cfg: Config, source: Path | None, data: Data, device: Device) -> tuple[Riemann, CpuThread | None]:
     """The model on its device, ready to train; and the CPU thread, if there is to be one."""
     _, need = estimate(cfg, cfg.vocab, WORLD if cfg.fsdp else 1)
     if need > memory_gib(device.type):
         note(f"warning: this model needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
     model = first_model(cfg, source, cfg.vocab)
+    if cfg.quick_start and source is None and not (cfg.fsdp and RANK):
+        quick_start(model, data.rows_BT)
     note(f"{sum(p.numel() for p in model.parameters()):,} parameters")
     if cfg.fsdp:
         shard(model, device)
@@ -1015,7 +1019,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     source, tokenizer = find_start(cfg, files, run)
     resolve_settings(cfg, source, tokenizer)
     data = load_data(cfg, run, files, tokenizer)
-    model, thread = build_model(cfg, source, device)
+    model, thread = build_model(cfg, source, data, device)
     adapter = make_adapter(cfg, device)
     optimizer = make_optimizer(cfg, model, adapter)
     state = load_checkpoint(cfg, run, data, source, adapter, optimizer)
@@ -1762,6 +1766,82 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
 
     folder, crc = common.cached(cfg, [cfg.multimodal_data, *paths], "frames", build, cfg.multimodal_data.resolve())
     return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
+
+
+# ---- The quick start ----
+# A new model spends its first few hundred steps on two things that can be written down: which token follows which,
+# and how to attend to the tokens just before. Only the first weights change; the model is still a stock GPT-2.
+
+WAVES = 16  # the first 2 * WAVES channels hold a position's cosines and sines, and the others a token
+COMMON_TOKENS = 2048  # only so many get bigram embeddings, which bounds the memory
+
+
+@torch.no_grad()
+def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
+    scale = 0.3  # of the embeddings; large, so that the first updates of the layers do not drown them
+    start_from_bigrams(model, rows_BT, scale)
+    frequencies = 1.5 * 0.75 ** torch.arange(WAVES)
+    positions_TC = model.position_embeddings.weight
+    angles = torch.arange(len(positions_TC))[:, None] * frequencies
+    positions_TC.zero_()
+    positions_TC[:, : 2 * WAVES] = 1.4 * scale * torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    for depth, layer in enumerate(model.layers):
+        assert isinstance(layer, Layer)
+        layer.attention["out"].get_parameter("weight").zero_()  # so that each layer starts as the identity
+        layer.mlp["dense_4h_to_h"].get_parameter("weight").zero_()
+        queries_HDC = layer.attention["query"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
+        keys_HDC = layer.attention["key"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
+        for head in range(min(2, len(queries_HDC))):
+            # Turning the query's waves back by `distance` makes them match the key of that earlier position.
+            distance = 1 if head == 0 else 2 + depth % 2
+            cos = (distance * frequencies).cos().diag()
+            sin = (distance * frequencies).sin().diag()
+            turn = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
+            sharpness = 1.5 if head == 0 or depth == 0 else 0.4
+            queries_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * turn
+            keys_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * torch.eye(2 * WAVES)
+
+
+def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> None:
+    """Set the embeddings and the head so that their product approximates log p(next token | token)."""
+    embeddings_VC = model.word_embeddings.weight
+    V, C = embeddings_VC.shape
+    some_BT = torch.tensor(rows_BT[:: 1 + rows_BT.size // 2_000_000].astype(np.int32))
+    some_BT = torch.where(some_BT < 0, ~some_BT, some_BT)  # chat data marks its prompts so
+    unigram_V = torch.bincount(some_BT.flatten(), minlength=V) + 0.5
+    unigram_V /= unigram_V.sum()
+    unigram_K, ids_K = unigram_V.topk(min(V, COMMON_TOKENS))
+    K = len(ids_K)
+
+    rank_V = torch.full((V,), K, dtype=torch.int32)  # K stands for every rare token
+    rank_V[ids_K] = torch.arange(K, dtype=torch.int32)
+    pairs_N = ((K + 1) * rank_V[some_BT[:, :-1]] + rank_V[some_BT[:, 1:]]).flatten()
+    counts = torch.zeros((K + 1) ** 2).index_add_(0, pairs_N, torch.ones(len(pairs_N)))
+    counts_KK = counts.view(K + 1, K + 1)[:K, :K]
+    # Pointwise mutual information, with Witten-Bell smoothing. A row's constant does not matter to a softmax.
+    smoothing_K1 = 2 * (counts_KK.count_nonzero(1)[:, None] + 1)
+    pmi_KK = counts_KK.div_(unigram_K).add_(smoothing_K1).log_()
+    pmi_KK -= (pmi_KK @ unigram_K / unigram_K.sum())[:, None]
+
+    channels = C - 2 * WAVES - 1  # the last channel is kept for the unigram
+    weight_K1 = unigram_K[:, None] ** 0.4  # the fit matters most for frequent tokens
+    left, singular, right = torch.svd_lowrank(pmi_KK.mul_(weight_K1).mul_(weight_K1.T), min(K, channels))
+    rotation = nn.init.orthogonal_(torch.empty(len(singular), channels))  # spreads the large factors over the channels
+    inputs_KC = (left * singular.sqrt() / weight_K1) @ rotation
+    outputs_KC = (right * singular.sqrt() / weight_K1) @ rotation
+
+    embeddings_VC.normal_(std=scale)
+    embeddings_VC[:, : 2 * WAVES] = 0
+    embeddings_VC[ids_K, 2 * WAVES : -1] = scale * math.sqrt(channels) * F.normalize(inputs_KC, dim=1)
+    embeddings_VC[:, -1] = 0
+    head_VC = model.lm_head.weight
+    head_VC.zero_()
+    usual_norm = inputs_KC.norm(dim=1) @ unigram_K  # the norms are lost to the LayerNorm, so the head makes up for that
+    head_VC[ids_K, 2 * WAVES : -1] = outputs_KC * usual_norm / math.sqrt(channels)
+    # The head has no bias, so the final norm's bias carries the unigram's logits, through that last channel.
+    model.final_layernorm.bias[-1] = 8
+    head_VC[:, -1] = (unigram_V.log() - unigram_V.log().mean()) / 8
 
 
 # ---- Sharding and memory ----

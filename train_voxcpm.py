@@ -41,7 +41,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import IO, TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import tokenizers
@@ -1873,6 +1873,42 @@ def note_some(messages: list[str], what: str) -> None:
         note(f"... and {len(messages) - 5:,} more {what}")
 
 
+def check_sounds(
+    places: dict[Sound, str], faults: list[str], rate: int, spool: IO[bytes], workers: int
+) -> tuple[dict[Sound, tuple], dict[Sound, tuple[int, int]]]:
+    """Decode every sound, and stop at any fault. Returns each one's length and speech times, and its place in `spool`.
+
+    Segments wait in `spool` until they are encoded, so that a long recording is decoded only once.
+    """
+    by_file = defaultdict(list)
+    for sound in places:
+        by_file[sound.path].append(sound)
+    times = {}
+    spooled = {}
+    lock = threading.Lock()
+
+    def inspect(path: Path) -> str | None:
+        try:
+            for sound, wav_L in read_sounds(path, rate, by_file[path]):
+                times[sound] = len(wav_L) / rate, *find_speech(wav_L, rate)
+                if sound.end is not None:
+                    with lock:
+                        spooled[sound] = spool.tell(), wav_L.nbytes
+                        spool.write(wav_L.tobytes())
+        except UserError as error:
+            at_fault = next(sound for sound in by_file[path] if sound not in times)
+            return f"{places[at_fault]}: {error}"
+        return None
+
+    with ThreadPoolExecutor(max(1, workers)) as pool:
+        inspected = common.progress(pool.map(inspect, by_file), "checking the audio")
+        found = [*faults, *filter(None, inspected)]
+    if found:
+        note_some(found[1:], "problems")
+        raise UserError(found[0] + (f" ({len(found):,} problems in all)" if found[1:] else ""))
+    return times, spooled
+
+
 def encode_sounds(
     cfg: Config,
     config: Config,
@@ -1884,63 +1920,37 @@ def encode_sounds(
 ) -> tuple[Path, Json]:
     """The file of every sound's patches, which is cached; and each sound's patch count, length and silences."""
     rate = config.vae.sample_rate
-    by_file = defaultdict(list)
-    for sound in places:
-        by_file[sound.path].append(sound)
+    files = list(dict.fromkeys(sound.path for sound in places))
 
     def build(folder: Path) -> Json:
-        facts = {}
-        # Segments wait on the disk between the two passes, so that a long recording is decoded only once.
-        spooled: dict[Sound, tuple[int, int]] = {}
-        lock = threading.Lock()
-
-        def inspect(path: Path) -> str | None:
-            try:
-                for sound, wav_L in read_sounds(path, rate, by_file[path]):
-                    facts[sound] = len(wav_L) / rate, *find_speech(wav_L, rate)
-                    if sound.end is not None:
-                        with lock:
-                            spooled[sound] = spool.tell(), wav_L.nbytes
-                            spool.write(wav_L.tobytes())
-            except UserError as error:
-                at_fault = next(sound for sound in by_file[path] if sound not in facts)
-                return f"{places[at_fault]}: {error}"
-            return None
-
-        with tempfile.TemporaryFile(dir=folder) as spool:
-            with ThreadPoolExecutor(max(1, workers)) as pool:
-                inspected = common.progress(pool.map(inspect, by_file), "checking the audio")
-                found = [*faults, *filter(None, inspected)]
-            if found:
-                note_some(found[1:], "problems")
-                raise UserError(found[0] + (f" ({len(found):,} problems in all)" if found[1:] else ""))
+        sizes = []
+        with tempfile.TemporaryFile(dir=folder) as spool, (folder / "patches.bin").open("wb") as file:
+            times, spooled = check_sounds(places, faults, rate, spool, workers)
             common.show(f"encoding {len(places):,} clips")
             vae = load_vae(config).to(vae_device(device))
-            sizes = []
-            with (folder / "patches.bin").open("wb") as file:
-                for sound in common.progress(places, "encoding"):
-                    if sound in spooled:
-                        spool.seek(spooled[sound][0])
-                        wav_L = np.frombuffer(spool.read(spooled[sound][1]), np.float32)
-                    else:
-                        wav_L = read_audio(sound.path, rate)
-                    if cfg.trim_silence and facts[sound][2]:
-                        _, start, end = facts[sound]
-                        first_sample = max(0, round((start - 0.1) * rate))
-                        last_sample = round((end + 0.2) * rate)
-                        wav_L = wav_L[first_sample:last_sample]
-                        facts[sound] = len(wav_L) / rate, 0, len(wav_L) / rate
-                    patches_APD = vae.encode(wav_L).cpu().numpy()
-                    file.write(patches_APD.tobytes())
-                    sizes.append(len(patches_APD))
-        times = [facts[sound] for sound in places]
-        return {"patches": sizes, "times": times, "checksum": common.checksum(*by_file)}
+            for sound in common.progress(places, "encoding"):
+                if sound in spooled:
+                    offset, size = spooled[sound]
+                    spool.seek(offset)
+                    wav_L = np.frombuffer(spool.read(size), np.float32)
+                else:
+                    wav_L = read_audio(sound.path, rate)
+                _, start, end = times[sound]
+                if cfg.trim_silence and end:
+                    first_sample = max(0, round((start - 0.1) * rate))
+                    last_sample = round((end + 0.2) * rate)
+                    wav_L = wav_L[first_sample:last_sample]
+                    times[sound] = len(wav_L) / rate, 0, len(wav_L) / rate
+                patches_APD = vae.encode(wav_L).cpu().numpy()
+                file.write(patches_APD.tobytes())
+                sizes.append(len(patches_APD))
+        return {"patches": sizes, "times": [times[sound] for sound in places], "checksum": common.checksum(*files)}
 
     vae_files = sorted(config.folder.glob("audiovae.*"))
     cuts = [sound[1:] for sound in places]
     key = vars(config.vae), config.v2, config.patch_size, cuts, faults
     slot = slot, [path.resolve() for path in vae_files], cfg.trim_silence
-    folder, facts = common.cached(cfg, [*vae_files, *by_file], key, build, slot)
+    folder, facts = common.cached(cfg, [*vae_files, *files], key, build, slot)
     return folder / "patches.bin", facts
 
 

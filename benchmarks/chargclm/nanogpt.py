@@ -1,6 +1,6 @@
 """nanoGPT's CPU recipe, written as a stock GPT, on a text's bytes or on tokens. Prints the whole last tenth's loss.
 
-python benchmarks/chargclm/nanogpt.py TEXT|TOKENS.npy SEED PRECISION [LR]
+python benchmarks/chargclm/nanogpt.py TEXT|tokens.bin SEED PRECISION [LR]
 """
 
 import json
@@ -45,8 +45,8 @@ class GPT(nn.Module):
 
 def main(path: Path, seed: int, precision: str, lr: float) -> None:
     torch.manual_seed(seed)
-    if path.suffix == ".npy":
-        ids = np.load(path).astype(np.int64)
+    if path.suffix == ".bin":  # from the cache of train_riemann.py
+        ids = np.fromfile(path, np.uint16).astype(np.int64)
     else:
         _, ids = np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)
     train, held_out = torch.from_numpy(ids).tensor_split([int(0.9 * len(ids))])

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+import torch
+
+import train_riemann as script
+
+
+@pytest.mark.parametrize(("vocab", "width"), [(20, 64), (3000, 128)])
+def test_the_first_weights_already_know_the_bigrams(vocab, width):
+    rows = (vocab - 1 - (np.arange(400)[:, None] + np.arange(16)) % 12).astype(np.int32)  # each token has one successor
+    rows[:, :3] = ~rows[:, :3]  # as chat data marks a prompt
+    model = script.Riemann(vocab, width, 2, 16)
+    script.quick_start(model, rows)
+    assert model(torch.tensor(rows[:12]).long()) < 0.5 * np.log(12)  # the unigram alone gives log(12)
+
+
+def test_a_head_attends_to_the_previous_token():
+    rows = np.random.default_rng(0).integers(300, size=(50, 32))
+    model = script.Riemann(300, 128, 1, 32)
+    script.quick_start(model, rows)
+    layer = model.layers[0]
+    x = layer.input_layernorm(model.embed(torch.tensor(rows[:1])) + model.position_embeddings.weight)
+    q, k = (layer.split_heads(layer.attention[name](x))[0] for name in ("query", "key"))
+    attended = (q @ k.mT).tril().argmax(2)
+    assert attended[0, 2:].tolist() == list(range(1, 31))
+    assert attended[1, 2:].tolist() == list(range(30))
