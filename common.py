@@ -104,7 +104,13 @@ def user_errors(memory_flags: str) -> Iterator[None]:
     NOTES.clear()
     with suppress(AttributeError):  # a notebook's stdout cannot be reconfigured
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-    handlers = {number: signal.signal(number, lambda number, _: sys.exit(128 + number)) for number in SIGNALS}
+    exit_codes = []
+
+    def stop(number: int, _: object) -> None:
+        exit_codes.append(128 + number)
+        sys.exit(128 + number)
+
+    handlers = {number: signal.signal(number, stop) for number in SIGNALS}
     try:
         yield
         sys.stdout.flush()
@@ -112,6 +118,8 @@ def user_errors(memory_flags: str) -> Iterator[None]:
     except BrokenPipeError:  # as after `| head`; Python flushes once more at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except UserError as error:
+        if exit_codes:  # a library has turned the signal's exit into an error, and no file is at fault
+            sys.exit(exit_codes[0])
         fail(error)
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}; check the path and its disk" if error.filename else error)

@@ -1341,8 +1341,8 @@ def translate_file(cfg: Config, device: Device) -> None:
             results += translations
     trained.report()
     for metric in metrics:
-        signature = str(metric.get_signature())
-        note(metric.corpus_score(results, [references]).format(signature=signature))
+        score = metric.corpus_score(results, [references])
+        note(score.format(signature=str(metric.get_signature())))
 
 
 def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
