@@ -14,7 +14,7 @@ import plots
 from timing import ROOT, Result, logged, our_flops, our_speed, python, report, saving_seconds, script, spread
 
 HERE = ROOT / "benchmarks" / "chargclm"
-NANOGPT_LR = 3e-3  # better on both texts than the recipe's 1e-3
+NANOGPT_LR = 1e-3  # the recipe's own
 
 
 def write_plain(source: Path, path: Path) -> None:
