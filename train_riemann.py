@@ -82,14 +82,16 @@ PRESETS: dict[str, Json] = {
         tokenizer="bpe:2048",
         optimizer="muon",
         quick_start=True,
-        lr=5e-3,
+        lr=8e-3,
         embedding_lr_mult=2.0,
-        schedule="linear",
-        warmup=20,
+        head_lr_mult=0.3,
+        schedule="sqrt",
+        warmup=10,
+        batch_size=16,
         dropout=0.0,
         shuffle=True,
         epochs=100,
-        max_steps=2000,
+        max_steps=1500,
         val_frac=0.02,
         eval_every=250,
         log_every=50,
@@ -117,6 +119,7 @@ PRESETS: dict[str, Json] = {
 # model, and inherited by a run that starts from this one.
 SHAPE: tuple[str, ...] = ()
 OPENPEER = "OpenPeerAI/OpenPeerLLM"  # where stage 0 starts by default, as in the original
+SCHEDULES = ("cosine", "linear", "sqrt")
 HEAD_WIDTH = 64
 GPT2_VOCAB = 50257
 FRAMES = 8  # of each video clip
@@ -162,8 +165,9 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--optimizer", "adafactor", "muon leaves embeddings to AdamW", choices=["adafactor", "adamw", "muon"])
     add("--lr", 0.0, "peak learning rate; 0 is Adafactor's relative step, and 3e-4 for the other optimizers")
     add("--embedding-lr-mult", 1.0, "with adamw or muon: the embeddings' learning rate divided by --lr")
+    add("--head-lr-mult", 1.0, "with adamw or muon: the output layer's learning rate divided by --lr")
     add("--weight-decay", 0.1, "with adamw or muon: decoupled weight decay of the matrices")
-    add("--schedule", "cosine", "how --lr falls to 0", choices=["cosine", "linear"])
+    add("--schedule", "cosine", "how --lr falls to 0; sqrt drops early, then linearly", choices=SCHEDULES)
     add("--warmup", 0, "optimizer steps over which --lr rises")
     add("--fsdp", False, "under torchrun, with adafactor: shard weights, gradients and optimizer state")
     flags.group("the CPU thread")
@@ -585,7 +589,7 @@ def make_optimizer(cfg: Config, model: Riemann, adapter: nn.Module) -> Optimizer
     groups = [
         {"params": matrices, "muon": cfg.optimizer == "muon"},
         {"params": embeddings, "lr_mult": cfg.embedding_lr_mult},
-        {"params": [p for p in rest if p.ndim > 1]},
+        {"params": [p for p in rest if p.ndim > 1], "lr_mult": cfg.head_lr_mult},
         {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
     ]
     kind = Muon if cfg.optimizer == "muon" else torch.optim.AdamW
@@ -598,8 +602,11 @@ def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
         return None
     if step < cfg.warmup:
         return cfg.lr * (step + 1) / cfg.warmup
+    linear = cfg.lr * (steps - step) / max(1, steps - cfg.warmup)
     if cfg.schedule == "linear":
-        return cfg.lr * (steps - step) / max(1, steps - cfg.warmup)
+        return linear
+    if cfg.schedule == "sqrt":  # the early drop makes the model good long before the run ends
+        return linear * min(1, math.sqrt(50 / (step + 1)))
     return cfg.lr * (1 + math.cos(math.pi * (step - cfg.warmup) / max(1, steps - cfg.warmup))) / 2
 
 

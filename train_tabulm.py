@@ -20,6 +20,7 @@ import contextlib
 import csv
 import functools
 import glob
+import html
 import io
 import itertools
 import json
@@ -64,6 +65,7 @@ SMALL: Json = dict(
     batch_size=16,
     accumulation_steps=1,
     tab_init=6.0,
+    qa_head="cells",
     qa_layers=0,
     qa_match=True,
     qa_rank=True,
@@ -80,7 +82,13 @@ LAPTOP = dict(
     num_iters=1500,
     warmup_iter=50,
     peak_lr=1e-2,
-    qa_questions=8000,
+    qa_questions=3000,
+    qa_rows=30,
+    qa_epochs=12,
+    qa_batch_size=32,
+    qa_lr=3e-3,
+    qa_warmup=100,
+    qa_weight_decay=0.1,
     log_every=50,
 )
 DEMO = dict(
@@ -125,7 +133,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--exploratory-model-load --init-from", None, "start from this run's weights, sizes and vocabularies", Path)
     add("--save-every", 50, "loops (passes over at most --number-of-load-batches) between checkpoints", low=1)
     flags.group("tables")
-    add("--csv-dir --data", None, "a folder of .csv and .tsv (default: $TABULM_CSV_DIR, else HOME/data/tables)", Path)
+    add("--csv-dir --data", None, "a folder of tables (default: $TABULM_CSV_DIR, else HOME/data/tables)", Path)
     add("--glob", None, "read these files of the folder, such as '**/*.csv'; repeatable", action="append")
     add("--home-path", Path("./"), "the HOME of that default")
     add("--check-tables", None, "show how this file, or each in this folder, is read, and exit", Path)
@@ -179,7 +187,13 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags.group("tuning for questions")
     optional_file: Json = dict(kind=os.path.expanduser, nargs="?", const="", metavar="FILE")
     add("--finetune-qa", None, "tune the model in --out on these questions, or on template ones", **optional_file)
+    add("--qa-head", "paper", "`cells` also counts and adds, on a frozen TabuLM", choices=["paper", "cells"])
+    add("--qa-width", 64, "the cell head's width", low=1)
+    add("--qa-depth", 4, "the cell head's layers", low=1)
+    add("--qa-dropout", 0.2, "the cell head's dropout", high=1)
+    add("--qa-weight-decay", 0.01, "AdamW's weight decay")
     add("--qa-questions", 2000, "template questions in each epoch", low=1)
+    add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's")
     add("--qa-rows", 0, "a template question is trained on at most this many random rows of its table; 0 is all")
     add("--qa-epochs", 20, "passes over the questions", low=1)
     add("--qa-batch-size", 1, "questions in an optimizer step, on each rank", low=1)
@@ -189,9 +203,11 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--qa-match", False, "tell each cell whether the question names it, and the question's other words")
     add("--qa-rank", False, "tell each number its rank in its column")
     flags.group("using the model")
-    add("--ask", None, "print the cell of --table that answers this", metavar="QUESTION")
+    add("--ask", None, "print the answer from --table, its source and a confidence", metavar="QUESTION")
     add("--table", None, "the table to --ask about", Path)
     add("--score-qa", None, "score the tuned model on these questions, or on template ones", **optional_file)
+    add("--fill", None, "print this table as CSV, with its empty cells filled in", Path, metavar="TABLE")
+    add("--output", None, "a new file for --fill's table, or for each prediction of --score-qa", Path)
     add("--score", None, "print the pre-trained model's losses on this table or folder, as JSON", Path)
     add("--export", None, "write the models, without their optimizers, to this new folder", Path)
     flags.model_flags = model_flags
@@ -223,6 +239,8 @@ def derive_settings(cfg: Config) -> None:
         raise UserError(f"--delimiter {cfg.delimiter}: give one character, or 'tab'")
     if (cfg.ask is None) != (cfg.table is None):
         raise UserError("--ask and --table go together; give both")
+    if cfg.output and not cfg.fill and cfg.score_qa is None:
+        raise UserError("--output is for --fill and --score-qa; the run folder is --out")
     for name, width in (("morpho", cfg.morpho_dim), ("seq", model_width(cfg))):
         heads = getattr(cfg, f"{name}_tr_nhead")
         if width % heads:
@@ -293,6 +311,8 @@ class Table:
     name: str
     rows: list[list[Cell]]  # the header first
     facts: Json  # how it was read; --check-tables prints this
+    whole: "Table | None" = None  # if these are only some rows of a table
+    cache: Json = field(default_factory=dict, compare=False, repr=False)  # what the cell head has computed from it
 
 
 EncodedCells = list[list[np.ndarray]]  # each cell's positions, by row and column
@@ -1088,33 +1108,113 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 class Question(NamedTuple):
     table: Table
     text: str
-    kind: str  # lookup, comparison, aggregation, or a file's own word
-    gold: Place | None  # None if no cell is the answer
+    kind: str  # one of KINDS, a file's own word, or nothing
+    gold: Place | None  # for the paper's head; None if no cell is the answer
+    answers: tuple[str, ...] = ()  # several for a list
 
 
-# X and Y name rows, and C a column. MORE and MOST are words for a direction: 1 is upwards, -1 downwards.
+KINDS = ("lookup", "comparison", "aggregation", "count", "difference", "sum")
+CELL_KINDS = KINDS[:3]  # these have a cell for their answer
+
+# The wordings were written by a language model, and no speaker has checked the Kinyarwanda ones.
+# X and Y name rows by their cells in the column N. C is the column that is asked about, and V one of its values.
+# MORE, MOST and OVER are words for a direction: 1 is upwards, -1 downwards, and 0 equal. [a/b] is either a or b.
+# A wording that starts with * is held out: it is used for scoring, and never for training.
 TEMPLATES = {
     "kinyarwanda": {
-        "lookup": "{X} ifite {C} ingahe?|Vuga {C} ya {X}.|Ni iki gishushanyo {C} cy'{X}?|{C} ya {X} ni iyihe?",
-        "comparison": "Ni {X} cyangwa {Y} ifite {C} {MORE}?|Hagati ya {X} na {Y}, ni iyihe ifite {C} {MORE}?",
-        "aggregation": "Ni iki gifite {C} {MOST} cyane?|Ni akarere kahe kagira {C} {MOST} cyane?|"
-        "Ni iki gifite {C} {MOST} muri bose?",
-        "MORE1": "nyinshi|nini",
-        "MORE-1": "nke|ntoya",
-        "MOST1": "nyinshi|nini",
-        "MOST-1": "nke|ntoya",
+        "lookup": """{X} ifite {C} [ingahe/zingahe/bangahe]?|[Vuga/Tanga/Erekana/Mbwira/Shaka/Andika] {C} [ya/muri/kuri] {X}.
+            |Ni iki gishushanyo {C} cy'{X}?|{C} ya {X} ni [iyihe/ingahe/iki]?|{X}: {C}?|{C} ya {N} {X} ni iyihe?
+            |[Ndashaka/Nifuza] kumenya {C} ya {X}.|Ni iyihe {C} [ya/ifitwe na] {X}?|{X} [igira/yagize] {C} ingana iki?
+            |Iyo {N} ari {X}, {C} ni iyihe?|*Muri {X} hari {C} ingahe?|*Wambwira {C} {X} ifite?|*Kuri {X}, {C} ingana ite?""",
+        "comparison": """Ni {X} cyangwa {Y} [ifite/igira/yagize] {C} {MORE}?|{C} {MORE}: {X} cyangwa {Y}?
+            |Hagati ya {X} na {Y}, ni [iyihe ifite/nde ufite/iki gifite] {C} {MORE}?
+            |[Ni iyihe ifite/Ni nde ufite] {C} {MORE}, {X} cyangwa {Y}?|Gereranya {X} na {Y}: ni iyihe ifite {C} {MORE}?
+            |*Muri {X} na {Y}, {C} {MORE} iri he?|*Ese {C} {MORE} ni iya {X} cyangwa iya {Y}?""",
+        "aggregation": """Ni [iki gifite/nde ufite/iyihe ifite] {C} {MOST} [cyane/muri bose/kurusha izindi/kurusha abandi]?
+            |Ni akarere kahe [kagira/gafite] {C} {MOST} cyane?|Ni iyihe {N} ifite {C} {MOST} [cyane/muri zose]?
+            |[Vuga/Erekana/Shaka] {N} ifite {C} {MOST} cyane.|Ni he hari {C} {MOST} [cyane/kurusha ahandi]?
+            |*{C} {MOST} kurusha izindi iri he?|*Muri zose, {N} igira {C} {MOST} ni iyihe?""",
+        "count": """Ni [bingahe bifite/bangahe bafite/zingahe zifite/ingahe ifite/kangahe gifite] {C} {OVER} {V}?
+            |Ni [uturere tungahe dufite/imirongo ingahe ifite/ibintu bingahe bifite] {C} {OVER} {V}?
+            |[Bara/Vuga umubare wa] [ibifite/{N} zifite] {C} {OVER} {V}.|Ni inshuro zingahe {C} iri {OVER} {V}?
+            |Hari {N} zingahe zifite {C} {OVER} {V}?|*Ibifite {C} {OVER} {V} ni bingahe?
+            |*{C} {OVER} {V} iboneka kangahe?""",
+        "difference": """[Ni irihe tandukaniro/Vuga ikinyuranyo] [rya/cya] {C} hagati ya {X} na {Y}?
+            |{X} na {Y} [bitandukaniye/birutanwa] kuri {C} ingahe?|{C}: ikinyuranyo cya {X} na {Y} ni ikihe?
+            |*Hagati ya {X} na {Y}, itandukaniro rya {C} ringana iki?""",
+        "sum": """[Vuga/Bara/Ni ikihe] igiteranyo cya {C} [cyose/muri rusange/]?|Teranya {C} [zose/ya {X} na {Y}].
+            |{X} na {Y} [hamwe/byombi] bifite {C} ingahe?|Igiteranyo cya {C} [ya {X} na {Y}/] ni ikihe?
+            |*{C} zose hamwe zitanga ikihe giteranyo, igiteranyo cyose?|*Kuri {X} na {Y} hamwe, {C} ingana iki?""",
+        "MORE1": "nyinshi|nini|iri hejuru|benshi|byinshi",
+        "MORE-1": "nke|ntoya|nto|iri hasi|bake|bike",
+        "MOST1": "nyinshi|nini|iri hejuru|benshi|byinshi",
+        "MOST-1": "nke|ntoya|nto|iri hasi|bake|bike",
+        "OVER1": "hejuru ya|irenze|iruta|isumba",
+        "OVER-1": "munsi ya|itageze kuri|hasi ya",
+        "OVER0": "ingana na|ihwanye na|ari",
     },
     "none": {
-        "lookup": "What is the {C} of {X}?|Give the {C} for {X}.|What {C} does {X} have?|{X}: {C}?",
-        "comparison": "Which has the {MORE} {C}, {X} or {Y}?|Between {X} and {Y}, whose {C} is {MORE}?|"
-        "Does {X} or {Y} have {MORE} {C}?",
-        "aggregation": "Which has the {MOST} {C}?|Who has the {MOST} {C} of all?|Where is the {C} {MOST}?",
-        "MORE1": "higher|larger|more",
-        "MORE-1": "lower|smaller|less",
-        "MOST1": "highest|largest|most",
-        "MOST-1": "lowest|smallest|least",
+        "lookup": """[What is/What was/What's/Give/Give me/Tell me/Show/Find/Look up/I need] the {C} [of/for/in] {X}[?/]
+            |[What/Which] {C} [does/did] {X} [have/get/show]?|{X}: {C}?|{C} [of/for] {X}|[What is/Give/] {X}'s {C}?
+            |How [many/much] {C} [does/did] {X} [have/get/score]?|How many {C} [are there/were there/are] [in/for/at] {X}?
+            |[What is the/Which] {C} [when/where/if] [the/] {N} is {X}?|[For/In] [{N}/] {X}, what [is/was] the {C}?
+            |{X} [has/had] [what/how many/which] {C}?|What is the number of {C} [in/for/of] {X}?|Which {C} has {N} {X}?
+            |*Do you know what {X} has for {C}?|*I wonder how many {C} go with {X}.|*Under {C}, what is listed for {X}?""",
+        "comparison": """[Which/Who/Which {N}/Which one] [has/had/got] [the/a/] {MORE} {C}, {X} or {Y}?
+            |[Between/Of/Out of] {X} and {Y}, [whose {C} is {MORE}/who has {MORE} {C}/which has the {MORE} {C}]?
+            |[Does/Did] {X} or {Y} have [a/the/] {MORE} {C}?|[Is/Was] the {C} {MORE} [in/for] {X} or [in/for/] {Y}?
+            |{X} [or/vs/versus] {Y}: [which has/] {MORE} {C}?|Compare {X} [and/with] {Y}. Which has {MORE} {C}?
+            |*Who comes out {MORE} on {C}: {X} or {Y}?|*Looking at {X} and {Y}, tell me the one with {MORE} {C}.""",
+        "aggregation": """[Which/Who/Which {N}/What {N}/Which one] [has/had/got/shows] the {MOST} [number of/] {C}[ of all/ overall/]?
+            |Where [is/was] the {C} [the/] {MOST}?|[Name/Find/Show/Give me/What is] the [one/{N}] with the {MOST} {C}.
+            |Whose {C} is [the/] {MOST}?|{MOST} {C}?|[In/For] which {N} [is/was] the {C} {MOST}?
+            |The {MOST} {C} [belongs to/is in] [whom/which {N}]?|Who [won/scored/made/ranks] {MOST} [in/by/] {C}?
+            |*Of them all, who comes out {MOST} on {C}?|*I wonder which {N} recorded the {MOST} {C}.""",
+        "count": """How many [rows/entries/{N}/of them/] [have/had/show/got] [a/] {C} {OVER} {V}?
+            |How many [rows/{N}/] [have/had] {OVER} {V} {C}?|[Count/What is the number of] [the rows/{N}] with {C} {OVER} {V}.
+            |How [often/many times] [is/was] the {C} {OVER} {V}?|How many {N} are there [with/where] {C} {OVER} {V}?
+            |[In/For] how many [rows/cases/{N}] is {C} {OVER} {V}?|Number of [rows/{N}] whose {C} is {OVER} {V}?
+            |*{C} is {OVER} {V} for how many of them?|*Tell me how many {N} came in with {OVER} {V} for {C}.""",
+        "difference": """[What is/What was/Give/Find] the [difference/gap] in {C} between {X} and {Y}?
+            |How [far apart/different] are {X} and {Y} [in/on] {C}?|By how [much/many] do the {C} of {X} and {Y} differ?
+            |How [many/much] [more/fewer/less] {C} [does/did] {X} have than {Y}?|{C}: difference [of/between] {X} and {Y}
+            |*Between {X} and {Y}, how big is the {C} difference?|*{X} and {Y} differ by how many {C}?""",
+        "sum": """[What is/What was/Give/Find] the [total/sum of/sum of all/total number of/combined] {C}?
+            |[What is/Give] the [total/combined/sum of the] {C} [of/for] {X} and {Y}?|Add up [the/all the] {C}[ of {X} and {Y}/].
+            |How [many/much] {C} [are there/is there/do {X} and {Y} have] [in total/altogether/in all/combined/together]?
+            |*Taken together, what {C} do {X} and {Y} reach?|*In total, what do the {C} come to?""",
+        "MORE1": "higher|larger|more|greater|bigger|longer",
+        "MORE-1": "lower|smaller|less|fewer|shorter",
+        "MOST1": "highest|largest|most|greatest|biggest|top|maximum|longest",
+        "MOST-1": "lowest|smallest|least|fewest|minimum|shortest",
+        "OVER1": "above|over|more than|greater than|higher than|larger than|exceeding",
+        "OVER-1": "below|under|less than|fewer than|lower than|smaller than",
+        "OVER0": "equal to|exactly|of",
     },
 }
+
+
+def draw_wording(wordings: str, rng: random.Random, held_out: bool = False) -> str:
+    choices = [wording.strip() for wording in wordings.split("|")]
+    wording = rng.choice([choice.lstrip("*") for choice in choices if choice.startswith("*") == held_out])
+    return re.sub(r"\[(.*?)\]", lambda options: rng.choice(options[1].split("/")), wording)
+
+
+def data_rows(table: Table) -> list[int]:
+    """The numbers of the rows, without the header and the totals."""
+    totals = set(table.facts.get("totals", ()))
+    return [r for r in range(1, len(table.rows)) if r not in totals]
+
+
+def naming_columns(table: Table) -> list[int]:
+    """The columns whose cells mostly differ, so that they can name the rows. The first of words comes first."""
+    if "naming" not in table.cache:
+        columns = [
+            [cell.plain for cell in column if cell.plain not in NULLS] for column in zip(*table.rows[1:], strict=True)
+        ]
+        distinct = [c for c, texts in enumerate(columns) if len(set(texts)) > 0.6 * (len(table.rows) - 1)]
+        table.cache["naming"] = sorted(distinct or [0], key=lambda c: table.facts["types"][c] in ("NUMERIC", "DATE"))
+    return table.cache["naming"]
 
 
 def make_question(
@@ -1124,94 +1224,966 @@ def make_question(
     rng: random.Random,
     templates: dict[str, str],
     rows: int,
+    held_out: bool = False,
 ) -> Question | None:
     """A template question with one answer, about at most `rows` random rows; or None, if this draw has none."""
-    header, *body = table.rows
+    wording = draw_wording(templates[kind], rng, held_out)
+    namers = naming_columns(table)
+    is_told = "{N}" in wording or "{X}" in wording  # otherwise nothing tells which column is meant
+    namer = rng.choice(namers) if is_told and rng.random() < 0.4 else namers[0]
     if rows:
-        row_count = rng.randint(2, max(2, rows))
-        body = rng.sample(body, min(row_count, len(body)))
-    table = Table(table.name, [header, *body], table.facts)
-    names = Counter(row[0].plain for row in body)
+        kept = rng.sample(data_rows(table), min(rng.randint(2, max(2, rows)), len(data_rows(table))))
+        kept += table.facts.get("totals", [])[-1:]
+        facts = table.facts | {"totals": [len(kept)] if "totals" in table.facts else []}
+        table = Table(table.name, [table.rows[r] for r in [0, *kept]], facts, whole=table)
+
+    header = table.rows[0]
+    names = Counter(row[namer].plain for row in table.rows[1:])
     titles = Counter(cell.plain for cell in header)
-    named_rows = [r for r, row in enumerate(body) if names[row[0].plain] == 1 and row[0].plain not in NULLS]
-    columns = [c for c in range(1, len(header)) if header[c].text and titles[header[c].plain] == 1]
+    named = [r for r in data_rows(table) if names[name := table.rows[r][namer].plain] == 1 and name not in NULLS]
+    columns = [c for c in range(len(header)) if c != namer and header[c].text and titles[header[c].plain] == 1]
     if kind != "lookup":
         columns = [c for c in columns if table.facts["types"][c] == "NUMERIC"]
-    if not (columns and named_rows):
+    if not (columns and named) or ("{N}" in wording and not header[namer].text):
         return None
     column = rng.choice(columns)
-    x = rng.choice(named_rows)
-    y = rng.choice(named_rows)
+    x = rng.choice(named)
+    y = rng.choice(named)
+    if kind == "count" and rng.random() < 0.25:
+        sign = 0
 
+    asked_rows = [x, y] if "{Y}" in wording else data_rows(table)
+    values = {r: value for r in asked_rows if (value := table.rows[r][column].value) is not None}
+    gold = None
+    if table.rows[x][column].plain in NULLS or (kind != "lookup" and (len(values) < 2 or x not in values)):
+        return None
     if kind == "lookup":
-        if body[x][column].plain in NULLS:
+        gold = x, column
+    elif kind in CELL_KINDS:
+        best = max(sign * value for value in values.values())
+        winners = [r for r in values if sign * values[r] == best]
+        if len(winners) > 1 or winners[0] not in named:
             return None
-        gold = x + 1, column
+        gold = winners[0], namer
+    elif kind == "count":
+        number: float = sum(np.sign(value - values[x]) == sign for value in values.values())
     else:
-        candidates = {x, y} if kind == "comparison" else range(len(body))
-        values = {r: value * sign for r in candidates if (value := body[r][column].value) is not None}
-        best = max(values.values(), default=None)
-        winners = [r for r in values if values[r] == best]
-        if len(values) < 2 or len(winners) > 1 or winners[0] not in named_rows:
-            return None
-        gold = winners[0] + 1, 0
-    choices = kind, f"MORE{sign}", f"MOST{sign}"
-    form, more, most = (rng.choice(templates[key].split("|")) for key in choices)
-    first_name = body[x][0].text
-    second_name = body[y][0].text
-    text = form.format(X=first_name, Y=second_name, C=header[column].text, MORE=more, MOST=most)
-    return Question(table, text, kind, gold)
+        number = abs(values[x] - values[y]) if kind == "difference" else sum(values.values())
+
+    slots = {name: draw_wording(templates.get(f"{name}{sign}", ""), rng) for name in ("MORE", "MOST", "OVER")}
+    slots.update(X=table.rows[x][namer].text, Y=table.rows[y][namer].text, V=table.rows[x][column].text)
+    text = " ".join(wording.format(C=header[column].text, N=header[namer].text, **slots).split())
+    answer = table.rows[gold[0]][gold[1]].text if gold else spell_number(float(number))
+    return Question(table, text, kind, gold, (answer,))
 
 
 def template_question(
-    tables: Sequence[Table], seed: object, language: str, rows: int = 0, larger: float = 0.5
+    tables: Sequence[Table],
+    seed: object,
+    language: str,
+    rows: int = 0,
+    larger: float = 0.5,
+    kinds: Sequence[str] = CELL_KINDS,
+    held_out: bool = False,
 ) -> Question:
     """Each kind is as likely as the others, if the tables allow it. `larger` is the fraction that asks upwards."""
     rng = random.Random(str(seed))
     sign = 1 if rng.random() < larger else -1
-    for kind in (rng.choice(["lookup", "comparison", "aggregation"]), "lookup"):
+    for kind in (rng.choice(kinds), "lookup"):
         for _ in range(200):
-            if question := make_question(rng.choice(tables), kind, sign, rng, TEMPLATES[language], rows):
+            if question := make_question(rng.choice(tables), kind, sign, rng, TEMPLATES[language], rows, held_out):
                 return question
-    raise UserError(f"no question can be made of {len(tables)} table(s); their first column must name their rows")
+    raise UserError(f"no question can be made of {len(tables)} table(s); they need a column that names their rows")
 
 
-def read_questions(path: Path, tables: Iterable[Table], encoding: str | None) -> list[Question]:
-    """TabQA-kin's format: a JSON list of objects."""
-    items = common.parse_record(str(path), "".join(common.read_text(path, encoding)))
+# Each field of a question, and the names that it goes by. The last are WikiTableQuestions'.
+QUESTION_FIELDS = {
+    "question": ("question", "utterance"),
+    "table_file": ("table_file", "table", "context"),
+    "answer": ("answer", "answers", "targetvalue"),
+}
+
+
+def question_records(path: Path, encoding: str | None) -> Iterator[tuple[str, object]]:
+    """Each record of a JSON list, JSON Lines, TSV or CSV file, with its place."""
+    text = "".join(common.read_text(path, encoding))
+    if text.lstrip().startswith("["):
+        items = common.parse_record(str(path), text)
+        yield from ((f"{path}: item {number}", item) for number, item in enumerate(items, 1))
+        return
+    if text.lstrip().startswith("{"):
+        yield from common.read_jsonl(path, encoding)
+        return
+    is_wiki = "targetValue" in text.partition("\n")[0] and "\t" in text  # it has escapes of its own, and no quoting
+    lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
+    if not is_wiki:
+        lines, _ = read_rows(path, encoding, Config(skip_rows=None, delimiter=None))
+    rows = [(line, cells) for line, cells in lines if any(cell.strip() for cell in cells)]
+    for line, cells in rows[1:]:
+        if used(cells) > len(rows[0][1]):
+            raise UserError(f"{path}:{line}: has more fields than the header; quote text that holds the delimiter")
+        record: Json = dict(zip(rows[0][1], cells, strict=False))
+        if is_wiki and "targetValue" in record:
+            record["utterance"] = html.unescape(record.get("utterance", ""))
+            record["targetValue"] = [unescape(answer) for answer in record["targetValue"].split("|")]
+        yield f"{path}:{line}", record
+
+
+def unescape(text: str) -> str:
+    return re.sub(r"\\([np\\])", lambda found: {"n": "\n", "p": "|", "\\": "\\"}[found[1]], text)
+
+
+def read_questions(
+    path: Path, tables: Iterable[Table], encoding: str | None, cfg: Config | None = None
+) -> list[Question]:
+    """The file's questions. Each one's table is among `tables`; or, given `cfg`, is read from under --csv-dir."""
     by_name = {table.name: table for table in tables}
     questions = []
-    for number, item in enumerate(items if isinstance(items, list) else [], 1):
-        place = f"{path}: item {number}"
+    for place, record in common.progress(list(question_records(path, encoding)), "reading questions"):
+        item = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+        for name, aliases in QUESTION_FIELDS.items():
+            item[name] = next((item[key] for key in aliases if item.get(key) not in (None, "", [])), None)
+            if item[name] is None:
+                raise UserError(f'{place}: no "{name}"; each question needs a {", ".join(QUESTION_FIELDS)}')
         common.parse_record(place, json.dumps(item), table_file=str, question=str)
-        table = by_name.get(item["table_file"]) or by_name.get(Path(item["table_file"]).name)
-        if item.get("answer") is None or not table:
-            raise UserError(f"{place}: needs an answer, and {item['table_file']} among the tables; check --csv-dir")
-        kind = str(item.get("answer_type") or "lookup")
-        gold = None if kind == "count" else find_gold(table, item)
-        questions.append(Question(table, item["question"], kind, gold))
+        name = item["table_file"]
+        if cfg and name not in by_name:
+            by_name[name] = find_table(place, name, cfg)
+        table = by_name.get(name) or by_name.get(Path(name).name)
+        if not table:
+            raise UserError(f"{place}: {name} is not among the tables; check --csv-dir")
+        answers = tuple(map(str, item["answer"] if isinstance(item["answer"], list) else [item["answer"]]))
+        kind = str(item.get("answer_type") or "")
+        gold = find_gold(table, item | {"answer": answers[0]}) if kind != "count" and len(answers) == 1 else None
+        questions.append(Question(table, item["question"], kind, gold, answers))
     if not questions:
-        raise UserError(f"{path}: holds no questions; give a JSON list of objects with table_file, question and answer")
+        raise UserError(f"{path}: holds no questions; give records with a {', '.join(QUESTION_FIELDS)}")
     return questions
 
 
+def find_table(place: str, name: str, cfg: Config) -> Table:
+    """The table that a question names: by its path from --csv-dir, or else by its file's name. It cannot lead out."""
+    folder = cfg.csv_dir.parent if cfg.csv_dir.is_file() else cfg.csv_dir
+    relative = Path(name.replace("\\", "/"))
+    is_inside = not relative.is_absolute() and ".." not in relative.parts
+    for candidate in (relative, relative.name) if is_inside else (relative.name,):
+        for path in (folder / candidate, folder / f"{candidate}.gz"):
+            sheet = re.fullmatch(WORKBOOK, str(path))
+            if os.path.isfile(path) or (sheet and os.path.isfile(sheet[1])):
+                return read_table(path, cfg)
+    raise UserError(f"{place}: {name} is not among the tables; its path starts at --csv-dir, which is {cfg.csv_dir}")
+
+
 def find_gold(table: Table, item: Json) -> Place | None:
-    """The cell that holds the answer. If several do, the stated row decides, and then a row that the question names."""
-    [answer] = read_column([str(item["answer"])], False)
-    wanted_column = 0 if item.get("answer_type") in ("comparison", "aggregation") else item.get("answer_col")
-    places = []
-    for r, row in enumerate(table.rows[1:], 1):
-        for c, cell in enumerate(row):
-            same_text = answer.text == cell.text or answer.plain == cell.plain
-            same_value = answer.value is not None and answer.value == cell.value
-            if wanted_column in (c, None) and (same_text or same_value):
-                places.append((r, c))
+    """The cell that holds the answer. If several do, the stated column and row decide, then a row that is named."""
+    places = cells_holding(table, str(item["answer"]))
+    # Where rows are compared, TabQA-kin states the column that is compared, and the answer is the row's name.
+    column = "0" if item.get("answer_type") in ("comparison", "aggregation") else str(item.get("answer_col"))
     plain_question = normalise(item["question"])
-    named = [(r, c) for r, c in places if table.rows[r][0].plain in plain_question]
-    return min(named + places, key=lambda place: place[0] != item.get("answer_row"), default=None)
+
+    def misfit(place: Place) -> tuple[bool, bool, bool]:
+        r, c = place
+        return str(c) != column, str(r) != str(item.get("answer_row")), table.rows[r][0].plain not in plain_question
+
+    return min(places, key=misfit, default=None)
 
 
-# ---- Questions: answering ----
+# ---- Questions: comparing answers ----
+
+
+class Answer(NamedTuple):
+    text: str
+    source: str  # where in the table it came from
+    confidence: float
+
+
+@functools.lru_cache(1 << 16)
+def fold(text: str) -> str:
+    """In lower case, without accents, and with one kind of quote and of dash."""
+    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", normalise(text)))
+    return text.translate(str.maketrans("‘’´`“”‐‑‒–—−", "''''\"\"------"))
+
+
+@functools.lru_cache(1 << 16)
+def bare_text(text: str) -> str:
+    """As WikiTableQuestions compares texts: without footnote marks, a last parenthesis, outer quotes or a full stop."""
+    text = fold(text[:2000])
+    before = None
+    while text != before:
+        before = text
+        text = re.sub(r"(?<=.)(\[[^]]*\]|[•♦†‡*#+]| \([^)]*\))$", "", text).strip()
+        text = re.sub(r'^"([^"]*)"$', r"\1", text)
+    return text.removesuffix(".")
+
+
+@functools.lru_cache(1 << 16)
+def answer_cell(text: str) -> Cell:
+    return read_column([text], False)[0]
+
+
+def same_value(a: Cell, b: Cell) -> bool:
+    """Numbers are compared as numbers, dates as dates, and the rest as text."""
+    if a.value is not None and b.value is not None and math.isclose(a.value, b.value, rel_tol=1e-12, abs_tol=1e-6):
+        return True
+    return a.plain == b.plain or bare_text(a.text) == bare_text(b.text)
+
+
+def cells_holding(table: Table, answer: str) -> list[Place]:
+    """A header is never the answer."""
+    wanted = answer_cell(answer)
+    return [(r, c) for r, row in enumerate(table.rows) for c, cell in enumerate(row) if r and same_value(cell, wanted)]
+
+
+def is_right(question: Question, text: str) -> bool:
+    """A model gives one value, so a question whose answer is a list of several counts as wrong."""
+    answers = question.answers or [question.table.rows[r][c].text for r, c in filter(None, [question.gold])]
+    written = (cell for row in question.table.rows[1:] for cell in row if cell.text == text)
+    cells = answer_cell(text), next(written, answer_cell(text))  # only its column tells what 1,234 means
+    return bool(answers) and all(any(same_value(cell, answer_cell(answer)) for cell in cells) for answer in answers)
+
+
+def score_answers(answered: Iterable[tuple[Question, Answer]]) -> dict[str, float]:
+    """Percent right, in all and by kind, over all ranks. `qa_first_row` guesses that row, and is told the column."""
+    marks = []
+    for question, given in answered:
+        in_first_row = any(is_right(question, cell.text) for cell in question.table.rows[1])
+        marks.append((question.kind, is_right(question, given.text), in_first_row))
+    by_suffix = defaultdict(list)
+    for kind, *mark in itertools.chain(*common.gather(marks)):
+        for suffix in {"", f"_{kind}" if kind else ""}:
+            by_suffix[suffix].append(mark)
+    scores = {}
+    for suffix, kind_marks in sorted(by_suffix.items()):
+        em, first_row = (100 * np.mean(kind_marks, axis=0)).tolist()
+        scores[f"qa_em{suffix}"] = round(em, 1)
+        scores[f"qa_first_row{suffix}"] = round(first_row, 1)
+        scores[f"qa_n{suffix}"] = float(len(kind_marks))
+    return scores
+
+
+def describe_cell(table: Table, place: Place) -> str:
+    r, c = place
+    namer = next((n for n in naming_columns(table) if table.facts["types"][n] not in ("NUMERIC", "DATE")), 0)
+    return f"row {r} ({table.rows[r][namer].text}), column {c + 1} ({table.rows[0][c].text})"
+
+
+# ---- Questions: the cell head's inputs ----
+# The cell head has one vector for each cell, and so it sees a whole table at once. TabuLM stays frozen. It supplies a
+# state for each column and an embedding for each word. Everything else that the head is told is computed here.
+# In this section and the next, Q counts cells (column by column), R rows, K columns, M words of a table, F features.
+
+STOP_WORDS = set("a an and are at by did do does for from had has have how in is it of on or s that the to was were "
+                 "what when which who with".split())  # fmt: skip
+CARDINALS = "one two three four five six seven eight nine ten".split()
+ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
+NUMBER_WORDS = {word: str(n) for words in (CARDINALS, ORDINALS) for n, word in enumerate(words, 1)} | {"zero": "0"}
+MAX_WORDS = 48  # of a question, and of a cell
+STATE_ROWS = 12  # TabuLM's state for a column is taken over this many first rows
+OPERATIONS = ("cell", "count", "difference", "sum", "other")  # `other` learns which questions have none of these
+POINT, COUNT, DIFFERENCE, SUM, OTHER = range(len(OPERATIONS))
+# What an operation chooses: the answer's cell; a difference's two cells; a sum's column, and each cell that it adds.
+CHOSEN, MINUEND, SUBTRAHEND, SUMMED_COLUMN, ADDEND = range(5)
+LINKS = 5  # kinds of link from a cell to a question's word: it has it, its title has it; is above, equal to, below it
+
+
+@functools.lru_cache(1 << 18)
+def match_words(text: str) -> tuple[str, ...]:
+    """The words by which questions are matched to cells. A number is one word, and so is a Chinese character."""
+    text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", fold(text[:2000]))
+    words = re.findall(r"(?:(?<!\S)-)?\d+(?:[.,:]\d+)*|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]+|[%#$]", text)
+    return tuple(words if len(words) <= MAX_WORDS else words[: MAX_WORDS // 2] + words[-MAX_WORDS // 2 :])
+
+
+@functools.lru_cache(1 << 18)
+def match_keys(word: str) -> tuple[int, ...]:
+    """Three hashes: of the word, of its stem, and of its first three letters."""
+    word = NUMBER_WORDS.get(word, word)
+    forms = (word, word.removesuffix("s")[:5] or word, word[:3]) if word.isalpha() else [spell_key(word)] * 3
+    return tuple(zlib.crc32(form.encode()) for form in forms)
+
+
+def spell_key(word: str) -> str:
+    value = answer_cell(word).value
+    return word if value is None else spell_number(value)
+
+
+@functools.lru_cache(1 << 18)
+def cell_numbers(cell: Cell) -> tuple[float, float, float]:
+    """A cell's number; what it is sorted by; and its margin, as of the score 3-1. NaN stands for none.
+
+    A date's number is its year, a duration's its seconds, and other text's the first number in it.
+    """
+    if cell.value is not None:
+        return cell.value, cell.value, math.nan
+    text = fold(cell.plain[:200])
+    if date := re.match(r"(\d{4})-(\d\d)(?:-(\d\d))?", text) if cell.type == DATE else None:
+        return float(date[1]), int(date[1]) + (31 * int(date[2]) + int(date[3] or 0)) / 500, math.nan
+    if duration := re.search(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)", text):
+        hours, minutes, seconds = map(float, duration.groups("0"))
+        return (3600 * hours + 60 * minutes + seconds,) * 2 + (math.nan,)
+    numbers = [float(digits.replace(",", "")) for digits in re.findall(r"\d{1,18}(?:,\d{3})*(?:\.\d+)?", text)]
+    if not numbers:
+        return math.nan, math.nan, math.nan
+    month = next((n for n, name in enumerate(MONTHS) if re.search(rf"\b{name}", text)), None)
+    if month is not None and numbers[0] <= 31:
+        year = numbers[-1] if numbers[-1] > 1000 else 0
+        return year or numbers[0], year + (31 * (month + 1) + numbers[0]) / 500, math.nan
+    return numbers[0], numbers[0], numbers[0] - numbers[1] if len(numbers) > 1 else math.nan
+
+
+def stack_features(shape: tuple[int, ...], *features: np.ndarray | float) -> np.ndarray:
+    """The features side by side, each broadcast to the shape, which is then flattened."""
+    stacked = np.empty((len(features), *shape), np.float16)
+    for i, feature in enumerate(features):
+        stacked[i] = feature
+    return stacked.reshape(len(features), -1).T
+
+
+def is_greatest(values: np.ndarray, axis: int | None) -> np.ndarray:
+    return values == np.fmax.reduce(values, axis, keepdims=True)  # fmax passes over NaN
+
+
+class Grid:
+    """What the cell head is told of a table, whatever the question."""
+
+    def __init__(self, table: Table) -> None:
+        columns = list(zip(*table.rows[1:], strict=True))
+        cells = list(itertools.chain(*columns))
+        self.shape = K, R = len(columns), len(columns[0])
+        self.is_data_R = np.isin(np.arange(1, R + 1), data_rows(table))
+        self.number_KR, order_KR, margin_KR = np.array(list(map(cell_numbers, cells))).T.reshape(3, K, R)
+        self.order_KR = np.where(self.is_data_R, order_KR, np.nan)  # a total is never the highest
+        texts = [cell.plain for cell in cells]
+        ids = {text: i for i, text in enumerate(sorted(set(texts)))}
+        self.text_KR = np.array([ids[text] for text in texts]).reshape(K, R)  # in alphabetical order
+
+        # The words of the cells, and after them those of the titles.
+        self.words = [match_words(cell.text) for cell in [*cells, *table.rows[0]]]
+        content = [[word for word in words if word not in STOP_WORDS] or words for words in self.words]
+        self.lengths = np.array(list(map(len, content)))
+        self.owner_M = np.repeat(np.arange(len(content)), self.lengths)
+        self.keys_3M = np.array([match_keys(word) for words in content for word in words]).reshape(-1, 3).T
+
+        self.sort_cells()
+        self.features_QF = self.describe_cells(cells, margin_KR)
+
+    def sort_cells(self) -> None:
+        """Sort each column: by number where it has mostly numbers, else by text. Cells that have none come last.
+
+        Then each cell's smaller, equal and larger cells are runs of `sorted_Q`, whose four edges are in `edges_Q4`.
+        """
+        K, R = self.shape
+        is_numeric_K1 = np.isfinite(self.order_KR).mean(1, keepdims=True) > 0.4
+        key_KR = np.where(is_numeric_K1, self.order_KR, np.where(self.is_data_R, self.text_KR, np.nan))
+        sorted_KR = np.argsort(key_KR, axis=1, kind="stable")
+        edges_KR4 = np.zeros((K, R, 4), int)
+        for keys_R, order_R, edges_R4 in zip(key_KR, sorted_KR, edges_KR4, strict=True):
+            edges_R4[:, 1] = np.searchsorted(keys_R[order_R], keys_R, "left")
+            edges_R4[:, 2] = np.searchsorted(keys_R[order_R], keys_R, "right")
+            edges_R4[:, 3] = np.isfinite(keys_R).sum()
+            edges_R4[np.isnan(keys_R)] = 0
+        starts_K1 = R * np.arange(K)[:, None]
+        self.sorted_Q = (sorted_KR + starts_K1).ravel()
+        self.edges_Q4 = (edges_KR4 + starts_K1[..., None]).reshape(-1, 4)
+
+    def describe_cells(self, cells: list[Cell], margin_KR: np.ndarray) -> np.ndarray:
+        K, R = self.shape
+        row_R = np.arange(R)
+        column_K1 = np.arange(K)[:, None]
+        first_row, last_row = np.flatnonzero(self.is_data_R)[[0, -1]]
+        type_KR = np.array([cell.type for cell in cells]).reshape(K, R)
+        is_null_KR = np.array([cell.plain in NULLS for cell in cells]).reshape(K, R)
+        has_number_KR = np.isfinite(self.number_KR)
+        amount_KR = np.where(type_KR == NUMERIC, self.number_KR, np.nan)
+        smaller_KR, equal_KR, larger_KR = np.diff(self.edges_Q4).T.reshape(3, K, R)
+        change_KR = np.sign(np.nan_to_num(np.diff(self.order_KR, prepend=np.nan)))
+        in_column_KR = self.text_KR * K + column_K1
+        _, firsts, which, counts = np.unique(in_column_KR, return_index=True, return_inverse=True, return_counts=True)
+        repeats_KR = np.where(is_null_KR | ~self.is_data_R, np.nan, counts[which])
+        is_first_KR = firsts[which] == column_K1 * R + row_R
+        return stack_features(
+            self.shape,
+            # What it is.
+            type_KR == NUMERIC,
+            type_KR == DATE,
+            type_KR == TEXT,
+            is_null_KR,
+            has_number_KR,
+            (self.number_KR > 1700) & (self.number_KR < 2100),
+            self.number_KR == 0,
+            self.number_KR == 1,
+            np.log1p(np.nan_to_num(abs(self.number_KR))).clip(max=20) / 8,
+            np.log1p(self.lengths[:-K].reshape(K, R)) / 2,
+            np.sign(np.nan_to_num(margin_KR)),
+            margin_KR == 0,
+            # Where it is.
+            row_R == first_row,
+            row_R == last_row,
+            row_R / R,
+            ~self.is_data_R,
+            column_K1 == 0,
+            column_K1 == 1,
+            column_K1 == K - 1,
+            # How it compares with its column, and with its row.
+            smaller_KR / np.maximum(1, smaller_KR + larger_KR),
+            is_greatest(self.order_KR, 1),
+            is_greatest(-self.order_KR, 1),
+            is_greatest(abs(margin_KR), 1),
+            is_greatest(-abs(margin_KR), 1),
+            is_greatest(repeats_KR, 1) & (repeats_KR > 1),
+            is_greatest(-repeats_KR, 1),
+            repeats_KR == 1,
+            equal_KR / R,
+            is_first_KR,
+            change_KR,
+            np.diff(self.text_KR, prepend=-1) == 0,
+            is_greatest(amount_KR, 0),
+            is_greatest(-amount_KR, 0),
+            # What its column is like.
+            is_first_KR.mean(1, keepdims=True),
+            has_number_KR.mean(1, keepdims=True),
+            change_KR.mean(1, keepdims=True),
+            column_K1 == np.argmax((is_first_KR & ~has_number_KR).mean(1) > 0.6),
+        )
+
+
+def grid_of(table: Table) -> Grid:
+    if "grid" not in table.cache:
+        table.cache["grid"] = Grid(table)
+    return table.cache["grid"]
+
+
+class Matches:
+    """What the cell head is told of how a question's words match a table."""
+
+    def __init__(self, question: Question) -> None:
+        grid = grid_of(question.table)
+        K, R = grid.shape
+        Q = K * R
+        self.words = words = match_words(question.text) or ("?",)
+        T = len(words)
+
+        # The share of each cell's and each title's words that the question has: exactly, by stem, and by first letters.
+        keys_3T = np.array(list(map(match_keys, words))).T
+        hits_3MT = grid.keys_3M[:, :, None] == keys_3T[:, None]
+        hits_3MT[2] &= np.array([word not in STOP_WORDS for word in words])
+        counts = np.array([np.bincount(grid.owner_M, hits_MT.any(1), Q + K) for hits_MT in hits_3MT])
+        shares = counts / np.maximum(1, grid.lengths)
+        is_named, is_named_T = find_names(words, grid.words, np.flatnonzero(shares[0] == 1))
+        strength = np.where(counts[1] > 0, counts[1] * shares[1] + is_named, np.nan)
+        self.share_KR = shares[1, :Q].reshape(K, R)
+        strength_KR = strength[:Q].reshape(K, R)
+        self.is_best_KR = is_greatest(strength_KR, 1)
+
+        # How each cell compares with the question's numbers, and with the row that matches best.
+        number_T = np.array([cell_numbers(answer_cell(NUMBER_WORDS.get(word, word)))[0] for word in words])
+        numbered = np.flatnonzero(np.isfinite(number_T))[:4]
+        gap_QT = grid.number_KR.reshape(Q, 1) - number_T[numbered]
+        relations_3QT = np.array([gap_QT > 0, gap_QT == 0, gap_QT < 0])
+        self.relations_3KR = relations_3QT.any(2).reshape(3, K, R)
+        row_strength_R = np.nansum(strength_KR / np.sqrt(self.is_best_KR.sum(1, keepdims=True).clip(1)), axis=0)
+        best = int(row_strength_R.argmax())
+        has_best = row_strength_R[best] > 0
+
+        self.features_QF = stack_features(
+            (K, R),
+            *shares[:, :Q].reshape(3, K, R),
+            np.log1p(counts[1, :Q]).reshape(K, R),
+            is_named[:Q].reshape(K, R),
+            self.is_best_KR,
+            is_greatest(strength_KR, None),
+            *self.relations_3KR,
+            has_best * (row_strength_R == row_strength_R[best]),
+            has_best * np.sign(np.arange(R) - best),
+            has_best * np.sign(np.nan_to_num(grid.order_KR - grid.order_KR[:, best, None])),
+            has_best * (grid.text_KR == grid.text_KR[:, best, None]),
+            *shares[:, Q:, None],
+            is_named[Q:, None],
+            is_greatest(strength[Q:, None], None),
+            self.share_KR.max(1, keepdims=True),
+        )
+
+        # Each link is a cell (or Q + a title's column), a word of the question, a kind, and a weight.
+        table_words, question_words = np.nonzero(hits_3MT[1])
+        owners = grid.owner_M[table_words]
+        relation, compared, which = np.nonzero(relations_3QT)
+        self.link_owners = np.concatenate([owners, compared])
+        self.link_slots = np.concatenate(
+            [LINKS * question_words + (owners >= Q), LINKS * numbered[which] + 2 + relation]
+        )
+        self.link_weights = np.concatenate([1 / grid.lengths[owners], np.ones(len(compared))]).astype(np.float32)
+
+        best_shares_2T = np.zeros((2, T))
+        np.maximum.at(best_shares_2T, ((owners >= Q).astype(int), question_words), shares[1, owners])
+        is_year_T = (number_T > 1700) & (number_T < 2100)
+        flags = *best_shares_2T, *is_named_T, np.isfinite(number_T), is_year_T, np.arange(T) / T, np.arange(T) == 0
+        self.features_TF = stack_features((T,), *flags)
+
+
+def find_names(words: tuple[str, ...], texts: list[tuple[str, ...]], candidates: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Which texts the question has whole, and which of its words those take. 'Kigali City' goes before 'Kigali'."""
+    is_named = np.zeros(len(texts), bool)
+    covered_T = np.zeros(len(words), int)  # by a name of this length
+    starts: dict[tuple[str, ...], list[int]] = {}
+    for name in sorted({texts[i] for i in candidates}, key=lambda name: (-len(name), name)):
+        n = len(name)
+        starts[name] = [t for t in range(len(words)) if words[t : t + n] == name and covered_T[t : t + n].max() <= n]
+        for t in starts[name]:
+            covered_T[t : t + n] = n
+    is_named[candidates] = [bool(starts[texts[i]]) for i in candidates]
+    return is_named, np.array([covered_T > 0, covered_T > 1])
+
+
+Derivation = tuple[int, list[tuple[int, int]]]  # an operation, and each of its choices as (cell, kind of choice)
+
+
+def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
+    """Every way in which an operation gives the answer. Nobody says which is meant, so training sums over them."""
+    if len(question.answers) != 1:
+        return [(OTHER, [])]
+    grid = grid_of(question.table)
+    K, R = grid.shape
+    places = cells_holding(question.table, question.answers[0])
+    found: list[Derivation] = [(POINT, [(c * R + r - 1, CHOSEN)]) for r, c in places]
+    number = answer_number(question)
+    if number.is_integer() and 0 <= number <= R:
+        found.append((COUNT, []))
+
+    if number > 0:  # two cells of a column, of which one's row is named; or two of such a row
+        named_rows = np.argsort(-matches.share_KR.max(0), kind="stable")[:8]
+        named_rows = np.union1d(named_rows, np.flatnonzero(grid.is_data_R)[[0, -1]])
+        anchors_KA1 = grid.number_KR[:, named_rows, None]
+        in_column = np.argwhere(abs(abs(anchors_KA1 - grid.number_KR[:, None]) - number) < 1e-6)
+        in_row = np.argwhere(abs(abs(anchors_KA1 - grid.number_KR[:, named_rows].T) - number) < 1e-6)
+        pairs = [(c * R + named_rows[a], c * R + r) for c, a, r in in_column[:100]]
+        pairs += [(c * R + named_rows[a], other * R + named_rows[a]) for c, a, other in in_row[:100]]
+        both_ways = sorted({*pairs, *((b, a) for a, b in pairs)})
+        found += [(DIFFERENCE, [(a, MINUEND), (b, SUBTRAHEND)]) for a, b in both_ways]
+
+    if math.isfinite(number):  # all rows, the first few, or those that one column matches
+        subsets = [np.arange(R) < np.array([[R], [2], [3], [4], [5], [10]]), matches.share_KR > 0]
+        subsets += [matches.share_KR == 1, matches.is_best_KR, *matches.relations_3KR]
+        subsets_SR = np.concatenate(subsets) & grid.is_data_R
+        sums_SK = subsets_SR @ np.nan_to_num(grid.number_KR).T
+        addends = set()
+        for subset, c in np.argwhere(np.isclose(sums_SK, number, 1e-12, 1e-6)):
+            addends.add((c, *np.flatnonzero(subsets_SR[subset] & np.isfinite(grid.number_KR[c]))))
+        for c, *rows in sorted(addends):
+            if len(rows) > 1:
+                found.append((SUM, [(c * R, SUMMED_COLUMN), *((c * R + r, ADDEND) for r in rows)]))
+
+    if question.kind in KINDS:  # then the operation is known
+        operation = max(POINT, KINDS.index(question.kind) - len(CELL_KINDS) + 1)
+        found = [derivation for derivation in found if derivation[0] == operation] or found
+    return found or [(OTHER, [])]
+
+
+def answer_number(question: Question) -> float:
+    """The answer's number, as of '12' or '12 years'; or NaN."""
+    cell = answer_cell(re.sub(r"(?<=\d) [a-z]+$", "", question.answers[0])) if question.answers else None
+    return math.nan if cell is None or cell.value is None else cell.value
+
+
+class Example(NamedTuple):
+    question: Question
+    matches: Matches
+    derivations: list[Derivation]
+
+
+def make_example(question: Question) -> Example:
+    matches = Matches(question)
+    return Example(question, matches, find_derivations(question, matches))
+
+
+def learn_words(questions: Iterable[Question]) -> list[str]:
+    """The words that get an embedding: those of questions, titles and cells' starts that several tables share."""
+    by_table = defaultdict(set)
+    in_cells = {}
+    for question in questions:
+        table = question.table
+        by_table[table.name].update(match_words(question.text), *(match_words(cell.text) for cell in table.rows[0]))
+        if table.name not in in_cells:
+            in_cells[table.name] = {
+                word for row in table.rows[1:200] for cell in row for word in match_words(cell.text)[:1]
+            }
+    words = Counter(itertools.chain(*by_table.values()))
+    cell_words = Counter(itertools.chain(*in_cells.values()))
+    frequent = {word for word, n in words.items() if n >= min(4, len(by_table))}
+    frequent |= {word for word, n in cell_words.items() if n >= 20}
+    return ["<PAD>", "<UNK>", *sorted(word for word in frequent if len(word) < 2 or word.isalpha())]
+
+
+@torch.no_grad()
+def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], device: Device) -> Tensor:
+    """TabuLM's state of each cell of these rows, the header first: the mean over its positions and windows."""
+    cells, _ = encode_cells(rows, vocab, model.cfg)
+    K = len(rows[0])
+    sums_QC = torch.zeros(len(rows) * K, model_width(model.cfg), device=device.torch)
+    counts_Q = np.zeros(len(sums_QC), np.float32)
+    remaining = windows(cells, [marker(CLS)], model.cfg.max_seq_len)
+    while some := list(itertools.islice(remaining, 32)):
+        batch = Batch([sequence_TX for sequence_TX, _ in some], device)
+        states_NC = model(batch)
+        for start, (sequence_TX, places) in zip(batch.starts, some, strict=True):
+            inside = np.flatnonzero(sequence_TX[:, ROW])
+            owners = (np.array(places) @ [K, 1])[np.cumsum(sequence_TX[inside, STEM] == CEL) - 1]
+            sums_QC.index_add_(0, device.put(owners), states_NC.index_select(0, device.put(start + inside)))
+            np.add.at(counts_Q, owners, 1)
+    return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
+
+
+class CellBatch:
+    """Examples laid end to end, on the device. `row_Q` gives each cell's row in the whole batch, and so on."""
+
+    def __init__(self, examples: Sequence[Example], head: "CellHead", device: Device) -> None:
+        self.examples = examples
+        T = max(len(example.matches.words) for example in examples)
+        parts = defaultdict(list)
+        cells = rows = columns = derivations = 0  # before this example
+        self.starts = []
+        for b, (question, matches, found) in enumerate(examples):
+            grid = grid_of(question.table)
+            K, R = grid.shape
+            Q = K * R
+            padding = (0, T - len(matches.words)), (0, 0)
+            in_cell = matches.link_owners < Q
+            choices = [(derivations + d, cells + q, kind) for d, (_, made) in enumerate(found) for q, kind in made]
+            ids_Q4 = head.table_words(question.table)
+            arrays = dict(
+                words_BT5=np.pad([head.word(word) for word in matches.words], padding)[None],
+                features_BTF=np.pad(matches.features_TF, padding)[None],
+                features_QF=np.concatenate([grid.features_QF, matches.features_QF], axis=1),
+                word_Q=ids_Q4[:Q, 0],
+                titles_K4=ids_Q4[Q:],
+                question_Q=np.full(Q, b),
+                question_R=np.full(R, b),
+                question_K=np.full(K, b),
+                row_Q=rows + np.arange(Q) % R,
+                column_Q=columns + np.arange(Q) // R,
+                neighbours_R2=rows + np.clip(np.arange(R)[:, None] + [-1, 1], 0, R - 1),
+                has_neighbour_R2=(np.arange(R)[:, None] != [0, R - 1]),
+                has_number_Q=np.isfinite(grid.number_KR).ravel(),
+                sorted_Q=cells + grid.sorted_Q,
+                edges_Q4=cells + grid.edges_Q4,
+                column_edges_Q2=cells + (np.arange(Q) // R * R)[:, None] + [0, R],
+                cell_links=cells + matches.link_owners[in_cell],
+                cell_slots=b * T * LINKS + matches.link_slots[in_cell],
+                cell_weights=matches.link_weights[in_cell],
+                title_links=columns + matches.link_owners[~in_cell] - Q,
+                title_slots=b * T * LINKS + matches.link_slots[~in_cell],
+                title_weights=matches.link_weights[~in_cell],
+                count_B=np.array([answer_number(question) if (COUNT, []) in found else 0], np.float32),
+                derivations_D2=np.array([(b, operation) for operation, _ in found]),
+                choices_N3=np.array(choices, int).reshape(-1, 3),
+            )
+            for name, array in arrays.items():
+                parts[name].append(array)
+            self.starts.append((cells, rows))
+            cells += Q
+            rows += R
+            columns += K
+            derivations += len(found)
+        self.x = Config(**{name: device.put(np.concatenate(arrays)) for name, arrays in parts.items()})
+        self.x.states_KC = torch.cat([head.column_states(example.question.table) for example in examples])
+
+
+# ---- Questions: the cell head ----
+
+GATES = 8  # soft selections of cells that each layer makes
+
+
+def pool_max(x_NC: Tensor, group_N: Tensor, groups: int) -> Tensor:
+    """The maximum over each group's members."""
+    index_NC = group_N[:, None].expand_as(x_NC)
+    return x_NC.new_full((groups, x_NC.shape[1]), -1e30).scatter_reduce(0, index_NC, x_NC, "amax")
+
+
+def pool_sum(x_NC: Tensor, group_N: Tensor, groups: int) -> Tensor:
+    return x_NC.new_zeros(groups, *x_NC.shape[1:]).index_add(0, group_N, x_NC)
+
+
+def pool_logsumexp(x_NC: Tensor, group_N: Tensor, groups: int) -> Tensor:
+    peak = pool_max(x_NC.detach(), group_N, groups)
+    return peak + pool_sum((x_NC - pick(peak, group_N)).exp(), group_N, groups).log()
+
+
+def pick(x_NC: Tensor, index: Tensor) -> Tensor:
+    """x[index], but with a backward pass that is fast and deterministic on a CPU."""
+    return x_NC.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+class CellLayer(nn.Module):
+    """Each cell hears from the question, its row, the rows next to that, its column, and the whole table.
+
+    The layer also selects cells, softly, and tells each cell how many selected ones in its column lie above it, below
+    it, or are smaller, equal or larger. 'The highest among the wins' is then the selected cell with no larger one.
+    """
+
+    def __init__(self, C: int) -> None:
+        super().__init__()
+        self.condition = nn.Linear(C, 2 * C)
+        self.send = nn.Linear(C, C)
+        self.gates = nn.Linear(C, GATES)
+        self.from_counts = nn.Linear(5 * GATES, C, bias=False)
+        self.from_rows = nn.Linear(3 * C, C)
+        self.from_columns = nn.Linear(2 * C, C, bias=False)
+        self.out = nn.Linear(C, C)
+
+    def forward(self, x_QC: Tensor, question_BC: Tensor, x: Config) -> Tensor:
+        scale_BC, shift_BC = self.condition(question_BC).chunk(2, dim=1)
+        normed_QC = F.layer_norm(x_QC, x_QC.shape[1:])
+        conditioned_QC = torch.addcmul(pick(shift_BC, x.question_Q), normed_QC, pick(1 + scale_BC, x.question_Q))
+        sent_QC = self.send(conditioned_QC)
+
+        row_RC = pool_max(sent_QC, x.row_Q, len(x.question_R))
+        neighbours_R2C = pick(row_RC, x.neighbours_R2) * x.has_neighbour_R2[..., None]
+        from_row_RC = self.from_rows(torch.cat([row_RC, neighbours_R2C.flatten(1)], dim=1))
+        column_KC = pool_max(sent_QC, x.column_Q, len(x.question_K))
+        table_BC = pool_max(column_KC, x.question_K, len(question_BC))
+        from_column_KC = self.from_columns(torch.cat([column_KC, pick(table_BC, x.question_K)], dim=1))
+
+        # A run's count is the difference of the running sums at its edges.
+        gates_QG = (3 * self.gates(conditioned_QC) - 2).sigmoid()
+        by_row_QG = F.pad(gates_QG.cumsum(0), (0, 0, 1, 0))
+        by_value_QG = F.pad(pick(gates_QG, x.sorted_Q).cumsum(0), (0, 0, 1, 0))
+        top_QG, bottom_QG = pick(by_row_QG, x.column_edges_Q2).unbind(1)
+        compared_Q3G = pick(by_value_QG, x.edges_Q4).diff(dim=1)
+        counts_QG = torch.cat([by_row_QG[:-1] - top_QG, bottom_QG - by_row_QG[1:], compared_Q3G.flatten(1)], dim=1)
+
+        heard_QC = sent_QC + pick(from_row_RC, x.row_Q) + pick(from_column_KC, x.column_Q)
+        return x_QC + self.out(F.relu(heard_QC + self.from_counts(2 / (1 + counts_QG))))
+
+
+class Choices(NamedTuple):
+    """The cell head's output."""
+
+    operations_BO: Tensor  # log-probabilities
+    cells_Q5: Tensor  # for each kind of choice, its term in a derivation's log-probability
+    counted_R: Tensor  # the probability that each row is counted
+
+
+class CellHead(nn.Module):
+    """Answers by pointing at a cell, counting rows, subtracting two cells, or adding up some of a column."""
+
+    def __init__(self, model: TabuLM, vocab: "Vocabulary", words: list[str], device: Device) -> None:
+        super().__init__()
+        cfg = model.cfg
+        C = cfg.qa_width
+        self.p = cfg.qa_dropout
+        self.ids = {word: i for i, word in enumerate(words)}
+        self.vocab = vocab
+        self.word = functools.lru_cache(1 << 18)(self.encode_word)
+        self.cell_states = functools.partial(cell_states, model, vocab, device=device)
+        self.pretrained_stems = model.stems.forward  # a function, so that those weights are not the head's own
+
+        # A tiny example tells how many features there are, so a new one need only be added to its list.
+        cell = answer_cell("1")
+        probe = Question(Table("", [[cell], [cell]], {}), "", "", None)
+        matches = Matches(probe)
+        cell_features = grid_of(probe.table).features_QF.shape[1] + matches.features_QF.shape[1]
+
+        self.words = nn.Embedding(len(words), C, padding_idx=PAD)
+        nn.init.normal_(self.words.weight[1:], std=0.1)
+        self.from_stems = nn.Linear(cfg.stem_dim, C)
+        self.from_word_features = nn.Linear(matches.features_TF.shape[1], C)
+        self.convolutions = nn.ModuleList(nn.Linear(3 * C, C) for _ in range(3))
+        self.to_question = nn.Linear(2 * C, C)
+        self.to_links = nn.Linear(C, LINKS * C)
+        self.from_states = nn.Linear(2 * model_width(cfg), C)
+        self.to_query = nn.Linear(C, C)
+        self.from_attended = nn.Linear(C, C)
+        self.from_features = nn.Linear(cell_features, C)
+        self.layers = nn.ModuleList(CellLayer(C) for _ in range(cfg.qa_depth))
+        self.to_choices = nn.Linear(C, 5)
+        self.to_counted = nn.Sequential(nn.Linear(C, C), nn.ReLU(), nn.Linear(C, 1))
+        self.to_operations = nn.Sequential(nn.Linear(2 * C, C), nn.ReLU(), nn.Linear(C, len(OPERATIONS)))
+
+    def encode_word(self, word: str) -> list[int]:
+        """Its id in the head's vocabulary, and then its first four stems in TabuLM's."""
+        stems = [position[STEM] for position in self.vocab.encode(word, 4)[0]]
+        return [self.ids.get(word, UNK), *stems, PAD, PAD, PAD, PAD][:5]
+
+    def table_words(self, table: Table) -> np.ndarray:
+        """The ids of the first four words of each cell, and then of each title."""
+        if "ids" not in table.cache:
+            ids = [[self.ids.get(word, UNK) for word in words[:4]] for words in grid_of(table).words]
+            table.cache["ids"] = np.array([(four + [PAD] * 4)[:4] for four in ids])
+        return table.cache["ids"]
+
+    def column_states(self, table: Table) -> Tensor:
+        """TabuLM's state of each title, beside the mean state of the cells below it."""
+        table = table.whole or table
+        if "states" not in table.cache:
+            states_RKC = self.cell_states(table.rows[: STATE_ROWS + 1])
+            table.cache["states"] = torch.cat([states_RKC[0], states_RKC[1:].mean(0)], dim=1)
+        return table.cache["states"]
+
+    def drop(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.p, self.training)
+
+    def read_question(self, x: Config) -> tuple[Tensor, Tensor]:
+        """The state of each word, and of the whole question."""
+        ids_BT = x.words_BT5[..., 0]
+        is_word_BT1 = (ids_BT != PAD)[..., None]
+        stems_BTC = F.normalize(self.pretrained_stems(x.words_BT5[..., 1:]).sum(2), dim=2)
+        words_BTC = self.words(ids_BT) + self.from_stems(stems_BTC)
+        if self.training:  # whole words are dropped too, so that a wording with an unknown one is understood
+            is_kept_BT1 = torch.rand(is_word_BT1.shape, device=ids_BT.device) > self.p / 3
+            words_BTC = torch.where(is_kept_BT1, words_BTC, self.words.weight[UNK])
+        words_BTC = (self.drop(words_BTC) + self.from_word_features(x.features_BTF.float())) * is_word_BT1
+        for convolution in self.convolutions:
+            padded_BTC = F.pad(words_BTC, (0, 0, 1, 1))
+            window_BTC = torch.cat([padded_BTC[:, :-2], words_BTC, padded_BTC[:, 2:]], dim=2)
+            words_BTC = (words_BTC + self.drop(F.relu(convolution(window_BTC)))) * is_word_BT1
+        words_BTC = F.layer_norm(words_BTC, words_BTC.shape[2:])
+        peak_BC = words_BTC.masked_fill(~is_word_BT1, -math.inf).amax(1)
+        mean_BC = words_BTC.sum(1) / is_word_BT1.sum(1)
+        return words_BTC, self.to_question(self.drop(torch.cat([peak_BC - 1.5, mean_BC], dim=1)))
+
+    def read_cells(self, x: Config, words_BTC: Tensor) -> Tensor:
+        """Each cell's first vector: its features, its first word, its column, and the words that it is linked to."""
+        C = words_BTC.shape[2]
+        links_NC = self.to_links(self.drop(words_BTC)).view(-1, C) / 2
+        column_KC = self.drop(self.words(x.titles_K4).sum(1) + self.from_states(self.drop(x.states_KC)) / 4)
+        affinity_KT = (pick(words_BTC, x.question_K) * self.to_query(column_KC)[:, None]).sum(2)
+        attention_KT = affinity_KT.masked_fill(pick(x.words_BT5[..., 0], x.question_K) == PAD, -math.inf).softmax(1)
+        attended_KC = (attention_KT[..., None] * pick(words_BTC, x.question_K)).sum(1)
+        column_KC = column_KC + self.drop(self.from_attended(attended_KC)) / 2
+        column_KC = column_KC.index_add(0, x.title_links, pick(links_NC, x.title_slots) * x.title_weights[:, None])
+        x_QC = self.from_features(2 * x.features_QF.float()) + pick(column_KC, x.column_Q)
+        x_QC = x_QC + pick(self.drop(self.words.weight), x.word_Q)
+        return x_QC.index_add(0, x.cell_links, pick(links_NC, x.cell_slots) * x.cell_weights[:, None])
+
+    def forward(self, batch: CellBatch) -> Choices:
+        x = batch.x
+        words_BTC, question_BC = self.read_question(x)
+        x_QC = self.read_cells(x, words_BTC)
+        for layer in self.layers:
+            x_QC = layer(x_QC, self.drop(question_BC), x)
+        x_QC = F.layer_norm(x_QC, x_QC.shape[1:])
+
+        B, R, K = len(question_BC), len(x.question_R), len(x.question_K)
+        row_RC = pool_max(x_QC, x.row_Q, R) - 1
+        table_BC = pool_max(row_RC, x.question_R, B)
+        operations_BO = self.to_operations(self.drop(torch.cat([question_BC, table_BC], dim=1))).log_softmax(1)
+        counted_R = (4 * self.to_counted(row_RC)[:, 0] - 1).sigmoid()
+
+        # Three softmaxes over the cells; one over the columns; and for each cell of a column, a coin.
+        logits_Q5 = 2 * self.to_choices(x_QC)
+        no_number_Q1 = -1e4 * ~x.has_number_Q[:, None]
+        pointers_Q3 = logits_Q5[:, :SUMMED_COLUMN] + F.pad(no_number_Q1.expand(-1, 2), (1, 0))
+        pointers_Q3 = pointers_Q3 - pick(pool_logsumexp(pointers_Q3, x.question_Q, B), x.question_Q)
+        column_K1 = pool_max(logits_Q5[:, SUMMED_COLUMN, None] + no_number_Q1, x.column_Q, K)
+        column_K1 = column_K1 - pick(pool_logsumexp(column_K1, x.question_K, B), x.question_K)
+        addend_Q1 = logits_Q5[:, ADDEND, None] + no_number_Q1
+        none_added_K1 = column_K1 - pool_sum(F.softplus(addend_Q1), x.column_Q, K)  # each addend's logit is added to it
+        cells_Q5 = torch.cat([pointers_Q3, pick(none_added_K1, x.column_Q), addend_Q1], dim=1)
+        return Choices(operations_BO, cells_Q5, counted_R)
+
+    def loss(self, batch: CellBatch) -> Tensor:
+        """The negative log of the summed probability of each answer's derivations, summed over the questions."""
+        x = batch.x
+        operations_BO, cells_Q5, counted_R = self(batch)
+        B = len(operations_BO)
+        count_B = count_log_prob(counted_R, x.question_R, x.count_B)
+        operations_BO = operations_BO + F.pad(count_B[:, None], (COUNT, OTHER - COUNT))
+        question_D, operation_D = x.derivations_D2.unbind(1)
+        derivation_N, cell_N, kind_N = x.choices_N3.unbind(1)
+        log_probs_D = pick(operations_BO.flatten(), question_D * len(OPERATIONS) + operation_D)
+        log_probs_D = log_probs_D.index_add(0, derivation_N, pick(cells_Q5.flatten(), 5 * cell_N + kind_N))
+        return -pool_logsumexp(log_probs_D[:, None], question_D, B).sum()
+
+
+def count_log_prob(counted_R: Tensor, question_R: Tensor, count_B: Tensor) -> Tensor:
+    """That so many of the rows' coins come up. A logistic with the same mean and variance stands in for the sum."""
+    B = len(count_B)
+    mean_B = pool_sum(counted_R, question_R, B)
+    scale_B = 0.55 * (pool_sum(counted_R * (1 - counted_R), question_R, B) + 0.01).sqrt()
+    above_B = (count_B + 0.5 - mean_B) / scale_B
+    below_B = (count_B - 0.5 - mean_B) / scale_B
+    return F.logsigmoid(above_B) + F.logsigmoid(-below_B) + torch.log(-torch.expm1(-1 / scale_B))
+
+
+def best_answer(table: Table, operations_O: Tensor, cells_Q5: Tensor, counted_R: Tensor) -> Answer:
+    """Each operation's likeliest answer, and then the likeliest of those."""
+    grid = grid_of(table)
+    K, R = grid.shape
+    numbers_Q = grid.number_KR.ravel()
+    probs_Q5 = cells_Q5.double().exp().numpy()
+
+    def place(q: int) -> Place:
+        return int(q % R + 1), int(q // R)
+
+    def list_rows(rows: np.ndarray) -> str:
+        more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
+        return f"rows {', '.join(str(r + 1) for r in rows[:10])}{more}" if len(rows) else "no rows"
+
+    by_text = np.bincount(grid.text_KR.ravel(), probs_Q5[:, CHOSEN])  # equal cells share their probability
+    r, c = place(np.argmax(probs_Q5[:, CHOSEN] * (grid.text_KR.ravel() == by_text.argmax())))
+    answers = {POINT: Answer(table.rows[r][c].text, describe_cell(table, (r, c)), by_text.max())}
+
+    count = (counted_R * (counted_R > 0.05)).sum() + (counted_R * (counted_R > 0.95)).gt(0).mul(1 - counted_R).sum()
+    rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[: round(count.item())])
+    log_prob = count_log_prob(counted_R, torch.zeros(R, dtype=torch.int64), torch.tensor([len(rows)]))
+    answers[COUNT] = Answer(str(len(rows)), f"the count of {list_rows(rows)}", log_prob.exp().item())
+
+    firsts, seconds = np.argsort(-probs_Q5[:, MINUEND : SUBTRAHEND + 1], axis=0, kind="stable")[:6].T
+    gaps: Counter[str] = Counter()
+    sources: dict[str, str] = {}
+    for a, b in itertools.product(firsts, seconds):
+        in_line = a % R == b % R or a // R == b // R
+        if a != b and in_line and math.isfinite(gap := abs(numbers_Q[a] - numbers_Q[b])):
+            gaps[spell_number(gap)] += probs_Q5[a, MINUEND] * probs_Q5[b, SUBTRAHEND]
+            between = f"{describe_cell(table, place(a))} and {describe_cell(table, place(b))}"
+            sources.setdefault(spell_number(gap), f"the difference between {between}")
+    for text, prob in gaps.most_common(1):
+        answers[DIFFERENCE] = Answer(text, sources[text], prob)
+
+    addend_KR = cells_Q5[:, ADDEND].view(K, R).numpy() * np.isfinite(grid.number_KR)
+    log_probs_K = cells_Q5[::R, SUMMED_COLUMN].numpy() + addend_KR.clip(min=0).sum(1)
+    c = int(log_probs_K.argmax())
+    if len(rows := np.flatnonzero(addend_KR[c] > 0)):
+        source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows)}"
+        answers[SUM] = Answer(
+            spell_number(math.fsum(grid.number_KR[c, rows])), source, math.exp(min(0, log_probs_K[c]))
+        )
+
+    weighted = [
+        given._replace(confidence=float(given.confidence * operations_O[o].exp())) for o, given in answers.items()
+    ]
+    return max(weighted, key=lambda given: given.confidence)
+
+
+def in_groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    """Groups of about 10,000 cells at most, which bounds the memory."""
+    group: list[Example] = []
+    cells = 0
+    for example in examples:
+        cells += len(example.matches.features_QF)
+        if group and cells > 10_000:
+            yield group
+            group = []
+            cells = len(example.matches.features_QF)
+        group.append(example)
+    if group:
+        yield group
+
+
+@torch.no_grad()
+def answer_with_cells(
+    head: CellHead, questions: Iterable[Question], device: Device
+) -> Iterator[tuple[Question, Answer]]:
+    examples = (Example(question, Matches(question), [(OTHER, [])]) for question in questions)
+    for group in in_groups(examples):
+        batch = CellBatch(group, head, device)
+        operations_BO, cells_Q5, counted_R = (output.cpu() for output in head(batch))
+        for (question, _, _), (cell, row), operations_O in zip(group, batch.starts, operations_BO, strict=True):
+            K, R = grid_of(question.table).shape
+            yield question, best_answer(question.table, operations_O, cells_Q5[cell:][: K * R], counted_R[row:][:R])
+
+
+# ---- Questions: the paper's head ----
+# It reads the question and the table's words through TabuLM, window by window, and points at a cell.
 
 SHARES_A_WORD = 1  # values of MATCH: a cell that shares a word with the question,
 IS_NAMED = 2  # a cell whose whole text is in it,
@@ -1313,38 +2285,46 @@ def score_questions(
 
 
 @torch.no_grad()
-def answer(model: TabuLM, question: Question, vocab: "Vocabulary", device: Device) -> Place:
+def answer_with_paper_head(model: TabuLM, question: Question, vocab: "Vocabulary", device: Device) -> Answer:
     [(scores_Q, places_Q2)] = score_questions(model, [question], vocab, device)
-    row, column = places_Q2[int(scores_Q.argmax())].tolist()
+    probs_Q = scores_Q.softmax(0).cpu().numpy()
+    r, c = place = best_place(probs_Q, places_Q2)
+    text = question.table.rows[r][c].text
+    is_alike_Q = np.array([row > 0 and question.table.rows[row][column].text == text for row, column in places_Q2])
+    return Answer(text, describe_cell(question.table, place), float(probs_Q[is_alike_Q].sum()))
+
+
+def best_place(scores_Q: np.ndarray, places_Q2: np.ndarray) -> Place:
+    row, column = places_Q2[np.where(places_Q2[:, 0] > 0, scores_Q, -np.inf).argmax()].tolist()  # never the header
     return row, column
 
 
+def answer_all(
+    model: TabuLM, questions: Iterable[Question], vocab: "Vocabulary", device: Device
+) -> Iterator[tuple[Question, Answer]]:
+    """By whichever head the model has."""
+    if head := cell_head(model):
+        return answer_with_cells(head, questions, device)
+    return ((question, answer_with_paper_head(model, question, vocab, device)) for question in questions)
+
+
+def cell_head(model: TabuLM) -> CellHead | None:
+    return getattr(model, "cell_head", None)
+
+
 def exact_match(model: TabuLM, questions: Iterable[Question], vocab: "Vocabulary", device: Device) -> dict[str, float]:
-    """Percent right, in all and by kind, over all ranks. The baseline guesses the first row, and is told the column."""
-    model.eval()
-    marks = []
-    for question in questions:
-        right = answer(model, question, vocab, device) == question.gold
-        in_first_row = bool(question.gold and question.gold[0] == 1)
-        marks.append((question.kind, right, in_first_row))
-    model.train()
-    by_suffix = defaultdict(list)
-    for kind, *mark in itertools.chain(*common.gather(marks)):
-        by_suffix[""].append(mark)
-        by_suffix[f"_{kind}"].append(mark)
-    scores = {}
-    for suffix, kind_marks in sorted(by_suffix.items()):
-        em, first_row = (100 * np.mean(kind_marks, axis=0)).tolist()
-        scores[f"qa_em{suffix}"] = round(em, 1)
-        scores[f"qa_first_row{suffix}"] = round(first_row, 1)
-        scores[f"qa_n{suffix}"] = float(len(kind_marks))
-    return scores
+    tuned = cell_head(model) or model
+    tuned.eval()
+    try:
+        return score_answers(answer_all(model, questions, vocab, device))
+    finally:
+        tuned.train()
 
 
 # ---- Questions: tuning ----
 
 TUNED = "tabulm_qa.pt"
-TUNING = ("qa_match", "qa_rank", "qa_layers")  # the flags that a tuned model keeps
+TUNING = ("qa_match", "qa_rank", "qa_layers", "qa_head", "qa_width", "qa_depth")  # the flags that a tuned model keeps
 
 
 class Shelf(Sequence[Table]):
@@ -1361,51 +2341,99 @@ class Shelf(Sequence[Table]):
         return self.read(self.files[i])
 
 
+def question_kinds(cfg: Config) -> Sequence[str]:
+    """Of the template questions. Lookups are listed twice for the cell head, as people ask those most."""
+    return ("lookup", *KINDS) if cfg.qa_head == "cells" else CELL_KINDS
+
+
 class QuestionData:
     """The questions of --finetune-qa, or else template questions. They are split by table, as in pre-training."""
 
     def __init__(self, cfg: Config, run: Run) -> None:
         self.cfg = cfg
+        asked = read_questions(Path(cfg.finetune_qa), [], cfg.encoding, cfg) if cfg.finetune_qa else []
         files = {}
         crc = 0
-        for table in read_tables(table_files(cfg.csv_dir, cfg.glob), cfg):
+        with_questions = {question.table.name: question.table for question in asked}
+        for table in with_questions.values() or read_tables(table_files(cfg.csv_dir, cfg.glob), cfg):
             files[table.name] = Path(table.facts["file"])
             crc = zlib.crc32(repr(table.rows).encode(), crc)
-        asked = (
-            read_questions(Path(cfg.finetune_qa), Shelf(files.values(), cfg), cfg.encoding) if cfg.finetune_qa else []
-        )
-        self.val_names = held_out([question.table.name for question in asked] or files, cfg.val_frac)
+        self.val_names = held_out(files, cfg.val_frac)
         self.train_names = files.keys() - self.val_names
         content = [[question[1:] for question in asked], sorted(self.val_names)]
         crc = zlib.crc32(repr(content).encode(), crc)
-        run.check_data(READER, bool(run.resumed) and read_differently(cfg), data=f"checksum {crc:x}")
+        affected = bool(run.resumed) and run.state.get("reader", 1) < READER and (bool(asked) or read_differently(cfg))
+        run.check_data(READER, affected, data=f"checksum {crc:x}")
 
-        train_files = [path for name, path in files.items() if name in self.train_names]
-        self.tables = Shelf(train_files, cfg)
-        self.usable = [question for question in asked if question.table.name in self.train_names and question.gold]
-        self.per_epoch = len(self.usable) or cfg.qa_questions
+        self.tables: Sequence[Table] = [table for name, table in with_questions.items() if name in self.train_names]
+        if not asked:
+            self.tables = Shelf([path for name, path in files.items() if name in self.train_names], cfg)
+        self.usable = [question for question in asked if question.table.name in self.train_names]
         self.val = [question for question in asked if question.table.name in self.val_names]
-        if asked and not self.usable:
-            raise UserError(f"{cfg.finetune_qa}: no training question's answer is a cell of its table; check the file")
+        self.example = functools.lru_cache(1 << 15)(lambda number: make_example(self.usable[number]))
         if asked:
-            note(f"{sum(not q.gold for q in asked)} question(s) have no answering cell, and can only count as wrong")
-            return
-        unseen = Shelf([path for name, path in files.items() if name in self.val_names], cfg)
+            self.drop_unusable()
+        else:
+            self.make_validation(Shelf([path for name, path in files.items() if name in self.val_names], cfg))
+        self.per_epoch = len(self.usable) + self.count_extra() if asked else cfg.qa_questions
+        self.order = functools.lru_cache(2)(
+            lambda epoch: np.random.default_rng([cfg.seed, epoch]).permutation(self.per_epoch)
+        )
+
+    def drop_unusable(self) -> None:
+        """Count the questions that the head has no way to answer. The cell head keeps them, to learn when to doubt."""
+        count = len(self.usable)
+        if self.cfg.qa_head == "paper":
+            self.usable = [question for question in self.usable if question.gold]
+            good = len(self.usable)
+        else:
+            numbers = common.progress(range(count), "deriving answers")
+            good = sum(self.example(number).derivations[0][0] != OTHER for number in numbers)
+        if not good:
+            raise UserError(f"{self.cfg.finetune_qa}: no training question's answer is in its table; check the file")
+        note(f"{count - good:,} of {count:,} training question(s) have an answer that this head cannot give")
+
+    def count_extra(self) -> int:
+        """--qa-extra-questions, unless hardly a table allows a template question."""
+        try:
+            for i in range(min(20, self.cfg.qa_extra_questions)):
+                self.template(-1 - i)
+        except UserError:
+            note("no template questions are mixed in, as these tables have no columns that name their rows")
+            return 0
+        return self.cfg.qa_extra_questions
+
+    def make_validation(self, unseen: Shelf) -> None:
+        """Template questions about the held-out tables, in the held-out wordings."""
+        cfg = self.cfg
         with contextlib.suppress(UserError):  # tables that allow no question give no validation
-            self.val = [
-                template_question(unseen, ("val", i), cfg.morphology) for i in range(min(300, 20 * len(unseen)))
-            ]
+            for i in range(min(300, 20 * len(unseen))):
+                self.val.append(
+                    template_question(unseen, ("val", i), cfg.morphology, 0, 0.5, question_kinds(cfg), True)
+                )
         language = "English" if cfg.morphology == "none" else "Kinyarwanda (--morphology none pre-trains for English)"
-        note(f"the template questions are in {language}, such as: {self.question(0).text}")
+        note(f"the template questions are in {language}, such as: {self.template(0).text}")
+
+    def index(self, number: int) -> int:
+        epoch, position = divmod(number, self.per_epoch)
+        return self.order(epoch)[position]
 
     def question(self, number: int) -> Question:
         """The training question of that number, counted over all epochs."""
+        index = self.index(number)
+        return self.usable[index] if index < len(self.usable) else self.template(number)
+
+    def template(self, number: int) -> Question:
         cfg = self.cfg
-        if not self.usable:  # if 'largest' and 'smallest' are equally likely they cancel, and are learned slowly
-            return template_question(self.tables, (cfg.seed, number), cfg.morphology, cfg.qa_rows, larger=0.7)
-        epoch, position = divmod(number, self.per_epoch)
-        shuffler = np.random.default_rng([cfg.seed, epoch])
-        return self.usable[shuffler.permutation(self.per_epoch)[position]]
+        larger = 0.7 if cfg.qa_head == "paper" else 0.5  # for that head, 'largest' and 'smallest' cancel if as likely
+        seed = cfg.seed, number
+        return template_question(self.tables, seed, cfg.morphology, cfg.qa_rows, larger, question_kinds(cfg))
+
+    def examples(self, numbers: Iterable[int]) -> Iterator[Example]:
+        """Those questions, prepared for the cell head."""
+        for number in numbers:
+            index = self.index(number)
+            yield self.example(index) if index < len(self.usable) else make_example(self.template(number))
 
 
 def question_loss(
@@ -1422,14 +2450,34 @@ def question_loss(
 
 
 def make_qa_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
-    """AdamW on the top --qa-layers and the parts for questions. The rest is frozen."""
-    model.requires_grad_(not cfg.qa_layers)
-    model.tier2[-cfg.qa_layers :].requires_grad_(True)
-    model.qa_head.requires_grad_(True)
-    if cfg.qa_match or cfg.qa_rank:
-        model.qa_features.requires_grad_(True)
+    """AdamW on the cell head; or on the top --qa-layers and the paper's head. The rest is frozen."""
+    if head := cell_head(model):
+        model.requires_grad_(False).eval()
+        head.requires_grad_(True).train()
+    else:
+        model.requires_grad_(not cfg.qa_layers)
+        model.tier2[-cfg.qa_layers :].requires_grad_(True)
+        model.qa_head.requires_grad_(True)
+        if cfg.qa_match or cfg.qa_rank:
+            model.qa_features.requires_grad_(True)
     trainable = [p for p in model.parameters() if p.requires_grad]
-    return torch.optim.AdamW(trainable, weight_decay=0.01, fused=True)
+    return torch.optim.AdamW(trainable, weight_decay=cfg.qa_weight_decay, fused=True)
+
+
+def qa_backward(model: TabuLM, data: QuestionData, numbers: range, vocab: "Vocabulary", device: Device) -> Tensor:
+    """The forward and backward passes of one step, on this rank's share of the questions. Returns its loss."""
+    own = numbers[RANK::WORLD]
+    head = cell_head(model)
+    if not head:
+        loss = question_loss(model, [data.question(number) for number in own], vocab, device, divisor=len(numbers))
+        device.scaler.scale(loss).backward()
+        return loss.detach()
+    loss = torch.zeros((), device=device.torch)
+    for group in in_groups(data.examples(own)):  # always in float32, as its running sums need the digits
+        micro_loss = head.loss(CellBatch(group, head, device)) / len(numbers)
+        device.scaler.scale(micro_loss).backward()
+        loss += micro_loss.detach()
+    return loss
 
 
 def find_pretrained(cfg: Config) -> Path:
@@ -1443,12 +2491,17 @@ def find_pretrained(cfg: Config) -> Path:
 
 def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
     """Tune for questions, in a run folder of its own inside the pre-trained one's."""
+    if run.resumed and "qa_head" not in cfg.typed:  # the demo's choice has changed since the first release
+        cfg.qa_head = run.state["flags"].get("qa_head", "paper")
     tuning = {name: getattr(cfg, name) for name in TUNING}
     run.check(**tuning)
     if pretrained.is_file() or common.saves(pretrained) or any(pretrained.glob(PRETRAINED)):  # or it has been deleted
         run.check(pretrained_model=f"checksum {common.checksum(common.find_model(pretrained, PRETRAINED)):x}")
     model, vocab, saved = open_model(cfg, run.resumed or pretrained, "tabulm_*.pt", device, tuning)
     data = QuestionData(cfg, run)
+    if cfg.qa_head == "cells" and not cell_head(model):
+        saved["qa_words"] = learn_words(map(data.question, range(data.per_epoch)))
+        model.cell_head = CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
     optimizer = make_qa_optimizer(cfg, model)
     seen = 0  # questions, over all epochs
     if run.resumed:
@@ -1458,6 +2511,7 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
         note(f"warning: {leaked} held-out table(s) were seen in pre-training, though without their questions")
     trained_on = sorted({*saved["trained_on"], *data.train_names})
     fixed = dict(vocabulary=vocab.data, settings=saved["settings"] | tuning, trained_on=trained_on)
+    fixed["qa_words"] = saved.get("qa_words", [])
     del saved
 
     accum = cfg.qa_batch_size * WORLD
@@ -1474,17 +2528,14 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
         if run.finished:
             return
 
-        own_numbers = range(seen, seen + accum)[RANK::WORLD]
-        questions = [data.question(number) for number in own_numbers]
-        loss = question_loss(model, questions, vocab, device, divisor=accum)
-        device.scaler.scale(loss).backward()
+        loss = qa_backward(model, data, range(seen, seen + accum), vocab, device)
 
         lr = learning_rate(cfg.qa_lr, run.step + 1, cfg.qa_warmup, run.steps) if cfg.qa_warmup else cfg.qa_lr
         for group in optimizer.param_groups:
             group["lr"] = lr
         device.reduce_and_unscale(optimizer)
         grad_norm = device.gradient_norm(optimizer)
-        if run.record_if_finite(grad_norm, loss=loss.detach(), qa_loss=loss.detach()):
+        if run.record_if_finite(grad_norm, loss=loss, qa_loss=loss):
             nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, grad_norm)
             optimizer.step()
         device.scaler.update()
@@ -1492,7 +2543,7 @@ def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
 
         run.step += 1
         seen += accum
-        run.end_step({"questions_s": len(questions)}, lr=lr)
+        run.end_step({"questions_s": cfg.qa_batch_size}, lr=lr)
 
 
 def run_tuning(cfg: Config) -> Run:
@@ -1522,10 +2573,15 @@ def open_model(
     for name, value in saved["settings"].items():
         if name in cfg.typed.intersection(SHAPE) and getattr(cfg, name) != value:
             note(f"warning: this model has {name} {value}, from pre-training; the flag is unused")
-    common.use_settings(cfg, file, saved["settings"] | (tuning or {}))
+    common.use_settings(cfg, file, {"qa_head": "paper"} | saved["settings"] | (tuning or {}))
     vocab = Vocabulary(saved["vocabulary"])
     model = build_model(cfg, vocab, device)
-    model.load_state_dict(saved.pop("model_state_dict"))
+    weights = saved.pop("model_state_dict")
+    if saved.get("qa_words") and cfg.qa_head == "cells":
+        model.cell_head = CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
+    else:
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("cell_head.")}
+    model.load_state_dict(weights)
     return model, vocab, saved
 
 
@@ -1543,60 +2599,109 @@ def find_tuned(path: Path) -> Path | None:
     return common.find_model(path / "qa", TUNED)
 
 
+class Embeddings(NamedTuple):
+    """TabuLM's final states, each the mean over a cell's positions. A column's is the mean of its title and cells."""
+
+    cells: np.ndarray  # rows (without the header) x columns x width
+    columns: np.ndarray  # columns x width
+    titles: list[str]
+
+
 class TrainedModel:
-    """A tuned model from a run, a checkpoint or an export, with the settings that trained it."""
+    """The models of a run, a checkpoint or an export, with the settings that trained them. Each is opened once."""
 
     def __init__(self, cfg: Config, path: Path) -> None:
-        file = find_tuned(path)
-        if not file:
-            raise UserError(f"{path}: holds no model tuned for questions; make one with --finetune-qa")
+        self.path = path
         self.cfg = common.replace(cfg)
         self.device = Device(cfg, configure_process=False)
+        self.tuned = None if cfg.fill else find_tuned(path)
         with torch.random.fork_rng([]):
-            self.model, self.vocab, saved = open_model(self.cfg, file, TUNED, self.device)
-        if "qa_match" not in saved["settings"]:
-            raise UserError(f"{path}: this model is not tuned for questions; tune it with --finetune-qa")
+            self.model, self.vocab, saved = open_model(self.cfg, self.tuned or path, PRETRAINED, self.device)
+        self.model.eval()
+        self.answers = "qa_match" in saved["settings"]
         self.trained_on = set(saved["trained_on"])
 
-    def locate(self, question: str, table: Table) -> Place:
-        asked = Question(table, question, "", None)
-        return answer(self.model.eval(), asked, self.vocab, self.device)
+    def read(self, table: str | Path) -> Table:
+        return read_table(Path(table).expanduser(), self.cfg)
+
+    def answer_all(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Answer]]:
+        if not self.answers:
+            raise UserError(f"{self.path}: holds no model tuned for questions; make one with --finetune-qa")
+        return answer_all(self.model, questions, self.vocab, self.device)
+
+    def answer(self, question: str, table: str | Path) -> Answer:
+        """The answer's text, where it came from, and the model's confidence."""
+        if not question.strip():
+            raise UserError("the question is empty; ask one")
+        [(_, given)] = self.answer_all([Question(self.read(table), question, "", None)])
+        if given.confidence < GUESS:
+            common.show(f"warning: the confidence is below {GUESS}, so this answer is a guess")
+        return given
 
     def ask(self, question: str, table: str | Path) -> str:
-        """The text of the cell that answers the question."""
-        content = read_table(Path(table).expanduser(), self.cfg)
-        row, column = self.locate(question, content)
-        return content.rows[row][column].text
+        return self.answer(question, table).text
 
-    def score(self, tables: list[Table], path: str) -> Json:
-        """Exact match on the questions in that file, or else on 1,000 template questions."""
+    def embed(self, table: str | Path) -> Embeddings:
+        content = self.read(table)
+        states_RKC = cell_states(self.model, self.vocab, content.rows, self.device).cpu().numpy()
+        return Embeddings(states_RKC[1:], states_RKC.mean(0), content.facts["header"])
+
+    def score(self, path: str, output: Path | None = None) -> Json:
+        """Exact match on the questions in that file, or else on 1,000 template questions in held-out wordings."""
         cfg = self.cfg
         if path:
-            questions = read_questions(Path(path), tables, cfg.encoding)
+            questions = read_questions(Path(path), [], cfg.encoding, cfg)
         else:
-            questions = [template_question(tables, (cfg.seed, "score", i), cfg.morphology) for i in range(1000)]
+            tables = list(read_tables(table_files(cfg.csv_dir, cfg.glob), cfg))
+            options = cfg.morphology, 0, 0.5, question_kinds(cfg), True
+            questions = [template_question(tables, (cfg.seed, "score", i), *options) for i in range(1000)]
         if seen := len({question.table.name for question in questions} & self.trained_on):
             note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
-        own = common.progress(questions[RANK::WORLD], "answering")
-        return exact_match(self.model, own, self.vocab, self.device)
+        answered = list(self.answer_all(common.progress(questions[RANK::WORLD], "answering")))
+        if output:
+            write_new(output, "".join(map(prediction_line, answered)))
+        return score_answers(answered)
+
+
+GUESS = 0.5  # an answer with less confidence comes with a warning
 
 
 def load(path: str | Path, device: str = "auto") -> TrainedModel:
-    """Open a tuned run, a checkpoint or an export: `load("runs/tabulm").ask("Who won most?", "cup.csv")`."""
+    """Open a run, a checkpoint or an export: `load("runs/tabulm").ask("Who won most?", "cup.csv")`."""
     return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
 
 
+def json_line(record: Json) -> str:
+    """JSON that keeps other scripts readable, and sends no commands to a terminal."""
+    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(record, ensure_ascii=False))
+
+
+def prediction_line(answered: tuple[Question, Answer]) -> str:
+    question, given = answered
+    record: Json = dict(table_file=question.table.name, question=question.text, answer=question.answers)
+    record.update(prediction=given.text, right=is_right(question, given.text))
+    return json_line(record | dict(confidence=round(given.confidence, 4), source=given.source)) + "\n"
+
+
+def write_new(path: Path, text: str, encoding: str = "utf-8") -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding=encoding, newline="") as file:
+        file.write(text)
+
+
 def use_model(cfg: Config, device: Device) -> None:
-    """--ask, or --score-qa."""
+    """--ask, --score-qa or --fill."""
+    if cfg.output and (os.path.lexists(cfg.output) or WORLD > 1):
+        raise UserError(f"{cfg.output}: --output never replaces a file, and takes one process; give a new name")
     trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    if cfg.fill:
+        text = filled_csv(trained, trained.read(cfg.fill))
+        return write_new(cfg.output, text, "utf-8-sig") if cfg.output else print(common.printable(text), end="")
     if not cfg.table:
-        tables = list(read_tables(table_files(cfg.csv_dir, cfg.glob), cfg))
-        return print(json.dumps(trained.score(tables, cfg.score_qa)))
-    table = read_table(cfg.table, cfg)
-    row, column = trained.locate(cfg.ask, table)
-    cells = table.rows[row][column], table.rows[row][0], table.rows[0][column]
-    text, name, title = (common.printable(" ".join(cell.text.split())) for cell in cells)
-    print(f"{text}\trow {row} ({name}), column {column + 1} ({title})")
+        return print(json.dumps(trained.score(cfg.score_qa, cfg.output)))
+    given = trained.answer(cfg.ask, cfg.table)
+    text, source = (common.printable(" ".join(part.split())) for part in given[:2])
+    print(f"{text}\t{source}\tconfidence {given.confidence:.2f}")
 
 
 def score(cfg: Config, device: Device) -> Json:
@@ -1622,8 +2727,157 @@ def export(cfg: Config) -> None:
         saved = read_checkpoint(file)
         common.use_settings(cfg, file, saved["settings"])
         name = TUNED if "qa_match" in saved["settings"] else checkpoint_name(cfg)
-        files[name] = {key: saved[key] for key in ("model_state_dict", "vocabulary", "settings", "trained_on")}
+        kept = "model_state_dict", "vocabulary", "settings", "trained_on", "qa_words"
+        files[name] = {key: saved[key] for key in kept if key in saved}
     common.export(cfg, cfg.export, files)
+
+
+# ---- Filling in empty cells ----
+# The candidates are the column's own values, and the next number of a series. Each gets a few kinds of evidence, of
+# which one is TabuLM's probability for it in the masked cell. A softmax over their weighted sum gives the confidence.
+
+FILL_WEIGHTS = dict(
+    frequency=0.91, agreement=0.64, dependency=4.13, nearness=0.91, series=7.79, unseen=2.77, model=0.01
+)  # see docs/tabulm.md
+FILL_CANDIDATES = 12  # so many get TabuLM's opinion
+
+
+def series_value(table: Table, place: Place) -> str | None:
+    """The number that continues the column, if those around the cell rise or fall by equal steps."""
+    r, c = place
+    near = sorted(range(max(1, r - 3), min(len(table.rows), r + 4)), key=lambda row: abs(row - r))
+    known = [(row, value) for row in near if (value := table.rows[row][c].value) is not None][:3]
+    if len(known) < 3:
+        return None
+    (first_row, first), *others = known
+    steps = [(value - first) / (row - first_row) for row, value in others]
+    return spell_number(first + steps[0] * (r - first_row)) if steps[0] and math.isclose(*steps) else None
+
+
+def dependence(cause_R: np.ndarray, effect_R: np.ndarray) -> float:
+    """Near 1 if rows with equal causes have equal effects, and there are enough such rows to tell."""
+    repeats = len(cause_R) - len(np.unique(cause_R))
+    confirmed = len(cause_R) - len(np.unique(cause_R * len(effect_R) + effect_R))
+    return (confirmed / (repeats + 0.5)) ** 4
+
+
+def fill_evidence(table: Table, place: Place) -> tuple[list[str], np.ndarray]:
+    """The candidates' texts, and for each the evidence that the table gives, in the order of FILL_WEIGHTS."""
+    r, c = place
+    grid = grid_of(table)
+    K, R = grid.shape
+    if (key := f"filled {c}") not in table.cache:
+        table.cache[key] = np.array([bool(row[c].text) for row in table.rows[1:]]) & grid.is_data_R
+    voters = np.flatnonzero(table.cache[key])
+    if not len(voters):
+        return [], np.zeros((0, len(FILL_WEIGHTS)))
+    _, firsts, vote_R = np.unique(grid.text_KR[c, voters], return_index=True, return_inverse=True)
+    texts = [table.rows[voters[first] + 1][c].text for first in firsts]
+    counts = np.bincount(vote_R)
+
+    # Rows that share a value with this one tend to share this column's too, the more so the rarer that value is.
+    # If another column has always decided this one, as a town does its province, that is evidence of its own.
+    agreement = np.zeros(len(texts))
+    dependency = np.zeros(len(texts))
+    for other in range(K):
+        is_alike_R = grid.text_KR[other, voters] == grid.text_KR[other, r - 1]
+        if other != c and table.rows[r][other].text and is_alike_R.any():
+            alike = np.bincount(vote_R, is_alike_R, len(texts))
+            agreement = np.maximum(agreement, np.log1p(alike / (alike.sum() + 1) * len(voters) / counts))
+            if (key := f"{other} decides {c}") not in table.cache:
+                table.cache[key] = dependence(grid.text_KR[other, voters], vote_R)
+            dependency = np.maximum(dependency, table.cache[key] * alike / alike.sum())
+    nearness = np.log1p(3 * np.bincount(vote_R, 1 / (voters + 1 - r) ** 2))
+    evidence = np.zeros((len(texts) + 1, len(FILL_WEIGHTS)))
+    evidence[:-1, :4] = np.column_stack([np.log(counts / len(voters)), agreement, dependency, nearness])
+
+    # The last candidate stands for a value that the column does not have yet. After Good and Turing, that is as likely
+    # as a value is to occur just once.
+    evidence[-1, [0, 5]] = math.log(((counts == 1).sum() + 0.1) / len(voters)), 1
+    texts.append("")
+    if following := series_value(table, place):
+        if following not in texts:
+            texts.insert(0, following)
+            evidence = np.vstack([[-math.log(len(voters)), *np.zeros(len(FILL_WEIGHTS) - 1)], evidence])
+        evidence[texts.index(following), 4] = 1
+    return texts, evidence
+
+
+def masked_window(cells: EncodedCells, place: Place, length: int, limit: int) -> np.ndarray:
+    """The window that holds the cell, which is masked as in pre-training and has `length` positions."""
+    r, c = place
+    cells[r][c] = np.array([marker(CEL), *[marker(MSK)] * length], np.int32)
+    cells[r][c][:, TYPE] = TEXT  # so that `windows` takes it for a cell; hidden again below
+    sequence_TX = next(x_TX for x_TX, _ in windows(cells, [marker(CLS)], limit) if MSK in x_TX[:, STEM])
+    first = np.argmax(sequence_TX[:, STEM] == MSK)
+    sequence_TX[first - 1 : first + length, TYPE] = 0
+    return sequence_TX
+
+
+@torch.no_grad()
+def model_evidence(trained: TrainedModel, table: Table, place: Place, texts: list[str]) -> np.ndarray:
+    """How much likelier TabuLM finds each text in this cell, than in a table with nothing but the column's title."""
+    model, vocab, cfg = trained.model, trained.vocab, trained.cfg
+    r, c = place
+    rows = [0, *range(max(1, r - 1), min(len(table.rows), r + 4))]
+    cells, _ = encode_cells([table.rows[row] for row in rows], vocab, cfg)
+    contexts = (cells, (rows.index(r), c)), ([[cells[0][c]], [cells[1][c]]], (1, 0))
+    encoded = [vocab.encode(answer_cell(text).plain, cell_limit(cfg))[0] or [marker(UNK)] for text in texts]
+    lengths = sorted(set(map(len, encoded)))
+    sequences = [masked_window(*context, length, cfg.max_seq_len) for context in contexts for length in lengths]
+    batch = Batch(sequences, trained.device)
+    masks = [start + np.flatnonzero(x_TX[:, STEM] == MSK) for start, x_TX in zip(batch.starts, sequences, strict=True)]
+    states_NC = model(batch).index_select(0, batch.put(np.concatenate(masks)))
+    in_table_NV, alone_NV = model.stem_head(states_NC, model.stems).log_softmax(1).cpu().chunk(2)
+    gains = dict(zip(lengths, (in_table_NV - alone_NV).split(lengths), strict=True))
+    return np.array([sum(gains[len(x_TX)][t, x_X[STEM]] for t, x_X in enumerate(x_TX)) for x_TX in encoded])
+
+
+def fill_candidates(trained: TrainedModel, table: Table, place: Place) -> tuple[list[str], np.ndarray]:
+    """The likeliest candidates with all their evidence, and last the stand-in for any other value."""
+    texts, evidence = fill_evidence(table, place)
+    if not texts:
+        return texts, evidence
+    kept = [*np.argsort(-evidence[:-1] @ list(FILL_WEIGHTS.values()), kind="stable")[:FILL_CANDIDATES], -1]
+    texts = [texts[i] for i in kept]
+    evidence = evidence[kept]
+    gains = model_evidence(trained, table, place, texts[:-1])
+    evidence[:-1, -1] = gains - gains.mean()
+    return texts, evidence
+
+
+def fill_cell(trained: TrainedModel, table: Table, place: Place) -> tuple[str, float]:
+    """The likeliest text for an empty cell, and its probability. A column with no values gives nothing."""
+    texts, evidence = fill_candidates(trained, table, place)
+    if not texts:
+        return "", 0.0
+    probs = torch.tensor(evidence @ list(FILL_WEIGHTS.values())).softmax(0)[:-1]
+    return texts[int(probs.argmax())], probs.max().item()
+
+
+def filled_csv(trained: TrainedModel, table: Table) -> str:
+    """The table with its empty cells filled. Each column that had any gets another at the end, for the confidence."""
+    grid = [[cell.text for cell in row] for row in table.rows]
+    empty = [(r, c) for r in data_rows(table) for c, text in enumerate(grid[r]) if not text]
+    columns = sorted({c for _, c in empty})
+    confidences = [[f"{grid[0][c]} confidence".strip() for c in columns], *([""] * len(columns) for _ in grid[1:])]
+    delimiter = table.facts["delimiter"] or ","
+    guesses = 0
+    for r, c in common.progress(empty, "filling"):
+        grid[r][c], confidence = fill_cell(trained, table, (r, c))
+        confidences[r][columns.index(c)] = f"{confidence:.0%}"
+        guesses += confidence < GUESS
+    note(f"{len(empty):,} empty cell(s); {guesses:,} of the values are guesses, with a confidence below {GUESS:.0%}")
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerows(map(as_text, row + more) for row, more in zip(grid, confidences, strict=True))
+    return text.getvalue()
+
+
+def as_text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    is_formula = text.startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]([\d.,]+(e[-+]?\d+)?%?)?", text)
+    return f"'{text}" if is_formula else text
 
 
 # ---- Words and vocabularies ----
@@ -1826,9 +3080,18 @@ class Vocabulary:
 
 # ---- Reading tables: cells ----
 
-READER = 2  # raised whenever a correction changes how some tables are read
+READER = 3  # raised whenever a correction changes how some tables are read
 # Its groups are the sign, the digits with their separators, the exponent, and the unit.
 NUMBER = re.compile(r"([-+−]?)[$€£]?(?=[., ]*\d)([\d,. ']+)(e[-+]?\d\d?)? ?(%|frw|rwf|km|kg|ha|m|m2|l|mw|usd|acres|€)?")
+# What people write around a number. `strip_marks` takes these off.
+CURRENCY = re.compile(
+    r"(?:\b[a-z]{1,2})?[$€£¥₹₩₽₦₺₪₫₱฿₴₵]|(?<![a-z])(?:rwf|frw|usd|eur|gbp|chf|jpy|cny|rmb|inr|kes|ksh|ugx|tzs|bif|zar|ngn"
+    r"|cad|aud|nzd|sek|nok|dkk|pln|czk|huf|brl|mxn|rub|krw|xof|xaf|fcfa|cfa|kr\.?|rs\.?|zł|kč)(?![a-z])|[円元]"
+)
+FOOTNOTE = re.compile(r"(?<=[\d%)])( ?([*†‡§#+]+|\[[^]]{1,8}\]|\([a-z]{1,3}\.?\))| [bdepru])+$|^(?:[*†~≈<>≤≥]+|ca?\. )")
+SCALES = dict(k=1e3, thousand=1e3, mn=1e6, million=1e6, bn=1e9, billion=1e9, trillion=1e12)
+YEAR_TITLE = re.compile(r"year|date|season|born|founded|built|umwaka|itariki|année|jahr|año|年")
+MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
 DECIMAL_COMMA = re.compile(r".*\..*,\d+|[^,]*,(\d\d?|\d{4,})|(0|\d{4,}),\d+|\d{1,3}(\.\d{3}){2,}")
 YEAR = r"(?:1[89]|2[0-2])\d\d"
 DATE_FORMS = tuple(
@@ -1838,14 +3101,30 @@ DATE_FORMS = tuple(
 
 
 def normalise(text: str) -> str:
+    text = re.sub(r"(?<=\d)[¹²³⁰⁴-⁹]+$", "*", text)  # a footnote mark, which NFKC would turn into more digits
     return " ".join(unicodedata.normalize("NFKC", text).lower().split())
+
+
+@functools.lru_cache(1 << 16)
+def strip_marks(plain: str) -> tuple[str, float]:
+    """A would-be number without its currency and footnote marks, its minus sign in front; and its scale, as in 3bn."""
+    if len(plain) > 40 or (NUMBER.fullmatch(plain) and not plain.endswith("m")):  # $5m is millions, and 5m metres
+        return plain, 1
+    text, is_money = CURRENCY.subn("", FOOTNOTE.sub("", plain))
+    text = re.sub(r"(?<=\d)[.,][-–]$", "", text.strip()).replace("’", "'")  # as in CHF 1’200.–
+    text = re.sub(r"^\( ?(.*?) ?\)$", r"-\1", text)  # accountants write a loss in parentheses
+    text = re.sub(r"^(.*[.,]\d+)-$", r"-\1", text)  # and some ledgers put the sign last
+    text = re.sub(r"^[-–—−‒‐‑] ?", "-", text) if re.match(r"\D ?[\d.]", text) else text
+    scales = SCALES | dict(m=1e6, b=1e9) if is_money else SCALES
+    scaled = re.fullmatch(r"(.*\d) ?([a-z]+)", text)
+    return (scaled[1], scales[scaled[2]]) if scaled and scaled[2] in scales else (text, 1)
 
 
 def decimal_votes(texts: Iterable[str]) -> int:
     """Above 0 if these numbers show a decimal comma, and below 0 if a point. One like 1,234 shows neither."""
     votes = 0
     for text in texts:
-        if len(text) < 40 and (found := NUMBER.fullmatch(text)):
+        if len(text) < 40 and (found := NUMBER.fullmatch(strip_marks(text)[0])):
             digits = found[2].strip()
             votes += bool(DECIMAL_COMMA.fullmatch(digits))
             votes -= bool(DECIMAL_COMMA.fullmatch(digits.translate(str.maketrans(",.", ".,"))))
@@ -1855,7 +3134,7 @@ def decimal_votes(texts: Iterable[str]) -> int:
 def read_date(plain: str, month_first: bool) -> str | None:
     """The ISO spelling, if the text is a date."""
     in_digits = rf"{YEAR}[-/.]\d\d?[-/.]\d\d?|{YEAR}-\d\d|\d\d?/\d\d?/\d{{2,4}}|\d\d?[-.]\d\d?[-.](\d\d|{YEAR})"
-    in_words = rf"(\d\d?[-. ]+)?[a-z]{{3,9}}[-., ]+(\d\d?,? )?(\d\d|{YEAR})"
+    in_words = rf"(\d\d?[-. ]+)?(?:{'|'.join(MONTHS)})[a-z]*[-., ]+(\d\d?,? )?(\d\d|{YEAR})"
     plain = re.sub(r"(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|[ t]00:00(:00)?$", "", plain)
     found = re.fullmatch(rf"({in_digits}|{in_words})([ t](?P<time>\d\d?:\d\d[\d:.+z-]*( ?[ap]m)?))?", plain)
     if not found:
@@ -1871,30 +3150,84 @@ def read_date(plain: str, month_first: bool) -> str | None:
 def read_cell(text: str, plain: str, decimal_comma: bool, month_first: bool) -> Cell:
     if plain in NULLS or len(plain) > 40:
         return Cell(text, plain, TEXT)
-    if re.fullmatch(YEAR, plain):
-        return Cell(text, plain, DATE, float(plain))
+    if not re.search(r"\d", plain):
+        return Cell(text, plain, TEXT if " " in plain else CATEGORICAL)
+    if year := re.fullmatch(rf"({YEAR})|\(({YEAR})\)", FOOTNOTE.sub("", plain)):
+        return Cell(text, year[1] or year[2], DATE, float(year[1] or year[2]))
     if date := read_date(plain, month_first):
         return Cell(text, date, DATE)
-    if found := NUMBER.fullmatch(plain):
+    bare, scale = strip_marks(plain)
+    if found := NUMBER.fullmatch(bare):
         sign, digits, exponent, unit = found.groups("")
         digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", digits).replace(",", ".")
         number = ("-" if sign in ("-", "−") else "") + digits + exponent
-        value = float(number) if number.count(".") < 2 else None
+        value = float(number) * scale if number.count(".") < 2 else None
+        if value is not None and scale != 1:
+            number = spell_number(value)
         return Cell(text, f"{number} {unit}".strip(), NUMERIC, value)
     return Cell(text, plain, TEXT if " " in plain else CATEGORICAL)
 
 
-def read_column(texts: Sequence[str], decimal_comma: bool) -> list[Cell]:
-    """Type each cell. The rest of the column decides what 1,234 and 01/02/2024 mean, and whether 2000 is a year."""
-    plains = [normalise(text) for text in texts]
-    decimal_comma = (decimal_votes(plains) or decimal_comma) > 0
-    month_first = any(re.match(r"(0?\d|1[012])[-/.](1[3-9]|[23]\d)[-/.]", plain) for plain in plains)
-    cells = [read_cell(text, plain, decimal_comma, month_first) for text, plain in zip(texts, plains, strict=True)]
+def spell_number(value: float) -> str:
+    return np.format_float_positional(round(value, 6) + 0.0, trim="-")
+
+
+def read_column(texts: Sequence[str], decimal_comma: bool, title: str = "") -> list[Cell]:
+    """Type each cell. The rest of the column decides what 1,234, (12) and 01/02/2024 mean, and if 2000 is a year."""
+    plains = {text: normalise(text) for text in texts}
+    decimal_comma = (decimal_votes(plains[text] for text in texts) or decimal_comma) > 0
+    month_first = any(re.match(r"(0?\d|1[012])[-/.](1[3-9]|[23]\d)[-/.]", plain) for plain in plains.values())
+    distinct = {text: read_cell(text, plain, decimal_comma, month_first) for text, plain in plains.items()}
+    cells = [distinct[text] for text in texts]
+
+    with_value = [cell for cell in cells if cell.value is not None]
+    if len(with_value) > 1 and all(cell.text.startswith("(") for cell in with_value):  # a style, and not all losses
+        cells = [read_cell(cell.text, plains[cell.text].strip("()"), decimal_comma, month_first) for cell in cells]
     numeric = sum(cell.type == NUMERIC for cell in cells)
-    filled = sum(plain not in NULLS for plain in plains)
-    if 2 * numeric > filled:
-        cells = [cell if cell.value is None else cell._replace(type=NUMERIC) for cell in cells]
+    filled = sum(cell.plain not in NULLS for cell in cells)
+    unlike_years = sum(cell.type == NUMERIC or (cell.value or 0) > 2100 for cell in with_value)
+    if 2 * numeric > filled or (10 * unlike_years > filled and not YEAR_TITLE.search(title)):
+        cells = [cell if cell.value is None else as_amount(cell) for cell in cells]
     return cells
+
+
+def as_amount(cell: Cell) -> Cell:
+    """Among amounts, 1990 is no year, and (1990) is a loss."""
+    if cell.type == DATE and cell.value and cell.text.startswith("("):
+        return Cell(cell.text, f"-{cell.plain}", NUMERIC, -cell.value)
+    return cell._replace(type=NUMERIC)
+
+
+TOTAL = re.compile(
+    r"\b(sub-?)?(totals?|totale|totaal|sum|summe|gesamt|insgesamt|igiteranyo|jumla|итого|всего)\b|[合总小][計计]"
+)
+
+
+def find_totals(body: list[list[Cell]]) -> list[int]:
+    """The rows (from 1) that add up others. A label or two sums are enough; one sum must be too large for chance."""
+    values_RK = np.array([[cell.value or 0 if cell.type == NUMERIC else 0 for cell in row] for row in body], float)
+    totals: list[int] = []
+
+    def columns_summed(r: int, rows: range) -> np.ndarray:
+        parts_RK = np.delete(values_RK, [r, *totals], axis=0) if len(rows) == len(body) else values_RK[rows]
+        addends_K = np.count_nonzero(parts_RK, axis=0)
+        is_whole_K = (parts_RK % 1 == 0).all(0)
+        slack_K = np.where(is_whole_K, 1e-4, 2e-3) * abs(values_RK[r])  # published parts are rounded
+        return (abs(parts_RK.sum(0) - values_RK[r]) <= slack_K) & (addends_K > 1) & (values_RK[r] != 0)
+
+    for r, row in enumerate(body):
+        label = next((cell.plain for cell in row if cell.plain not in NULLS), "")
+        is_last = r == len(body) - 1
+        is_labelled = len(label) < 30 and bool(TOTAL.search(label))
+        if not (is_labelled or is_last or r == 0) or len(totals) > 1000:
+            continue
+        since_last_total = range(totals[-1] + 1 if totals else 0, r)
+        summed_K = columns_summed(r, range(len(body))) | columns_summed(r, since_last_total)
+        sums = abs(values_RK[r, summed_K])
+        unlikely = sums.prod() * len(body) >= 400 and 2 * len(sums) >= np.count_nonzero(values_RK[r])
+        if (is_labelled and (len(sums) or r >= len(body) - 2)) or (len(sums) and unlikely):
+            totals.append(r)
+    return [r + 1 for r in totals] if len(totals) < len(body) else []
 
 
 # ---- Reading tables: files ----
@@ -1903,7 +3236,10 @@ Rows = list[tuple[int, list[str]]]  # each row's last line in the file, and its 
 
 
 def split_rows(text: str, delimiter: str, limit: int | None = None) -> Rows:
-    """Quotes are read as doubled or as backslashed, whichever gives the more even table; failing both, loosely."""
+    """Quotes are read as doubled or as backslashed, whichever gives the more even table; failing both, loosely.
+
+    Many programs write tab-separated files with no quoting at all. There, a quote that would join rows is text.
+    """
 
     def read(style: Json) -> Rows:
         stream = io.StringIO(text, newline="")
@@ -1922,11 +3258,25 @@ def split_rows(text: str, delimiter: str, limit: int | None = None) -> Rows:
             readings.append(read(style))
         except csv.Error as error:
             unclosed = "end of data" in str(error)  # read loosely, that quote would swallow the rest
+    rows = max(readings, key=evenness, default=[])
+    if delimiter == "\t" and '"' in text and (not rows or swallows_rows(rows, delimiter)):
+        unquoted = read({"quoting": csv.QUOTE_NONE})
+        if evenness(unquoted)[0] >= max(evenness(rows)[0], 0.5):
+            return unquoted
     if readings or unclosed:
-        return max(readings, key=evenness, default=[])
+        return rows
     rows = read({})
     stray_quote_joins_rows = any("\n" in cell for _, cells in rows for cell in cells)
     return [] if stray_quote_joins_rows else rows
+
+
+def swallows_rows(rows: Rows, delimiter: str) -> int:
+    """The last line of a quoted cell whose every line break comes with a whole row's delimiters; or else 0."""
+    for line, cells in rows:
+        for cell in cells:
+            if "\n" in cell and len(cells) > 1 and cell.count(delimiter) == cell.count("\n") * (len(cells) - 1):
+                return line
+    return 0
 
 
 def evenness(rows: Rows) -> tuple[float, int]:
@@ -1962,7 +3312,28 @@ def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: s
     likelier_header_follows = width in word_counts
     short = len(cells) < (width if set_apart else width - 1)  # a header may lack only the row names' cell
     sparse = 2 * filled <= width and used(cells) < width  # as in 'Source:,NISR,,,'
+    too_wide = likelier_header_follows and all(used(row) < used(cells) for number, row in rows[:200] if number > line)
+    if too_wide and used(cells) > width:  # a title with commas in it; unless the rows below are all words, too
+        return word_counts[0] == width and word_counts[-1] < width
     return short or (sparse and (set_apart or likelier_header_follows))
+
+
+def join_headers(rows: Rows) -> list[str] | None:
+    """The titles, if the first two rows are one header: a title over several columns, and then one for each."""
+    if len(rows) < 3:
+        return None
+    (_, upper), (_, lower), (_, data) = rows[:3]
+    upper = upper + [""] * (len(lower) - len(upper))
+    if len(upper) > len(lower) or sum(map(bool, upper)) < 2:
+        return None
+    spread = list(itertools.accumulate(upper, lambda left, title: title or left))
+    shared = [c for c in range(1, len(lower)) if spread[c] and spread[c] == spread[c - 1] and lower[c - 1] and lower[c]]
+    types = [[read_column([text], False)[0].type for text in row] for row in (lower, data + [""] * len(lower))]
+    over_numbers = any(types[0][c] != NUMERIC and types[1][c] == NUMERIC for c in shared)
+    names_rows_once = not (lower[0] and upper[0]) or lower[0] == upper[0]
+    if not (over_numbers and names_rows_once) or NUMERIC in types[0]:
+        return None
+    return [" ".join(dict.fromkeys(filter(None, pair))) for pair in zip(spread, lower, strict=True)]
 
 
 def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
@@ -1973,7 +3344,12 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     width = max(used(cells) for _, cells in rows if len(cells) == length)
 
     start = 0
-    while guess_header and start < len(rows) and is_title(*rows[start], width, rows, blank_lines):
+    while guess_header and start < len(rows):
+        if titles := join_headers(rows[start : start + 3]):
+            note(f"{path}:{rows[start][0]}: two header rows are joined; --skip-rows turns that off")
+            rows[start : start + 2] = [(rows[start][0], titles)]
+        if titles or not is_title(*rows[start], width, rows, blank_lines):
+            break
         start += 1
     end = max(i + 1 for i, (_, cells) in enumerate(rows) if used(cells) >= min(2, width))
     # Lone cells at the end are notes only if a blank line sets them apart, and the rows are not all spaced so.
@@ -1999,7 +3375,7 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     return [(cells + [""] * width)[:width] for _, cells in rows]
 
 
-def read_rows(path: Path, encoding: str, cfg: Config) -> tuple[Rows, str]:
+def read_rows(path: Path, encoding: str | None, cfg: Config) -> tuple[Rows, str]:
     """The file's rows after --skip-rows, and its delimiter."""
     pieces = list(itertools.islice(common.read_text(path, encoding), MAX_MIB + 2))  # of a million characters each
     if len(pieces) > MAX_MIB + 1:
@@ -2016,31 +3392,98 @@ def read_rows(path: Path, encoding: str, cfg: Config) -> tuple[Rows, str]:
     lines = split_rows(text, delimiter)
     if not any(any(cells) for _, cells in lines):
         raise UserError(f"{path}: is empty, or has a quote that never closes; fix or remove it")
+    is_all_quoted = text.lstrip().startswith('"')  # then a program wrote the quotes
+    if not is_all_quoted and (line := swallows_rows(lines, delimiter)):
+        note(f"warning: {path}:{line}: a quoted cell ends here that looks like several rows; check for a stray quote")
     return lines, delimiter
 
 
-def read_table(path: Path, cfg: Config) -> Table:
-    if path.stat().st_size > MAX_MIB << 20:
+WORKBOOK = r"(?i)(.*\.(?:xlsx|xlsm|xls|ods))(?:#(.*))?"  # book.xlsx#Sales is one sheet
+
+
+@functools.lru_cache(1)
+def read_workbook(path: Path, modified: int) -> dict[str, Rows]:
+    """The rows of each sheet that is not empty. Numbers and dates are taken as stored, and not as displayed."""
+    import python_calamine
+
+    def text_of(value: object) -> str:
+        return f"{value:.15g}" if isinstance(value, float) else str(value).strip()
+
+    sheets = {}
+    try:
+        with python_calamine.CalamineWorkbook.from_path(path) as book:
+            for name in book.sheet_names:
+                sheet = book.get_sheet_by_name(name)
+                if sheet.total_height * sheet.total_width > MAX_CELLS:
+                    raise UserError(f"{path}#{name}: more than {MAX_CELLS:,} cells; split it")
+                sheets[name] = [list(map(text_of, row)) for row in sheet.to_python(skip_empty_area=False)]
+    except python_calamine.CalamineError as error:
+        raise UserError(f"{path}: cannot be read as a workbook ({error}); save it again, or as CSV") from None
+    return {name: list(enumerate(rows, 1)) for name, rows in sheets.items() if any(map(any, rows))}
+
+
+def find_sheets(path: Path) -> dict[Path, Rows] | None:
+    """The sheets of a workbook, or the one that the path names. None for any other file."""
+    found = re.fullmatch(WORKBOOK, str(path))
+    if not found or (found[2] and path.exists()):
+        return None
+    book = Path(found[1])
+    sheets = read_workbook(book, book.stat().st_mtime_ns)
+    chosen = {Path(f"{book}#{name}"): rows for name, rows in sheets.items() if found[2] in (None, name)}
+    if not chosen:
+        raise UserError(f"{path}: no such sheet with anything in it; the workbook has {list(sheets)}")
+    return chosen
+
+
+def read_grid(path: Path, cfg: Config) -> tuple[list[list[str]], Json]:
+    """The header and rows of a text file or a sheet, and how they were read."""
+    if path.exists() and path.stat().st_size > MAX_MIB << 20:
         raise UserError(f"{path}: larger than {MAX_MIB} MiB; split it")
-    encoding = cfg.encoding or common.detect_encoding(path)
-    lines, delimiter = read_rows(path, encoding, cfg)
+    encoding = delimiter = None
+    if sheets := find_sheets(path):
+        if len(sheets) > 1:
+            raise UserError(f"{path}: has several sheets; name one of {', '.join(map(str, sheets))}")
+        [(path, lines)] = sheets.items()
+        lines = lines[cfg.skip_rows or 0 :]
+        if not any(any(cells) for _, cells in lines):
+            raise UserError(f"{path}: --skip-rows leaves nothing of it; lower that")
+    else:
+        encoding = cfg.encoding or common.detect_encoding(path)
+        lines, delimiter = read_rows(path, encoding, cfg)
     grid = find_grid(path, lines, guess_header=cfg.skip_rows is None)
+    return grid, dict(file=str(path), encoding=encoding, delimiter=delimiter)
+
+
+def read_table(path: Path, cfg: Config) -> Table:
+    grid, facts = read_grid(path, cfg)
     columns = [column for column in zip(*grid, strict=True) if any(column)]
 
     some_cells = [text.lower() for column in columns for text in column[1:200]]
     votes = decimal_votes(some_cells)
-    decimal_comma = votes > 0 if votes else delimiter == ";"
+    decimal_comma = votes > 0 if votes else facts["delimiter"] == ";"
     if decimal_comma and not votes and any(re.fullmatch(r"\d+[.,]\d{3}", text) for text in some_cells):
         note(f"warning: {path}: as is usual with semicolons, 1.234 is read as a thousand and more, and 1,234 as less")
     header = [Cell(column[0], normalise(column[0]) or f"col_{c}", HEADER) for c, column in enumerate(columns)]
-    body = [read_column(column[1:], decimal_comma) for column in columns]
+    body = [read_column(column[1:], decimal_comma, column[0].lower()) for column in columns]
+    if looks_like_data(header, body):
+        note(f"warning: {path}: its first row is taken as the header, but looks like data; if it is, add a header")
 
-    titles = [cell.text for cell in header]
-    facts = dict(file=str(path), encoding=encoding, delimiter=delimiter, header=titles)
-    facts.update(types=[column_type(column) for column in body], rows=len(grid) - 1)  # type: ignore[call-overload]
+    rows = [list(row) for row in zip(*body, strict=True)]
+    facts.update(header=[cell.text for cell in header], types=[column_type(column) for column in body], rows=len(rows))
+    if totals := find_totals(rows):
+        facts["totals"] = totals
+    path = Path(facts["file"])
     name = path.relative_to(cfg.csv_dir).as_posix() if cfg.csv_dir in path.parents else path.name
-    body_rows = map(list, zip(*body, strict=True))
-    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *body_rows], facts)
+    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *rows], facts)
+
+
+def looks_like_data(header: list[Cell], columns: list[list[Cell]]) -> bool:
+    """Whether each column of numbers or dates has one more for its title; or, in a table of words, a title recurs."""
+    titles = [read_column([cell.text], False)[0] for cell in header]
+    pairs = list(zip(titles, columns, strict=True))
+    alike = [TYPES[title.type] == kind for title, cells in pairs if (kind := column_type(cells)) in ("NUMERIC", "DATE")]
+    recurring = [title.text != "" and any(cell.text == title.text for cell in cells[:50]) for title, cells in pairs]
+    return all(alike) if alike else any(recurring) and not all(recurring)
 
 
 def column_type(cells: list[Cell]) -> str:
@@ -2049,7 +3492,7 @@ def column_type(cells: list[Cell]) -> str:
 
 
 def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
-    """The file itself; or the folder's files that match the patterns of --glob, else its .csv and .tsv files."""
+    """The file itself; or the folder's files that match the patterns of --glob, else its CSV, TSV and workbooks."""
     if path.is_file():
         return [path]
 
@@ -2058,12 +3501,14 @@ def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
         unpacked = {file for file in found if file.suffix.lower() != ".gz" or file.with_suffix("") not in found}
         return sorted(file for file in unpacked if file.is_file())
 
-    files = find(*patterns) if patterns else [f for f in find("*") if re.search(r"(?i)\.[ct]sv(\.gz)?$", f.name)]
+    def is_table(name: str) -> bool:
+        is_lock = name.startswith("~$")  # Excel's, beside a workbook that is open
+        return bool(re.search(r"(?i)\.([ct]sv(\.gz)?|xls[xm]?|ods)$", name)) and not is_lock
+
+    files = find(*patterns) if patterns else [file for file in find("*") if is_table(file.name)]
     skipped = sorted(set(find("**")) - set(files))
-    if sheets := sum(file.suffix.lower() in (".xls", ".xlsx", ".ods") for file in skipped):
-        note(f"warning: {path}: {sheets} spreadsheet(s) are not read; export them as CSV")
     if not files:
-        problem = "no such table, nor a folder with .csv or .tsv files"
+        problem = "no such table, nor a folder with .csv, .tsv, .xlsx, .xls or .ods files"
         raise UserError(f"{path}: {problem}; point --csv-dir at your tables, or pick them with --glob '**/*.csv'")
     if skipped:
         note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {skipped[0]}; --glob picks others")
@@ -2071,27 +3516,41 @@ def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
 
 
 def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
-    """The tables that can be read. The others are named and counted."""
-    bad = 0
-    for path in common.progress(files, "reading tables"):
-        try:
-            yield read_table(path, cfg)
-        except (UserError, OSError) as error:
-            note(f"{'error' if cfg.check_tables else 'warning: skipped'}: {error}")
-            bad += 1
+    """The tables that can be read, one for each sheet of a workbook. The others are named and counted."""
+    good = bad = 0
+    for file in common.progress(files, "reading tables"):
+        pending = [file]
+        while pending:
+            path = pending.pop(0)
+            try:
+                if len(sheets := find_sheets(path) or {}) > 1:
+                    pending = list(sheets)
+                    continue
+                yield read_table(path, cfg)
+                good += 1
+            except (UserError, OSError) as error:
+                note(f"{'error' if cfg.check_tables else 'warning: skipped'}: {error}")
+                bad += 1
     if bad and cfg.check_tables:
         sys.exit(2)
-    if bad and bad == len(files):
+    if bad and not good:
         raise UserError(f"{files[0].parent}: no table could be read; fix them as said above")
     if bad:
-        note(f"{bad} of {len(files)} tables could not be read")
+        note(f"{bad} of {good + bad} tables could not be read")
 
 
 def read_differently(cfg: Config) -> bool:
-    """Whether an earlier READER may have read these tables otherwise: it knew neither gzip nor most code pages."""
-    for path in table_files(cfg.csv_dir, cfg.glob):
-        with contextlib.suppress(UserError):
-            if path.suffix.lower() == ".gz" or not common.detect_encoding(path).startswith("utf"):
+    """Whether an earlier READER may have read these tables otherwise. It knew only plain numbers and plain files."""
+    for table in read_tables(table_files(cfg.csv_dir, cfg.glob), cfg):
+        path = Path(table.facts["file"])
+        if path.suffix.lower() == ".gz" or not str(table.facts["encoding"]).startswith("utf"):
+            return True
+        lines, delimiter = read_rows(path, table.facts["encoding"], cfg)
+        if lines[0][1] != table.facts["header"] or (delimiter == "\t" and b'"' in path.read_bytes()):
+            return True
+        for cell in itertools.chain(*table.rows[1:]):
+            is_marked = cell.value is not None and not NUMBER.fullmatch(normalise(cell.text))
+            if is_marked or (cell.type == NUMERIC and re.fullmatch(YEAR, cell.plain)):
                 return True
     return False
 
@@ -2193,13 +3652,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
     if cfg.check_tables:
         for table in read_tables(table_files(cfg.check_tables, cfg.glob), cfg):
-            print(json.dumps(table.facts, ensure_ascii=False))
+            print(json_line(table.facts))
         return
     relaunch_on_gpus(cfg, argv)
     device = Device(cfg)
     if cfg.made_up:
         cfg = with_demo_tables(cfg)
-    if cfg.ask is not None or cfg.score_qa is not None:
+    if cfg.ask is not None or cfg.score_qa is not None or cfg.fill:
         return use_model(cfg, device)
     if cfg.score:
         return print(json.dumps(score(cfg, device)))
@@ -2224,6 +3683,12 @@ deal = micro_batches
 dropout = fast_dropout
 made_question = template_question
 SLAB = 1 << 21  # has no effect
+
+
+@torch.no_grad()
+def answer(model: TabuLM, question: Question, vocab: "Vocabulary", device: Device) -> Place:
+    [(scores_Q, places_Q2)] = score_questions(model, [question], vocab, device)
+    return best_place(scores_Q.cpu().numpy(), places_Q2)
 
 
 if __name__ == "__main__":

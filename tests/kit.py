@@ -67,6 +67,7 @@ USES = {  # every way of using each model, on the files of `write_inputs`; the f
         "--ask 'Vuga Inka ya Huye.' --table tables/0.csv",
         "--score-qa questions.json --csv-dir tables",
         "--score tables",
+        "--fill gaps.csv",
         "--export export",
     ],
 }
@@ -193,6 +194,7 @@ def write_inputs():
     Path("clips/a.txt").write_text("do")
     for n in range(3):
         common.write(Path(f"tables/{n}.csv"), f"Akarere,Inka\nHuye,{n}\nNyanza,7\n".encode())
+    Path("gaps.csv").write_text("Akarere,Inka\nHuye,\nNyanza,7\n")
     Path("questions.json").write_text(json.dumps([dict(table_file="0.csv", question="Ni iki?", answer="7")]))
 
 

@@ -1,37 +1,51 @@
-"""What growing is worth: tiny1 grown from tiny0, beside tiny1 from scratch.
+"""What growth is worth: tiny1 grown from a tiny0 that has levelled off, beside tiny1 from scratch.
 
-./run benchmarks/one.py riemann/growth FOLDER_OF_NOVELS
+    ./run benchmarks/one.py riemann/growth FOLDER_OF_NOVELS [PLOT.svg]
+
+Every run has Muon, the quick start and a complete schedule. Each side takes the best of four learning rates on its shortest
+run. Compute is counted in steps of tiny1, and a grown model is charged for its small stage.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
+import plots
 from timing import logged, script
 
-STEPS, SMALL_STEPS = 3000, 5000
+SMALL_STEPS = 2000
+RATES = (1.25e-3, 2.5e-3, 5e-3, 1e-2)
+RECIPE = "--preset laptop --schedule linear --batch-size 8 --warmup 20 --head-lr-mult 1".split()
+STEPS = {"from scratch": (400, 900, 1600), "grown": (300, 700, 1160)}
 FLOPS = {  # for each token: the layers' and head's matrices, and attention, forward and backward
     name: 6 * (12 * layers * width**2 + 2048 * width + layers * 128 * width)
     for name, (width, layers) in {"tiny0": (64, 2), "tiny1": (128, 4)}.items()
 }
 
 
-def main(novels: Path, folder: Path) -> None:
-    def train(name: str, stage: str, steps: int, lr: float, *words: object) -> float:
-        data = "--data-dir", novels, "--tokenizer", "bpe:2048", "--shuffle", "--epochs", 9, "--val-frac", 0.03
-        recipe = "--max-steps", steps, "--lr", lr, "--warmup", 50, "--dropout", 0, "--eval-every", 10**6
-        script("riemann", "--out", folder / name, "--stage", stage, *data, *recipe, "--val-batches", 0, *words)
-        loss = logged(folder / name, "val_loss")[-1]
-        print(f"{name:14} {stage} {steps:5} steps at {lr}: held-out loss {loss:.3f}", flush=True)
-        return loss
+def main(novels: Path, folder: Path, plot: str | None) -> None:
+    def train(name: str, steps: int, lr: float, *words: object) -> float:
+        out = folder / f"{name}-{steps}-{lr}"
+        if not out.exists():
+            recipe = *RECIPE, "--max-steps", steps, "--lr", lr, "--eval-every", 10**6, "--val-batches", 0
+            script("riemann", "--out", out, "--data-dir", novels, *recipe, *words)
+            print(f"{name}, {steps} steps at {lr}: held-out loss {logged(out, 'val_loss')[-1]:.3f}", flush=True)
+        return logged(out, "val_loss")[-1]
 
-    train("small", "tiny0", SMALL_STEPS, 4e-3)
-    train("grown", "tiny1", STEPS // 2, 1.5e-3, "--grow-from", folder / "small")
-    train("scratch", "tiny1", STEPS, 2e-3)  # the best of 1e-3, 2e-3 and 4e-3 over 1,000 steps
-    share = (SMALL_STEPS * FLOPS["tiny0"] + STEPS // 2 * FLOPS["tiny1"]) / (STEPS * FLOPS["tiny1"])
-    print(f"with the small stage, growing takes {share:.2f} of the compute from scratch")
+    small_cost = SMALL_STEPS * FLOPS["tiny0"] / FLOPS["tiny1"]
+    small = [(n * small_cost / SMALL_STEPS, train("small", n, 1e-2, "--stage", "tiny0")) for n in (1000, SMALL_STEPS)]
+    curves = {"tiny0": small}
+    for name, lengths in STEPS.items():
+        words = ("--grow-from", folder / f"small-{SMALL_STEPS}-0.01") if name == "grown" else ()
+        _, lr = min((train(name, lengths[0], lr, *words), lr) for lr in RATES)
+        paid = small_cost if words else 0
+        curves[f"tiny1, {name}"] = [(paid + steps, train(name, steps, lr, *words)) for steps in lengths]
+    for name, points in curves.items():
+        print(f"{name}: " + ", ".join(f"{loss:.3f} at {cost:.0f}" for cost, loss in points))
+    if plot:
+        plots.draw_points(Path(plot), curves, "total compute, in steps of tiny1", "held-out loss, nats a token")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        main(Path(sys.argv[1]), Path(name))
+        main(Path(sys.argv[1]), Path(name), sys.argv[2] if sys.argv[2:] else None)

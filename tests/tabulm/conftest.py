@@ -33,3 +33,14 @@ def corpus_for(small):
         return cfg, script.Corpus(cfg, None)
 
     return make
+
+
+@pytest.fixture
+def table():
+    """Reads text as a table."""
+
+    def read(text, name="t.csv"):
+        Path(name).write_text(text, encoding="utf-8")
+        return script.read_table(Path(name), script.parse_args([]))
+
+    return read

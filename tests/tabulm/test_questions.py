@@ -4,31 +4,14 @@ from pathlib import Path
 
 import kit
 import numpy as np
+import pytest
 import torch
 
 import common
 import train_tabulm as script
 
 
-def table(text):
-    Path("t.csv").write_text(text)
-    return script.read_table(Path("t.csv"), script.parse_args([]))
-
-
-def test_made_answers_are_right_and_never_tied():
-    heights = {"Ann": 3, "Bob": -1, "Cid": 3, "Dot": 2.5}
-    people = table("Name,Height\n" + "".join(f"{name},{height}\n" for name, height in heights.items()))
-    questions = [script.made_question([people], seed, "none") for seed in range(200)]
-    assert {q.kind for q in questions} == {"lookup", "comparison", "aggregation"}
-    for q in questions:
-        named, answer = re.findall("Ann|Bob|Cid|Dot", q.text) or list(heights), people.rows[q.gold[0]][q.gold[1]].text
-        best = (max if re.search("high|large|mo(re|st)", q.text) else min)(heights[name] for name in named)
-        assert [answer] == (
-            [str(heights[named[0]])] if q.kind == "lookup" else [n for n in named if heights[n] == best]
-        )
-
-
-def test_features_mark_the_longest_names_and_the_extremes():
+def test_features_mark_the_longest_names_and_the_extremes(table):
     question = script.Question(table("City,Size\nKigali,5\nKigali City,1\nHuye,3\n"), "Size of Kigali City?", "", None)
     cells = [[np.zeros((1, script.FIELDS), int) for _ in row] for row in question.table.rows]
     assert script.mark_names(cells, question) == {"of", "|"}
@@ -49,14 +32,15 @@ def test_a_file_s_questions_are_split_by_table_and_all_counted(small):
     kit.run("tabulm", small, "--num-iters 0 --out run")
     kit.run("tabulm", small, "--finetune-qa qa.json --out run --val-frac 0.4 --qa-epochs 2 --qa-layers 1")
     scores = kit.log("run/qa")[-1]
-    assert (scores["step"], scores["qa_n"], scores["qa_em_count"]) == (12, 6, 0) and kit.logged("run/qa", "qa_loss")
+    assert (scores["step"], scores["qa_n"], scores["qa_n_count"]) == (12, 6, 2) and kit.logged("run/qa", "qa_loss")
     before, after = kit.weights("tabulm", "run"), common.load(Path("run/tabulm_qa.pt"))["model_state_dict"]
     moved = {re.match(r"tier2\.\d|\w+", name)[0] for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"tier2.1", "qa_head"}
 
 
-def test_tuning_resumes_exactly():
-    flags = "--finetune-qa --overwrite --qa-questions 16"
+@pytest.mark.parametrize("head", ["paper", "cells"])
+def test_tuning_resumes_exactly(head):
+    flags = f"--finetune-qa --overwrite --qa-questions 16 --qa-head {head}"
     whole = common.load(kit.tiny("tabulm", kit.tiny("tabulm", "run"), flags) / "tabulm_qa.pt")["model_state_dict"]
     kit.tiny("tabulm", "run", flags, "--stop-at 1")
     kit.tiny("tabulm", "run", "--finetune-qa --qa-questions 16")
@@ -70,13 +54,13 @@ def test_a_checkpoint_file_resumes_elsewhere_and_a_missing_one_is_an_error(capsy
     assert "gone.pt" in kit.refused(capsys, "tabulm", "--demo --resume-checkpoint gone.pt")
 
 
-def test_an_answer_is_found_past_the_first_window(capsys, monkeypatch):
-    kit.tiny("tabulm", "run")
+def test_an_answer_is_found_past_the_first_window(table, capsys, monkeypatch):
+    kit.tiny("tabulm", "run", "--qa-head paper")
     table("Akarere,Intara,Abagore\n" + "".join(f"Nyanza,Kigali,{n + 200}\n" for n in range(60)) + "Huye,Kigali,888\n")
-    monkeypatch.setattr(script.TabuLM, "score_cells", lambda _, batch: batch.x_NX[:, script.RANKING].float())
+    monkeypatch.setattr(script.TabuLM, "score_cells", lambda _, batch: batch.x_NX[:, script.RANKING].float() * 99)
     capsys.readouterr()
     kit.run("tabulm", "--out run --table t.csv --ask 'Ni iki?'")
-    assert capsys.readouterr().out == "888\trow 61 (Huye), column 3 (Abagore)\n"
+    assert capsys.readouterr().out == "888\trow 61 (Huye), column 3 (Abagore)\tconfidence 1.00\n"
 
 
 def test_the_demo_learns_to_look_up_cells_of_unseen_tables():

@@ -140,9 +140,13 @@ def test_random_bytes_give_a_rectangle_or_a_clear_error(data):
 @kit.needs_shared
 def test_every_public_table_has_the_right_shape():
     unpack(kit.SHARED / "data/tables/wikitablequestions", Path("wiki"))
-    files = [*Path("wiki").glob("*/*.csv"), *(kit.SHARED / "data/tables/tabulm").glob("*.csv")]
+    files = [*Path("wiki").rglob("*.csv"), *(kit.SHARED / "data/tables/tabulm").glob("*.csv")]
     assert len(files) == 2128
+    joined = 0
     for path in files:
         header, *rows = csv.reader(io.StringIO(path.read_text(), newline=""), escapechar="\\", doublequote=False)
         facts = script.read_table(path, CFG).facts
-        assert (facts["header"], facts["rows"]) == ([name.strip() for name in header], len(rows)), path
+        if (facts["header"], facts["rows"]) != ([name.strip() for name in header], len(rows)):
+            assert facts["rows"] == len(rows) - 1 and any(f"{path}:" in note and "joined" in note for note in common.NOTES)
+            joined += 1
+    assert joined < 15  # these have a header of two rows

@@ -1,0 +1,135 @@
+"""The cell head, against slow and obvious versions of its parts."""
+
+import itertools
+import json
+import math
+import random
+from pathlib import Path
+
+import kit
+import numpy as np
+import pytest
+import torch
+
+import common
+import train_tabulm as script
+
+CUP = "Team,Wins,Day\nOtters,9,May 3\nHerons,7,April 9\nBadgers,7,\nFoxes,2,June 1\nTotal,25,\n"
+
+
+@pytest.fixture
+def head():
+    kit.tiny("tabulm", "run")
+    return kit.shake(script.cell_head(script.load("run", "cpu").model))
+
+
+def example(table, text, answer):
+    return script.make_example(script.Question(table, text, "", None, (answer,)))
+
+
+def test_runs_hold_the_smaller_equal_and_larger_cells_and_no_total(table):
+    grid = script.grid_of(table(CUP))
+
+    def runs(q):
+        return [sorted(grid.sorted_Q[a:b] % 5) for a, b in itertools.pairwise(grid.edges_Q4[q])]
+
+    assert runs(5 + 1) == [[3], [1, 2], [0]]
+    assert runs(10 + 0) == [[1], [0], [3]]  # by date, without the empty cells
+    assert runs(0 + 1) == [[2, 3], [1], [0]]  # by the alphabet
+    assert runs(5 + 4) == [[], [], []]
+
+
+def test_every_derivation_gives_the_answer(table):
+    cup = table(CUP)
+    numbers = script.grid_of(cup).number_KR.ravel()
+    for answer, operations in {"2": {0, 1, 2}, "25": {0, 3}, "11": {3}, "Team": {4}, "5": {1, 2}}.items():
+        derivations = example(cup, "Otters and Foxes", answer).derivations
+        assert {operation for operation, _ in derivations} == operations, answer
+        for operation, choices in derivations:
+            values = [numbers[q] for q, kind in choices if kind != script.SUMMED_COLUMN]
+            if operation == script.DIFFERENCE:
+                assert abs(values[0] - values[1]) == float(answer)
+            elif choices:
+                assert sum(values) == float(answer)
+
+
+def test_a_question_s_loss_does_not_depend_on_its_batch(head, table):
+    cup, other = table(CUP), table("a,b\nx,1\n", "other.csv")
+    examples = [example(cup, "How many have 7 Wins?", "2"), example(other, "b of x", "1"), example(cup, "all", "25")]
+    device = kit.device()
+    alone = sum(head.loss(script.CellBatch([one], head, device)) for one in examples)
+    torch.testing.assert_close(head.loss(script.CellBatch(examples, head, device)), alone, rtol=1e-4, atol=0)
+
+
+def test_the_choices_are_distributions(head, table):
+    _, cells_Q5, _ = head(script.CellBatch([example(table("a,b\n1,2\n3,x\n"), "?", "1")], head, kit.device()))
+    assert cells_Q5[:, :3].exp().sum(0).tolist() == pytest.approx([1, 1, 1], abs=1e-4)
+    subsets = [(0, []), (0, [0]), (0, [1]), (0, [0, 1]), (2, []), (2, [2])]
+    sums = [cells_Q5[top, script.SUMMED_COLUMN] + cells_Q5[cells, script.ADDEND].sum() for top, cells in subsets]
+    assert torch.stack(sums).exp().sum().item() == pytest.approx(1, abs=1e-4)
+
+
+def test_the_count_s_probability_is_near_the_exact_one():
+    coins = torch.tensor([0.9, 0.8, 0.3, 0.5, 0.02, 0.6])
+    exact = [1.0]
+    for p in coins.tolist():
+        exact = np.convolve(exact, [1 - p, p])
+    ours = [script.count_log_prob(coins, torch.zeros(6, dtype=int), torch.tensor([k])).exp().item() for k in range(7)]
+    assert ours == pytest.approx(exact, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("operation", "text", "source"),
+    [
+        (script.POINT, "7", "row 2 (Herons), column 2 (Wins)"),
+        (script.COUNT, "2", "the count of rows 2, 3"),
+        (script.DIFFERENCE, "5", "between row 2 (Herons), column 2 (Wins) and row 4 (Foxes), column 2 (Wins)"),
+        (script.SUM, "11", "the sum of column 2 (Wins) in rows 1, 4"),
+    ],
+)
+def test_each_operation_gives_its_answer_and_source(table, operation, text, source):
+    cells_Q5 = torch.full((15, 5), -20.0)
+    cells_Q5[[6, 7, 5], script.CHOSEN] = torch.tensor([0.31, 0.29, 0.4]).log()  # the two sevens add up
+    cells_Q5[6, script.MINUEND] = cells_Q5[8, script.SUBTRAHEND] = 0
+    cells_Q5[[5, 8], script.ADDEND] = 5
+    cells_Q5[5, script.SUMMED_COLUMN] = -10
+    operations_O = torch.eye(5)[operation].log()
+    given = script.best_answer(table(CUP), operations_O, cells_Q5, torch.tensor([0, 1, 1, 0, 0.0]))
+    assert given.text == text and given.source.endswith(source) and 0.59 < given.confidence <= 1
+
+
+def test_it_learns_to_count_from_answers_alone_and_tabulm_stays_frozen():
+    rng = random.Random(0)
+    with Path("q.jsonl").open("w") as file:
+        for n in range(120):
+            colours = rng.choices(["red", "blue", "green"], k=rng.randint(3, 9))
+            common.write(
+                Path(f"tables/{n}.csv"), "\n".join(["Id,Colour", *map("{},{}".format, range(9), colours)]).encode()
+            )
+            for colour in set(colours):
+                record = dict(table_file=f"{n}.csv", question=f"How many are {colour}?", answer=colours.count(colour))
+                print(json.dumps(record), file=file)
+    flags = "--preset laptop --csv-dir tables --out run --seq-tr-nlayers 1"
+    kit.run("tabulm", flags, "--num-iters 0")
+    kit.run("tabulm", flags, "--finetune-qa q.jsonl --qa-depth 1 --qa-batch-size 8 --qa-epochs 4 --qa-warmup 5")
+    assert kit.logged("run/qa", "qa_em")[-1] >= 90
+    tuned = common.load(Path("run/tabulm_qa.pt"))["model_state_dict"]
+    assert all(torch.equal(tuned[name], tensor) for name, tensor in kit.weights("tabulm", "run").items())
+
+
+def test_a_guess_is_called_one_and_escapes_stay_text(table, capsys, monkeypatch):
+    kit.tiny("tabulm", "run")
+    table("a,b\n" + "".join(f"\x1b[2J{n}x,\x9b{n}y\n" for n in range(30)))
+    capsys.readouterr()
+    for limit in (0, 1.1):
+        monkeypatch.setattr(script, "GUESS", limit)
+        kit.run("tabulm", "--out run --table t.csv --ask what")
+        out, err = capsys.readouterr()
+        assert ("is a guess" in err) == bool(limit) and out.count("\t") == 2 and out[:-1].replace("\t", "").isprintable()
+
+
+@pytest.mark.parametrize("text", ["a\n1\n", "a,b\n,x\n", "a,b\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n"])
+@pytest.mark.parametrize("question", ["?", "猫の数は", "1 " * 999, "-0.5:1,2,3"])
+def test_odd_tables_and_questions_get_an_answer(head, table, text, question):
+    [(_, given)] = script.answer_with_cells(head, [script.Question(table(text), question, "", None)], kit.device())
+    assert 0 <= given.confidence <= 1 and math.isfinite(given.confidence)

@@ -1,0 +1,47 @@
+"""Using the pre-trained model: filling in cells, and embeddings."""
+
+import csv
+from pathlib import Path
+
+import kit
+import numpy as np
+import pytest
+
+import train_tabulm as script
+
+TOWNS = [("Huye", "South"), ("Gasabo", "Kigali"), ("Gasabo", "Kigali")] * 4
+
+
+@pytest.fixture(autouse=True)
+def _pretrained(small):
+    kit.run("tabulm", small, "--num-iters 0 --out run")
+
+
+def test_a_series_and_a_dependent_column_are_filled_and_the_rest_is_kept(capsys):
+    rows = [["No", "Town", "Province", "Note"], *([str(n), *pair, "-5"] for n, pair in enumerate(TOWNS, 1))]
+    rows[1][3] = "=cmd|' /C calc'!A0"
+    with_gaps = [list(row) for row in rows]
+    with_gaps[4][2] = with_gaps[9][0] = ""
+    Path("t.csv").write_text(before := "".join(";".join(row) + "\n" for row in with_gaps))
+    kit.run("tabulm", "--out run --fill t.csv --output filled.csv")
+    filled = list(csv.reader(Path("filled.csv").read_text("utf-8-sig").splitlines(), delimiter=";"))
+    rows[1][3] = "'" + rows[1][3]
+    assert [row[:4] for row in filled] == rows and filled[0][4:] == ["No confidence", "Province confidence"]
+    assert [(r, c) for r in range(1, 13) for c in (4, 5) if filled[r][c]] == [(4, 5), (9, 4)]
+    assert int(filled[4][5].rstrip("%")) > 50
+    assert "never replaces" in kit.refused(capsys, "tabulm", "--out run --fill t.csv --output t.csv")
+    assert Path("t.csv").read_text() == before
+
+
+def test_a_column_of_unique_values_gives_a_guess(table):
+    people = table("Name,Age\nAnn,3\n,4\nCid,9\nDot,1\n")
+    assert script.fill_cell(script.load("run"), people, (2, 0))[1] < script.GUESS
+
+
+def test_embeddings_cover_every_cell_of_a_table_of_many_windows(table, capsys):
+    table("a,b,c\n" + "".join(f"x{n},{n},\n" for n in range(90)))
+    trained = script.load("run")
+    cells, columns, titles = trained.embed("t.csv")
+    assert (cells.shape[:2], columns.shape, titles) == ((90, 3), cells.shape[1:], ["a", "b", "c"])
+    assert len(np.unique(cells[:, 0], axis=0)) == 90 and np.isfinite(cells).all()
+    assert "--finetune-qa" in kit.refused(capsys, "tabulm", "--out run --table t.csv --ask what")

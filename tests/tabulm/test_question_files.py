@@ -1,0 +1,88 @@
+"""Reading questions, and scoring answers by their value."""
+
+import json
+from pathlib import Path
+
+import kit
+import pytest
+
+import common
+import train_tabulm as script
+
+RECORD = dict(table_file="a/t.csv", question='Who said "hi", ş?', answer="Bob")
+
+
+@pytest.fixture
+def read():
+    common.write(Path("tables/a/t.csv"), b"Rank,Player,Goals\n1,Ann,7\n2,Bob,7\n")
+
+    def questions(text):
+        Path("questions").write_text(text, encoding="utf-8")
+        return script.read_questions(Path("questions"), [], None, script.parse_args(["--csv-dir", "tables"]))
+
+    return questions
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([RECORD], indent=1),
+        f"\n{json.dumps(RECORD)}\n\n",
+        'id\tutterance\tcontext\ttargetValue\nnt-0\tWho said "hi", &#351;?\ta/t.csv\tBob\n',
+        'Table;Question;Answer\r\na/t.csv;"Who said ""hi"", ş?";Bob',
+        json.dumps(RECORD | dict(answer=["Bob"], answer_col="1")),
+    ],
+)
+def test_each_format_gives_the_same_question(read, text):
+    [question] = read(text)
+    assert (question.table.name, *question[1:]) == ("a/t.csv", RECORD["question"], "", (2, 1), ("Bob",))
+
+
+def test_wiki_lists_and_escapes(read):
+    [question] = read("utterance\tcontext\ttargetValue\nq\ta/t.csv\tx\\py|z\\n\\\\n\n")
+    assert question.answers == ("x|y", "z\n\\n") and not script.is_right(question, "x|y")
+
+
+def test_stated_places_are_hints_and_never_rule_an_answer_out(read):
+    items = [dict(answer_type="aggregation", answer_col=2), dict(answer=7, answer_col="2", answer_row="2")]
+    assert [q.gold for q in read(json.dumps([RECORD | item for item in items]))] == [(2, 1), (2, 2)]
+    assert read(json.dumps([RECORD | dict(answer="Player")]))[0].gold is None
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [(dict(answer=None), 'no "answer"'), (dict(table_file="../t.csv"), "--csv-dir"), (dict(question=3), "question")],
+)
+def test_a_bad_record_is_named(read, change, said):
+    with pytest.raises(common.UserError, match=f"questions:2: .*{said}"):
+        read(f"{json.dumps(RECORD)}\n{json.dumps(RECORD | change)}\n")
+
+
+@pytest.mark.parametrize(
+    ("answer", "given", "right"),
+    [
+        ("12,467", "12467", True),
+        ("7", "7.0", True),
+        ("Räikkönen", '"RAIKKONEN"[3]', True),
+        ("Agnes Hijman", "Agnes Hijman (NED)", True),
+        ("13 October 1928", "October 13, 1928", True),
+        ("2011-12", "2011–12", True),
+        ("7", "-7", False),
+        ("Bangkok", "Bangkok, Thailand", False),
+        ("13 October 1928", "1928", False),
+    ],
+)
+def test_answers_are_compared_by_value(table, answer, given, right):
+    assert script.is_right(script.Question(table("a,b\nx,y\n"), "?", "", None, (answer,)), given) == right
+
+
+def test_every_question_is_scored_and_written_and_no_file_is_replaced(read, capsys):
+    kit.tiny("tabulm", "run")
+    Path("q.jsonl").write_text("".join(json.dumps(RECORD | dict(answer=a)) + "\n" for a in ("Bob", "yes", ["a", "b"])))
+    capsys.readouterr()
+    flags = "--out run --csv-dir tables --score-qa q.jsonl --output p.jsonl"
+    kit.run("tabulm", flags)
+    scores = json.loads(capsys.readouterr().out)
+    marks = [json.loads(line)["right"] for line in Path("p.jsonl").read_text().splitlines()]
+    assert scores == dict(qa_em=round(100 * sum(marks) / 3, 1), qa_first_row=0, qa_n=3) and len(marks) == 3
+    assert "never replaces" in kit.refused(capsys, "tabulm", flags)

@@ -1,0 +1,106 @@
+"""Numbers, totals, headers and workbooks as offices write them."""
+
+import datetime
+import json
+from pathlib import Path
+
+import kit
+import openpyxl
+import pytest
+
+import common
+import train_tabulm as script
+
+VALUES = {
+    "($940.50)": -940.5, "$-94.50": -94.5, "-$3": -3, "–7": -7, "− 7": -7, "94.50-": -94.5, "(1990)": -1990,
+    "17500*": 17500, "17500[3]": 17500, "17500²": 17500, "12.5 (p)": 12.5, "12.5 e": 12.5, "12%†": 12, "<5": 5,
+    "RWF 1200": 1200, "1200 CHF": 1200, "US$ 5": 5, "₹1,00,000": 1e5, "£1.5m": 1.5e6, "2 billion": 2e9, "5m": 5,
+    "CHF 1’200.–": 1200, "Room 12": None, "3-1": None, "A1": None, "2 (3)": None,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("text", "value"), VALUES.items())
+def test_a_number_with_marks_has_its_value(text, value):
+    assert script.read_column([text, "3.5", "40"], False)[0].value == value
+
+
+def test_the_column_decides_on_parentheses_commas_and_years(table):
+    assert [cell.value for cell in script.read_column(["(3)", "(12)"], False)] == [3, 12]
+    assert [cell.value for cell in script.read_column(["(1.234,50 €)", "1.200"], False)] == [-1234.5, 1200]
+    schools = table("Pupils,Year,Opened\n1850,1750,1850\n2100,1850,1990\n1990,1990,2001\n950,2001,2020*\n")
+    assert schools.facts["types"] == ["NUMERIC", "DATE", "DATE"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "totals"),
+    [
+        ("A,410 B,220 C,530 Total,1160", [4]),
+        ("A,410 B,220 C,530 Σύνολο,1160", [4]),
+        ("Rwanda,1160 A,410 B,220 C,530", [1]),
+        ("A,1 B,2 Subtotal,3 C,4 D,5 Subtotal,9 Total,12", [3, 6, 7]),
+        ("A,1 B,2 C,3", None),
+        ("Total,5 Shell,7 BP,1 Eni,2 Agip,3", None),
+    ],
+)
+def test_totals_are_known_by_their_label_or_their_sums(table, rows, totals):
+    assert table("\n".join(["Name,People", *rows.split()])).facts.get("totals") == totals
+
+
+@pytest.mark.parametrize("first", ['"Long Night', '"Long Night” returns', '"Long" Night'])
+@pytest.mark.parametrize("last", ["Salt", 'The Last 12"'])
+def test_a_quote_in_a_tab_separated_file_is_text(table, first, last):
+    films = table(f"title\tyear\n{first}\t1994\nBoats\t2001\n{last}\t2010\n")
+    assert [row[0].text for row in films.rows[1:]] == [first, "Boats", last]
+
+
+def test_a_quoted_line_break_is_kept_and_a_doubtful_one_is_named(table, capsys):
+    assert table('a\tb\tc\n1\t"x\ny"\t2\n3\tz\t4\n').rows[1][1].text == "x\ny"
+    table('title,year\n"Long Night,1994\nThe Last 12",2010\nSalt,2016\n')
+    assert "t.csv:3: a quoted cell" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("top", "header"),
+    [
+        ("Place,Pupils,,Staff,\n,Girls,Boys,Women,Men", "Place|Pupils Girls|Pupils Boys|Staff Women|Staff Men"),
+        (
+            ",Pupils,Pupils,Staff,Staff\nPlace,2012,2022,2012,2022",
+            "Place|Pupils 2012|Pupils 2022|Staff 2012|Staff 2022",
+        ),
+        ("Exported,by us, on Monday, March 3, at noon, sharp\na,b,c,d,e", "a|b|c|d|e"),
+    ],
+)
+def test_the_header_is_found(table, top, header):
+    found = table(top + "\nAlder,410,395,21,14\nBirch,220,260,9,17\nCedar,5,5,5,5\nDale,1,1,1,1\n")
+    assert (found.facts["header"], found.facts["rows"]) == (header.split("|"), 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "warned"),
+    [("Alder,410\nBirch,220\n", True), ("a,red\nb,red\nc,blue\n", True), ("Place,2020\nAlder,410\nBirch,9\n", False)],
+)
+def test_a_missing_header_is_a_warning(table, text, warned, capsys):
+    common.NOTES.clear()
+    table(text)
+    assert ("looks like data" in capsys.readouterr().err) == warned
+
+
+def test_each_sheet_is_a_table_like_its_csv(table, capsys):
+    book = openpyxl.Workbook()
+    for name in ("Sales", "Costs #2"):
+        sheet = book.create_sheet(name)
+        for row in (["Report"], [], ["Name", "Size", "Day"], ["Huyé", 0.1 + 0.2, datetime.date(2024, 1, 31)], ["B", 7]):
+            sheet.append(row)
+    Path("tables").mkdir()
+    book.save("tables/b.XLSX")
+    Path("tables/~$b.XLSX").write_text("lock")
+    kit.run("tabulm", "--check-tables tables")
+    files = [json.loads(line)["file"] for line in capsys.readouterr().out.splitlines()]
+    assert files == ["tables/b.XLSX#Sales", "tables/b.XLSX#Costs #2"]
+    cfg = script.parse_args([])
+    assert script.read_table(Path(files[1]), cfg).rows == table("Name,Size,Day\nHuyé,0.3,2024-01-31\nB,7,\n").rows
+    with pytest.raises(common.UserError, match="name one of tables/b.XLSX#Sales"):
+        script.read_table(Path("tables/b.XLSX"), cfg)
+    Path("bad.xlsx").write_text("a,b\n1,2\n")
+    with pytest.raises(common.UserError, match="bad.xlsx: cannot be read as a workbook"):
+        script.read_table(Path("bad.xlsx"), cfg)
