@@ -950,7 +950,7 @@ def build_model(cfg: Config, source: Path | None, data: Data, device: Device) ->
     model.to(device.torch)
     model.grad_checkpointing = cfg.grad_checkpointing
     if device.type == "cpu":
-        # Faster equivalents of dropout, attention, zero_grad and Head.forward. A fork may delete this call.
+        # Faster equivalents of dropout, attention, nn.Linear, zero_grad and Head.forward. A fork may delete this call.
         accelerate(model, sharded=cfg.fsdp)
     device.compile([*model.layers, model.lm_head])
     return model, thread
@@ -1898,7 +1898,7 @@ def list_stages(device: Device) -> None:
 
 
 # ---- CPU accelerators ----
-# Dropout and attention are swapped for faster equivalents of PyTorch's functions, so an edit to a layer takes effect.
+# Dropout, attention and nn.Linear are swapped for faster equivalents of PyTorch's functions, so an edit to a layer takes effect.
 # The sliced loss stands in for Head.forward, and so it is used only while that makes exactly the stock calls.
 
 SLICE = 1000  # rows of the head at a time, so that their logits stay in a CPU's cache
@@ -1912,6 +1912,9 @@ def accelerate(model: Riemann, generator: torch.Generator | None = None, sharded
             layer.attention_fn = functools.partial(blocked_attention, generator=generator)
     if sharded:
         return
+    for linear in model.layers.modules():
+        if type(linear) is nn.Linear:
+            linear.forward = functools.partial(fast_linear, linear)  # type: ignore[method-assign]
     model.zero_grad = functools.partial(make_gradients, model)  # type: ignore[method-assign]
     model.word_embeddings.register_forward_pre_hook(use_sparse_gradient)
     if has_stock_loss(model.lm_head):
@@ -1924,6 +1927,35 @@ def cpu_fast_path(x: Tensor) -> bool:
     """The accelerators are for eager float32 training on a CPU. Elsewhere, PyTorch's own kernels are faster."""
     plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
     return x.is_cpu and not plain
+
+
+def matmul(x_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
+    """F.linear, without a gradient. PyTorch sends float32 to MKL, which on AMD's CPUs is much slower than oneDNN."""
+    if torch.backends.mkl.is_available() and x_NI.dtype == torch.float32 and x_NI.numel():
+        return torch.ops.mkldnn._linear_pointwise(x_NI, weight_OI, bias_O, "none", [], "")
+    return F.linear(x_NI, weight_OI, bias_O)
+
+
+def fast_linear(linear: nn.Linear, x: Tensor) -> Tensor:
+    function = FastLinear.apply if cpu_fast_path(x) else F.linear
+    return function(x, linear.weight, linear.bias)
+
+
+class FastLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight_OI)
+        return matmul(x, weight_OI, bias_O)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:  # type: ignore[override]
+        x, weight_OI = ctx.saved_tensors
+        x_NI = x.flatten(0, -2)
+        grad_NO = grad.flatten(0, -2)
+        O, I = weight_OI.shape
+        # The first factor is copied if it is transposed, so that should be the narrower one.
+        grad_OI = matmul(grad_NO.T, x_NI.T) if O <= I else matmul(x_NI.T, grad_NO.T).T
+        return matmul(grad, weight_OI.T), grad_OI, grad_NO.sum(0) if ctx.needs_input_grad[2] else None
 
 
 def fast_dropout(x: Tensor, p: float, training: bool = True, generator: torch.Generator | None = None) -> Tensor:
@@ -2009,7 +2041,7 @@ class SlicedHeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x_NC: Tensor, weight_VC: Tensor, targets_N: Tensor) -> Tensor:
-        slices = [x_NC @ part_VC.T for part_VC in weight_VC.split(SLICE)]
+        slices = [matmul(x_NC, part_VC) for part_VC in weight_VC.split(SLICE)]
         log_total_N1 = torch.stack([logits_NV.logsumexp(1) for logits_NV in slices]).logsumexp(0)[:, None]
         ctx.save_for_backward(x_NC, targets_N, log_total_N1, *slices)
         ctx.weight_VC = weight_VC
@@ -2020,14 +2052,14 @@ class SlicedHeadLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         x_NC, targets_N, log_total_N1, *slices = ctx.saved_tensors
         weight_VC = ctx.weight_VC
-        scaled_NC = x_NC * (grad / len(x_NC))
+        scaled_CN = (x_NC * (grad / len(x_NC))).T.contiguous()
         grad_NC = -weight_VC[targets_N]
-        weight_VC.grad.index_add_(0, targets_N, -scaled_NC)
+        weight_VC.grad.index_add_(0, targets_N, -scaled_CN.T)
         parts = zip(slices, weight_VC.split(SLICE), weight_VC.grad.split(SLICE), strict=True)
         for logits_NV, part_VC, grad_VC in parts:
             probs_NV = logits_NV.sub_(log_total_N1).exp_()
-            grad_NC.addmm_(probs_NV, part_VC)
-            grad_VC.addmm_(probs_NV.T, scaled_NC)
+            grad_NC += matmul(probs_NV, part_VC.T)
+            grad_VC += matmul(scaled_CN, probs_NV.T).T
         return grad_NC * (grad / len(x_NC)), None, None
 
 

@@ -82,9 +82,10 @@ LAPTOP = dict(
     num_iters=1500,
     warmup_iter=50,
     peak_lr=1e-2,
-    qa_questions=3000,
+    qa_questions=2500,
+    qa_extra_questions=2000,
     qa_rows=30,
-    qa_epochs=12,
+    qa_epochs=18,
     qa_batch_size=32,
     qa_lr=3e-3,
     qa_warmup=100,
@@ -1144,7 +1145,7 @@ TEMPLATES = {
             |*Hagati ya {X} na {Y}, itandukaniro rya {C} ringana iki?""",
         "sum": """[Vuga/Bara/Ni ikihe] igiteranyo cya {C} [cyose/muri rusange/]?|Teranya {C} [zose/ya {X} na {Y}].
             |{X} na {Y} [hamwe/byombi] bifite {C} ingahe?|Igiteranyo cya {C} [ya {X} na {Y}/] ni ikihe?
-            |*{C} zose hamwe zitanga ikihe giteranyo, igiteranyo cyose?|*Kuri {X} na {Y} hamwe, {C} ingana iki?""",
+            |*{C} zose hamwe zitanga ikihe giteranyo?|*Kuri {X} na {Y} hamwe, {C} ingana iki?""",
         "MORE1": "nyinshi|nini|iri hejuru|benshi|byinshi",
         "MORE-1": "nke|ntoya|nto|iri hasi|bake|bike",
         "MOST1": "nyinshi|nini|iri hejuru|benshi|byinshi",
@@ -2122,8 +2123,9 @@ def best_answer(table: Table, operations_O: Tensor, cells_Q5: Tensor, counted_R:
     r, c = place(np.argmax(probs_Q5[:, CHOSEN] * (grid.text_KR.ravel() == by_text.argmax())))
     answers = {POINT: Answer(table.rows[r][c].text, describe_cell(table, (r, c)), by_text.max())}
 
-    count = (counted_R * (counted_R > 0.05)).sum() + (counted_R * (counted_R > 0.95)).gt(0).mul(1 - counted_R).sum()
-    rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[: round(count.item())])
+    # Nearly sure rows are taken as sure, or in a long table their small doubts would add up. Totals are never counted.
+    counted_R = counted_R.masked_fill(counted_R > 0.95, 1) * (counted_R > 0.05) * torch.from_numpy(grid.is_data_R)
+    rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[: round(counted_R.sum().item())])
     log_prob = count_log_prob(counted_R, torch.zeros(R, dtype=torch.int64), torch.tensor([len(rows)]))
     answers[COUNT] = Answer(str(len(rows)), f"the count of {list_rows(rows)}", log_prob.exp().item())
 
@@ -2139,7 +2141,7 @@ def best_answer(table: Table, operations_O: Tensor, cells_Q5: Tensor, counted_R:
     for text, prob in gaps.most_common(1):
         answers[DIFFERENCE] = Answer(text, sources[text], prob)
 
-    addend_KR = cells_Q5[:, ADDEND].view(K, R).numpy() * np.isfinite(grid.number_KR)
+    addend_KR = cells_Q5[:, ADDEND].view(K, R).numpy() * np.isfinite(grid.number_KR) * grid.is_data_R
     log_probs_K = cells_Q5[::R, SUMMED_COLUMN].numpy() + addend_KR.clip(min=0).sum(1)
     c = int(log_probs_K.argmax())
     if len(rows := np.flatnonzero(addend_KR[c] > 0)):

@@ -412,7 +412,7 @@ class Linear(nn.Linear):
 
     scale = 0.0  # of the adapter; 0 while there is none
     dropout = 0.0
-    linear_fn: Callable[..., Tensor] = F.linear  # for speaking, `accelerate` swaps in a faster equivalent
+    linear_fn: Callable[..., Tensor] = F.linear  # on a CPU, an accelerator may swap in a faster equivalent
 
     def adapt(self, r: int, alpha: int, dropout: float) -> None:
         self.scale = alpha / r
@@ -936,6 +936,7 @@ def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM
         frozen_dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32  # as autocast would round them
         model = build_model(cfg, config, config.folder, frozen_dtype)
         add_lora(model, lora_settings(cfg.lora, config.v2), run.resumed or cfg.lora_path)
+        accelerate_frozen(model, device)  # a fork may delete this
     else:
         model = build_model(cfg, config, run.resumed or config.folder)
     for module in model.modules():
@@ -2400,12 +2401,42 @@ def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[s
     return words
 
 
-# ---- The CPU accelerator ----
+# ---- CPU accelerators ----
+
+
+def onednn_is_faster(device: Device) -> bool:
+    """PyTorch sends float32 matmuls to MKL, which on AMD's CPUs is much slower than oneDNN."""
+    return device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available()
+
+
+def accelerate_frozen(model: VoxCPM, device: Device) -> None:
+    """For LoRA on an x86 CPU, where the frozen layers are most of a step."""
+    if onednn_is_faster(device) and not device.compiling:
+        for layer in model.modules():
+            if isinstance(layer, Linear):
+                layer.linear_fn = frozen_linear
+
+
+def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.requires_grad or bias is not None or not x.numel():
+        return F.linear(x, weight, bias)
+    return FrozenMatmul.apply(x, weight)
+
+
+class FrozenMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return torch.ops.mkldnn._linear_pointwise(grad, ctx.weight.T, None, "none", [], ""), None
 
 
 def accelerate(model: VoxCPM, device: Device) -> None:
     """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is twice as fast."""
-    if device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available():
+    if onednn_is_faster(device):
         for layer in model.modules():
             if isinstance(layer, Linear):
                 pack(layer)

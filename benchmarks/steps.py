@@ -40,6 +40,8 @@ class Steps(TorchDispatchMode):
         result, family = op(*args, **kwargs or {}), SAME_AS.get(op.overloadpacket, op.overloadpacket)
         if family is aten.convolution_backward:  # PyTorch's formula takes no account of groups
             self.flops += 2 * sum(args[-1][:2]) * args[0].numel() * args[2][0].numel()
+        elif "_linear_pointwise" in str(family):  # oneDNN's matmul
+            self.flops += 2 * result.numel() * args[0].shape[-1]
         elif family in flop_counter.flop_registry:
             shapes = [getattr(each, "shape", each) for each in args]
             if "attention" in str(family):  # grouped keys are read once for each query's head

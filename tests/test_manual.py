@@ -17,7 +17,7 @@ SHORT = {
     "riemann": "--max-steps 2 --seq-len 16 --batch-size 1 --grad-accum 1 --max-new 5",
     "armt": "--encoder encoder --enc-layers 2 --steps 2 --ffn 8 --eval-n 2 --max-tgt 24",
     "voxcpm": "--pretrained_path base --num_iters 2 --batch_size 1 --max_len 2 --inference_timesteps 2",
-    "tabulm": "--num-iters 2 --qa-questions 8 --seq-tr-nlayers 1",
+    "tabulm": "--num-iters 2 --qa-questions 8 --qa-extra-questions 4 --qa-epochs 1 --seq-tr-nlayers 1",
 }
 
 
@@ -47,6 +47,8 @@ def make_files():
     Path("clips/captions.jsonl").write_text(json.dumps({"video": "a.mp4", "prompt": "It brightens."}))
     for path in ("tables/census.csv", "other-tables/a.csv"):
         common.write(Path(path), b"Akarere,Abaturage\nGasabo,5\nHuye,3\n")
+    Path("gaps.csv").write_text("Akarere,Abaturage\nGasabo,\nHuye,3\n")
+    Path("questions.jsonl").write_text(json.dumps(dict(table_file="census.csv", question="Which?", answer="Huye")))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/runs.md", *(f"docs/{name}.md" for name in kit.TINY)])

@@ -13,7 +13,7 @@ from pathlib import Path
 from timing import ROOT, logged, python, script
 
 RATES = (1e-3, 3e-3, 6e-3)
-EVERY = 50
+EVERY = 20
 
 
 def main(novel: Path, folder: Path) -> None:
@@ -31,7 +31,7 @@ def main(novel: Path, folder: Path) -> None:
 
     steps = 0
     while logged(folder / "search", "val_loss")[-1] > target:
-        steps += 4 * EVERY
+        steps += 5 * EVERY
         script("riemann", "--continue", folder / "search", "--cache-dir", folder / "cache", "--stop-at", steps + 1)
         if logged(folder / "search", "step")[-1] < steps:
             sys.exit("the preset ends before it reaches that loss")

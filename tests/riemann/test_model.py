@@ -151,3 +151,11 @@ def test_cached_sampling_equals_recomputing_past_the_trained_length():
         window = [*window, expected[-1]][-6 if len(window) == 12 else 0 :]
     cfg = script.Config(seed=0, max_new=30, top_k=0, temperature=0)
     assert list(script.sample(model, model.embed(torch.tensor([[1, 2, 3]])), 12, -1, cfg)) == expected
+
+
+@pytest.mark.parametrize(("I", "O", "bias"), [(24, 40, True), (40, 24, False)])
+def test_the_fast_linear_layer_equals_the_plain_one(I, O, bias):
+    linear = torch.nn.Linear(I, O, bias)
+    x = torch.randn(3, 7, I, requires_grad=True)
+    outputs = linear(x[:, 1:]), script.fast_linear(linear, x[:, 1:])
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y.sin().sum(), (x, *linear.parameters()))) for y in outputs))

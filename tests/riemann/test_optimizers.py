@@ -34,3 +34,9 @@ def test_only_adafactor_is_sharded_and_a_run_keeps_its_optimizer(capsys):
 def test_the_schedules(schedule, expected):
     cfg = script.parse_args(["--lr", "2", "--warmup", "2", "--schedule", schedule])
     assert [script.learning_rate(cfg, step, 6) for step in range(6)] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_sqrt_schedule_is_the_linear_one_with_an_early_drop():
+    linear, sqrt = (script.parse_args(["--lr", "2", "--schedule", name]) for name in ("linear", "sqrt"))
+    ratios = [script.learning_rate(sqrt, step, 999) / script.learning_rate(linear, step, 999) for step in (9, 199, 799)]
+    assert ratios == pytest.approx([1, 0.5, 0.25])

@@ -125,7 +125,9 @@ def test_a_guess_is_called_one_and_escapes_stay_text(table, capsys, monkeypatch)
         monkeypatch.setattr(script, "GUESS", limit)
         kit.run("tabulm", "--out run --table t.csv --ask what")
         out, err = capsys.readouterr()
-        assert ("is a guess" in err) == bool(limit) and out.count("\t") == 2 and out[:-1].replace("\t", "").isprintable()
+        assert (
+            ("is a guess" in err) == bool(limit) and out.count("\t") == 2 and out[:-1].replace("\t", "").isprintable()
+        )
 
 
 @pytest.mark.parametrize("text", ["a\n1\n", "a,b\n,x\n", "a,b\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n"])

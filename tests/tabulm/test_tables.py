@@ -147,6 +147,8 @@ def test_every_public_table_has_the_right_shape():
         header, *rows = csv.reader(io.StringIO(path.read_text(), newline=""), escapechar="\\", doublequote=False)
         facts = script.read_table(path, CFG).facts
         if (facts["header"], facts["rows"]) != ([name.strip() for name in header], len(rows)):
-            assert facts["rows"] == len(rows) - 1 and any(f"{path}:" in note and "joined" in note for note in common.NOTES)
+            assert facts["rows"] == len(rows) - 1 and any(
+                f"{path}:" in note and "joined" in note for note in common.NOTES
+            )
             joined += 1
     assert joined < 15  # these have a header of two rows

@@ -141,3 +141,16 @@ def test_packed_weights_speak_as_plain_ones_do():
     torch.testing.assert_close(
         *(script.speak(cfg, m, vae, device, "do mi") for m in (packed, plain)), atol=1e-4, rtol=0
     )
+
+
+def test_frozen_layers_give_the_plain_outputs_and_gradients():
+    layer = kit.shake(script.Linear(24, 40, bias=False)).requires_grad_(False)
+    layer.adapt(2, 4, 0.0)
+    x = kit.shake(layer).weight.new_empty(3, 7, 24).normal_().requires_grad_()
+    results = []
+    for _ in ("plain", "fast"):
+        y = layer(x[:, 1:])
+        results.append((y, *torch.autograd.grad(y.sin().sum(), (x, layer.lora_A, layer.lora_B))))
+        script.accelerate_frozen(layer, kit.device())
+    assert (layer.linear_fn is script.frozen_linear) == torch.backends.mkl.is_available()
+    torch.testing.assert_close(*results)
