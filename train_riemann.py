@@ -1898,7 +1898,7 @@ def list_stages(device: Device) -> None:
 
 
 # ---- CPU accelerators ----
-# Dropout, attention and nn.Linear are swapped for faster equivalents of PyTorch's functions, so an edit to a layer takes effect.
+# Dropout, attention and nn.Linear are swapped for faster equivalents, so an edit to a layer takes effect.
 # The sliced loss stands in for Head.forward, and so it is used only while that makes exactly the stock calls.
 
 SLICE = 1000  # rows of the head at a time, so that their logits stay in a CPU's cache

@@ -3,14 +3,15 @@
     python train_tabulm.py --demo
     python train_tabulm.py --check-tables tables/
     python train_tabulm.py --csv-dir tables/ --preset laptop
-    python train_tabulm.py --csv-dir tables/ --preset laptop --finetune-qa
+    python train_tabulm.py --csv-dir tables/ --preset laptop --finetune-qa questions.jsonl
     python train_tabulm.py --table tables/census.csv --ask "Vuga Abaturage ya Gasabo."
+    python train_tabulm.py --fill tables/gaps.csv
 
 Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual is docs/tabulm.md.
 
 The core is pre-training: settings, data, masking, model and losses, optimizer, evaluation, checkpoint, training loop.
-The extras follow the banner: questions, tuning for them, using the model, vocabularies, reading tables,
-CPU accelerators, the demo's tables, main.
+The extras follow the banner: questions, the two heads that answer them, tuning, using the model, filling in cells,
+vocabularies, reading tables, CPU accelerators, the demo's tables, main.
 """
 
 # Shapes: B sequences, T positions, N positions of a whole batch, U distinct words, C width, H heads, D head width,
@@ -1123,29 +1124,56 @@ CELL_KINDS = KINDS[:3]  # these have a cell for their answer
 # A wording that starts with * is held out: it is used for scoring, and never for training.
 TEMPLATES = {
     "kinyarwanda": {
-        "lookup": """{X} ifite {C} [ingahe/zingahe/bangahe]?|[Vuga/Tanga/Erekana/Mbwira/Shaka/Andika] {C} [ya/muri/kuri] {X}.
-            |Ni iki gishushanyo {C} cy'{X}?|{C} ya {X} ni [iyihe/ingahe/iki]?|{X}: {C}?|{C} ya {N} {X} ni iyihe?
-            |[Ndashaka/Nifuza] kumenya {C} ya {X}.|Ni iyihe {C} [ya/ifitwe na] {X}?|{X} [igira/yagize] {C} ingana iki?
-            |Iyo {N} ari {X}, {C} ni iyihe?|*Muri {X} hari {C} ingahe?|*Wambwira {C} {X} ifite?|*Kuri {X}, {C} ingana ite?""",
-        "comparison": """Ni {X} cyangwa {Y} [ifite/igira/yagize] {C} {MORE}?|{C} {MORE}: {X} cyangwa {Y}?
+        "lookup": """
+            {X} ifite {C} [ingahe/zingahe/bangahe]?
+            |[Vuga/Tanga/Erekana/Mbwira/Shaka/Andika] {C} [ya/muri/kuri] {X}.
+            |Ni iki gishushanyo {C} cy'{X}?
+            |{C} ya {X} ni [iyihe/ingahe/iki]?
+            |{X}: {C}?
+            |{C} ya {N} {X} ni iyihe?
+            |[Ndashaka/Nifuza] kumenya {C} ya {X}.
+            |Ni iyihe {C} [ya/ifitwe na] {X}?
+            |{X} [igira/yagize] {C} ingana iki?
+            |Iyo {N} ari {X}, {C} ni iyihe?
+            |*Muri {X} hari {C} ingahe?
+            |*Wambwira {C} {X} ifite?
+            |*Kuri {X}, {C} ingana ite?""",
+        "comparison": """
+            Ni {X} cyangwa {Y} [ifite/igira/yagize] {C} {MORE}?
+            |{C} {MORE}: {X} cyangwa {Y}?
             |Hagati ya {X} na {Y}, ni [iyihe ifite/nde ufite/iki gifite] {C} {MORE}?
-            |[Ni iyihe ifite/Ni nde ufite] {C} {MORE}, {X} cyangwa {Y}?|Gereranya {X} na {Y}: ni iyihe ifite {C} {MORE}?
-            |*Muri {X} na {Y}, {C} {MORE} iri he?|*Ese {C} {MORE} ni iya {X} cyangwa iya {Y}?""",
-        "aggregation": """Ni [iki gifite/nde ufite/iyihe ifite] {C} {MOST} [cyane/muri bose/kurusha izindi/kurusha abandi]?
-            |Ni akarere kahe [kagira/gafite] {C} {MOST} cyane?|Ni iyihe {N} ifite {C} {MOST} [cyane/muri zose]?
-            |[Vuga/Erekana/Shaka] {N} ifite {C} {MOST} cyane.|Ni he hari {C} {MOST} [cyane/kurusha ahandi]?
-            |*{C} {MOST} kurusha izindi iri he?|*Muri zose, {N} igira {C} {MOST} ni iyihe?""",
-        "count": """Ni [bingahe bifite/bangahe bafite/zingahe zifite/ingahe ifite/kangahe gifite] {C} {OVER} {V}?
+            |[Ni iyihe ifite/Ni nde ufite] {C} {MORE}, {X} cyangwa {Y}?
+            |Gereranya {X} na {Y}: ni iyihe ifite {C} {MORE}?
+            |*Muri {X} na {Y}, {C} {MORE} iri he?
+            |*Ese {C} {MORE} ni iya {X} cyangwa iya {Y}?""",
+        "aggregation": """
+            Ni [iki gifite/nde ufite/iyihe ifite] {C} {MOST} [cyane/muri bose/kurusha izindi/kurusha abandi]?
+            |Ni akarere kahe [kagira/gafite] {C} {MOST} cyane?
+            |Ni iyihe {N} ifite {C} {MOST} [cyane/muri zose]?
+            |[Vuga/Erekana/Shaka] {N} ifite {C} {MOST} cyane.
+            |Ni he hari {C} {MOST} [cyane/kurusha ahandi]?
+            |*{C} {MOST} kurusha izindi iri he?
+            |*Muri zose, {N} igira {C} {MOST} ni iyihe?""",
+        "count": """
+            Ni [bingahe bifite/bangahe bafite/zingahe zifite/ingahe ifite/kangahe gifite] {C} {OVER} {V}?
             |Ni [uturere tungahe dufite/imirongo ingahe ifite/ibintu bingahe bifite] {C} {OVER} {V}?
-            |[Bara/Vuga umubare wa] [ibifite/{N} zifite] {C} {OVER} {V}.|Ni inshuro zingahe {C} iri {OVER} {V}?
-            |Hari {N} zingahe zifite {C} {OVER} {V}?|*Ibifite {C} {OVER} {V} ni bingahe?
+            |[Bara/Vuga umubare wa] [ibifite/{N} zifite] {C} {OVER} {V}.
+            |Ni inshuro zingahe {C} iri {OVER} {V}?
+            |Hari {N} zingahe zifite {C} {OVER} {V}?
+            |*Ibifite {C} {OVER} {V} ni bingahe?
             |*{C} {OVER} {V} iboneka kangahe?""",
-        "difference": """[Ni irihe tandukaniro/Vuga ikinyuranyo] [rya/cya] {C} hagati ya {X} na {Y}?
-            |{X} na {Y} [bitandukaniye/birutanwa] kuri {C} ingahe?|{C}: ikinyuranyo cya {X} na {Y} ni ikihe?
+        "difference": """
+            [Ni irihe tandukaniro/Vuga ikinyuranyo] [rya/cya] {C} hagati ya {X} na {Y}?
+            |{X} na {Y} [bitandukaniye/birutanwa] kuri {C} ingahe?
+            |{C}: ikinyuranyo cya {X} na {Y} ni ikihe?
             |*Hagati ya {X} na {Y}, itandukaniro rya {C} ringana iki?""",
-        "sum": """[Vuga/Bara/Ni ikihe] igiteranyo cya {C} [cyose/muri rusange/]?|Teranya {C} [zose/ya {X} na {Y}].
-            |{X} na {Y} [hamwe/byombi] bifite {C} ingahe?|Igiteranyo cya {C} [ya {X} na {Y}/] ni ikihe?
-            |*{C} zose hamwe zitanga ikihe giteranyo?|*Kuri {X} na {Y} hamwe, {C} ingana iki?""",
+        "sum": """
+            [Vuga/Bara/Ni ikihe] igiteranyo cya {C} [cyose/muri rusange/]?
+            |Teranya {C} [zose/ya {X} na {Y}].
+            |{X} na {Y} [hamwe/byombi] bifite {C} ingahe?
+            |Igiteranyo cya {C} [ya {X} na {Y}/] ni ikihe?
+            |*{C} zose hamwe zitanga ikihe giteranyo?
+            |*Kuri {X} na {Y} hamwe, {C} ingana iki?""",
         "MORE1": "nyinshi|nini|iri hejuru|benshi|byinshi",
         "MORE-1": "nke|ntoya|nto|iri hasi|bake|bike",
         "MOST1": "nyinshi|nini|iri hejuru|benshi|byinshi",
@@ -1155,35 +1183,67 @@ TEMPLATES = {
         "OVER0": "ingana na|ihwanye na|ari",
     },
     "none": {
-        "lookup": """[What is/What was/What's/Give/Give me/Tell me/Show/Find/Look up/I need] the {C} [of/for/in] {X}[?/]
-            |[What/Which] {C} [does/did] {X} [have/get/show]?|{X}: {C}?|{C} [of/for] {X}|[What is/Give/] {X}'s {C}?
-            |How [many/much] {C} [does/did] {X} [have/get/score]?|How many {C} [are there/were there/are] [in/for/at] {X}?
-            |[What is the/Which] {C} [when/where/if] [the/] {N} is {X}?|[For/In] [{N}/] {X}, what [is/was] the {C}?
-            |{X} [has/had] [what/how many/which] {C}?|What is the number of {C} [in/for/of] {X}?|Which {C} has {N} {X}?
-            |*Do you know what {X} has for {C}?|*I wonder how many {C} go with {X}.|*Under {C}, what is listed for {X}?""",
-        "comparison": """[Which/Who/Which {N}/Which one] [has/had/got] [the/a/] {MORE} {C}, {X} or {Y}?
+        "lookup": """
+            [What is/What was/What's/Give/Give me/Tell me/Show/Find/Look up/I need] the {C} [of/for/in] {X}[?/]
+            |[What/Which] {C} [does/did] {X} [have/get/show]?
+            |{X}: {C}?
+            |{C} [of/for] {X}
+            |[What is/Give/] {X}'s {C}?
+            |How [many/much] {C} [does/did] {X} [have/get/score]?
+            |How many {C} [are there/were there/are] [in/for/at] {X}?
+            |[What is the/Which] {C} [when/where/if] [the/] {N} is {X}?
+            |[For/In] [{N}/] {X}, what [is/was] the {C}?
+            |{X} [has/had] [what/how many/which] {C}?
+            |What is the number of {C} [in/for/of] {X}?
+            |Which {C} has {N} {X}?
+            |*Do you know what {X} has for {C}?
+            |*I wonder how many {C} go with {X}.
+            |*Under {C}, what is listed for {X}?""",
+        "comparison": """
+            [Which/Who/Which {N}/Which one] [has/had/got] [the/a/] {MORE} {C}, {X} or {Y}?
             |[Between/Of/Out of] {X} and {Y}, [whose {C} is {MORE}/who has {MORE} {C}/which has the {MORE} {C}]?
-            |[Does/Did] {X} or {Y} have [a/the/] {MORE} {C}?|[Is/Was] the {C} {MORE} [in/for] {X} or [in/for/] {Y}?
-            |{X} [or/vs/versus] {Y}: [which has/] {MORE} {C}?|Compare {X} [and/with] {Y}. Which has {MORE} {C}?
-            |*Who comes out {MORE} on {C}: {X} or {Y}?|*Looking at {X} and {Y}, tell me the one with {MORE} {C}.""",
-        "aggregation": """[Which/Who/Which {N}/What {N}/Which one] [has/had/got/shows] the {MOST} [number of/] {C}[ of all/ overall/]?
-            |Where [is/was] the {C} [the/] {MOST}?|[Name/Find/Show/Give me/What is] the [one/{N}] with the {MOST} {C}.
-            |Whose {C} is [the/] {MOST}?|{MOST} {C}?|[In/For] which {N} [is/was] the {C} {MOST}?
-            |The {MOST} {C} [belongs to/is in] [whom/which {N}]?|Who [won/scored/made/ranks] {MOST} [in/by/] {C}?
-            |*Of them all, who comes out {MOST} on {C}?|*I wonder which {N} recorded the {MOST} {C}.""",
-        "count": """How many [rows/entries/{N}/of them/] [have/had/show/got] [a/] {C} {OVER} {V}?
-            |How many [rows/{N}/] [have/had] {OVER} {V} {C}?|[Count/What is the number of] [the rows/{N}] with {C} {OVER} {V}.
-            |How [often/many times] [is/was] the {C} {OVER} {V}?|How many {N} are there [with/where] {C} {OVER} {V}?
-            |[In/For] how many [rows/cases/{N}] is {C} {OVER} {V}?|Number of [rows/{N}] whose {C} is {OVER} {V}?
-            |*{C} is {OVER} {V} for how many of them?|*Tell me how many {N} came in with {OVER} {V} for {C}.""",
-        "difference": """[What is/What was/Give/Find] the [difference/gap] in {C} between {X} and {Y}?
-            |How [far apart/different] are {X} and {Y} [in/on] {C}?|By how [much/many] do the {C} of {X} and {Y} differ?
-            |How [many/much] [more/fewer/less] {C} [does/did] {X} have than {Y}?|{C}: difference [of/between] {X} and {Y}
-            |*Between {X} and {Y}, how big is the {C} difference?|*{X} and {Y} differ by how many {C}?""",
-        "sum": """[What is/What was/Give/Find] the [total/sum of/sum of all/total number of/combined] {C}?
-            |[What is/Give] the [total/combined/sum of the] {C} [of/for] {X} and {Y}?|Add up [the/all the] {C}[ of {X} and {Y}/].
+            |[Does/Did] {X} or {Y} have [a/the/] {MORE} {C}?
+            |[Is/Was] the {C} {MORE} [in/for] {X} or [in/for/] {Y}?
+            |{X} [or/vs/versus] {Y}: [which has/] {MORE} {C}?
+            |Compare {X} [and/with] {Y}. Which has {MORE} {C}?
+            |*Who comes out {MORE} on {C}: {X} or {Y}?
+            |*Looking at {X} and {Y}, tell me the one with {MORE} {C}.""",
+        "aggregation": """
+            [Which/Who/Which {N}/What {N}/Which one] [has/had/got/shows] the {MOST} [number of/] {C}[ of all/ overall/]?
+            |Where [is/was] the {C} [the/] {MOST}?
+            |[Name/Find/Show/Give me/What is] the [one/{N}] with the {MOST} {C}.
+            |Whose {C} is [the/] {MOST}?
+            |{MOST} {C}?
+            |[In/For] which {N} [is/was] the {C} {MOST}?
+            |The {MOST} {C} [belongs to/is in] [whom/which {N}]?
+            |Who [won/scored/made/ranks] {MOST} [in/by/] {C}?
+            |*Of them all, who comes out {MOST} on {C}?
+            |*I wonder which {N} recorded the {MOST} {C}.""",
+        "count": """
+            How many [rows/entries/{N}/of them/] [have/had/show/got] [a/] {C} {OVER} {V}?
+            |How many [rows/{N}/] [have/had] {OVER} {V} {C}?
+            |[Count/What is the number of] [the rows/{N}] with {C} {OVER} {V}.
+            |How [often/many times] [is/was] the {C} {OVER} {V}?
+            |How many {N} are there [with/where] {C} {OVER} {V}?
+            |[In/For] how many [rows/cases/{N}] is {C} {OVER} {V}?
+            |Number of [rows/{N}] whose {C} is {OVER} {V}?
+            |*{C} is {OVER} {V} for how many of them?
+            |*Tell me how many {N} came in with {OVER} {V} for {C}.""",
+        "difference": """
+            [What is/What was/Give/Find] the [difference/gap] in {C} between {X} and {Y}?
+            |How [far apart/different] are {X} and {Y} [in/on] {C}?
+            |By how [much/many] do the {C} of {X} and {Y} differ?
+            |How [many/much] [more/fewer/less] {C} [does/did] {X} have than {Y}?
+            |{C}: difference [of/between] {X} and {Y}
+            |*Between {X} and {Y}, how big is the {C} difference?
+            |*{X} and {Y} differ by how many {C}?""",
+        "sum": """
+            [What is/What was/Give/Find] the [total/sum of/sum of all/total number of/combined] {C}?
+            |[What is/Give] the [total/combined/sum of the] {C} [of/for] {X} and {Y}?
+            |Add up [the/all the] {C}[ of {X} and {Y}/].
             |How [many/much] {C} [are there/is there/do {X} and {Y} have] [in total/altogether/in all/combined/together]?
-            |*Taken together, what {C} do {X} and {Y} reach?|*In total, what do the {C} come to?""",
+            |*Taken together, what {C} do {X} and {Y} reach?
+            |*In total, what do the {C} come to?""",
         "MORE1": "higher|larger|more|greater|bigger|longer",
         "MORE-1": "lower|smaller|less|fewer|shorter",
         "MOST1": "highest|largest|most|greatest|biggest|top|maximum|longest",
@@ -1798,7 +1858,7 @@ def make_example(question: Question) -> Example:
 
 def learn_words(questions: Iterable[Question]) -> list[str]:
     """The words that get an embedding: those of questions, titles and cells' starts that several tables share."""
-    by_table = defaultdict(set)
+    by_table: dict[str, set[str]] = defaultdict(set)
     in_cells = {}
     for question in questions:
         table = question.table
@@ -1833,57 +1893,88 @@ def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], devi
     return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
 
 
+class Offsets(NamedTuple):
+    """How many of each come before an example in its batch."""
+
+    questions: int = 0
+    cells: int = 0
+    rows: int = 0
+    columns: int = 0
+    derivations: int = 0
+
+
+def layout_arrays(grid: Grid, before: Offsets) -> dict[str, np.ndarray]:
+    """Indices into the whole batch. `row_Q` gives each cell's row, `question_R` each row's question, and so on."""
+    K, R = grid.shape
+    column_Q, row_Q = np.divmod(np.arange(K * R), R)
+    row_R1 = np.arange(R)[:, None]
+    return dict(
+        question_Q=np.full(K * R, before.questions),
+        question_R=np.full(R, before.questions),
+        question_K=np.full(K, before.questions),
+        row_Q=before.rows + row_Q,
+        column_Q=before.columns + column_Q,
+        neighbours_R2=before.rows + np.clip(row_R1 + [-1, 1], 0, R - 1),
+        has_neighbour_R2=row_R1 != [0, R - 1],
+        has_number_Q=np.isfinite(grid.number_KR).ravel(),
+        sorted_Q=before.cells + grid.sorted_Q,
+        edges_Q4=before.cells + grid.edges_Q4,
+        column_edges_Q2=before.cells + R * column_Q[:, None] + [0, R],
+    )
+
+
+def input_arrays(example: Example, head: "CellHead", T: int, before: Offsets) -> dict[str, np.ndarray]:
+    """The question's words, padded to T; the cells' features and words; and the links between the two."""
+    question, matches, _ = example
+    Q = len(matches.features_QF)
+    padding = (0, T - len(matches.words)), (0, 0)
+    ids_Q4 = head.table_words(question.table)
+    slots = before.questions * T * LINKS + matches.link_slots
+    in_cell = matches.link_owners < Q
+    return dict(
+        words_BT5=np.pad([head.word(word) for word in matches.words], padding)[None],
+        features_BTF=np.pad(matches.features_TF, padding)[None],
+        features_QF=np.concatenate([grid_of(question.table).features_QF, matches.features_QF], axis=1),
+        word_Q=ids_Q4[:Q, 0],
+        titles_K4=ids_Q4[Q:],
+        cell_links=before.cells + matches.link_owners[in_cell],
+        cell_slots=slots[in_cell],
+        cell_weights=matches.link_weights[in_cell],
+        title_links=before.columns + matches.link_owners[~in_cell] - Q,
+        title_slots=slots[~in_cell],
+        title_weights=matches.link_weights[~in_cell],
+    )
+
+
+def target_arrays(example: Example, before: Offsets) -> dict[str, np.ndarray]:
+    """Each derivation's question and operation; and each choice's derivation, cell and kind."""
+    choices = []
+    for number, (_, made) in enumerate(example.derivations, before.derivations):
+        choices += [(number, before.cells + cell, kind) for cell, kind in made]
+    count = answer_number(example.question) if (COUNT, []) in example.derivations else 0
+    return dict(
+        count_B=np.array([count], np.float32),
+        derivations_D2=np.array([(before.questions, operation) for operation, _ in example.derivations]),
+        choices_N3=np.array(choices, int).reshape(-1, 3),
+    )
+
+
 class CellBatch:
-    """Examples laid end to end, on the device. `row_Q` gives each cell's row in the whole batch, and so on."""
+    """Examples laid end to end. `x` has all the arrays above, on the device."""
 
     def __init__(self, examples: Sequence[Example], head: "CellHead", device: Device) -> None:
-        self.examples = examples
         T = max(len(example.matches.words) for example in examples)
         parts = defaultdict(list)
-        cells = rows = columns = derivations = 0  # before this example
         self.starts = []
-        for b, (question, matches, found) in enumerate(examples):
-            grid = grid_of(question.table)
-            K, R = grid.shape
-            Q = K * R
-            padding = (0, T - len(matches.words)), (0, 0)
-            in_cell = matches.link_owners < Q
-            choices = [(derivations + d, cells + q, kind) for d, (_, made) in enumerate(found) for q, kind in made]
-            ids_Q4 = head.table_words(question.table)
-            arrays = dict(
-                words_BT5=np.pad([head.word(word) for word in matches.words], padding)[None],
-                features_BTF=np.pad(matches.features_TF, padding)[None],
-                features_QF=np.concatenate([grid.features_QF, matches.features_QF], axis=1),
-                word_Q=ids_Q4[:Q, 0],
-                titles_K4=ids_Q4[Q:],
-                question_Q=np.full(Q, b),
-                question_R=np.full(R, b),
-                question_K=np.full(K, b),
-                row_Q=rows + np.arange(Q) % R,
-                column_Q=columns + np.arange(Q) // R,
-                neighbours_R2=rows + np.clip(np.arange(R)[:, None] + [-1, 1], 0, R - 1),
-                has_neighbour_R2=(np.arange(R)[:, None] != [0, R - 1]),
-                has_number_Q=np.isfinite(grid.number_KR).ravel(),
-                sorted_Q=cells + grid.sorted_Q,
-                edges_Q4=cells + grid.edges_Q4,
-                column_edges_Q2=cells + (np.arange(Q) // R * R)[:, None] + [0, R],
-                cell_links=cells + matches.link_owners[in_cell],
-                cell_slots=b * T * LINKS + matches.link_slots[in_cell],
-                cell_weights=matches.link_weights[in_cell],
-                title_links=columns + matches.link_owners[~in_cell] - Q,
-                title_slots=b * T * LINKS + matches.link_slots[~in_cell],
-                title_weights=matches.link_weights[~in_cell],
-                count_B=np.array([answer_number(question) if (COUNT, []) in found else 0], np.float32),
-                derivations_D2=np.array([(b, operation) for operation, _ in found]),
-                choices_N3=np.array(choices, int).reshape(-1, 3),
-            )
-            for name, array in arrays.items():
+        before = Offsets()
+        for example in examples:
+            grid = grid_of(example.question.table)
+            arrays = layout_arrays(grid, before) | input_arrays(example, head, T, before)
+            for name, array in (arrays | target_arrays(example, before)).items():
                 parts[name].append(array)
-            self.starts.append((cells, rows))
-            cells += Q
-            rows += R
-            columns += K
-            derivations += len(found)
+            self.starts.append(before)
+            K, R = grid.shape
+            before = Offsets(*np.add(before, [1, K * R, R, K, len(example.derivations)]))
         self.x = Config(**{name: device.put(np.concatenate(arrays)) for name, arrays in parts.items()})
         self.x.states_KC = torch.cat([head.column_states(example.question.table) for example in examples])
 
@@ -2112,7 +2203,7 @@ def best_answer(table: Table, operations_O: Tensor, cells_Q5: Tensor, counted_R:
     numbers_Q = grid.number_KR.ravel()
     probs_Q5 = cells_Q5.double().exp().numpy()
 
-    def place(q: int) -> Place:
+    def place(q: int | np.integer) -> Place:
         return int(q % R + 1), int(q // R)
 
     def list_rows(rows: np.ndarray) -> str:
@@ -2179,9 +2270,10 @@ def answer_with_cells(
     for group in in_groups(examples):
         batch = CellBatch(group, head, device)
         operations_BO, cells_Q5, counted_R = (output.cpu() for output in head(batch))
-        for (question, _, _), (cell, row), operations_O in zip(group, batch.starts, operations_BO, strict=True):
+        for (question, _, _), before, operations_O in zip(group, batch.starts, operations_BO, strict=True):
             K, R = grid_of(question.table).shape
-            yield question, best_answer(question.table, operations_O, cells_Q5[cell:][: K * R], counted_R[row:][:R])
+            own_Q5 = cells_Q5[before.cells :][: K * R]
+            yield question, best_answer(question.table, operations_O, own_Q5, counted_R[before.rows :][:R])
 
 
 # ---- Questions: the paper's head ----
@@ -3328,7 +3420,9 @@ def join_headers(rows: Rows) -> list[str] | None:
     upper = upper + [""] * (len(lower) - len(upper))
     if len(upper) > len(lower) or sum(map(bool, upper)) < 2:
         return None
-    spread = list(itertools.accumulate(upper, lambda left, title: title or left))
+    spread = upper[:1]
+    for title in upper[1:]:
+        spread.append(title or spread[-1])
     shared = [c for c in range(1, len(lower)) if spread[c] and spread[c] == spread[c - 1] and lower[c - 1] and lower[c]]
     types = [[read_column([text], False)[0].type for text in row] for row in (lower, data + [""] * len(lower))]
     over_numbers = any(types[0][c] != NUMERIC and types[1][c] == NUMERIC for c in shared)

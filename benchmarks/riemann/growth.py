@@ -2,8 +2,8 @@
 
     ./run benchmarks/one.py riemann/growth FOLDER_OF_NOVELS [PLOT.svg]
 
-Every run has Muon, the quick start and a complete schedule. Each side takes the best of four learning rates on its shortest
-run. Compute is counted in steps of tiny1, and a grown model is charged for its small stage.
+Every run has Muon, the quick start and a complete schedule. Each side takes the best of four learning rates on
+its shortest run. Compute is counted in steps of tiny1, and a grown model is charged for its small stage.
 """
 
 import sys
