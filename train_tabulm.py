@@ -35,7 +35,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
@@ -241,6 +241,10 @@ def derive_settings(cfg: Config) -> None:
         raise UserError(f"--delimiter {cfg.delimiter}: give one character, or 'tab'")
     if (cfg.ask is None) != (cfg.table is None):
         raise UserError("--ask and --table go together; give both")
+    if sum(use is not None for use in (cfg.ask, cfg.score_qa, cfg.fill)) > 1:
+        raise UserError("--ask, --score-qa and --fill exclude each other; give one")
+    if cfg.output and re.fullmatch(WORKBOOK, str(cfg.output)):
+        raise UserError(f"{cfg.output}: --output writes text, not a workbook; name it .csv or .jsonl")
     if cfg.output and not cfg.fill and cfg.score_qa is None:
         raise UserError("--output is for --fill and --score-qa; the run folder is --out")
     for name, width in (("morpho", cfg.morpho_dim), ("seq", model_width(cfg))):
@@ -314,7 +318,7 @@ class Table:
     rows: list[list[Cell]]  # the header first
     facts: Json  # how it was read; --check-tables prints this
     whole: "Table | None" = None  # if these are only some rows of a table
-    cache: Json = field(default_factory=dict, compare=False, repr=False)  # what the cell head has computed from it
+    cache: Json = field(default_factory=dict, compare=False, repr=False)  # what has been worked out about it
 
 
 EncodedCells = list[list[np.ndarray]]  # each cell's positions, by row and column
@@ -1181,6 +1185,8 @@ TEMPLATES = {
         "OVER1": "hejuru ya|irenze|iruta|isumba",
         "OVER-1": "munsi ya|itageze kuri|hasi ya",
         "OVER0": "ingana na|ihwanye na|ari",
+        "OVER1 or equal": "nibura|byibuze",
+        "OVER-1 or equal": "itarenze",
     },
     "none": {
         "lookup": """
@@ -1241,7 +1247,7 @@ TEMPLATES = {
             [What is/What was/Give/Find] the [total/sum of/sum of all/total number of/combined] {C}?
             |[What is/Give] the [total/combined/sum of the] {C} [of/for] {X} and {Y}?
             |Add up [the/all the] {C}[ of {X} and {Y}/].
-            |How [many/much] {C} [are there/is there/do {X} and {Y} have] [in total/altogether/in all/combined/together]?
+            |How [many/much] {C} [are there/do {X} and {Y} have] [in total/altogether/in all/combined/together]?
             |*Taken together, what {C} do {X} and {Y} reach?
             |*In total, what do the {C} come to?""",
         "MORE1": "higher|larger|more|greater|bigger|longer",
@@ -1251,6 +1257,8 @@ TEMPLATES = {
         "OVER1": "above|over|more than|greater than|higher than|larger than|exceeding",
         "OVER-1": "below|under|less than|fewer than|lower than|smaller than",
         "OVER0": "equal to|exactly|of",
+        "OVER1 or equal": "at least|no less than|no fewer than",
+        "OVER-1 or equal": "at most|no more than|up to",
     },
 }
 
@@ -1259,6 +1267,18 @@ def draw_wording(wordings: str, rng: random.Random, held_out: bool = False) -> s
     choices = [wording.strip() for wording in wordings.split("|")]
     wording = rng.choice([choice.lstrip("*") for choice in choices if choice.startswith("*") == held_out])
     return re.sub(r"\[(.*?)\]", lambda options: rng.choice(options[1].split("/")), wording)
+
+
+def loosen(wording: str, rng: random.Random) -> str:
+    """The wording with its two parts swapped, and with nonsense words put in, so that other wordings are understood."""
+    words = wording.rstrip("?.").split()
+    cuts = [i for i, word in enumerate(words) if not word.startswith(("{V}", "many", "much"))]
+    cut = rng.choice(cuts)
+    words = words[cut:] + words[:cut]
+    for _ in range(rng.randint(0, 4)):
+        nonsense = "".join(rng.choices("aeioukmnrst", k=6))
+        words.insert(rng.randint(0, len(words)), rng.choice([nonsense, rng.choice(sorted(STOP_WORDS))]))
+    return " ".join(words)
 
 
 def data_rows(table: Table) -> list[int]:
@@ -1286,9 +1306,12 @@ def make_question(
     templates: dict[str, str],
     rows: int,
     held_out: bool = False,
+    loose: bool = False,
 ) -> Question | None:
     """A template question with one answer, about at most `rows` random rows; or None, if this draw has none."""
     wording = draw_wording(templates[kind], rng, held_out)
+    if loose:
+        wording = loosen(wording, rng)
     namers = naming_columns(table)
     is_told = "{N}" in wording or "{X}" in wording  # otherwise nothing tells which column is meant
     namer = rng.choice(namers) if is_told and rng.random() < 0.4 else namers[0]
@@ -1303,23 +1326,29 @@ def make_question(
     titles = Counter(cell.plain for cell in header)
     named = [r for r in data_rows(table) if names[name := table.rows[r][namer].plain] == 1 and name not in NULLS]
     columns = [c for c in range(len(header)) if c != namer and header[c].text and titles[header[c].plain] == 1]
+    if kind == "count" and rng.random() < 0.3:
+        sign = 0
+    counts_text = kind == "count" and sign == 0 and rng.random() < 0.7  # as in "How many have a Colour of red?"
     if kind != "lookup":
-        columns = [c for c in columns if table.facts["types"][c] == "NUMERIC"]
+        columns = [c for c in columns if (table.facts["types"][c] == "NUMERIC") != counts_text]
     if not (columns and named) or ("{N}" in wording and not header[namer].text):
         return None
     column = rng.choice(columns)
     x = rng.choice(named)
     y = rng.choice(named)
-    if kind == "count" and rng.random() < 0.25:
-        sign = 0
+    or_equal = kind == "count" and sign != 0 and rng.random() < 0.3
 
     asked_rows = [x, y] if "{Y}" in wording else data_rows(table)
     values = {r: value for r in asked_rows if (value := table.rows[r][column].value) is not None}
     gold = None
-    if table.rows[x][column].plain in NULLS or (kind != "lookup" and (len(values) < 2 or x not in values)):
+    needs_numbers = kind != "lookup" and not counts_text
+    if table.rows[x][column].plain in NULLS or (needs_numbers and (len(values) < 2 or x not in values)):
         return None
+    count = 0
     if kind == "lookup":
         gold = x, column
+    elif counts_text:
+        count = sum(fold(table.rows[r][column].plain) == fold(table.rows[x][column].plain) for r in asked_rows)
     elif kind in CELL_KINDS:
         best = max(sign * value for value in values.values())
         winners = [r for r in values if sign * values[r] == best]
@@ -1327,14 +1356,20 @@ def make_question(
             return None
         gold = winners[0], namer
     elif kind == "count":
-        number: float = sum(np.sign(value - values[x]) == sign for value in values.values())
-    else:
-        number = abs(values[x] - values[y]) if kind == "difference" else sum(values.values())
+        signs = (sign, 0) if or_equal else (sign,)
+        count = sum(np.sign(value - values[x]) in signs for value in values.values())
 
-    slots = {name: draw_wording(templates.get(f"{name}{sign}", ""), rng) for name in ("MORE", "MOST", "OVER")}
+    if gold:
+        answer = table.rows[gold[0]][gold[1]].text
+    elif kind == "count":
+        answer = str(count)
+    else:
+        answer = spell_number(abs(values[x] - values[y]) if kind == "difference" else sum(values.values()))
+
+    direction = f"{sign} or equal" if or_equal else sign
+    slots = {name: draw_wording(templates.get(f"{name}{direction}", ""), rng) for name in ("MORE", "MOST", "OVER")}
     slots.update(X=table.rows[x][namer].text, Y=table.rows[y][namer].text, V=table.rows[x][column].text)
     text = " ".join(wording.format(C=header[column].text, N=header[namer].text, **slots).split())
-    answer = table.rows[gold[0]][gold[1]].text if gold else spell_number(float(number))
     return Question(table, text, kind, gold, (answer,))
 
 
@@ -1346,13 +1381,15 @@ def template_question(
     larger: float = 0.5,
     kinds: Sequence[str] = CELL_KINDS,
     held_out: bool = False,
+    loose: bool = False,
 ) -> Question:
     """Each kind is as likely as the others, if the tables allow it. `larger` is the fraction that asks upwards."""
     rng = random.Random(str(seed))
     sign = 1 if rng.random() < larger else -1
     for kind in (rng.choice(kinds), "lookup"):
         for _ in range(200):
-            if question := make_question(rng.choice(tables), kind, sign, rng, TEMPLATES[language], rows, held_out):
+            table = rng.choice(tables)
+            if question := make_question(table, kind, sign, rng, TEMPLATES[language], rows, held_out, loose):
                 return question
     raise UserError(f"no question can be made of {len(tables)} table(s); they need a column that names their rows")
 
@@ -1375,7 +1412,7 @@ def question_records(path: Path, encoding: str | None) -> Iterator[tuple[str, ob
     if text.lstrip().startswith("{"):
         yield from common.read_jsonl(path, encoding)
         return
-    is_wiki = "targetValue" in text.partition("\n")[0] and "\t" in text  # it has escapes of its own, and no quoting
+    is_wiki = "targetValue" in text.partition("\n")[0].split("\t")  # it has escapes of its own, and no quoting
     lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
     if not is_wiki:
         lines, _ = read_rows(path, encoding, Config(skip_rows=None, delimiter=None))
@@ -1384,7 +1421,7 @@ def question_records(path: Path, encoding: str | None) -> Iterator[tuple[str, ob
         if used(cells) > len(rows[0][1]):
             raise UserError(f"{path}:{line}: has more fields than the header; quote text that holds the delimiter")
         record: Json = dict(zip(rows[0][1], cells, strict=False))
-        if is_wiki and "targetValue" in record:
+        if "targetValue" in record:
             record["utterance"] = html.unescape(record.get("utterance", ""))
             record["targetValue"] = [unescape(answer) for answer in record["targetValue"].split("|")]
         yield f"{path}:{line}", record
@@ -1413,7 +1450,10 @@ def read_questions(
         table = by_name.get(name) or by_name.get(Path(name).name)
         if not table:
             raise UserError(f"{place}: {name} is not among the tables; check --csv-dir")
-        answers = tuple(map(str, item["answer"] if isinstance(item["answer"], list) else [item["answer"]]))
+        values = item["answer"] if isinstance(item["answer"], list) else [item["answer"]]
+        if not all(isinstance(value, str | int | float) and value == value for value in values):  # NaN is not itself
+            raise UserError(f"{place}: the answer is not text, a number or a list of those; fix it")
+        answers = tuple(map(str, values))
         kind = str(item.get("answer_type") or "")
         gold = find_gold(table, item | {"answer": answers[0]}) if kind != "count" and len(answers) == 1 else None
         questions.append(Question(table, item["question"], kind, gold, answers))
@@ -1427,10 +1467,12 @@ def find_table(place: str, name: str, cfg: Config) -> Table:
     folder = cfg.csv_dir.parent if cfg.csv_dir.is_file() else cfg.csv_dir
     relative = Path(name.replace("\\", "/"))
     is_inside = not relative.is_absolute() and ".." not in relative.parts
-    for candidate in (relative, relative.name) if is_inside else (relative.name,):
+    for candidate in [relative, Path(relative.name)] if is_inside else [Path(relative.name)]:
         for path in (folder / candidate, folder / f"{candidate}.gz"):
             sheet = re.fullmatch(WORKBOOK, str(path))
             if os.path.isfile(path) or (sheet and os.path.isfile(sheet[1])):
+                if candidate != relative:
+                    note(f"warning: {place}: there is no {folder / name}, so {path} is used")
                 return read_table(path, cfg)
     raise UserError(f"{place}: {name} is not among the tables; its path starts at --csv-dir, which is {cfg.csv_dir}")
 
@@ -1522,6 +1564,11 @@ def score_answers(answered: Iterable[tuple[Question, Answer]]) -> dict[str, floa
     return scores
 
 
+def list_rows(rows: Sequence[int] | np.ndarray) -> str:
+    more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
+    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:10]))}{more}" if len(rows) else "no rows"
+
+
 def describe_cell(table: Table, place: Place) -> str:
     r, c = place
     namer = next((n for n in naming_columns(table) if table.facts["types"][n] not in ("NUMERIC", "DATE")), 0)
@@ -1531,7 +1578,8 @@ def describe_cell(table: Table, place: Place) -> str:
 # ---- Questions: the cell head's inputs ----
 # The cell head has one vector for each cell, and so it sees a whole table at once. TabuLM stays frozen. It supplies a
 # state for each column and an embedding for each word. Everything else that the head is told is computed here.
-# In this section and the next, Q counts cells (column by column), R rows, K columns, M words of a table, F features.
+# Shapes in this section and the next: B questions, T a question's words, Q cells (column by column), R rows, K columns,
+# M a table's words, F features, G gates, O operations, D derivations, A and S chosen rows and sets of rows
 
 STOP_WORDS = set("a an and are at by did do does for from had has have how in is it of on or s that the to was were "
                  "what when which who with".split())  # fmt: skip
@@ -1551,13 +1599,14 @@ LINKS = 5  # kinds of link from a cell to a question's word: it has it, its titl
 def match_words(text: str) -> tuple[str, ...]:
     """The words by which questions are matched to cells. A number is one word, and so is a Chinese character."""
     text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", fold(text[:2000]))
-    words = re.findall(r"(?:(?<!\S)-)?\d+(?:[.,:]\d+)*|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]+|[%#$]", text)
+    letter = r"[^\W\d_\u3040-\u9fff]|[\u0900-\u0eff]"  # \w leaves out the vowel signs of Indian scripts and Thai
+    words = re.findall(rf"(?:(?<!\S)-)?\d+(?:[.,:]\d+)*|[\u3040-\u9fff]|(?:{letter})+|[%#$]", text)
     return tuple(words if len(words) <= MAX_WORDS else words[: MAX_WORDS // 2] + words[-MAX_WORDS // 2 :])
 
 
 @functools.lru_cache(1 << 18)
 def match_keys(word: str) -> tuple[int, ...]:
-    """Three hashes: of the word, of its stem, and of its first three letters."""
+    """Three hashes: of the word, of its first five letters without a plural s, and of its first three."""
     word = NUMBER_WORDS.get(word, word)
     forms = (word, word.removesuffix("s")[:5] or word, word[:3]) if word.isalpha() else [spell_key(word)] * 3
     return tuple(zlib.crc32(form.encode()) for form in forms)
@@ -1578,18 +1627,52 @@ def cell_numbers(cell: Cell) -> tuple[float, float, float]:
         return cell.value, cell.value, math.nan
     text = fold(cell.plain[:200])
     if date := re.match(r"(\d{4})-(\d\d)(?:-(\d\d))?", text) if cell.type == DATE else None:
-        return float(date[1]), int(date[1]) + (31 * int(date[2]) + int(date[3] or 0)) / 500, math.nan
-    if duration := re.search(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)", text):
-        hours, minutes, seconds = map(float, duration.groups("0"))
-        return (3600 * hours + 60 * minutes + seconds,) * 2 + (math.nan,)
-    numbers = [float(digits.replace(",", "")) for digits in re.findall(r"\d{1,18}(?:,\d{3})*(?:\.\d+)?", text)]
+        return float(date[1]), int(date[1]) + part_of_year(int(date[2]), int(date[3] or 0)), math.nan
+    if time := re.search(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)(?: ?([ap])\.?m\b)?", text):
+        hours, minutes, seconds = (float(part or 0) for part in time.groups()[:3])
+        if time[4]:  # a time of day is counted as its 24-hour spelling would be
+            shift = 12 * (time[4] == "p")
+            hours, minutes = (hours % 12 + shift, minutes) if time[1] else (0, minutes % 12 + shift)
+        seconds += 3600 * hours + 60 * minutes
+        return seconds, seconds, math.nan
+    texts = re.findall(r"(?:^-|(?<= )-)?(?:\d{1,3}(?: \d{3})+(?!\d)|\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)", text)
+    numbers = [value for digits in texts if (value := answer_cell(digits).value) is not None]
     if not numbers:
         return math.nan, math.nan, math.nan
-    month = next((n for n, name in enumerate(MONTHS) if re.search(rf"\b{name}", text)), None)
-    if month is not None and numbers[0] <= 31:
+    month = re.search(rf"\b({'|'.join(MONTHS)})(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b", text)
+    if month and numbers[0] <= 31:
         year = numbers[-1] if numbers[-1] > 1000 else 0
-        return year or numbers[0], year + (31 * (month + 1) + numbers[0]) / 500, math.nan
-    return numbers[0], numbers[0], numbers[0] - numbers[1] if len(numbers) > 1 else math.nan
+        return year or numbers[0], year + part_of_year(MONTHS.index(month[1]) + 1, numbers[0]), math.nan
+    margin = numbers[0] - numbers[1] if len(numbers) > 1 else math.nan
+    return numbers[0], numbers[0], margin
+
+
+def part_of_year(month: int, day: float) -> float:
+    """Below 1, and in the calendar's order."""
+    return (31 * month + day) / 500
+
+
+def question_numbers(words: tuple[str, ...], table: Table) -> np.ndarray:
+    """The number that each word stands for, or NaN. The table's own style decides what 1.200 means."""
+    decimal_comma = (table.whole or table).cache.get("decimal_comma", False)
+    numbers = []
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        cell = read_column([word], True)[0] if decimal_comma else answer_cell(NUMBER_WORDS.get(word, word))
+        numbers.append(cell_numbers(cell)[0] * SCALES.get(following, 1))
+    return np.array(numbers)
+
+
+def question_direction(words: list[str]) -> tuple[int, bool]:
+    """1 for up, -1 for down, or 0; and whether the limit itself counts. By the longest such phrase of TEMPLATES."""
+    text = f" {' '.join(words)} "
+    found = [(0, 0, False)]
+    for templates in TEMPLATES.values():
+        for slot, phrases in templates.items():
+            if direction := re.search("(-?1)( or equal)?", slot):
+                lengths = [len(phrase) for phrase in phrases.split("|") if f" {phrase} " in text]
+                found += [(length, int(direction[1]), bool(direction[2])) for length in lengths]
+    _, sign, or_equal = max(found)
+    return sign, or_equal
 
 
 def stack_features(shape: tuple[int, ...], *features: np.ndarray | float) -> np.ndarray:
@@ -1724,7 +1807,7 @@ class Matches:
         self.words = words = match_words(question.text) or ("?",)
         T = len(words)
 
-        # The share of each cell's and each title's words that the question has: exactly, by stem, and by first letters.
+        # The share of each cell's and each title's words that the question has: by each of the three keys.
         keys_3T = np.array(list(map(match_keys, words))).T
         hits_3MT = grid.keys_3M[:, :, None] == keys_3T[:, None]
         hits_3MT[2] &= np.array([word not in STOP_WORDS for word in words])
@@ -1737,7 +1820,7 @@ class Matches:
         self.is_best_KR = is_greatest(strength_KR, 1)
 
         # How each cell compares with the question's numbers, and with the row that matches best.
-        number_T = np.array([cell_numbers(answer_cell(NUMBER_WORDS.get(word, word)))[0] for word in words])
+        number_T = question_numbers(words, question.table)
         numbered = np.flatnonzero(np.isfinite(number_T))[:4]
         gap_QT = grid.number_KR.reshape(Q, 1) - number_T[numbered]
         relations_3QT = np.array([gap_QT > 0, gap_QT == 0, gap_QT < 0])
@@ -1746,11 +1829,30 @@ class Matches:
         best = int(row_strength_R.argmax())
         has_best = row_strength_R[best] > 0
 
+        # Which cells lie in the question's direction: furthest of all, furthest of the rows that it names (as in
+        # "X or Y?"), or beyond its number. A whole row is told the result in the column whose title matches best.
+        sign, or_equal = question_direction([word for t, word in enumerate(words) if not is_named_T[0, t]])
+        is_named_KR = is_named[:Q].reshape(K, R)
+        is_option_R = is_named_KR[is_named_KR.sum(1) > 1].any(0)
+        directed_KR = (sign or np.nan) * grid.order_KR
+        above_KR, equal_KR, below_KR = self.relations_3KR
+        fits_3KR = np.array(
+            [
+                is_greatest(directed_KR, 1),
+                is_greatest(np.where(is_option_R, directed_KR, np.nan), 1),
+                (above_KR & (sign > 0)) | (below_KR & (sign < 0)) | (equal_KR & or_equal),
+            ]
+        )
+        is_asked_K = is_greatest(np.where(np.isfinite(grid.order_KR).any(1), strength[Q:], np.nan), None)
+
         self.features_QF = stack_features(
             (K, R),
             *shares[:, :Q].reshape(3, K, R),
             np.log1p(counts[1, :Q]).reshape(K, R),
-            is_named[:Q].reshape(K, R),
+            is_named_KR,
+            is_option_R,
+            *fits_3KR,
+            *fits_3KR[:, is_asked_K].any(1),
             self.is_best_KR,
             is_greatest(strength_KR, None),
             *self.relations_3KR,
@@ -1810,7 +1912,7 @@ def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
     if number.is_integer() and 0 <= number <= R:
         found.append((COUNT, []))
 
-    if number > 0:  # two cells of a column, of which one's row is named; or two of such a row
+    if number > 0:  # two cells of a column or row. One must be in a well-matched row, or else in an early or the last
         named_rows = np.argsort(-matches.share_KR.max(0), kind="stable")[:8]
         named_rows = np.union1d(named_rows, np.flatnonzero(grid.is_data_R)[[0, -1]])
         anchors_KA1 = grid.number_KR[:, named_rows, None]
@@ -1834,15 +1936,18 @@ def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
                 found.append((SUM, [(c * R, SUMMED_COLUMN), *((c * R + r, ADDEND) for r in rows)]))
 
     if question.kind in KINDS:  # then the operation is known
-        operation = max(POINT, KINDS.index(question.kind) - len(CELL_KINDS) + 1)
+        operation = POINT if question.kind in CELL_KINDS else OPERATIONS.index(question.kind)
         found = [derivation for derivation in found if derivation[0] == operation] or found
     return found or [(OTHER, [])]
 
 
 def answer_number(question: Question) -> float:
     """The answer's number, as of '12' or '12 years'; or NaN."""
-    cell = answer_cell(re.sub(r"(?<=\d) [a-z]+$", "", question.answers[0])) if question.answers else None
-    return math.nan if cell is None or cell.value is None else cell.value
+    for text in question.answers[:1]:
+        for cell in map(answer_cell, (text, re.sub(r"(?<=\d) [a-z]+$", "", text))):
+            if cell.value is not None:
+                return cell.value
+    return math.nan
 
 
 class Example(NamedTuple):
@@ -1916,6 +2021,7 @@ def layout_arrays(grid: Grid, before: Offsets) -> dict[str, np.ndarray]:
         column_Q=before.columns + column_Q,
         neighbours_R2=before.rows + np.clip(row_R1 + [-1, 1], 0, R - 1),
         has_neighbour_R2=row_R1 != [0, R - 1],
+        is_data_R=grid.is_data_R,
         has_number_Q=np.isfinite(grid.number_KR).ravel(),
         sorted_Q=before.cells + grid.sorted_Q,
         edges_Q4=before.cells + grid.edges_Q4,
@@ -1960,7 +2066,7 @@ def target_arrays(example: Example, before: Offsets) -> dict[str, np.ndarray]:
 
 
 class CellBatch:
-    """Examples laid end to end. `x` has all the arrays above, on the device."""
+    """Examples laid end to end. `inputs` has all the arrays above, on the device."""
 
     def __init__(self, examples: Sequence[Example], head: "CellHead", device: Device) -> None:
         T = max(len(example.matches.words) for example in examples)
@@ -1975,12 +2081,13 @@ class CellBatch:
             self.starts.append(before)
             K, R = grid.shape
             before = Offsets(*np.add(before, [1, K * R, R, K, len(example.derivations)]))
-        self.x = Config(**{name: device.put(np.concatenate(arrays)) for name, arrays in parts.items()})
-        self.x.states_KC = torch.cat([head.column_states(example.question.table) for example in examples])
+        self.inputs = Config(**{name: device.put(np.concatenate(arrays)) for name, arrays in parts.items()})
+        self.inputs.states_KC = torch.cat([head.column_states(example.question.table) for example in examples])
 
 
 # ---- Questions: the cell head ----
 
+# The small constants that scale and shift activations only set their size at the start of training.
 GATES = 8  # soft selections of cells that each layer makes
 
 
@@ -2021,28 +2128,30 @@ class CellLayer(nn.Module):
         self.from_columns = nn.Linear(2 * C, C, bias=False)
         self.out = nn.Linear(C, C)
 
-    def forward(self, x_QC: Tensor, question_BC: Tensor, x: Config) -> Tensor:
+    def forward(self, x_QC: Tensor, question_BC: Tensor, inputs: Config) -> Tensor:
         scale_BC, shift_BC = self.condition(question_BC).chunk(2, dim=1)
         normed_QC = F.layer_norm(x_QC, x_QC.shape[1:])
-        conditioned_QC = torch.addcmul(pick(shift_BC, x.question_Q), normed_QC, pick(1 + scale_BC, x.question_Q))
+        conditioned_QC = torch.addcmul(
+            pick(shift_BC, inputs.question_Q), normed_QC, pick(1 + scale_BC, inputs.question_Q)
+        )
         sent_QC = self.send(conditioned_QC)
 
-        row_RC = pool_max(sent_QC, x.row_Q, len(x.question_R))
-        neighbours_R2C = pick(row_RC, x.neighbours_R2) * x.has_neighbour_R2[..., None]
+        row_RC = pool_max(sent_QC, inputs.row_Q, len(inputs.question_R))
+        neighbours_R2C = pick(row_RC, inputs.neighbours_R2) * inputs.has_neighbour_R2[..., None]
         from_row_RC = self.from_rows(torch.cat([row_RC, neighbours_R2C.flatten(1)], dim=1))
-        column_KC = pool_max(sent_QC, x.column_Q, len(x.question_K))
-        table_BC = pool_max(column_KC, x.question_K, len(question_BC))
-        from_column_KC = self.from_columns(torch.cat([column_KC, pick(table_BC, x.question_K)], dim=1))
+        column_KC = pool_max(sent_QC, inputs.column_Q, len(inputs.question_K))
+        table_BC = pool_max(column_KC, inputs.question_K, len(question_BC))
+        from_column_KC = self.from_columns(torch.cat([column_KC, pick(table_BC, inputs.question_K)], dim=1))
 
         # A run's count is the difference of the running sums at its edges.
         gates_QG = (3 * self.gates(conditioned_QC) - 2).sigmoid()
         by_row_QG = F.pad(gates_QG.cumsum(0), (0, 0, 1, 0))
-        by_value_QG = F.pad(pick(gates_QG, x.sorted_Q).cumsum(0), (0, 0, 1, 0))
-        top_QG, bottom_QG = pick(by_row_QG, x.column_edges_Q2).unbind(1)
-        compared_Q3G = pick(by_value_QG, x.edges_Q4).diff(dim=1)
+        by_value_QG = F.pad(pick(gates_QG, inputs.sorted_Q).cumsum(0), (0, 0, 1, 0))
+        top_QG, bottom_QG = pick(by_row_QG, inputs.column_edges_Q2).unbind(1)
+        compared_Q3G = pick(by_value_QG, inputs.edges_Q4).diff(dim=1)
         counts_QG = torch.cat([by_row_QG[:-1] - top_QG, bottom_QG - by_row_QG[1:], compared_Q3G.flatten(1)], dim=1)
 
-        heard_QC = sent_QC + pick(from_row_RC, x.row_Q) + pick(from_column_KC, x.column_Q)
+        heard_QC = sent_QC + pick(from_row_RC, inputs.row_Q) + pick(from_column_KC, inputs.column_Q)
         return x_QC + self.out(F.relu(heard_QC + self.from_counts(2 / (1 + counts_QG))))
 
 
@@ -2113,16 +2222,16 @@ class CellHead(nn.Module):
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.p, self.training)
 
-    def read_question(self, x: Config) -> tuple[Tensor, Tensor]:
+    def read_question(self, inputs: Config) -> tuple[Tensor, Tensor]:
         """The state of each word, and of the whole question."""
-        ids_BT = x.words_BT5[..., 0]
+        ids_BT = inputs.words_BT5[..., 0]
         is_word_BT1 = (ids_BT != PAD)[..., None]
-        stems_BTC = F.normalize(self.pretrained_stems(x.words_BT5[..., 1:]).sum(2), dim=2)
+        stems_BTC = F.normalize(self.pretrained_stems(inputs.words_BT5[..., 1:]).sum(2), dim=2)
         words_BTC = self.words(ids_BT) + self.from_stems(stems_BTC)
         if self.training:  # whole words are dropped too, so that a wording with an unknown one is understood
             is_kept_BT1 = torch.rand(is_word_BT1.shape, device=ids_BT.device) > self.p / 3
             words_BTC = torch.where(is_kept_BT1, words_BTC, self.words.weight[UNK])
-        words_BTC = (self.drop(words_BTC) + self.from_word_features(x.features_BTF.float())) * is_word_BT1
+        words_BTC = (self.drop(words_BTC) + self.from_word_features(inputs.features_BTF.float())) * is_word_BT1
         for convolution in self.convolutions:
             padded_BTC = F.pad(words_BTC, (0, 0, 1, 1))
             window_BTC = torch.cat([padded_BTC[:, :-2], words_BTC, padded_BTC[:, 2:]], dim=2)
@@ -2132,55 +2241,61 @@ class CellHead(nn.Module):
         mean_BC = words_BTC.sum(1) / is_word_BT1.sum(1)
         return words_BTC, self.to_question(self.drop(torch.cat([peak_BC - 1.5, mean_BC], dim=1)))
 
-    def read_cells(self, x: Config, words_BTC: Tensor) -> Tensor:
+    def read_cells(self, inputs: Config, words_BTC: Tensor) -> Tensor:
         """Each cell's first vector: its features, its first word, its column, and the words that it is linked to."""
         C = words_BTC.shape[2]
         links_NC = self.to_links(self.drop(words_BTC)).view(-1, C) / 2
-        column_KC = self.drop(self.words(x.titles_K4).sum(1) + self.from_states(self.drop(x.states_KC)) / 4)
-        affinity_KT = (pick(words_BTC, x.question_K) * self.to_query(column_KC)[:, None]).sum(2)
-        attention_KT = affinity_KT.masked_fill(pick(x.words_BT5[..., 0], x.question_K) == PAD, -math.inf).softmax(1)
-        attended_KC = (attention_KT[..., None] * pick(words_BTC, x.question_K)).sum(1)
+        column_KC = self.drop(self.words(inputs.titles_K4).sum(1) + self.from_states(self.drop(inputs.states_KC)) / 4)
+        affinity_KT = (pick(words_BTC, inputs.question_K) * self.to_query(column_KC)[:, None]).sum(2)
+        attention_KT = affinity_KT.masked_fill(
+            pick(inputs.words_BT5[..., 0], inputs.question_K) == PAD, -math.inf
+        ).softmax(1)
+        attended_KC = (attention_KT[..., None] * pick(words_BTC, inputs.question_K)).sum(1)
         column_KC = column_KC + self.drop(self.from_attended(attended_KC)) / 2
-        column_KC = column_KC.index_add(0, x.title_links, pick(links_NC, x.title_slots) * x.title_weights[:, None])
-        x_QC = self.from_features(2 * x.features_QF.float()) + pick(column_KC, x.column_Q)
-        x_QC = x_QC + pick(self.drop(self.words.weight), x.word_Q)
-        return x_QC.index_add(0, x.cell_links, pick(links_NC, x.cell_slots) * x.cell_weights[:, None])
+        column_KC = column_KC.index_add(
+            0, inputs.title_links, pick(links_NC, inputs.title_slots) * inputs.title_weights[:, None]
+        )
+        x_QC = self.from_features(2 * inputs.features_QF.float()) + pick(column_KC, inputs.column_Q)
+        x_QC = x_QC + pick(self.drop(self.words.weight), inputs.word_Q)
+        return x_QC.index_add(0, inputs.cell_links, pick(links_NC, inputs.cell_slots) * inputs.cell_weights[:, None])
 
     def forward(self, batch: CellBatch) -> Choices:
-        x = batch.x
-        words_BTC, question_BC = self.read_question(x)
-        x_QC = self.read_cells(x, words_BTC)
+        inputs = batch.inputs
+        words_BTC, question_BC = self.read_question(inputs)
+        x_QC = self.read_cells(inputs, words_BTC)
         for layer in self.layers:
-            x_QC = layer(x_QC, self.drop(question_BC), x)
+            x_QC = layer(x_QC, self.drop(question_BC), inputs)
         x_QC = F.layer_norm(x_QC, x_QC.shape[1:])
 
-        B, R, K = len(question_BC), len(x.question_R), len(x.question_K)
-        row_RC = pool_max(x_QC, x.row_Q, R) - 1
-        table_BC = pool_max(row_RC, x.question_R, B)
+        B, R, K = len(question_BC), len(inputs.question_R), len(inputs.question_K)
+        row_RC = pool_max(x_QC, inputs.row_Q, R) - 1
+        table_BC = pool_max(row_RC, inputs.question_R, B)
         operations_BO = self.to_operations(self.drop(torch.cat([question_BC, table_BC], dim=1))).log_softmax(1)
-        counted_R = (4 * self.to_counted(row_RC)[:, 0] - 1).sigmoid()
+        counted_R = (4 * self.to_counted(row_RC)[:, 0] - 1).sigmoid() * inputs.is_data_R
 
         # Three softmaxes over the cells; one over the columns; and for each cell of a column, a coin.
         logits_Q5 = 2 * self.to_choices(x_QC)
-        no_number_Q1 = -1e4 * ~x.has_number_Q[:, None]
+        no_number_Q1 = -1e4 * ~inputs.has_number_Q[:, None]  # such a cell can be CHOSEN, and nothing else
         pointers_Q3 = logits_Q5[:, :SUMMED_COLUMN] + F.pad(no_number_Q1.expand(-1, 2), (1, 0))
-        pointers_Q3 = pointers_Q3 - pick(pool_logsumexp(pointers_Q3, x.question_Q, B), x.question_Q)
-        column_K1 = pool_max(logits_Q5[:, SUMMED_COLUMN, None] + no_number_Q1, x.column_Q, K)
-        column_K1 = column_K1 - pick(pool_logsumexp(column_K1, x.question_K, B), x.question_K)
+        pointers_Q3 = pointers_Q3 - pick(pool_logsumexp(pointers_Q3, inputs.question_Q, B), inputs.question_Q)
+        column_K1 = pool_max(logits_Q5[:, SUMMED_COLUMN, None] + no_number_Q1, inputs.column_Q, K)
+        column_K1 = column_K1 - pick(pool_logsumexp(column_K1, inputs.question_K, B), inputs.question_K)
         addend_Q1 = logits_Q5[:, ADDEND, None] + no_number_Q1
-        none_added_K1 = column_K1 - pool_sum(F.softplus(addend_Q1), x.column_Q, K)  # each addend's logit is added to it
-        cells_Q5 = torch.cat([pointers_Q3, pick(none_added_K1, x.column_Q), addend_Q1], dim=1)
+        none_added_K1 = column_K1 - pool_sum(
+            F.softplus(addend_Q1), inputs.column_Q, K
+        )  # each addend's logit is added to it
+        cells_Q5 = torch.cat([pointers_Q3, pick(none_added_K1, inputs.column_Q), addend_Q1], dim=1)
         return Choices(operations_BO, cells_Q5, counted_R)
 
     def loss(self, batch: CellBatch) -> Tensor:
         """The negative log of the summed probability of each answer's derivations, summed over the questions."""
-        x = batch.x
+        inputs = batch.inputs
         operations_BO, cells_Q5, counted_R = self(batch)
         B = len(operations_BO)
-        count_B = count_log_prob(counted_R, x.question_R, x.count_B)
-        operations_BO = operations_BO + F.pad(count_B[:, None], (COUNT, OTHER - COUNT))
-        question_D, operation_D = x.derivations_D2.unbind(1)
-        derivation_N, cell_N, kind_N = x.choices_N3.unbind(1)
+        count_B = count_log_prob(counted_R, inputs.question_R, inputs.count_B)
+        operations_BO = operations_BO + F.pad(count_B[:, None], (COUNT, OTHER - COUNT))  # to COUNT's column alone
+        question_D, operation_D = inputs.derivations_D2.unbind(1)
+        derivation_N, cell_N, kind_N = inputs.choices_N3.unbind(1)
         log_probs_D = pick(operations_BO.flatten(), question_D * len(OPERATIONS) + operation_D)
         log_probs_D = log_probs_D.index_add(0, derivation_N, pick(cells_Q5.flatten(), 5 * cell_N + kind_N))
         return -pool_logsumexp(log_probs_D[:, None], question_D, B).sum()
@@ -2190,45 +2305,58 @@ def count_log_prob(counted_R: Tensor, question_R: Tensor, count_B: Tensor) -> Te
     """That so many of the rows' coins come up. A logistic with the same mean and variance stands in for the sum."""
     B = len(count_B)
     mean_B = pool_sum(counted_R, question_R, B)
-    scale_B = 0.55 * (pool_sum(counted_R * (1 - counted_R), question_R, B) + 0.01).sqrt()
+    variance_B = pool_sum(counted_R * (1 - counted_R), question_R, B) + 0.01
+    scale_B = (3 * variance_B).sqrt() / math.pi
     above_B = (count_B + 0.5 - mean_B) / scale_B
     below_B = (count_B - 0.5 - mean_B) / scale_B
     return F.logsigmoid(above_B) + F.logsigmoid(-below_B) + torch.log(-torch.expm1(-1 / scale_B))
 
 
-def best_answer(table: Table, operations_O: Tensor, cells_Q5: Tensor, counted_R: Tensor) -> Answer:
+def spell_difference(a: Cell, b: Cell, question: str) -> str:
+    """Dates differ by days, unless years are asked for; and times by a time."""
+    gap = abs(cell_numbers(a)[0] - cell_numbers(b)[0])
+    with contextlib.suppress(ValueError):
+        if a.type == b.type == DATE and "year" not in question.lower():
+            first, second = (datetime.strptime(cell.plain[:10], "%Y-%m-%d") for cell in (a, b))
+            return f"{abs(first - second).days} days"
+    if gap >= 60 and ":" in a.text and ":" in b.text:
+        minutes, seconds = divmod(gap, 60)
+        return f"{minutes:.0f}:{'0' * (seconds < 10)}{spell_number(seconds)}"
+    return spell_number(gap)
+
+
+def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, counted_R: Tensor) -> Answer:
     """Each operation's likeliest answer, and then the likeliest of those."""
+    table = question.table
     grid = grid_of(table)
     K, R = grid.shape
     numbers_Q = grid.number_KR.ravel()
-    probs_Q5 = cells_Q5.double().exp().numpy()
+    probs_Q3 = cells_Q5[:, :SUMMED_COLUMN].double().exp().numpy()
 
     def place(q: int | np.integer) -> Place:
         return int(q % R + 1), int(q // R)
 
-    def list_rows(rows: np.ndarray) -> str:
-        more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
-        return f"rows {', '.join(str(r + 1) for r in rows[:10])}{more}" if len(rows) else "no rows"
-
-    by_text = np.bincount(grid.text_KR.ravel(), probs_Q5[:, CHOSEN])  # equal cells share their probability
-    r, c = place(np.argmax(probs_Q5[:, CHOSEN] * (grid.text_KR.ravel() == by_text.argmax())))
+    by_text = np.bincount(grid.text_KR.ravel(), probs_Q3[:, CHOSEN])  # equal cells share their probability
+    r, c = place(np.argmax(probs_Q3[:, CHOSEN] * (grid.text_KR.ravel() == by_text.argmax())))
     answers = {POINT: Answer(table.rows[r][c].text, describe_cell(table, (r, c)), by_text.max())}
 
-    # Nearly sure rows are taken as sure, or in a long table their small doubts would add up. Totals are never counted.
-    counted_R = counted_R.masked_fill(counted_R > 0.95, 1) * (counted_R > 0.05) * torch.from_numpy(grid.is_data_R)
+    # Nearly sure rows are taken as sure, or in a long table their small doubts would add up.
+    counted_R = counted_R.masked_fill(counted_R > 0.95, 1) * (counted_R > 0.05)
     rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[: round(counted_R.sum().item())])
     log_prob = count_log_prob(counted_R, torch.zeros(R, dtype=torch.int64), torch.tensor([len(rows)]))
-    answers[COUNT] = Answer(str(len(rows)), f"the count of {list_rows(rows)}", log_prob.exp().item())
+    answers[COUNT] = Answer(str(len(rows)), f"the count of {list_rows(rows + 1)}", log_prob.exp().item())
 
-    firsts, seconds = np.argsort(-probs_Q5[:, MINUEND : SUBTRAHEND + 1], axis=0, kind="stable")[:6].T
+    firsts, seconds = np.argsort(-probs_Q3[:, MINUEND : SUBTRAHEND + 1], axis=0, kind="stable")[:6].T
     gaps: Counter[str] = Counter()
     sources: dict[str, str] = {}
     for a, b in itertools.product(firsts, seconds):
         in_line = a % R == b % R or a // R == b // R
-        if a != b and in_line and math.isfinite(gap := abs(numbers_Q[a] - numbers_Q[b])):
-            gaps[spell_number(gap)] += probs_Q5[a, MINUEND] * probs_Q5[b, SUBTRAHEND]
+        if a != b and in_line and math.isfinite(numbers_Q[a] - numbers_Q[b]):
+            minuend, subtrahend = (table.rows[r][c] for r, c in (place(a), place(b)))
+            text = spell_difference(minuend, subtrahend, question.text)
+            gaps[text] += probs_Q3[a, MINUEND] * probs_Q3[b, SUBTRAHEND]
             between = f"{describe_cell(table, place(a))} and {describe_cell(table, place(b))}"
-            sources.setdefault(spell_number(gap), f"the difference between {between}")
+            sources.setdefault(text, f"the difference between {between}")
     for text, prob in gaps.most_common(1):
         answers[DIFFERENCE] = Answer(text, sources[text], prob)
 
@@ -2236,7 +2364,7 @@ def best_answer(table: Table, operations_O: Tensor, cells_Q5: Tensor, counted_R:
     log_probs_K = cells_Q5[::R, SUMMED_COLUMN].numpy() + addend_KR.clip(min=0).sum(1)
     c = int(log_probs_K.argmax())
     if len(rows := np.flatnonzero(addend_KR[c] > 0)):
-        source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows)}"
+        source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows + 1)}"
         answers[SUM] = Answer(
             spell_number(math.fsum(grid.number_KR[c, rows])), source, math.exp(min(0, log_probs_K[c]))
         )
@@ -2273,7 +2401,7 @@ def answer_with_cells(
         for (question, _, _), before, operations_O in zip(group, batch.starts, operations_BO, strict=True):
             K, R = grid_of(question.table).shape
             own_Q5 = cells_Q5[before.cells :][: K * R]
-            yield question, best_answer(question.table, operations_O, own_Q5, counted_R[before.rows :][:R])
+            yield question, best_answer(question, operations_O, own_Q5, counted_R[before.rows :][:R])
 
 
 # ---- Questions: the paper's head ----
@@ -2519,9 +2647,11 @@ class QuestionData:
 
     def template(self, number: int) -> Question:
         cfg = self.cfg
-        larger = 0.7 if cfg.qa_head == "paper" else 0.5  # for that head, 'largest' and 'smallest' cancel if as likely
+        larger = 0.7  # if 'largest' and 'smallest' are as likely, their gradients cancel and neither is learned
         seed = cfg.seed, number
-        return template_question(self.tables, seed, cfg.morphology, cfg.qa_rows, larger, question_kinds(cfg))
+        loose = cfg.qa_head == "cells" and number % 2 == 1
+        kinds = question_kinds(cfg)
+        return template_question(self.tables, seed, cfg.morphology, cfg.qa_rows, larger, kinds, loose=loose)
 
     def examples(self, numbers: Iterable[int]) -> Iterator[Example]:
         """Those questions, prepared for the cell head."""
@@ -2727,7 +2857,10 @@ class TrainedModel:
         """The answer's text, where it came from, and the model's confidence."""
         if not question.strip():
             raise UserError("the question is empty; ask one")
-        [(_, given)] = self.answer_all([Question(self.read(table), question, "", None)])
+        content = self.read(table)
+        if totals := content.facts.get("totals"):
+            note(f"{table}: {list_rows(totals)} taken as totals, and left out of rankings, counts and sums")
+        [(_, given)] = self.answer_all([Question(content, question, "", None)])
         if given.confidence < GUESS:
             common.show(f"warning: the confidence is below {GUESS}, so this answer is a guess")
         return given
@@ -2831,7 +2964,7 @@ def export(cfg: Config) -> None:
 # which one is TabuLM's probability for it in the masked cell. A softmax over their weighted sum gives the confidence.
 
 FILL_WEIGHTS = dict(
-    frequency=0.91, agreement=0.64, dependency=4.13, nearness=0.91, series=7.79, unseen=2.77, model=0.01
+    frequency=0.93, agreement=0.63, dependency=4.37, nearness=0.89, series=8.34, unseen=2.73, model=0.01
 )  # see docs/tabulm.md
 FILL_CANDIDATES = 12  # so many get TabuLM's opinion
 
@@ -2845,14 +2978,42 @@ def series_value(table: Table, place: Place) -> str | None:
         return None
     (first_row, first), *others = known
     steps = [(value - first) / (row - first_row) for row, value in others]
-    return spell_number(first + steps[0] * (r - first_row)) if steps[0] and math.isclose(*steps) else None
+    if not steps[0] or not math.isclose(*steps):
+        return None
+    value = first + steps[0] * (r - first_row)
+    neighbours = [table.rows[row][c].text for row, _ in known]
+    spellings = [spell_like(value, text) for text in neighbours]
+    for text in [*spellings, spell_number(value), spell_number(value).replace(".", ",")]:  # the first that reads back
+        cell = read_column([text, *neighbours], table.cache.get("decimal_comma", False))[0]
+        if cell.value is not None and math.isclose(cell.value, value):
+            return text
+    return None
+
+
+def spell_like(value: float, example: str) -> str:
+    """With the example's unit, leading zeros and decimals: 30%, 003, 1,125."""
+    found = re.fullmatch(r"([^\d-]*)(\d+)(?:([.,])(\d+))?(\D*)", example)
+    if not found:
+        return ""
+    before, whole, mark, decimals, after = found.groups("")
+    digits = f"{value:.{len(decimals)}f}".replace(".", mark)
+    return before + digits.zfill(len(whole + mark + decimals) if whole[0] == "0" else 0) + after
 
 
 def dependence(cause_R: np.ndarray, effect_R: np.ndarray) -> float:
-    """Near 1 if rows with equal causes have equal effects, and there are enough such rows to tell."""
-    repeats = len(cause_R) - len(np.unique(cause_R))
-    confirmed = len(cause_R) - len(np.unique(cause_R * len(effect_R) + effect_R))
-    return (confirmed / (repeats + 0.5)) ** 4
+    """Near 1 if rows with equal causes have equal effects, and there are enough such rows to tell.
+
+    It is 0 if they agree no more often than any two rows do, as when nearly all rows have the same cause.
+    """
+
+    def equal_pairs(values_R: np.ndarray) -> int:
+        counts = np.unique(values_R, return_counts=True)[1]
+        return (counts * (counts - 1) // 2).sum()
+
+    R = len(cause_R)
+    agreement = equal_pairs(cause_R * R + effect_R) / (equal_pairs(cause_R) + 0.5)
+    chance = equal_pairs(effect_R) / (R * (R - 1) / 2 + 0.5)
+    return max(0, (agreement - chance) / (1 - chance)) ** 2
 
 
 def fill_evidence(table: Table, place: Place) -> tuple[list[str], np.ndarray]:
@@ -2861,7 +3022,7 @@ def fill_evidence(table: Table, place: Place) -> tuple[list[str], np.ndarray]:
     grid = grid_of(table)
     K, R = grid.shape
     if (key := f"filled {c}") not in table.cache:
-        table.cache[key] = np.array([bool(row[c].text) for row in table.rows[1:]]) & grid.is_data_R
+        table.cache[key] = np.array([row[c].plain not in NULLS for row in table.rows[1:]]) & grid.is_data_R
     voters = np.flatnonzero(table.cache[key])
     if not len(voters):
         return [], np.zeros((0, len(FILL_WEIGHTS)))
@@ -2882,24 +3043,28 @@ def fill_evidence(table: Table, place: Place) -> tuple[list[str], np.ndarray]:
                 table.cache[key] = dependence(grid.text_KR[other, voters], vote_R)
             dependency = np.maximum(dependency, table.cache[key] * alike / alike.sum())
     nearness = np.log1p(3 * np.bincount(vote_R, 1 / (voters + 1 - r) ** 2))
-    evidence = np.zeros((len(texts) + 1, len(FILL_WEIGHTS)))
-    evidence[:-1, :4] = np.column_stack([np.log(counts / len(voters)), agreement, dependency, nearness])
+    frequency = np.log(counts / len(voters))
+    columns = dict(frequency=frequency, agreement=agreement, dependency=dependency, nearness=nearness)
+    evidence = np.column_stack([columns.get(name, np.zeros(len(texts))) for name in FILL_WEIGHTS])
 
-    # The last candidate stands for a value that the column does not have yet. After Good and Turing, that is as likely
-    # as a value is to occur just once.
-    evidence[-1, [0, 5]] = math.log(((counts == 1).sum() + 0.1) / len(voters)), 1
-    texts.append("")
+    def row_of(**given: float) -> list[float]:
+        return [given.get(name, 0) for name in FILL_WEIGHTS]
+
     if following := series_value(table, place):
         if following not in texts:
-            texts.insert(0, following)
-            evidence = np.vstack([[-math.log(len(voters)), *np.zeros(len(FILL_WEIGHTS) - 1)], evidence])
-        evidence[texts.index(following), 4] = 1
-    return texts, evidence
+            texts.append(following)
+            evidence = np.vstack([evidence, row_of(frequency=-math.log(len(voters)))])
+        evidence[texts.index(following)] += row_of(series=1)
+    # The last candidate stands for a value that the column does not have yet. After Good and Turing, that is as likely
+    # as a value is to occur just once.
+    unseen = row_of(frequency=math.log(((counts == 1).sum() + 0.1) / len(voters)), unseen=1)
+    return [*texts, ""], np.vstack([evidence, unseen])
 
 
 def masked_window(cells: EncodedCells, place: Place, length: int, limit: int) -> np.ndarray:
     """The window that holds the cell, which is masked as in pre-training and has `length` positions."""
     r, c = place
+    cells = [list(row) for row in cells]
     cells[r][c] = np.array([marker(CEL), *[marker(MSK)] * length], np.int32)
     cells[r][c][:, TYPE] = TEXT  # so that `windows` takes it for a cell; hidden again below
     sequence_TX = next(x_TX for x_TX, _ in windows(cells, [marker(CLS)], limit) if MSK in x_TX[:, STEM])
@@ -2936,7 +3101,7 @@ def fill_candidates(trained: TrainedModel, table: Table, place: Place) -> tuple[
     texts = [texts[i] for i in kept]
     evidence = evidence[kept]
     gains = model_evidence(trained, table, place, texts[:-1])
-    evidence[:-1, -1] = gains - gains.mean()
+    evidence[:-1, list(FILL_WEIGHTS).index("model")] = gains - gains.mean()
     return texts, evidence
 
 
@@ -2952,7 +3117,10 @@ def fill_cell(trained: TrainedModel, table: Table, place: Place) -> tuple[str, f
 def filled_csv(trained: TrainedModel, table: Table) -> str:
     """The table with its empty cells filled. Each column that had any gets another at the end, for the confidence."""
     grid = [[cell.text for cell in row] for row in table.rows]
-    empty = [(r, c) for r in data_rows(table) for c, text in enumerate(grid[r]) if not text]
+    has_values = [any(cell.plain not in NULLS for cell in column) for column in zip(*table.rows[1:], strict=True)]
+    if not all(has_values):
+        note(f"{has_values.count(False)} column(s) have no values to go by, and stay empty")
+    empty = [(r, c) for r in data_rows(table) for c, text in enumerate(grid[r]) if not text and has_values[c]]
     columns = sorted({c for _, c in empty})
     confidences = [[f"{grid[0][c]} confidence".strip() for c in columns], *([""] * len(columns) for _ in grid[1:])]
     delimiter = table.facts["delimiter"] or ","
@@ -2970,7 +3138,8 @@ def filled_csv(trained: TrainedModel, table: Table) -> str:
 
 def as_text(text: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
-    is_formula = text.startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]([\d.,]+(e[-+]?\d+)?%?)?", text)
+    is_number = re.fullmatch(r"[-+]([$€£]?[\d., ]+(e[-+]?\d+)?[%€]?)?", text)
+    is_formula = text.startswith(("=", "+", "-", "@")) and not is_number
     return f"'{text}" if is_formula else text
 
 
@@ -3194,8 +3363,13 @@ DATE_FORMS = tuple(
 )
 
 
+class StoredNumber(str):
+    """A number from a workbook. Its point is a decimal point, whatever the text around it suggests."""
+
+
 def normalise(text: str) -> str:
     text = re.sub(r"(?<=\d)[¹²³⁰⁴-⁹]+$", "*", text)  # a footnote mark, which NFKC would turn into more digits
+    text = re.sub("^'(?=[-+=@])", "", text)  # what keeps a spreadsheet from running a cell
     return " ".join(unicodedata.normalize("NFKC", text).lower().split())
 
 
@@ -3223,6 +3397,12 @@ def decimal_votes(texts: Iterable[str]) -> int:
             votes += bool(DECIMAL_COMMA.fullmatch(digits))
             votes -= bool(DECIMAL_COMMA.fullmatch(digits.translate(str.maketrans(",.", ".,"))))
     return votes
+
+
+def date_votes(texts: Iterable[str]) -> int:
+    """1 if any of these dates must have its month first; else -1 if any must have its day first."""
+    pairs = [(int(found[1]), int(found[2])) for text in texts if (found := re.match(r"(\d\d?)[-/.](\d\d?)[-/.]", text))]
+    return 1 if any(a <= 12 < b for a, b in pairs) else -any(b <= 12 < a for a, b in pairs)
 
 
 def read_date(plain: str, month_first: bool) -> str | None:
@@ -3253,9 +3433,12 @@ def read_cell(text: str, plain: str, decimal_comma: bool, month_first: bool) -> 
     bare, scale = strip_marks(plain)
     if found := NUMBER.fullmatch(bare):
         sign, digits, exponent, unit = found.groups("")
+        decimal_comma = decimal_comma and not isinstance(text, StoredNumber)
+        whole = digits.strip().partition("," if decimal_comma else ".")[0]
+        is_grouped_well = re.fullmatch(r"\d*|\d{1,3}(\D\d{2,3})*\D\d{3}", whole)  # 1,2,3 and 5'11 are not
         digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", digits).replace(",", ".")
         number = ("-" if sign in ("-", "−") else "") + digits + exponent
-        value = float(number) * scale if number.count(".") < 2 else None
+        value = float(number) * scale if number.count(".") < 2 and is_grouped_well else None
         if value is not None and scale != 1:
             number = spell_number(value)
         return Cell(text, f"{number} {unit}".strip(), NUMERIC, value)
@@ -3266,11 +3449,11 @@ def spell_number(value: float) -> str:
     return np.format_float_positional(round(value, 6) + 0.0, trim="-")
 
 
-def read_column(texts: Sequence[str], decimal_comma: bool, title: str = "") -> list[Cell]:
+def read_column(texts: Sequence[str], decimal_comma: bool, title: str = "", month_first: bool = False) -> list[Cell]:
     """Type each cell. The rest of the column decides what 1,234, (12) and 01/02/2024 mean, and if 2000 is a year."""
     plains = {text: normalise(text) for text in texts}
     decimal_comma = (decimal_votes(plains[text] for text in texts) or decimal_comma) > 0
-    month_first = any(re.match(r"(0?\d|1[012])[-/.](1[3-9]|[23]\d)[-/.]", plain) for plain in plains.values())
+    month_first = (date_votes(plains.values()) or month_first) > 0
     distinct = {text: read_cell(text, plain, decimal_comma, month_first) for text, plain in plains.items()}
     cells = [distinct[text] for text in texts]
 
@@ -3292,40 +3475,49 @@ def as_amount(cell: Cell) -> Cell:
     return cell._replace(type=NUMERIC)
 
 
-TOTAL = re.compile(
-    r"\b(sub-?)?(totals?|totale|totaal|sum|summe|gesamt|insgesamt|igiteranyo|jumla|итого|всего)\b|[合总小][計计]"
+TOTAL = (
+    r"(sub-?)?tota(l|ls|le|al)|suma?|\w*summe|(ins)?gesamt|razem|ogółem|toplam|igiteranyo|jumla"
+    r"|итого|всего|[合总小][計计]"
 )
 
 
 def find_totals(body: list[list[Cell]]) -> list[int]:
-    """The rows (from 1) that add up others. A label or two sums are enough; one sum must be too large for chance."""
+    """The rows (from 1) that sum up others: all the rest, or those since the last such row."""
     values_RK = np.array([[cell.value or 0 if cell.type == NUMERIC else 0 for cell in row] for row in body], float)
-    totals: list[int] = []
-
-    def columns_summed(r: int, rows: range) -> np.ndarray:
-        parts_RK = np.delete(values_RK, [r, *totals], axis=0) if len(rows) == len(body) else values_RK[rows]
-        addends_K = np.count_nonzero(parts_RK, axis=0)
-        is_whole_K = (parts_RK % 1 == 0).all(0)
-        slack_K = np.where(is_whole_K, 1e-4, 2e-3) * abs(values_RK[r])  # published parts are rounded
-        return (abs(parts_RK.sum(0) - values_RK[r]) <= slack_K) & (addends_K > 1) & (values_RK[r] != 0)
-
+    slack_K = np.where((values_RK % 1 == 0).all(0), 1e-4, 2e-3)  # published parts are rounded
+    parts_R2K = np.stack([values_RK, values_RK != 0], axis=1)  # summed, these give a total and its count of addends
+    remaining_2K = parts_R2K.sum(0)
+    recent_2K = np.zeros_like(remaining_2K)
+    last = max(np.flatnonzero(values_RK.any(1)), default=len(body) - 1)
+    totals = []
     for r, row in enumerate(body):
-        label = next((cell.plain for cell in row if cell.plain not in NULLS), "")
-        is_last = r == len(body) - 1
-        is_labelled = len(label) < 30 and bool(TOTAL.search(label))
-        if not (is_labelled or is_last or r == 0) or len(totals) > 1000:
-            continue
-        since_last_total = range(totals[-1] + 1 if totals else 0, r)
-        summed_K = columns_summed(r, range(len(body))) | columns_summed(r, since_last_total)
-        sums = abs(values_RK[r, summed_K])
-        unlikely = sums.prod() * len(body) >= 400 and 2 * len(sums) >= np.count_nonzero(values_RK[r])
-        if (is_labelled and (len(sums) or r >= len(body) - 2)) or (len(sums) and unlikely):
-            totals.append(r)
-    return [r + 1 for r in totals] if len(totals) < len(body) else []
+        own_K = values_RK[r]
+        label = next((cell.plain for cell in row if cell.plain not in NULLS), "")[:40]
+        is_total = False
+        if re.fullmatch(rf"(grand |overall )?({TOTAL}):?", label):  # but it may be the name of a company
+            is_total = r == last or bool((2 * own_K >= remaining_2K[0])[own_K > 0].any())
+        elif re.fullmatch("(average|mean|median):?", label):
+            is_total = r >= last - 2
+        for sums_K, addends_K in (remaining_2K - parts_R2K[r], recent_2K):
+            summed_K = (abs(sums_K - own_K) < slack_K * abs(own_K)) & (addends_K > 1)
+            if summed_K.any():
+                is_total |= bool(re.search(rf"\b({TOTAL})\b", label)) or beyond_chance(own_K, summed_K, addends_K)
+        if is_total:
+            totals.append(r + 1)
+            remaining_2K = remaining_2K - parts_R2K[r]
+        recent_2K = np.zeros_like(recent_2K) if is_total else recent_2K + parts_R2K[r]
+    return totals if len(totals) < len(body) else []
+
+
+def beyond_chance(own_K: np.ndarray, summed_K: np.ndarray, addends_K: np.ndarray) -> bool:
+    """100 + 200 = 300 happens by chance, and 410 + 220 + 530 = 1160 hardly. So count the digits that are not round."""
+    digits = math.prod(int(spell_number(abs(value)).replace(".", "").strip("0") or 1) for value in own_K[summed_K])
+    return 2 * summed_K.sum() >= np.count_nonzero(own_K) and digits >= (100 if addends_K.max() > 2 else 2000)
 
 
 # ---- Reading tables: files ----
 
+SOURCE_NOTE = r"(?i)(sources?|notes?|quelle|fuente|fonte|źródło|isoko) ?:|\*"  # below a table
 Rows = list[tuple[int, list[str]]]  # each row's last line in the file, and its cells
 
 
@@ -3413,7 +3605,7 @@ def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: s
 
 
 def join_headers(rows: Rows) -> list[str] | None:
-    """The titles, if the first two rows are one header: a title over several columns, and then one for each."""
+    """The titles, if the first two rows are one header: titles over several columns, or over their units."""
     if len(rows) < 3:
         return None
     (_, upper), (_, lower), (_, data) = rows[:3]
@@ -3423,13 +3615,18 @@ def join_headers(rows: Rows) -> list[str] | None:
     spread = upper[:1]
     for title in upper[1:]:
         spread.append(title or spread[-1])
-    shared = [c for c in range(1, len(lower)) if spread[c] and spread[c] == spread[c - 1] and lower[c - 1] and lower[c]]
     types = [[read_column([text], False)[0].type for text in row] for row in (lower, data + [""] * len(lower))]
-    over_numbers = any(types[0][c] != NUMERIC and types[1][c] == NUMERIC for c in shared)
+    over_numbers = [c for c in range(1, len(lower)) if types[1][c] == NUMERIC and lower[c].lower() not in NULLS]
+    has_span = any(
+        spread[c] and spread[c] == spread[c - 1] and lower[c - 1] not in ("", lower[c]) for c in over_numbers
+    )
+    has_units = over_numbers and all(upper) and not lower[0] and DATE not in types[0]
     names_rows_once = not (lower[0] and upper[0]) or lower[0] == upper[0]
-    if not (over_numbers and names_rows_once) or NUMERIC in types[0]:
+    if not ((has_span and names_rows_once) or has_units) or NUMERIC in types[0]:
         return None
-    return [" ".join(dict.fromkeys(filter(None, pair))) for pair in zip(spread, lower, strict=True)]
+    return [
+        " ".join(dict.fromkeys(text for text in pair if text not in NULLS)) for pair in zip(spread, lower, strict=True)
+    ]
 
 
 def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
@@ -3452,6 +3649,8 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     after_blank = [line - 1 in blank_lines for line, _ in rows]
     if not (start + 1 < end < len(rows) and after_blank[end] and not after_blank[start + 1]):
         end = len(rows)
+    while end > start + 2 and used(rows[end - 1][1]) == 1 < width and re.match(SOURCE_NOTE, rows[end - 1][1][0]):
+        end -= 1
     if end - start < 2:
         raise UserError(f"{path}: has a header but no data rows; add some, or give --skip-rows or --delimiter")
     if end - start < len(rows):
@@ -3459,7 +3658,8 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
 
     rows = rows[start:end]
     header_line, header = rows[0]
-    if start and all(NUMBER.fullmatch(cell) for cell in header if cell):
+    are_years = all(re.fullmatch(YEAR, cell) for cell in header if cell)
+    if start and not are_years and all(NUMBER.fullmatch(cell) for cell in header if cell):
         raise UserError(f"{path}:{header_line}: this looks like data, not a header; give --skip-rows or --delimiter")
     for line, cells in rows:
         if used(cells) > len(header):
@@ -3503,7 +3703,10 @@ def read_workbook(path: Path, modified: int) -> dict[str, Rows]:
     import python_calamine
 
     def text_of(value: object) -> str:
-        return f"{value:.15g}" if isinstance(value, float) else str(value).strip()
+        if isinstance(value, timedelta):
+            minutes, seconds = divmod(round(value.total_seconds()), 60)
+            return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        return StoredNumber(f"{value:.15g}") if isinstance(value, float) else str(value).strip()
 
     sheets = {}
     try:
@@ -3513,6 +3716,11 @@ def read_workbook(path: Path, modified: int) -> dict[str, Rows]:
                 if sheet.total_height * sheet.total_width > MAX_CELLS:
                     raise UserError(f"{path}#{name}: more than {MAX_CELLS:,} cells; split it")
                 sheets[name] = [list(map(text_of, row)) for row in sheet.to_python(skip_empty_area=False)]
+                for (top, left), (bottom, _) in (
+                    sheet.merged_cell_ranges or ()
+                ):  # a label merged down holds for each row
+                    for above, row in itertools.pairwise(sheets[name][top : bottom + 1]):
+                        row[left : left + 1] = above[left : left + 1]
     except python_calamine.CalamineError as error:
         raise UserError(f"{path}: cannot be read as a workbook ({error}); save it again, or as CSV") from None
     return {name: list(enumerate(rows, 1)) for name, rows in sheets.items() if any(map(any, rows))}
@@ -3560,7 +3768,8 @@ def read_table(path: Path, cfg: Config) -> Table:
     if decimal_comma and not votes and any(re.fullmatch(r"\d+[.,]\d{3}", text) for text in some_cells):
         note(f"warning: {path}: as is usual with semicolons, 1.234 is read as a thousand and more, and 1,234 as less")
     header = [Cell(column[0], normalise(column[0]) or f"col_{c}", HEADER) for c, column in enumerate(columns)]
-    body = [read_column(column[1:], decimal_comma, column[0].lower()) for column in columns]
+    month_first = date_votes(some_cells) > 0
+    body = [read_column(column[1:], decimal_comma, column[0].lower(), month_first) for column in columns]
     if looks_like_data(header, body):
         note(f"warning: {path}: its first row is taken as the header, but looks like data; if it is, add a header")
 
@@ -3570,7 +3779,7 @@ def read_table(path: Path, cfg: Config) -> Table:
         facts["totals"] = totals
     path = Path(facts["file"])
     name = path.relative_to(cfg.csv_dir).as_posix() if cfg.csv_dir in path.parents else path.name
-    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *rows], facts)
+    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *rows], facts, cache={"decimal_comma": decimal_comma})
 
 
 def looks_like_data(header: list[Cell], columns: list[list[Cell]]) -> bool:
@@ -3589,7 +3798,7 @@ def column_type(cells: list[Cell]) -> str:
 
 def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
     """The file itself; or the folder's files that match the patterns of --glob, else its CSV, TSV and workbooks."""
-    if path.is_file():
+    if path.is_file() or (re.fullmatch(WORKBOOK, str(path)) and not path.exists()):  # or one sheet of a workbook
         return [path]
 
     def find(*patterns: str) -> list[Path]:
@@ -3642,11 +3851,16 @@ def read_differently(cfg: Config) -> bool:
         if path.suffix.lower() == ".gz" or not str(table.facts["encoding"]).startswith("utf"):
             return True
         lines, delimiter = read_rows(path, table.facts["encoding"], cfg)
-        if lines[0][1] != table.facts["header"] or (delimiter == "\t" and b'"' in path.read_bytes()):
+        is_trimmed = lines[0][1] != table.facts["header"] or re.match(SOURCE_NOTE, "".join(lines[-1][1]))
+        if is_trimmed or (delimiter == "\t" and b'"' in path.read_bytes()):
             return True
         for cell in itertools.chain(*table.rows[1:]):
-            is_marked = cell.value is not None and not NUMBER.fullmatch(normalise(cell.text))
-            if is_marked or (cell.type == NUMERIC and re.fullmatch(YEAR, cell.plain)):
+            is_marked = (cell.value is not None) != bool(NUMBER.fullmatch(normalise(cell.text)))
+            if (
+                is_marked
+                or re.match(r"'[-+=@]|\d\d?[-/.]\d\d?[-/.]", cell.text)
+                or (cell.type == NUMERIC and re.fullmatch(YEAR, cell.plain))
+            ):
                 return True
     return False
 

@@ -94,7 +94,9 @@ def test_each_operation_gives_its_answer_and_source(table, operation, text, sour
     cells_Q5[[5, 8], script.ADDEND] = 5
     cells_Q5[5, script.SUMMED_COLUMN] = -10
     operations_O = torch.eye(5)[operation].log()
-    given = script.best_answer(table(CUP), operations_O, cells_Q5, torch.tensor([0, 1, 1, 0, 0.0]))
+    given = script.best_answer(
+        script.Question(table(CUP), "?", "", None), operations_O, cells_Q5, torch.tensor([0, 1, 1, 0, 0.0])
+    )
     assert given.text == text and given.source.endswith(source) and 0.59 < given.confidence <= 1
 
 
@@ -111,7 +113,8 @@ def test_it_learns_to_count_from_answers_alone_and_tabulm_stays_frozen():
                 print(json.dumps(record), file=file)
     flags = "--preset laptop --csv-dir tables --out run --seq-tr-nlayers 1"
     kit.run("tabulm", flags, "--num-iters 0")
-    kit.run("tabulm", flags, "--finetune-qa q.jsonl --qa-depth 1 --qa-batch-size 8 --qa-epochs 4 --qa-warmup 5")
+    short = "--qa-depth 1 --qa-batch-size 8 --qa-epochs 4 --qa-warmup 5 --qa-extra-questions 0"
+    kit.run("tabulm", flags, "--finetune-qa q.jsonl", short)
     assert kit.logged("run/qa", "qa_em")[-1] >= 90
     tuned = common.load(Path("run/tabulm_qa.pt"))["model_state_dict"]
     assert all(torch.equal(tuned[name], tensor) for name, tensor in kit.weights("tabulm", "run").items())
@@ -135,3 +138,35 @@ def test_a_guess_is_called_one_and_escapes_stay_text(table, capsys, monkeypatch)
 def test_odd_tables_and_questions_get_an_answer(head, table, text, question):
     [(_, given)] = script.answer_with_cells(head, [script.Question(table(text), question, "", None)], kit.device())
     assert 0 <= given.confidence <= 1 and math.isfinite(given.confidence)
+
+
+@pytest.mark.parametrize(
+    "rising",
+    [
+        "-20 °C|-5 °C|.75 °C|12 °C",
+        "1,5 t|950 t|1 200 t|12 000 t",
+        "1 shop|2 decks|3 markets|25 shops",
+        "12:10 AM|9:30 AM|12:30 PM|1:15 p.m.",
+        "April 9|3 May|Sept. 1|December 2",
+    ],
+)
+def test_numbers_inside_text_sort_rightly(rising):
+    keys = [script.cell_numbers(script.answer_cell(text))[1] for text in rising.split("|")]
+    assert all(a < b for a, b in itertools.pairwise(keys))
+
+
+def test_a_question_s_numbers_follow_the_table_s_style(table):
+    numbers = script.question_numbers(script.match_words("1.000 2k 1,5"), table("Land;Zahl\nA;900\nB;1.200\n"))
+    assert numbers[[0, 1, 3]].tolist() == [1000, 2000, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "question", "text"),
+    [
+        ("2024-01-05", "2024-03-20", "?", "75 days"),
+        ("2020-01-05", "2024-03-20", "years?", "4"),
+        ("3:10", "2:05", "", "1:05"),
+    ],
+)
+def test_differences_of_dates_and_times(a, b, question, text):
+    assert script.spell_difference(script.answer_cell(a), script.answer_cell(b), question) == text

@@ -45,3 +45,14 @@ def test_embeddings_cover_every_cell_of_a_table_of_many_windows(table, capsys):
     assert (cells.shape[:2], columns.shape, titles) == ((90, 3), cells.shape[1:], ["a", "b", "c"])
     assert len(np.unique(cells[:, 0], axis=0)) == 90 and np.isfinite(cells).all()
     assert "--finetune-qa" in kit.refused(capsys, "tabulm", "--out run --table t.csv --ask what")
+
+
+@pytest.mark.parametrize("series", ["0,875 1,000 1,125 1,250", "10% 20% 30% 40%", "001 002 003 004", "$8 $9 $10 $11"])
+def test_a_series_goes_on_in_its_own_notation(table, series):
+    first, second, third, fourth = series.split()
+    assert script.series_value(table(f"N;V\na;{first}\nb;{second}\nc;\nd;{fourth}\n"), (3, 1)) == third
+
+
+@pytest.mark.parametrize("text", ["-$5.00", "-1 200", "-5 kg", "-3.2*"])
+def test_a_negative_number_is_read_back_from_the_output(text):
+    assert script.answer_cell(script.as_text(text)).value == script.answer_cell(text).value < 0

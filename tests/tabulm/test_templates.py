@@ -23,9 +23,15 @@ def test_every_answer_is_right_and_never_tied_or_a_total(table, held_out):
     for q in questions:
         named = re.findall("|".join(HEIGHTS), q.text) or list(HEIGHTS)
         values = [HEIGHTS[name] for name in named]
-        if q.kind == "count":
+        if q.kind == "count" and len(named) == 1:  # of the rows with that name
+            wanted = [1]
+        elif q.kind == "count":
             limit = float(re.search(r"-?\d+(\.\d)?", q.text)[0])
             above, below = (sum(sign * v > sign * limit for v in values) for sign in (1, -1))
+            if says(q, "OVER1 or equal") or says(q, "OVER-1 or equal"):
+                above = below = len(values) - (below if says(q, "OVER1 or equal") else above)
+                assert script.is_right(q, str(above)), q[1:]
+                continue
             wanted = [above if says(q, "OVER1") else below if says(q, "OVER-1") else values.count(limit)]
         elif q.kind in ("comparison", "aggregation"):
             best = max(values) if says(q, "MORE1") or says(q, "MOST1") else min(values)
@@ -52,3 +58,25 @@ def test_held_out_wordings_are_never_trained_on(language, kind):
     trained, scored = ({script.draw_wording(wordings, rng, held) for _ in range(2000)} for held in (False, True))
     assert scored and len(trained) > 2 * len(scored) and trained.isdisjoint(scored)
     assert not any(re.search(r"[\[\]/*]", wording) for wording in trained | scored)
+
+
+@pytest.mark.parametrize(
+    ("text", "direction"),
+    [
+        ("who has the fewest wins", (-1, False)),
+        ("how many have at least 3", (1, True)),
+        ("how many have no more than 3", (-1, True)),
+        ("ni bingahe bifite inka hejuru ya 3", (1, False)),
+        ("who won in 2020", (0, False)),
+    ],
+)
+def test_the_longest_phrase_gives_a_questions_direction(text, direction):
+    assert script.question_direction(text.split()) == direction
+
+
+def test_text_is_counted_and_a_loosened_wording_keeps_its_answer(table):
+    birds = [table("Bird,Colour\nJay,blue\nTit,blue\nRook,black\nRoller,Blue\n")]
+    questions = [script.template_question(birds, n, "none", kinds=["count"], loose=True) for n in range(100)]
+    counts = [q for q in questions if q.kind == "count"]
+    assert {q.answers for q in counts if "blue" in q.text.lower()} == {("3",)}
+    assert {q.answers for q in counts if "black" in q.text} == {("1",)}

@@ -15,7 +15,7 @@ VALUES = {
     "($940.50)": -940.5, "$-94.50": -94.5, "-$3": -3, "–7": -7, "− 7": -7, "94.50-": -94.5, "(1990)": -1990,
     "17500*": 17500, "17500[3]": 17500, "17500²": 17500, "12.5 (p)": 12.5, "12.5 e": 12.5, "12%†": 12, "<5": 5,
     "RWF 1200": 1200, "1200 CHF": 1200, "US$ 5": 5, "₹1,00,000": 1e5, "£1.5m": 1.5e6, "2 billion": 2e9, "5m": 5,
-    "CHF 1’200.–": 1200, "Room 12": None, "3-1": None, "A1": None, "2 (3)": None,
+    "CHF 1’200.–": 1200, "Room 12": None, "3-1": None, "A1": None, "2 (3)": None, "1,2,3": None, "5'11": None,
 }  # fmt: skip
 
 
@@ -38,7 +38,13 @@ def test_the_column_decides_on_parentheses_commas_and_years(table):
         ("A,410 B,220 C,530 Σύνολο,1160", [4]),
         ("Rwanda,1160 A,410 B,220 C,530", [1]),
         ("A,1 B,2 Subtotal,3 C,4 D,5 Subtotal,9 Total,12", [3, 6, 7]),
+        ("A,12.5 B,13 Zwischensumme,25.5 C,4 D,7 Zwischensumme,11 Gesamtsumme,36.5", [3, 6, 7]),
+        ("Total,400 A,120 B,130 C,.. D,50", [1]),
+        ("A,4 B,2 Total,6 Average,3", [3, 4]),
+        ("A,100 B,200 Razem,300 Source:GUS,", [3]),
         ("A,1 B,2 C,3", None),
+        ("2021,100 2022,200 2023,300", None),
+        ("Alien,104 Heat,187 Total_Recall,261 Sum,9 Up,5", None),
         ("Total,5 Shell,7 BP,1 Eni,2 Agip,3", None),
     ],
 )
@@ -67,6 +73,7 @@ def test_a_quoted_line_break_is_kept_and_a_doubtful_one_is_named(table, capsys):
             ",Pupils,Pupils,Staff,Staff\nPlace,2012,2022,2012,2022",
             "Place|Pupils 2012|Pupils 2022|Staff 2012|Staff 2022",
         ),
+        ("a,b,c,d,e\n,kg,-,%,t", "a|b kg|c|d %|e t"),
         ("Exported,by us, on Monday, March 3, at noon, sharp\na,b,c,d,e", "a|b|c|d|e"),
     ],
 )
@@ -104,3 +111,26 @@ def test_each_sheet_is_a_table_like_its_csv(table, capsys):
     Path("bad.xlsx").write_text("a,b\n1,2\n")
     with pytest.raises(common.UserError, match="bad.xlsx: cannot be read as a workbook"):
         script.read_table(Path("bad.xlsx"), cfg)
+
+
+def test_data_is_not_taken_for_a_header_and_years_are_one(table):
+    assert table(",Score,Score\nAnn,absent,absent\nBob,12,14\nCy,11,15\n").facts["rows"] == 3
+    assert table("Population\n,2020,2021\nA,19,20\nB,18,21\n").facts["header"] == ["", "2020", "2021"]
+
+
+def test_another_column_can_show_that_months_come_first(table):
+    assert table("Start,End\n01/02/2024,01/25/2024\n").rows[1][0].plain == "2024-01-02"
+
+
+def test_a_workbook_s_numbers_durations_and_merged_labels():
+    book = openpyxl.Workbook()
+    for row in (
+        ["Area", "Tags", "Kg", "Time"],
+        ["North", "1,2", 1.125, datetime.timedelta(hours=26)],
+        [None, "3,4", 30],
+    ):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.save("b.xlsx")
+    _, first, second = script.read_table(Path("b.xlsx"), script.parse_args([])).rows
+    assert (first[2].value, first[3].text, second[0].text) == (1.125, "26:00:00", "North")
