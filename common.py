@@ -168,19 +168,19 @@ class Flags(argparse.ArgumentParser):
         add("--preset", None, "a tuned set of defaults", choices=sorted(presets.keys() - {"demo"}))
         add("--out", None, "the run folder (default: runs/ and the script's name)", Path)
         add("--resume", False, "continue the run in --out, or start it if there is none")
-        add("--continue", None, "continue this run, with the settings that it recorded", Path, dest="continue_run")
+        add("--continue", None, "continue this run with its saved settings", Path, dest="continue_run")
         add("--overwrite", False, "delete the run in --out and start afresh")
         add("--checkpoint", None, "the checkpoint to use (default: the best, else the newest)", Path)
         add("--stop-at", 0, "save and exit after this optimizer step; 0 is never")
         add("--max-minutes", 0.0, "save and exit after this many minutes; 0 is never")
-        add("--save-minutes", 20.0, "also save every so many minutes; 0 is never")
+        add("--save-minutes", 20.0, "minutes between timed checkpoints; 0 is never")
         add("--log-every", 10, "optimizer steps between log records", low=1)
-        add("--seed", 42, "seed of every random choice", high=2**32)
+        add("--seed", 42, "the random seed", high=2**32)
         add("--device", "auto", "auto prefers CUDA, then MPS", choices="auto cpu cuda mps".split())
         add("--precision", "auto", "auto is bf16 where it is native", choices="auto fp32 bf16 fp16".split())
         add("--compile", "auto", "torch.compile; auto is on for CUDA", choices="auto on off".split())
-        add("--encoding", None, "of the input files, such as shift_jis or cp1251 (default: detected)")
-        add("--cache-dir", Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "trainkit"), "encoded data; safe to delete")
+        add("--encoding", None, "the input files' encoding, such as shift_jis or cp1251 (default: detected)")
+        add("--cache-dir", Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "trainkit"), "where encoded data is cached")
 
     def group(self, title: str) -> None:
         self.section = self.add_argument_group(title)
@@ -804,7 +804,7 @@ def first_whole(candidates: Sequence[Path]) -> Path:
             return save
         note(f"warning: {save} is damaged: {fault}")
     raise UserError(
-        f"{fault}; every save is damaged or was written by another program, so the run cannot resume; "
+        f"{fault}; every checkpoint is damaged or was written by another program, so the run cannot resume; "
         "restore that file, or start from its weights in a new --out"
     )
 
@@ -1068,7 +1068,7 @@ class Run(Logger):
                     shutil.rmtree(self.out, ignore_errors=True)
                 return
             if self.stopping and (self.signal or self.step < self.steps):
-                note(f"stopped at step {self.step} and saved; --continue {self.out} goes on from there")
+                note(f"stopped at step {self.step} and saved; --continue {self.out} resumes it")
             else:
                 already = "already " if self.saved_at == self.opened else ""
                 note(f"{already}finished at step {self.step}; the model is in {self.out}")
@@ -1108,7 +1108,9 @@ class Run(Logger):
         """Restore the RNG state, open the logs and take over the signals. `steps` is the run's full length."""
         mine = self.step, steps, self.state.get("identity")
         if gather(mine) != [mine] * WORLD:  # this also waits until no rank is still loading
-            raise UserError(f"{self.out}: the ranks see different saves, data or flags; give them one shared folder")
+            raise UserError(
+                f"{self.out}: the ranks see different checkpoints, data or flags; give them one shared folder"
+            )
         self.stopping = 0 < self.cfg.stop_at <= self.step
         if RANK:
             torch.manual_seed(self.cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout

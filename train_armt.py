@@ -111,7 +111,9 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--bf16", None, "1 is --precision auto, and 0 is --precision fp32", bool)
     add("--columns", None, "in a file of pairs: the two columns, by name, language code or number", metavar="SRC,TGT")
     flags.group("preparing data")
-    add("--prepare", None, "write this source into --data, and exit", action="append", metavar="NAME=SRC,TGT|NAME=FILE")
+    add(
+        "--prepare", None, "encode these pairs into --data, and exit", action="append", metavar="NAME=SRC,TGT|NAME=FILE"
+    )
     add("--dev", None, "the dev set (default: some pairs are held out)", metavar="SRC,TGT|FILE")
     add("--tgt-tokenizer", None, "a SentencePiece model for the target side (default: train one)", Path)
     add("--vocab-size", 16000, "at most this many pieces in the trained tokenizer", low=300, high=65536)
@@ -120,7 +122,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags.group("data")
     add("--data", Path("data/armt"), "the prepared folder")
     add("--mix", None, "NAME:WEIGHT,... (default: every source, weighted by size)")
-    add("--max-tokens", 16384, "budget of a micro-batch: rows times padded source and target length", low=1)
+    add("--max-tokens", 16384, "tokens in a micro-batch: source and target, with padding", low=1)
     add("--pool", 65536, "pairs that are drawn, sorted and cut into batches at a time", low=1)
     add("--eval-every", 2000, "optimizer steps between evaluations", low=1)
     add("--eval-n", 500, "dev pairs in an evaluation; 0 is all")
@@ -132,12 +134,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--bridge", "swiglu", "what follows the encoder's last state", choices=["swiglu", "mlp", "linear"])
     add("--bridge-hidden", 2048, "width inside the bridge", low=1)
     add("--fusion", True, "each decoder layer also mixes the encoder's other states")
-    add("--null-tokens", 2, "learned vectors before every memory")
-    add("--max-tgt", 512, "target positions; longer targets are dropped", low=2)
-    add("--dropout", 0.1, "in the decoder", high=1)
+    add("--null-tokens", 2, "learned vectors that the decoder can attend to besides the source")
+    add("--max-tgt", 512, "longer targets, in tokens, are dropped", low=2)
+    add("--dropout", 0.1, "dropout in the decoder", high=1)
     add("--init-emb", True, "start the target embeddings from --emb-table, if that is given")
     add("--emb-table", None, "a file whose tensor shared.weight has a row for each SentencePiece id", Path)
-    add("--quick-start", False, "initial values that learn much sooner in a short run")
+    add("--quick-start", False, "an initialisation that learns much faster in a short run")
     add("--init-from", None, "start from the weights, sizes and tokenizers of this run", Path)
     flags.group("training")
     add("--steps", None, "optimizer steps; required unless a preset gives it", int, low=1)
@@ -152,13 +154,15 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--cache-encoder", False, "run the frozen encoder once, into --cache-dir; faster from the second epoch on")
     add("--smoothing", 0.1, "label smoothing", high=1)
     add("--wd --weight-decay", 0.01, "weight decay")
-    add("--clip", 1.0, "limit on the gradient's norm", low=1e-9)
+    add("--clip", 1.0, "the gradient clipping norm", low=1e-9)
     flags.group("using the model")
     add("--translate", None, "translate each line of this file (- is stdin) with the model in --out", Path)
     add("--beam", 1, "beam width; 1 is greedy", low=1, high=257)
     add("--reference", None, "with --translate: score against this file", Path)
     add("--score", None, "print chrF and BLEU on these pairs, as JSON", metavar="SRC,TGT|FILE")
-    add("--bleu-tokenizer", "auto", "auto suits the references' script", choices="auto 13a intl zh char none".split())
+    add(
+        "--bleu-tokenizer", "auto", "auto picks by the references' script", choices="auto 13a intl zh char none".split()
+    )
     add("--export", None, "write the model, without its optimizer, to this new folder", Path)
     add("--int8", False, "8-bit weights, for translating on a CPU and for --export")
     flags.defaults |= {"seed": 20261005, "log_every": 50}
@@ -1461,7 +1465,7 @@ def write_corpus(
             offsets["src"].append(offsets["src"][-1] + len(src))
             offsets["tgt"].append(offsets["tgt"][-1] + len(tgt))
     if len(offsets["src"]) == 1:
-        raise UserError(f"{name}: every source is one of the dev set's; add pairs, or give a --dev of other pairs")
+        raise UserError(f"{name}: all its sentences are also in the dev set; add pairs, or give a --dev of other pairs")
     for side, values in offsets.items():
         np.save(aside / f"{name}.{side}.idx.npy", np.frombuffer(values, np.int64))
     return rows
@@ -1478,7 +1482,7 @@ def write_sources(
     """Encode the sources into `temp_dir`, and return the dev set. No held-out source is left among their pairs."""
     dev = read_dev(cfg.data) if (cfg.data / "eval_dev.jsonl").exists() else []
     if cfg.dev and dev:
-        note(f"--dev replaces {len(dev)} dev pairs; --prepare a source again to get its own back")
+        note(f"--dev replaces {len(dev)} dev pairs; to train on those, --prepare their source again")
     if cfg.dev:
         dev_pairs = encode_pairs(cfg, "dev", cfg.dev, source, target)
         dev = [{"src": src, "reference": text} for src, _, text in dev_pairs]

@@ -148,13 +148,13 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--val-batches", 50, "micro-batches in a validation; 0 is all")
     add("--eval-every", 100, "optimizer steps between validations", low=1)
     flags.group("model")
-    add("--stage", "stage0_124m", "the rung of the ladder; with --init-from, the sizes default to that model's")
-    add("--list-stages", False, "show the ladder and what fits this machine, and exit")
+    add("--stage", "stage0_124m", "the model size, from --list-stages; with --init-from, that model's by default")
+    add("--list-stages", False, "show the model sizes and which fit this machine, and exit")
     add("--init-from", None, "start from this GPT-2 or OpenPeerLLM: a hub id, folder or run", os.path.expanduser)
     add("--grow-from", None, "start from this smaller model, grown to give the same logits", os.path.expanduser)
     add("--no-pretrained-init", False, "start stage 0 from random weights, not OpenPeerLLM's")
     add("--quick-start", False, "start a new model from the text's bigram counts, and with attention to nearby tokens")
-    add("--dropout", 0.1, "on attention weights and residual branches", high=1)
+    add("--dropout", 0.1, "dropout on attention weights and residual branches", high=1)
     flags.group("training")
     add("--max-steps --steps", None, "end after this many optimizer steps (default: when the epochs end)", int)
     add("--epochs", 1, "passes over the corpus", low=1)
@@ -162,7 +162,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--grad-accum", None, "micro-batches in an optimizer step, on each rank (default: the stage's)", int, low=1)
     add("--seq-len", None, "tokens in a sequence (default: the stage's)", int, low=2)
     add("--grad-checkpointing", None, "recompute activations to save memory (default: the stage's)", bool)
-    add("--optimizer", "adafactor", "muon leaves embeddings to AdamW", choices=["adafactor", "adamw", "muon"])
+    add("--optimizer", "adafactor", "muon uses AdamW for the embeddings", choices=["adafactor", "adamw", "muon"])
     add("--lr", 0.0, "peak learning rate; 0 is Adafactor's relative step, and 3e-4 for the other optimizers")
     add("--embedding-lr-mult", 1.0, "with adamw or muon: the embeddings' learning rate divided by --lr")
     add("--head-lr-mult", 1.0, "with adamw or muon: the output layer's learning rate divided by --lr")
@@ -182,8 +182,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--generate", None, "continue this text, or reply to it, with the model in --out", nargs="?", const="")
     add("--video", None, "with --generate: caption this clip", Path)
     add("--num-samples", 1, "texts to generate", low=1)
-    add("--max-new", 200, "tokens to write")
-    add("--temperature", 0.8, "0 always takes the likeliest token")
+    add("--max-new", 200, "tokens to generate")
+    add("--temperature", 0.8, "the sampling temperature; 0 is greedy")
     add("--top-k", 50, "sample among this many likeliest tokens; 0 is all")
     add("--top-p", 1.0, "sample among the likeliest tokens that add up to this probability", high=1.000001)
     add("--score", None, "print the model's loss on this file or folder, as JSON", Path)
@@ -220,7 +220,7 @@ def settle_conflicts(cfg: Config) -> None:
     if cfg.video and cfg.generate is None:
         cfg.generate = ""
     if cfg.init_from and cfg.grow_from:
-        raise UserError("--init-from and --grow-from both name the first weights; give one")
+        raise UserError("--init-from and --grow-from both set the initial weights; give only one")
     if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
         raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
     if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel or cfg.precision == "fp16"):
@@ -928,7 +928,7 @@ def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | Non
         return None
     _, need = estimate(common.replace(cfg, grad_checkpointing=False), sizes(model)[0])
     if need > memory_gib("cpu"):
-        note("warning: the CPU's mirror may not fit this machine's memory; --no-cpu-accel does without it")
+        note("warning: the CPU thread's copy of the model may not fit in memory; --no-cpu-accel turns it off")
     return CpuThread(model)
 
 
@@ -970,7 +970,7 @@ def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
     if cfg.max_steps is not None:
         note(f"warning: the data ends at step {last_step}, before --max-steps {cfg.max_steps}; raise --epochs")
     if batches_left % accum:
-        note(f"the last {batches_left % accum} micro-batch(es) do not fill a step, and are left over")
+        note(f"the last {batches_left % accum} micro-batch(es) do not fill a step, and are not used")
     return last_step
 
 

@@ -129,7 +129,7 @@ QA_WINDOWS = 16  # that a training question sees of a long table
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags = common.Flags(__file__, __doc__, PRESETS)
     add = flags.add
-    add("--gpus -g", 1, "relaunch under torchrun on this many GPUs, if there are; 0 is the CPU")
+    add("--gpus -g", 1, "relaunch under torchrun on this many GPUs, if available; 0 is the CPU")
     common.PER_PROCESS.add("gpus")
     add("--resume-checkpoint", None, "continue from this checkpoint file", Path)
     add("--exploratory-model-load --init-from", None, "start from this run's weights, sizes and vocabularies", Path)
@@ -137,7 +137,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags.group("tables")
     add("--csv-dir --data", None, "a folder of tables (default: $TABULM_CSV_DIR, else HOME/data/tables)", Path)
     add("--glob", None, "read these files of the folder, such as '**/*.csv'; repeatable", action="append")
-    add("--home-path", Path("./"), "the HOME of that default")
+    add("--home-path", Path("./"), "HOME in the default of --csv-dir")
     add("--check-tables", None, "show how this file, or each in this folder, is read, and exit", Path)
     add("--delimiter", None, "the character between cells, or 'tab' (default: detected)")
     add("--skip-rows", None, "lines above the header (default: detected)", int)
@@ -156,9 +156,9 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--use-afsets", False, "add a slot, and a loss, for the word's set of affixes")
     add("--afset-dict-size", 10000, "affix sets that are told apart", low=1)
     add("--use-affix-bow", False, "add the sum of the affixes' states to a word")
-    add("--predict-affixes", True, "the affix loss")
+    add("--predict-affixes", True, "train with the affix loss")
     flags.group("model")
-    add("--use-morpho-encoder", True, "tier 1")
+    add("--use-morpho-encoder", True, "use tier 1, the encoder of each word's morphemes")
     add("--morpho-dim", 128, "tier 1's width", low=1)
     add("--morpho-tr-nhead", 4, "tier 1's heads", low=1)
     add("--morpho-tr-nlayers", 4, "tier 1's layers", low=1)
@@ -169,7 +169,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--seq-tr-dim-feedforward", 3072, "the width of tier 2's MLP", low=1)
     add("--use-tupe-rel", False, "an attention bias for the distance")
     add("--use-pos-aware-rel", True, "an attention bias for near pairs of parts of speech")
-    add("--layernorm-epsilon", 1e-6, "in the prediction heads")
+    add("--layernorm-epsilon", 1e-6, "LayerNorm's epsilon in the prediction heads")
     add("--tab-init", 0.0, "a third of the heads start with this bias for their row, a third for their column")
     add("--no-mcr", False, "ablation: mask and recover no cells")
     add("--no-ctp", False, "ablation: mask and predict no column types")
@@ -200,10 +200,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--qa-epochs", 20, "passes over the questions", low=1)
     add("--qa-batch-size", 1, "questions in an optimizer step, on each rank", low=1)
     add("--qa-lr", 2e-5, "AdamW's learning rate")
-    add("--qa-warmup", 0, "steps over which it rises, to fall linearly after; 0 keeps it constant")
-    add("--qa-layers", 4, "top layers that are tuned; 0 is the whole model")
-    add("--qa-match", False, "tell each cell whether the question names it, and the question's other words")
-    add("--qa-rank", False, "tell each number its rank in its column")
+    add("--qa-warmup", 0, "warm-up steps, followed by a linear decay; 0 keeps --qa-lr constant")
+    add("--qa-layers", 4, "the paper's head: top layers that are tuned; 0 is the whole model")
+    add("--qa-match", False, "the paper's head: add features for the cells that the question names")
+    add("--qa-rank", False, "the paper's head: add a feature for each number's rank in its column")
     flags.group("using the model")
     add("--ask", None, "print the answer from --table, its source and a confidence", metavar="QUESTION")
     add("--table", None, "the table to --ask about", Path)
@@ -1290,10 +1290,11 @@ def data_rows(table: Table) -> list[int]:
 def naming_columns(table: Table) -> list[int]:
     """The columns whose cells mostly differ, so that they can name the rows. The first of words comes first."""
     if "naming" not in table.cache:
-        columns = [
-            [cell.plain for cell in column if cell.plain not in NULLS] for column in zip(*table.rows[1:], strict=True)
-        ]
-        distinct = [c for c, texts in enumerate(columns) if len(set(texts)) > 0.6 * (len(table.rows) - 1)]
+        distinct = []
+        for c, column in enumerate(zip(*table.rows[1:], strict=True)):
+            texts = {cell.plain for cell in column if cell.plain not in NULLS}
+            if len(texts) > 0.6 * len(column):
+                distinct.append(c)
         table.cache["naming"] = sorted(distinct or [0], key=lambda c: table.facts["types"][c] in ("NUMERIC", "DATE"))
     return table.cache["naming"]
 
@@ -1969,9 +1970,8 @@ def learn_words(questions: Iterable[Question]) -> list[str]:
         table = question.table
         by_table[table.name].update(match_words(question.text), *(match_words(cell.text) for cell in table.rows[0]))
         if table.name not in in_cells:
-            in_cells[table.name] = {
-                word for row in table.rows[1:200] for cell in row for word in match_words(cell.text)[:1]
-            }
+            cells = itertools.chain(*table.rows[1:200])
+            in_cells[table.name] = {word for cell in cells for word in match_words(cell.text)[:1]}
     words = Counter(itertools.chain(*by_table.values()))
     cell_words = Counter(itertools.chain(*in_cells.values()))
     frequent = {word for word, n in words.items() if n >= min(4, len(by_table))}
@@ -2131,9 +2131,8 @@ class CellLayer(nn.Module):
     def forward(self, x_QC: Tensor, question_BC: Tensor, inputs: Config) -> Tensor:
         scale_BC, shift_BC = self.condition(question_BC).chunk(2, dim=1)
         normed_QC = F.layer_norm(x_QC, x_QC.shape[1:])
-        conditioned_QC = torch.addcmul(
-            pick(shift_BC, inputs.question_Q), normed_QC, pick(1 + scale_BC, inputs.question_Q)
-        )
+        scale_QC = pick(1 + scale_BC, inputs.question_Q)
+        conditioned_QC = torch.addcmul(pick(shift_BC, inputs.question_Q), normed_QC, scale_QC)
         sent_QC = self.send(conditioned_QC)
 
         row_RC = pool_max(sent_QC, inputs.row_Q, len(inputs.question_R))
@@ -2247,17 +2246,16 @@ class CellHead(nn.Module):
         links_NC = self.to_links(self.drop(words_BTC)).view(-1, C) / 2
         column_KC = self.drop(self.words(inputs.titles_K4).sum(1) + self.from_states(self.drop(inputs.states_KC)) / 4)
         affinity_KT = (pick(words_BTC, inputs.question_K) * self.to_query(column_KC)[:, None]).sum(2)
-        attention_KT = affinity_KT.masked_fill(
-            pick(inputs.words_BT5[..., 0], inputs.question_K) == PAD, -math.inf
-        ).softmax(1)
+        is_padding_KT = pick(inputs.words_BT5[..., 0], inputs.question_K) == PAD
+        attention_KT = affinity_KT.masked_fill(is_padding_KT, -math.inf).softmax(1)
         attended_KC = (attention_KT[..., None] * pick(words_BTC, inputs.question_K)).sum(1)
         column_KC = column_KC + self.drop(self.from_attended(attended_KC)) / 2
-        column_KC = column_KC.index_add(
-            0, inputs.title_links, pick(links_NC, inputs.title_slots) * inputs.title_weights[:, None]
-        )
+        title_links_NC = pick(links_NC, inputs.title_slots) * inputs.title_weights[:, None]
+        column_KC = column_KC.index_add(0, inputs.title_links, title_links_NC)
         x_QC = self.from_features(2 * inputs.features_QF.float()) + pick(column_KC, inputs.column_Q)
         x_QC = x_QC + pick(self.drop(self.words.weight), inputs.word_Q)
-        return x_QC.index_add(0, inputs.cell_links, pick(links_NC, inputs.cell_slots) * inputs.cell_weights[:, None])
+        cell_links_NC = pick(links_NC, inputs.cell_slots) * inputs.cell_weights[:, None]
+        return x_QC.index_add(0, inputs.cell_links, cell_links_NC)
 
     def forward(self, batch: CellBatch) -> Choices:
         inputs = batch.inputs
@@ -2281,9 +2279,8 @@ class CellHead(nn.Module):
         column_K1 = pool_max(logits_Q5[:, SUMMED_COLUMN, None] + no_number_Q1, inputs.column_Q, K)
         column_K1 = column_K1 - pick(pool_logsumexp(column_K1, inputs.question_K, B), inputs.question_K)
         addend_Q1 = logits_Q5[:, ADDEND, None] + no_number_Q1
-        none_added_K1 = column_K1 - pool_sum(
-            F.softplus(addend_Q1), inputs.column_Q, K
-        )  # each addend's logit is added to it
+        # The log-probability of choosing a column and none of its cells. Each chosen cell then adds its logit.
+        none_added_K1 = column_K1 - pool_sum(F.softplus(addend_Q1), inputs.column_Q, K)
         cells_Q5 = torch.cat([pointers_Q3, pick(none_added_K1, inputs.column_Q), addend_Q1], dim=1)
         return Choices(operations_BO, cells_Q5, counted_R)
 
@@ -2365,13 +2362,11 @@ def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, coun
     c = int(log_probs_K.argmax())
     if len(rows := np.flatnonzero(addend_KR[c] > 0)):
         source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows + 1)}"
-        answers[SUM] = Answer(
-            spell_number(math.fsum(grid.number_KR[c, rows])), source, math.exp(min(0, log_probs_K[c]))
-        )
+        total = math.fsum(grid.number_KR[c, rows])
+        answers[SUM] = Answer(spell_number(total), source, math.exp(min(0, log_probs_K[c])))
 
-    weighted = [
-        given._replace(confidence=float(given.confidence * operations_O[o].exp())) for o, given in answers.items()
-    ]
+    probs_O = operations_O.exp().tolist()
+    weighted = [given._replace(confidence=float(given.confidence * probs_O[o])) for o, given in answers.items()]
     return max(weighted, key=lambda given: given.confidence)
 
 
@@ -2475,7 +2470,7 @@ def question_windows(cfg: Config, question: Question, vocab: "Vocabulary") -> li
         positions += [[*x_X[:MATCH], role, 0] for x_X in vocab.word(word[:100])]
     if len(positions) > cfg.max_seq_len // 3:  # keep both ends: the middle is mostly names
         positions = positions[: cfg.max_seq_len // 6] + positions[-(cfg.max_seq_len // 6) :]
-        note(f"questions of over {cfg.max_seq_len // 3} positions lose their middle; --max-seq-len sets that")
+        note(f"questions of over {cfg.max_seq_len // 3} positions are truncated in the middle; --max-seq-len sets that")
     opening = [marker(CLS), *positions, marker(SEP)]
     return list(windows(cells, opening, cfg.max_seq_len))
 
@@ -2628,11 +2623,11 @@ class QuestionData:
     def make_validation(self, unseen: Shelf) -> None:
         """Template questions about the held-out tables, in the held-out wordings."""
         cfg = self.cfg
+        kinds = question_kinds(cfg)
         with contextlib.suppress(UserError):  # tables that allow no question give no validation
             for i in range(min(300, 20 * len(unseen))):
-                self.val.append(
-                    template_question(unseen, ("val", i), cfg.morphology, 0, 0.5, question_kinds(cfg), True)
-                )
+                question = template_question(unseen, ("val", i), cfg.morphology, kinds=kinds, held_out=True)
+                self.val.append(question)
         language = "English" if cfg.morphology == "none" else "Kinyarwanda (--morphology none pre-trains for English)"
         note(f"the template questions are in {language}, such as: {self.template(0).text}")
 
@@ -2963,9 +2958,16 @@ def export(cfg: Config) -> None:
 # The candidates are the column's own values, and the next number of a series. Each gets a few kinds of evidence, of
 # which one is TabuLM's probability for it in the masked cell. A softmax over their weighted sum gives the confidence.
 
+# docs/tabulm.md says how these were fitted.
 FILL_WEIGHTS = dict(
-    frequency=0.93, agreement=0.63, dependency=4.37, nearness=0.89, series=8.34, unseen=2.73, model=0.01
-)  # see docs/tabulm.md
+    frequency=0.93,
+    agreement=0.63,
+    dependency=4.37,
+    nearness=0.89,
+    series=8.34,
+    unseen=2.73,
+    model=0.01,
+)
 FILL_CANDIDATES = 12  # so many get TabuLM's opinion
 
 
@@ -3766,7 +3768,7 @@ def read_table(path: Path, cfg: Config) -> Table:
     votes = decimal_votes(some_cells)
     decimal_comma = votes > 0 if votes else facts["delimiter"] == ";"
     if decimal_comma and not votes and any(re.fullmatch(r"\d+[.,]\d{3}", text) for text in some_cells):
-        note(f"warning: {path}: as is usual with semicolons, 1.234 is read as a thousand and more, and 1,234 as less")
+        note(f"warning: {path}: as is usual with semicolons, the comma is read as the decimal mark, so 1.234 is 1234")
     header = [Cell(column[0], normalise(column[0]) or f"col_{c}", HEADER) for c, column in enumerate(columns)]
     month_first = date_votes(some_cells) > 0
     body = [read_column(column[1:], decimal_comma, column[0].lower(), month_first) for column in columns]
@@ -3839,7 +3841,7 @@ def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
     if bad and cfg.check_tables:
         sys.exit(2)
     if bad and not good:
-        raise UserError(f"{files[0].parent}: no table could be read; fix them as said above")
+        raise UserError(f"{files[0].parent}: no table could be read; fix the problems listed above")
     if bad:
         note(f"{bad} of {good + bad} tables could not be read")
 

@@ -20,7 +20,6 @@ import common
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
-needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the public data and references in ../shared")
 
 # A few steps of each script, with every option that holds state of its own. Each run crosses an epoch's edge,
 # an evaluation and a scheduled save within its eight steps.
@@ -90,6 +89,11 @@ def import_file(path):
     with mock.patch.object(sys, "dont_write_bytecode", True):  # an edit within the same second must be seen
         spec.loader.exec_module(imported)
     return imported
+
+
+def needs_shared(*paths):
+    missing = [f"../shared/{path}" for path in paths if not (SHARED / path).exists()]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}; see docs/forking.md")
 
 
 def fork(name, monkeypatch, *edits):

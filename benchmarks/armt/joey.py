@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import sacrebleu
+import sentencepiece
 import yaml
 from timing import python
 
 SETTINGS = {  # layers a side, dropout, rate
     "base": (3, 0.1, 1.5e-3),
     "shallow": (2, 0.0, 2e-3),
+    "shallow, slower": (2, 0.0, 1e-3),
 }
 
 
@@ -25,7 +27,7 @@ def config(data: Path, folder: Path, setting: str) -> dict[str, Any]:
     layers, dropout, rate = SETTINGS[setting]
 
     def side(language: str) -> dict[str, Any]:
-        return {"lang": language, "level": "word", "lowercase": False, "voc_limit": 4000, "max_length": 50}
+        return {"lang": language, "level": "word", "lowercase": False, "voc_limit": 4000, "max_length": 128}
 
     def stack() -> dict[str, Any]:
         shape = {"type": "transformer", "num_layers": layers, "num_heads": 4, "hidden_size": 256, "ff_size": 512}
@@ -44,7 +46,7 @@ def config(data: Path, folder: Path, setting: str) -> dict[str, Any]:
             "load_model": str(folder / "model" / "latest.ckpt"),
             "beam_size": 1,
             "batch_size": 64,
-            "max_output_length": 40,
+            "max_output_length": 128,
             "generate_unk": False,
             "eval_metrics": ["chrf"],
         },
@@ -76,16 +78,34 @@ def config(data: Path, folder: Path, setting: str) -> dict[str, Any]:
     }
 
 
+def split_into_pieces(data: Path, folder: Path) -> None:
+    """Raw text has no spaces between Japanese words, so both sides are written as 4,000 SentencePiece pieces."""
+    for language in ("ja", "en"):
+        prefix = folder / language
+        options = dict(vocab_size=4000, character_coverage=0.998, minloglevel=2)
+        sentencepiece.SentencePieceTrainer.train(input=data / f"train.{language}", model_prefix=prefix, **options)
+        pieces = sentencepiece.SentencePieceProcessor(f"{prefix}.model")
+        for split in ("train", "dev", "test"):
+            lines = pieces.encode((data / f"{split}.{language}").read_text().splitlines(), out_type=str)
+            (folder / f"{split}.{language}").write_text("".join(" ".join(line) + "\n" for line in lines))
+
+
 def run(executable: str, data: Path, setting: str, seconds: float) -> list[tuple[float, float]]:
     """Print its scores, and return its loss against time."""
     with tempfile.TemporaryDirectory() as name:
         folder, cfg = Path(name), Path(name, "cfg.yaml")
-        cfg.write_text(yaml.safe_dump(config(data.resolve(), folder, setting)))
+        japanese = (data / "dev.ja").read_text()
+        is_raw = japanese.count(" ") < len(japanese) / 10
+        if is_raw:
+            split_into_pieces(data, folder)
+        cfg.write_text(yaml.safe_dump(config(folder if is_raw else data.resolve(), folder, setting)))
         trained = python("-m", "joeynmt", "train", cfg, "--skip-test", executable=executable, interrupt_at=seconds)
         python("-m", "joeynmt", "test", cfg, "-o", folder / "hyp", executable=executable)
         print(f"JoeyNMT {setting}: {seconds:.0f} s, peak {trained.peak_gib:.1f} GiB")
         for split in ("dev", "test"):
             lines, wanted = (path.read_text().splitlines() for path in (folder / f"hyp.{split}", data / f"{split}.en"))
+            if is_raw:
+                lines = [line.replace(" ", "").replace("▁", " ").strip() for line in lines]
             chrf, bleu = sacrebleu.corpus_chrf(lines, [wanted]), sacrebleu.corpus_bleu(lines, [wanted], force=True)
             print(f"JoeyNMT {setting}, beam 1: {split} chrF {chrf.score:.1f}, BLEU {bleu.score:.1f}", flush=True)
     curve = trained.curve(r"Batch Loss: +([\d.]+)")  # of single batches, so four are averaged

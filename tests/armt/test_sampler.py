@@ -26,7 +26,7 @@ def samplers(mix, seed, budget, pool, kind=script.Sampler):
     return kind(sources, [weight for _, weight in mix], seed, budget, pool)
 
 
-@kit.needs_shared
+@kit.needs_shared("loops/armt.txt")
 @cases
 def test_it_deals_the_reference_s_very_batches(mix, seed, budget, pool):
     tree = ast.parse((kit.SHARED / "loops" / "armt.txt").read_text())

@@ -59,7 +59,7 @@ def test_a_damaged_save_yields_to_the_one_before(runs, stopped, damage, capsys):
 def test_with_no_whole_save_nothing_is_written_over(runs, stopped, capsys):
     for save in common.saves(stopped):
         (save / "random.pt").write_bytes(b"")
-    assert "every save is damaged" in kit.refused(capsys, runs[0], kit.TINY[runs[0]], "--out", stopped)
+    assert "every checkpoint is damaged" in kit.refused(capsys, runs[0], kit.TINY[runs[0]], "--out", stopped)
 
 
 def test_a_full_disk_leaves_the_earlier_save_whole(runs, stopped, capsys, monkeypatch):

@@ -31,7 +31,7 @@ def test_a_known_stem_is_one_position_and_a_rare_word_is_pieces(flags, stem):
     assert "".join(vocab.data["stem"][x[script.STEM]] for x in vocab.word("umugezi")) == "▁umugezi"
 
 
-@kit.needs_shared
+@kit.needs_shared("data/kinyarwanda/aligned")
 @pytest.mark.parametrize(("with_lexicon", "stems", "affixes"), [(False, 55, 66), (True, 84, 87)])
 def test_the_segmenter_agrees_with_the_analyser(with_lexicon, stems, affixes):
     tokens, *scores = score(kit.SHARED / "data/kinyarwanda/aligned", with_lexicon)

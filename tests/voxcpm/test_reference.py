@@ -11,7 +11,7 @@ import torch
 import common
 import train_voxcpm as script
 
-pytestmark = kit.needs_shared
+pytestmark = kit.needs_shared("reference/voxcpm")
 REFERENCE = kit.SHARED / "reference" / "voxcpm"
 
 
