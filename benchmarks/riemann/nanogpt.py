@@ -1,6 +1,6 @@
 """How much sooner --preset laptop reaches the final held-out loss of nanoGPT's CPU recipe, with its rate tuned.
 
-    ./run benchmarks/one.py riemann/nanogpt NOVEL
+    ./run benchmarks/one.py riemann/nanogpt NOVEL [NANOGPT'S RATES]
 
 Both have 4 layers of width 128, and the same tokens, with the last tenth held out. Times are of whole processes in
 float32, each with one validation; neither holds tokenizing.
@@ -8,6 +8,7 @@ float32, each with one validation; neither holds tokenizing.
 
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from timing import ROOT, logged, python, script
@@ -16,17 +17,17 @@ RATES = (1e-3, 3e-3, 6e-3)
 EVERY = 20
 
 
-def main(novel: Path, folder: Path) -> None:
+def main(novel: Path, folder: Path, rates: Sequence[object]) -> None:
     flags = "--data-dir", novel, "--preset", "laptop", "--precision", "fp32", "--cache-dir", folder / "cache"
     flags_and_split = *flags, "--val-frac", 0.1, "--val-batches", 0
     script("riemann", *flags_and_split, "--out", folder / "search", "--eval-every", EVERY, "--stop-at", 1)
     [tokens] = folder.glob("cache/*/tokens.bin")
 
     peers = []
-    for rate in RATES:
+    for rate in rates:
         peer = python(ROOT / "benchmarks" / "chargclm" / "nanogpt.py", tokens, 0, "fp32", rate)
         peers.append((peer.json["val_loss"], peer))
-        print(f"nanoGPT at {rate}: {peers[-1][0]:.3f}, {peer.seconds:.1f} s, {peer.peak_gib:.2f} GiB", flush=True)
+        print(f"nanoGPT at {rate}: {peers[-1][0]:.3f}, {peer.seconds:.1f} s, {peer.peak_gib:.3f} GiB", flush=True)
     target, peer = min(peers)
 
     steps = 0
@@ -40,10 +41,10 @@ def main(novel: Path, folder: Path) -> None:
     timed = "--out", folder / "timed", "--eval-every", 10**6, "--stop-at", max(1, first * EVERY)
     ours = script("riemann", *flags_and_split, *timed)
     print(f"the preset's losses, every {EVERY} steps: {' '.join(f'{loss:.3f}' for loss in losses)}")
-    print(f"the preset at step {first * EVERY}: {losses[first]:.3f}, {ours.seconds:.1f} s, {ours.peak_gib:.2f} GiB")
+    print(f"the preset at step {first * EVERY}: {losses[first]:.3f}, {ours.seconds:.1f} s, {ours.peak_gib:.3f} GiB")
     print(f"{peer.seconds / ours.seconds:.2f} times sooner")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        main(Path(sys.argv[1]), Path(name))
+        main(Path(sys.argv[1]), Path(name), sys.argv[2:] or RATES)

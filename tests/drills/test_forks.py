@@ -1,5 +1,6 @@
 """Edits that a fork would make. Each takes effect, is saved, and is resumed."""
 
+import re
 from pathlib import Path
 
 import kit
@@ -18,6 +19,16 @@ def resumes_exactly(name, *flags):
     weights = kit.weights(name, kit.tiny(name, "out", *flags))
     kit.assert_identical(weights, kit.weights(name, kit.tiny(name, "whole", *flags)))
     return weights
+
+
+def test_the_manual_s_fork_trains_resumes_and_generates(monkeypatch, capsys):
+    edits = []
+    for diff in re.findall(r"```diff\n(.*?)```", (kit.ROOT / "docs/forking.md").read_text(), re.DOTALL):
+        edits += ["".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-"]
+    kit.fork("chargclm", monkeypatch, *edits)
+    assert "blocks.0.mlp_gate.weight" in resumes_exactly("chargclm", "--swiglu")
+    assert "swiglu" in kit.refused(capsys, "chargclm", kit.TINY["chargclm"], "--out out")
+    assert kit.module("chargclm").load("out").generate("It was", max_new=3).startswith("It was")
 
 
 @pytest.mark.parametrize(
