@@ -377,9 +377,8 @@ def load_dev(cfg: Config, source: SourceSide, target: TargetSide) -> list[Json]:
     dev = [row | {"tgt": target.encode([row["reference"]])[0]} for row in dev]
     fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
     if len(fitting) < len(dev):
-        note(
-            f"dev: dropped {len(dev) - len(fitting):,} pair(s) over --max-src {source.limit} or --max-tgt {cfg.max_tgt}"
-        )
+        limits = f"--max-src {source.limit} or --max-tgt {cfg.max_tgt}"
+        note(f"dev: dropped {len(dev) - len(fitting):,} pair(s) over {limits}")
     return fitting
 
 
@@ -1254,6 +1253,8 @@ class TrainedModel:
         return dict(chrf=chrf, bleu=bleu, pairs=len(complete), empty_pairs=empty)
 
     def export(self, folder: Path) -> None:
+        if self.accelerated:
+            raise UserError("this model's weights were repacked for translating; load it again to export it")
         weights = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
         checkpoint = dict(model=weights, cfg=self.saved_cfg, longest_src=self.longest_src)
         if self.cfg.int8:
@@ -1800,7 +1801,7 @@ def tmx_text(element: ElementTree.Element | None) -> str:
     return (element.text or "") + children
 
 
-# ---- Optional initial values ----
+# ---- The quick start, and given target embeddings ----
 
 
 @torch.no_grad()
@@ -1820,7 +1821,7 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
 
 
 def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
-    """Initial values with which the untrained model already says the source's words, as the encoder knows them."""
+    """Initial values with which the untrained model outputs the target pieces nearest to the source's words."""
     emb_VC = model.emb.weight
     C = emb_VC.shape[1]
     table = model.encoder.get_input_embeddings().get_parameter("weight")

@@ -227,7 +227,7 @@ def settle_conflicts(cfg: Config) -> None:
         raise UserError("--fsdp excludes --multimodal, --force-cpu-accel and --precision fp16; leave one out")
     if cfg.fsdp and cfg.optimizer != "adafactor":
         raise UserError(f"--fsdp cannot shard --optimizer {cfg.optimizer}; use adafactor")
-    cfg.fsdp = cfg.fsdp and WORLD > 1  # a single process has nobody to share with
+    cfg.fsdp = cfg.fsdp and WORLD > 1  # a single process has nothing to shard
 
 
 def resolve_settings(cfg: Config, source: Path | None, tokenizer: "Tokenizer") -> None:

@@ -1808,7 +1808,7 @@ class Matches:
         self.words = words = match_words(question.text) or ("?",)
         T = len(words)
 
-        # The share of each cell's and each title's words that the question has: by each of the three keys.
+        # For each of the three keys: the fraction of each cell's and each title's words that are in the question.
         keys_3T = np.array(list(map(match_keys, words))).T
         hits_3MT = grid.keys_3M[:, :, None] == keys_3T[:, None]
         hits_3MT[2] &= np.array([word not in STOP_WORDS for word in words])
@@ -1853,7 +1853,7 @@ class Matches:
             is_named_KR,
             is_option_R,
             *fits_3KR,
-            *fits_3KR[:, is_asked_K].any(1),
+            *(fits_KR[is_asked_K].any(0) for fits_KR in fits_3KR),
             self.is_best_KR,
             is_greatest(strength_KR, None),
             *self.relations_3KR,
@@ -2112,7 +2112,7 @@ def pick(x_NC: Tensor, index: Tensor) -> Tensor:
 
 
 class CellLayer(nn.Module):
-    """Each cell hears from the question, its row, the rows next to that, its column, and the whole table.
+    """Each cell gets messages from the question, its row, the neighbouring rows, its column, and the whole table.
 
     The layer also selects cells, softly, and tells each cell how many selected ones in its column lie above it, below
     it, or are smaller, equal or larger. 'The highest among the wins' is then the selected cell with no larger one.
@@ -2150,8 +2150,8 @@ class CellLayer(nn.Module):
         compared_Q3G = pick(by_value_QG, inputs.edges_Q4).diff(dim=1)
         counts_QG = torch.cat([by_row_QG[:-1] - top_QG, bottom_QG - by_row_QG[1:], compared_Q3G.flatten(1)], dim=1)
 
-        heard_QC = sent_QC + pick(from_row_RC, inputs.row_Q) + pick(from_column_KC, inputs.column_Q)
-        return x_QC + self.out(F.relu(heard_QC + self.from_counts(2 / (1 + counts_QG))))
+        received_QC = sent_QC + pick(from_row_RC, inputs.row_Q) + pick(from_column_KC, inputs.column_Q)
+        return x_QC + self.out(F.relu(received_QC + self.from_counts(2 / (1 + counts_QG))))
 
 
 class Choices(NamedTuple):
@@ -2271,7 +2271,7 @@ class CellHead(nn.Module):
         operations_BO = self.to_operations(self.drop(torch.cat([question_BC, table_BC], dim=1))).log_softmax(1)
         counted_R = (4 * self.to_counted(row_RC)[:, 0] - 1).sigmoid() * inputs.is_data_R
 
-        # Three softmaxes over the cells; one over the columns; and for each cell of a column, a coin.
+        # Three softmaxes over the cells; one over the columns; and a Bernoulli choice for each cell of a column.
         logits_Q5 = 2 * self.to_choices(x_QC)
         no_number_Q1 = -1e4 * ~inputs.has_number_Q[:, None]  # such a cell can be CHOSEN, and nothing else
         pointers_Q3 = logits_Q5[:, :SUMMED_COLUMN] + F.pad(no_number_Q1.expand(-1, 2), (1, 0))
@@ -2299,7 +2299,7 @@ class CellHead(nn.Module):
 
 
 def count_log_prob(counted_R: Tensor, question_R: Tensor, count_B: Tensor) -> Tensor:
-    """That so many of the rows' coins come up. A logistic with the same mean and variance stands in for the sum."""
+    """The log-probability that `count` rows are selected. Their Bernoulli sum is approximated by a logistic."""
     B = len(count_B)
     mean_B = pool_sum(counted_R, question_R, B)
     variance_B = pool_sum(counted_R * (1 - counted_R), question_R, B) + 0.01
@@ -2684,7 +2684,7 @@ def make_qa_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
 
 
 def qa_backward(model: TabuLM, data: QuestionData, numbers: range, vocab: "Vocabulary", device: Device) -> Tensor:
-    """The forward and backward passes of one step, on this rank's share of the questions. Returns its loss."""
+    """The forward and backward passes of one step, on this rank's shard of the questions. Returns its loss."""
     own = numbers[RANK::WORLD]
     head = cell_head(model)
     if not head:
@@ -2781,6 +2781,8 @@ def run_tuning(cfg: Config) -> Run:
 
 
 # ---- Using the model ----
+
+GUESS = 0.5  # an answer with less confidence comes with a warning
 
 
 def open_model(
@@ -2885,9 +2887,6 @@ class TrainedModel:
         return score_answers(answered)
 
 
-GUESS = 0.5  # an answer with less confidence comes with a warning
-
-
 def load(path: str | Path, device: str = "auto") -> TrainedModel:
     """Open a run, a checkpoint or an export: `load("runs/tabulm").ask("Who won most?", "cup.csv")`."""
     return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
@@ -2968,7 +2967,7 @@ FILL_WEIGHTS = dict(
     unseen=2.73,
     model=0.01,
 )
-FILL_CANDIDATES = 12  # so many get TabuLM's opinion
+FILL_CANDIDATES = 12  # how many candidates TabuLM scores
 
 
 def series_value(table: Table, place: Place) -> str | None:
@@ -3490,7 +3489,7 @@ def find_totals(body: list[list[Cell]]) -> list[int]:
     parts_R2K = np.stack([values_RK, values_RK != 0], axis=1)  # summed, these give a total and its count of addends
     remaining_2K = parts_R2K.sum(0)
     recent_2K = np.zeros_like(remaining_2K)
-    last = max(np.flatnonzero(values_RK.any(1)), default=len(body) - 1)
+    last = int(max(np.flatnonzero(values_RK.any(1)), default=len(body) - 1))
     totals = []
     for r, row in enumerate(body):
         own_K = values_RK[r]
@@ -3718,9 +3717,8 @@ def read_workbook(path: Path, modified: int) -> dict[str, Rows]:
                 if sheet.total_height * sheet.total_width > MAX_CELLS:
                     raise UserError(f"{path}#{name}: more than {MAX_CELLS:,} cells; split it")
                 sheets[name] = [list(map(text_of, row)) for row in sheet.to_python(skip_empty_area=False)]
-                for (top, left), (bottom, _) in (
-                    sheet.merged_cell_ranges or ()
-                ):  # a label merged down holds for each row
+                # A label that is merged downwards applies to each of its rows.
+                for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
                     for above, row in itertools.pairwise(sheets[name][top : bottom + 1]):
                         row[left : left + 1] = above[left : left + 1]
     except python_calamine.CalamineError as error:
@@ -3858,11 +3856,9 @@ def read_differently(cfg: Config) -> bool:
             return True
         for cell in itertools.chain(*table.rows[1:]):
             is_marked = (cell.value is not None) != bool(NUMBER.fullmatch(normalise(cell.text)))
-            if (
-                is_marked
-                or re.match(r"'[-+=@]|\d\d?[-/.]\d\d?[-/.]", cell.text)
-                or (cell.type == NUMERIC and re.fullmatch(YEAR, cell.plain))
-            ):
+            is_escaped_or_date = re.match(r"'[-+=@]|\d\d?[-/.]\d\d?[-/.]", cell.text)
+            looks_like_year = cell.type == NUMERIC and re.fullmatch(YEAR, cell.plain)
+            if is_marked or is_escaped_or_date or looks_like_year:
                 return True
     return False
 
@@ -3942,10 +3938,7 @@ def show_demo(cfg: Config, device: Device) -> None:
 def check_resume_checkpoint(cfg: Config) -> None:
     if not cfg.resume_checkpoint.exists() and not (cfg.continue_run and common.saves(cfg.out)):
         raise UserError(f"{cfg.resume_checkpoint}: no such checkpoint; fix --resume-checkpoint, or leave it out")
-    if cfg.overwrite and cfg.out.resolve() in [
-        cfg.resume_checkpoint.resolve(),
-        *cfg.resume_checkpoint.resolve().parents,
-    ]:
+    if cfg.overwrite and cfg.resume_checkpoint.resolve().is_relative_to(cfg.out.resolve()):
         raise UserError(f"{cfg.resume_checkpoint}: --overwrite would delete it; continue it in another --out")
     if common.saves(cfg.out) and not cfg.overwrite:
         note(f"{cfg.out} holds a run, and its newest checkpoint goes on; to go back to another, give a new --out")

@@ -11,9 +11,9 @@ A frozen VAE turns audio into patches of latent frames. Two language models read
 a small diffusion transformer (DiT) generates the next patch. The same command again continues the run.
 The manual is docs/voxcpm.md.
 
-The core comes first: settings, data, model and loss, LoRA, evaluation, checkpoint, training loop.
-The extras follow the banner: the audio VAE, speaking, scoring, reading and writing audio, data set layouts,
-transcribing, config files, the CPU accelerator, the demo's data, main.
+The core comes first: settings, data, model and loss, LoRA, optimizer, evaluation, checkpoint, training loop.
+The extras follow the banner: the audio VAE, loading weights, speaking, scoring, reading and writing audio, encoding
+the clips, data set layouts, transcribing, config files, CPU accelerators, the demo's data, main.
 """
 
 # Shapes: B samples, T time, N positions of a whole batch, A patches that are read, K patches that are scored,
@@ -1574,6 +1574,8 @@ class TrainedModel:
             raise TypeError(f"unknown option {unknown.pop()}")
         paths = {name: Path(str(value)) for name, value in options.items() if name.endswith("_audio") and value}
         cfg = common.replace(self.cfg, **options | paths)
+        if bool(cfg.prompt_audio) != bool(cfg.prompt_text):
+            raise UserError("prompt_audio and prompt_text go together; give both")
         return speak(cfg, self.model, self.vae, self.device, text), self.sample_rate
 
 
@@ -2295,10 +2297,10 @@ class Recogniser:
 
     def word_error_rate(self, clips: list[Clip], sounds: Iterable[np.ndarray]) -> float:
         errors = total = 0
-        for clip, heard in zip(common.progress(clips, "transcribing"), self.transcribe(sounds), strict=True):
+        for clip, transcript in zip(common.progress(clips, "transcribing"), self.transcribe(sounds), strict=True):
             english = all(char.isascii() for char in clip.text if char.isalpha())
             wanted = self.words(clip.text, english)
-            errors += edit_distance(wanted, self.words(heard, english))
+            errors += edit_distance(wanted, self.words(transcript, english))
             total += len(wanted)
         return errors / max(1, total)
 

@@ -26,12 +26,14 @@ WARMUP = 100
 
 
 def build(cfg: script.Config, vocab: int) -> Any:
-    no_dropout = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    no_dropout: script.Json = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     encoder = transformers.AutoModel.from_pretrained(cfg.encoder, num_hidden_layers=cfg.enc_layers, **no_dropout)
     C = encoder.config.hidden_size
     sizes = dict(vocab_size=vocab, hidden_size=C, intermediate_size=3 * cfg.ffn // 2, num_attention_heads=C // 64)
     roles = dict(is_decoder=True, add_cross_attention=True, pad_token_id=script.PAD)
-    config = transformers.AutoConfig.for_model("bert", num_hidden_layers=cfg.dec_layers, **sizes, **roles, **no_dropout)
+    config: Any = transformers.AutoConfig.for_model(
+        "bert", num_hidden_layers=cfg.dec_layers, **sizes, **roles, **no_dropout
+    )
     return transformers.EncoderDecoderModel(encoder=encoder, decoder=transformers.BertLMHeadModel(config))
 
 

@@ -82,7 +82,7 @@ def split_into_pieces(data: Path, folder: Path) -> None:
     """Raw text has no spaces between Japanese words, so both sides are written as 4,000 SentencePiece pieces."""
     for language in ("ja", "en"):
         prefix = folder / language
-        options = dict(vocab_size=4000, character_coverage=0.998, minloglevel=2)
+        options: dict[str, Any] = dict(vocab_size=4000, character_coverage=0.998, minloglevel=2)
         sentencepiece.SentencePieceTrainer.train(input=data / f"train.{language}", model_prefix=prefix, **options)
         pieces = sentencepiece.SentencePieceProcessor(f"{prefix}.model")
         for split in ("train", "dev", "test"):

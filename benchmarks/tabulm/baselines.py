@@ -23,7 +23,9 @@ def main(predictions: Path, folder: Path) -> None:
     print("; ".join(f"{name} {count / len(records):.1%}" for name, count in right.items()))
     for low, high in ((0, 0.5), (0.5, 0.9), (0.9, 1.1)):
         marks = [record["right"] for record in records if low <= record["confidence"] < high]
-        print(f"confidence from {low}: {len(marks) / len(records):.0%} of the answers, {sum(marks) / len(marks):.0%} right")
+        fraction = len(marks) / len(records)
+        accuracy = sum(marks) / max(1, len(marks))
+        print(f"confidence from {low}: {fraction:.0%} of the answers, {accuracy:.0%} right")
 
 
 if __name__ == "__main__":

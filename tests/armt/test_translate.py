@@ -40,6 +40,8 @@ def test_an_8_bit_export_is_small_and_translates_as_int8_does(run):
     assert small.cfg.int8 and not original.cfg.int8
     torch.testing.assert_close(small.model.state_dict(), original.model.state_dict(), atol=0.01, rtol=0)
     assert len(small.translate(["十二", "", "7"])) == 3
+    with pytest.raises(common.UserError, match="load it again"):  # its matrices are no longer in the state dict
+        small.export(Path("again"))
 
 
 def test_a_long_line_is_translated_sentence_by_sentence_and_nothing_is_cut(run):

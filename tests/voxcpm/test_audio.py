@@ -96,3 +96,8 @@ def test_a_prompt_that_is_too_long_is_refused_before_it_is_encoded(base, monkeyp
     monkeypatch.delattr(script.AudioVAE, "encode")
     flags = "--pretrained_path base --say do --prompt_audio long.wav --prompt_text re"
     assert "positions; shorten them" in kit.refused(capsys, "voxcpm", flags)
+
+
+def test_from_python_a_prompt_needs_its_transcript(base):
+    with pytest.raises(script.UserError, match="give both"):
+        script.load(base).say("do", prompt_audio=base / "do-re.wav")
