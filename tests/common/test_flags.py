@@ -12,7 +12,7 @@ def test_help_shows_groups_and_defaults(name, capsys):
         kit.run(name, "--help")
     text = " ".join(capsys.readouterr().out.split())
     assert stop.value.code == 0
-    assert re.search(r"run: --demo .* --save-minutes \S+ also save .*?\(default: 20.0\)", text)
+    assert re.search(r"run: --demo .* --save-minutes \S+ minutes between .*?\(default: 20.0\)", text)
 
 
 @kit.every_script
