@@ -94,6 +94,7 @@ def equal_bart(cfg: argparse.Namespace, encoder: Any, vocab: int) -> Any:
         encoder_ffn_dim=encoder.intermediate_size, decoder_ffn_dim=3 * cfg.ffn // 2,
         encoder_attention_heads=encoder.num_attention_heads, decoder_attention_heads=C // 64,
         decoder_start_token_id=1, bos_token_id=1, eos_token_id=2, pad_token_id=3, forced_eos_token_id=None,
+        normalize_before=False,  # CTranslate2 reads this when it converts the model
     )  # fmt: skip
     model = transformers.BartForConditionalGeneration(config).eval()
     model.final_logits_bias[0, :4] = -1e3  # it never picks a special token by chance
