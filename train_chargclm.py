@@ -56,8 +56,9 @@ TUNED: Json = dict(
     micro_batch_size=16,
     grad_accum=1,
 )
+REGULARISED: Json = dict(weight_decay=0.3, ngram_dropout=0.3, shift_windows=True)  # for several passes over one book
 PRESETS = {
-    "laptop": TUNED | dict(width=128, blocks=4, lr=8e-3, epochs=2, steps_per_epoch=500, log_every=50),
+    "laptop": TUNED | REGULARISED | dict(width=128, blocks=4, lr=1.4e-2, epochs=3, steps_per_epoch=350, log_every=50),
     "demo": TUNED | dict(width=96, blocks=2, lr=1e-2, epochs=2, steps_per_epoch=200, log_every=50),
 }
 # The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
@@ -128,7 +129,9 @@ def resolve_settings(cfg: Config, device: Device, saved: Json) -> None:
         common.inherit(cfg, saved["shape"], cfg.init_from)
         note(f"the sizes and vocabulary are those of {cfg.init_from}")
     if cfg.chat and cfg.shift_windows:
-        raise UserError("--shift-windows would cut prompts off their replies; leave it out with --chat")
+        if "shift_windows" in cfg.typed:
+            raise UserError("--shift-windows would cut prompts off their replies; leave it out with --chat")
+        cfg.shift_windows = False  # it came from the preset
     fit_to_device(cfg, device.type)
 
 

@@ -2,12 +2,14 @@
 
     ./run benchmarks/one.py armt/ctranslate RUN TEST.SRC TEST.TGT CT2/bin/python [ROUNDS]
 
-CTranslate2 takes the best of six settings of threads and batch size. Its BART has random weights, so every output is
-held to our mean length. That spares it the long tail of each batch, and in beam search the beams that end late.
+CTranslate2 takes the best of six settings of threads and batch size. Its BART has random weights, so each output is
+forced to the length of ours. In beam search, that still spares it the beams that end after the best one.
+It is also timed with every output at our mean length, which spares it the long tail of each batch too.
 Times run from source ids to target ids.
 """
 
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -30,16 +32,16 @@ def ours(run: str, sources: str, references: str, folder: str, beam: str, precis
     script.Device(cfg := script.parse_args(flags))
     trained = script.TrainedModel(cfg, Path(run))
     if not Path(folder, "bart").exists():
-        decoding.equal_bart(trained.cfg, trained.source.config, len(trained.target.ids)).save_pretrained(
-            f"{folder}/bart"
-        )
+        bart = decoding.equal_bart(trained.cfg, trained.source.config, len(trained.target.ids))
+        bart.final_logits_bias[0, script.EOS] = 1e3  # it ends as soon as it is free to
+        bart.save_pretrained(f"{folder}/bart")
     lines = Path(sources).read_text().splitlines()
     texts = trained.translate(lines, int(beam))
     srcs = trained.encode(lines)
     parts = trained.model, srcs, trained.source, trained.target, trained.device, int(beam)
     work = functools.partial(script.search_all, *parts)
-    length = statistics.mean(sum(i != script.PAD for i in ids[1:]) for ids in work())
-    Path(folder, "job.json").write_text(json.dumps({"sources": srcs, "length": round(length), "beam": int(beam)}))
+    lengths = [sum(i > script.PAD for i in ids) for ids in work()]
+    Path(folder, "job.json").write_text(json.dumps({"sources": srcs, "lengths": lengths, "beam": int(beam)}))
     chrf = sacrebleu.CHRF().corpus_score(texts, [Path(references).read_text().splitlines()]).score
     return {"rate": decoding.rate(work, len(srcs)), "chrf": chrf}
 
@@ -52,7 +54,9 @@ def main(run: str, sources: str, references: str, peer_python: str, rounds: str 
                 own = {kind: python(__file__, "ours", run, sources, references, folder, beam, kind).json
                        for kind in ("float32", "int8")}  # fmt: skip
                 results.append((own, python(PEER, folder, executable=peer_python).json))
-            for kind, peer_kind in (("float32", "float32"), ("int8", "float32"), ("int8", "int8")):
+            for kind, peer_kind in itertools.product(own, results[0][1]):
+                if kind == "float32" and "int8" in peer_kind:
+                    continue
                 rates = [(own[kind]["rate"], peer[peer_kind]) for own, peer in results]
                 our_rate, their_rate = map(statistics.median, zip(*rates, strict=True))
                 line = f"beam {beam}: our {kind} {our_rate:.0f} sentences/s, chrF {own[kind]['chrf']:.1f}; "

@@ -29,7 +29,8 @@ def main(folder: Path) -> None:
         convert(folder, vocab)
     job = json.loads((folder / "job.json").read_text())
     sources = [[str(i % vocab) for i in ids] for ids in job["sources"]]
-    options = dict(beam_size=job["beam"], min_decoding_length=job["length"], max_decoding_length=job["length"])
+    prefixes = [["4"] * length for length in job["lengths"]]  # a prefix is decoded one position at a time
+    mean = round(sum(job["lengths"]) / len(sources))
     cores = os.cpu_count() or 1
     rates = {}
     for kind in ("float32", "int8"):
@@ -37,10 +38,13 @@ def main(folder: Path) -> None:
         for workers, rows in itertools.product({1, cores}, (32, 64, 128)):
             threads = dict(inter_threads=workers, intra_threads=cores // workers)
             translator = ctranslate2.Translator(str(folder / "converted"), compute_type=kind, **threads)
-            settings.append(functools.partial(translator.translate_batch, max_batch_size=rows, **options))
-            assert len(settings[-1](sources[:8])[0].hypotheses[0]) == job["length"]
-        best = min(settings, key=lambda translate: timeit.timeit(lambda: translate(sources), number=1))
-        rates[kind] = len(sources) / min(timeit.repeat(functools.partial(best, sources), number=1, repeat=3))
+            options = dict(target_prefix=prefixes, beam_size=job["beam"], max_batch_size=rows, min_decoding_length=0)
+            settings.append(functools.partial(translator.translate_batch, sources, **options))
+        best = min(settings, key=lambda translate: timeit.timeit(translate, number=1))
+        assert [len(result.hypotheses[0]) for result in best()] == job["lengths"]
+        uniform = functools.partial(best, target_prefix=None, min_decoding_length=mean, max_decoding_length=mean)
+        for name, translate in ((kind, best), (f"{kind} at the mean length", uniform)):
+            rates[name] = len(sources) / min(timeit.repeat(translate, number=1, repeat=3))
     print(json.dumps(rates))
 
 

@@ -1,6 +1,7 @@
 """--preset laptop beside nanoGPT's CPU recipe and an n-gram counter, with the last tenth held out.
 
-The preset was tuned on Tiny Shakespeare, and never on the novel. Times are of whole processes.
+The preset was tuned on Tiny Shakespeare and War and Peace, and never on this novel.
+Times are of whole processes.
 """
 
 import argparse

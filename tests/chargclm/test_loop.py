@@ -60,7 +60,7 @@ def test_the_steps_are_those_of_the_plain_loop(cap):
         ("mps", "", (1, 32, 512, 18)),
         ("cpu", "--micro-batch-size 8 --seq-len 4096 --steps-per-epoch 500", (8, 4, 4096, 500)),
         ("cpu", "--grad-accum 2", (4, 2, 512, 48)),
-        ("mps", "--preset laptop", (16, 1, 128, 500)),
+        ("mps", "--preset laptop", (16, 1, 128, 350)),
     ],
 )
 def test_small_devices_shrink_only_what_nobody_gave(device, flags, expected):

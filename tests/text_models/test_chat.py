@@ -41,6 +41,16 @@ def test_it_learns_to_reply_and_to_stop(name, capsys):
             assert result["generated_text"][-1] == {"role": "assistant", "content": reply}
 
 
+def test_chargclm_s_preset_does_not_shift_the_windows_of_chats_and_the_flag_is_refused(capsys):
+    write_chats()
+    flags = "--preset laptop --chat --data chat.jsonl --width 8 --epochs 2 --val-frac 0"
+    kit.run("chargclm", flags, "--out preset")
+    kit.run("chargclm", flags, "--out unshifted --shift-windows 0")
+    preset, unshifted = (kit.module("chargclm").load(out).model.head.weight for out in ("preset", "unshifted"))
+    assert torch.equal(preset, unshifted)
+    assert "would cut prompts off" in kit.refused(capsys, "chargclm", flags, "--out shifted --shift-windows")
+
+
 def test_chargclm_s_prompt_characters_give_no_gradient_of_their_own():
     script = kit.module("chargclm")
     Path("chat.jsonl").write_text(json.dumps({"prompt": "abc", "response": "de"}))
