@@ -1124,16 +1124,31 @@ def by_length(srcs: Sequence[Ids], budget: int, rows: float = math.inf) -> list[
     return batches
 
 
+def encode_sorted(
+    model: ARMT, srcs: Sequence[Ids], source: SourceSide, target: TargetSide, device: Device
+) -> tuple[list[Tensor], Tensor]:
+    """ARMT.memories of sources that come longest first. A CPU encodes a few at a time, so that little is padding."""
+    groups = by_length(srcs, 384) if device.type == "cpu" else [list(range(len(srcs)))]
+    M = len(model.null) + len(srcs[0])
+    memories, masks = [], []
+    for group in groups:
+        batch = collate([srcs[i] for i in group], [[BOS]] * len(group), source, target, device)
+        keys_values, mask_BM = model.memories(batch)
+        missing = M - mask_BM.shape[1]
+        memories.append([F.pad(kv_2BHMD, (0, 0, 0, missing)) for kv_2BHMD in keys_values])
+        masks.append(F.pad(mask_BM, (0, missing)))
+    return [torch.cat(parts, dim=1) for parts in zip(*memories, strict=True)], torch.cat(masks)
+
+
 def search_all(
     model: ARMT, srcs: Sequence[Ids], source: SourceSide, target: TargetSide, device: Device, K: int
 ) -> list[list[int]]:
     """The best ids for each source. A CPU takes several batches at once, as one cannot keep its cores busy."""
 
     def work(numbers: list[int]) -> list[tuple[int, list[int]]]:
-        starts = [[BOS]] * len(numbers)
-        batch = collate([srcs[i] for i in numbers], starts, source, target, device)
         with torch.no_grad(), device.autocast():
-            translations = search(model, *model.memories(batch), target, K)
+            memories, mask_BM = encode_sorted(model, [srcs[i] for i in numbers], source, target, device)
+            translations = search(model, memories, mask_BM, target, K)
             return list(zip(numbers, translations, strict=True))
 
     cores = torch.get_num_threads()

@@ -5,6 +5,7 @@ Times are of whole processes.
 """
 
 import argparse
+import re
 import string
 import sys
 from collections import Counter, defaultdict
@@ -23,13 +24,16 @@ def write_plain(source: Path, path: Path) -> None:
     import train_chargclm as ours
 
     text = "".join(ours.common.read_text(source))
+    if path.stem.endswith("_alone"):  # Project Gutenberg's licence is a quarter of the file's last tenth
+        _, text, _ = re.split(r"(?m)^\*\*\* START OF .*|^End of the Project Gutenberg .*", text)
     path.write_text("".join(string.printable[i - ours.OFFSET] for i in ours.encode(text, string.printable, Counter())))
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    for book in ("pride_and_prejudice", "tinyshakespeare"):
+    for book in ("pride_and_prejudice_alone", "pride_and_prejudice", "tinyshakespeare"):
         text = folder / f"{book}.txt"
-        python(__file__, args.data / "text" / text.name, text)  # a child's peak memory starts at its parent's
+        source = args.data / "text" / text.name.replace("_alone", "")
+        python(__file__, source, text)  # a child's peak memory starts at its parent's
         flags: list[object] = [
             "--preset",
             "laptop",

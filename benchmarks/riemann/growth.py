@@ -1,8 +1,8 @@
-"""What growth is worth: tiny1 grown from a tiny0 that has levelled off, beside tiny1 from scratch.
+"""What growth is worth: tiny1 grown from a trained tiny0, beside tiny1 from scratch.
 
     ./run benchmarks/one.py riemann/growth FOLDER_OF_NOVELS [PLOT.svg]
 
-Every run has Muon, the quick start and a complete schedule. Each side takes the best of four learning rates on
+Every run has Muon, the quick start and a complete schedule. Each side takes the best of three learning rates on
 its shortest run. Compute is counted in steps of tiny1, and a grown model is charged for its small stage.
 """
 
@@ -14,7 +14,7 @@ import plots
 from timing import logged, script
 
 SMALL_STEPS = 2000
-RATES = (1.25e-3, 2.5e-3, 5e-3, 1e-2)
+RATES = (2.5e-3, 5e-3, 1e-2)
 RECIPE = "--preset laptop --schedule linear --batch-size 8 --warmup 20 --head-lr-mult 1".split()
 STEPS = {"from scratch": (400, 900, 1600), "grown": (300, 700, 1160)}
 FLOPS = {  # for each token: the layers' and head's matrices, and attention, forward and backward
