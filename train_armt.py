@@ -1956,7 +1956,7 @@ class AdamW(torch.optim.AdamW):
 
 def accelerate_decoding(model: ARMT, int8: bool, device: Device) -> None:
     """For translating only: repack every matrix once, in the layout that the CPU's matmul library prefers."""
-    if not (int8 or (device.precision != "fp16" and torch.backends.mkl.is_available())):  # MKL builds are for x86
+    if not (int8 or onednn_computes(device.precision)):
         return
     dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32
 
@@ -1968,6 +1968,12 @@ def accelerate_decoding(model: ARMT, int8: bool, device: Device) -> None:
             model.set_submodule(name, repack(module.weight, module.bias))
     head = repack(model.emb.weight)
     model.linear_fn = lambda x, weight: head(x) if weight is model.emb.weight else F.linear(x, weight)
+
+
+def onednn_computes(precision: str) -> bool:
+    if precision == "fp16" or not torch.backends.mkl.is_available():  # MKL builds are for x86
+        return False
+    return precision == "fp32" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class PackedLinear(nn.Module):
@@ -1995,14 +2001,16 @@ class Int8Linear(nn.Module):
     def __init__(self, weight_OI: Tensor, bias_O: Tensor | None) -> None:
         super().__init__()
         scale_O = quantise(weight_OI)[1][:, 0]
+        # Without VNNI, sums of 8-bit products can overflow. A bit less of the weights costs less than one of the input.
+        if not torch.cpu._is_vnni_supported():
+            scale_O = scale_O * 127 / 63
         with warnings.catch_warnings(action="ignore"):  # PyTorch says that it will move these operators elsewhere
             zero_points_O = torch.zeros_like(scale_O).long()
             weight = torch.quantize_per_channel(weight_OI, scale_O, zero_points_O, 0, torch.qint8)
             self.packed = torch.ops.quantized.linear_prepack(weight, bias_O)
-        self.reduce_range = not torch.cpu._is_vnni_supported()  # without VNNI, sums of 8-bit products can overflow
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.quantized.linear_dynamic(x, self.packed, self.reduce_range)
+        return torch.ops.quantized.linear_dynamic(x, self.packed, False)  # False: the input keeps all 8 bits
 
 
 # ---- The demo's made-up task ----

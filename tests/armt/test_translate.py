@@ -32,6 +32,13 @@ def test_repacked_and_8_bit_weights_give_the_plain_logits(run, precision, int8, 
     assert (fast - plain).norm() < limit * plain.norm()
 
 
+def test_8_bit_products_do_not_overflow_and_the_input_keeps_all_its_bits():
+    ones = torch.ones(4, 64)
+    torch.testing.assert_close(script.Int8Linear(ones, None)(ones), ones @ ones.T)
+    levels = torch.arange(256.0)[None]
+    torch.testing.assert_close(script.Int8Linear(torch.eye(256), None)(levels), levels)
+
+
 def test_an_8_bit_export_is_small_and_translates_as_int8_does(run):
     kit.run("armt", "--out", run, "--export small --int8")
     weights = common.load(Path("small/best.pt"))["model"]
