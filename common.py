@@ -72,7 +72,10 @@ def printable(text: str) -> str:
 
 def show(line: str) -> None:
     with suppress(OSError):  # Ctrl-C also ends a `| tee`, and that must not cost the checkpoint
-        tqdm.write(printable(line), sys.stderr)
+        if os.isatty(2):
+            tqdm.write(printable(line), sys.stderr)  # above any progress bar
+        else:
+            print(printable(line), file=sys.stderr)
 
 
 def note(message: str) -> None:
@@ -84,7 +87,8 @@ def note(message: str) -> None:
 
 def progress(items: Iterable[Item], label: str) -> Iterable[Item]:
     """Show progress through the items, if they take more than two seconds."""
-    return tqdm(items, label, delay=2, disable=RANK > 0, mininterval=0.2 if os.isatty(2) else 20)
+    as_lines: Json = dict(mininterval=20, bar_format="{desc}: {n_fmt}/{total_fmt} after {elapsed}\n")  # for a log file
+    return tqdm(items, label, delay=2, disable=RANK > 0, **({} if os.isatty(2) else as_lines))
 
 
 def brief(number: float) -> str:
@@ -166,7 +170,7 @@ class Flags(argparse.ArgumentParser):
         add = self.add
         add("--demo", False, "train a small model on built-in data, with no network")
         add("--preset", None, "a tuned set of defaults", choices=sorted(presets.keys() - {"demo"}))
-        add("--out", None, "the run folder (default: runs/ and the script's name)", Path)
+        add("--out", None, "the run folder (default: runs/x for train_x.py)", Path)
         add("--resume", False, "continue the run in --out, or start it if there is none")
         add("--continue", None, "continue this run with its saved settings", Path, dest="continue_run")
         add("--overwrite", False, "delete the run in --out and start afresh")
@@ -279,6 +283,14 @@ def inherit(cfg: Config, sizes: Json, source: object) -> None:
         if name in cfg.typed and getattr(cfg, name) != value:
             raise UserError(f"{source}: its {name} is {value}, not {getattr(cfg, name)}; drop that flag")
         setattr(cfg, name, value)
+
+
+def model_path(cfg: Config) -> Path:
+    """The model to use: --checkpoint, else the run in --out."""
+    path = cfg.checkpoint or cfg.out
+    if "init_from" in cfg.typed:
+        note(f"warning: --init-from only starts a run, so this uses {path}; --checkpoint picks another model")
+    return path
 
 
 def use_settings(cfg: Config, file: Path, sizes: Json) -> None:
@@ -816,8 +828,10 @@ def find_model(path: Path, pattern: str, *needed: str) -> Path:
     """
     if path.is_file():
         return path.resolve()
+    if not path.exists():
+        raise UserError(f"{path}: no such folder; train first, or give the folder of a run or an export")
     best = read_state(path).get("best")
-    fault = f"{path}: holds no {pattern}"
+    fault = f"{path}: holds no model of this script ({pattern})"
     for folder in sorted(saves(path), key=lambda save: save.name != best) or [path]:
         for file in sorted(filter(Path.is_file, folder.glob(pattern)))[:1]:
             problem = find_fault(folder, [] if folder == path else [file.name], needed)
@@ -1133,6 +1147,8 @@ class Run(Logger):
                 message = f"changed: --{name.replace('_', '-')} was {was}, is {value}"
                 if name not in (*self.cfg.typed, *PER_PROCESS):
                     message = f"warning: {message}, as this command leaves it out; --continue {self.out} would keep it"
+                elif name in ("init_from", "grow_from"):
+                    message = f"warning: {message}, which has no effect on a run that has begun; give a new --out"
                 note(message)
 
     def restore_random(self, save: Path) -> None:

@@ -1257,6 +1257,7 @@ class TrainedModel:
         complete = [pair for pair in pairs if all(pair)]
         if not complete:
             raise UserError(f"{spec}: holds no complete pair; check the files")
+        warn_if_reversed(spec, complete, self.target)
         results = []
         for chunk in common.progress(list(in_chunks(complete)), "translating"):
             results += self.translate(text for text, _ in chunk)
@@ -1336,6 +1337,10 @@ def make_metrics(cfg: Config, references: list[str]) -> list:
 
 def translate_file(cfg: Config, device: Device) -> None:
     """Print a line for each line of --translate, a chunk at a time; then any scores, on stderr."""
+    if "columns" in cfg.typed:
+        raise UserError("--translate reads one sentence a line, not --columns; --score takes a file of pairs")
+    if cfg.translate.suffix.lower() in (".csv", ".tsv", ".jsonl", ".tmx"):
+        note(f"warning: each whole line of {cfg.translate} is translated; --score takes a file of pairs")
     is_pipe = str(cfg.translate) == "-" or (cfg.translate.exists() and not cfg.translate.is_file())
     chunks: Iterable[list[str]] = read_pipe(cfg.translate, cfg.encoding)
     if not is_pipe:
@@ -1351,7 +1356,7 @@ def translate_file(cfg: Config, device: Device) -> None:
         if count != len(references) or not count:
             raise UserError(f"{cfg.reference}: {len(references):,} lines, but the input has {count:,}; align them")
 
-    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    trained = TrainedModel(cfg, common.model_path(cfg))
     results = []
     for lines in chunks if is_pipe else common.progress(chunks, f"translating, {CHUNK} lines at a time"):
         translations = trained.translate(lines)
@@ -1366,7 +1371,7 @@ def translate_file(cfg: Config, device: Device) -> None:
 
 
 def translate(cfg: Config, device: Device, lines: list[str]) -> list[str]:
-    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    trained = TrainedModel(cfg, common.model_path(cfg))
     translations = trained.translate(lines)
     trained.report()
     return translations
@@ -1533,6 +1538,18 @@ def write_sources(
     return dev
 
 
+def warn_if_reversed(spec: str, pairs: Iterable[tuple[str, str]], target: TargetSide) -> None:
+    """The target's tokenizer needs few pieces for its own language. If that is true of the sources, say so."""
+    sample = list(itertools.islice(filter(all, pairs), 200))
+    pieces_per_byte = []
+    for texts in zip(*sample, strict=True):
+        pieces = sum(len(ids) - 2 for ids in target.encode(list(texts)))  # without BOS and EOS
+        pieces_per_byte.append(pieces / len("".join(texts).encode()))
+    if sample and pieces_per_byte[0] < 0.8 * pieces_per_byte[1]:
+        remedy = "swap the two files, or name the columns with --columns SRC,TGT"
+        note(f"warning: {spec}: its sources look like the target language, so it may be reversed; if so, {remedy}")
+
+
 def warn_of_overlap(data: Path, dev: list[Json]) -> None:
     unseen = {array.array("I", row["src"]).tobytes() for row in dev}
     for name in source_names(data):
@@ -1577,6 +1594,8 @@ def prepare(cfg: Config) -> None:
     cfg.data.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(cfg.data / ".lock"), common.scratch_folder(cfg.data / ".prepare.tmp") as temp_dir:
         target = choose_target(cfg, list(specs.values()), pairs, source, temp_dir)
+        for spec in filter(None, [*specs.values(), cfg.dev]):
+            warn_if_reversed(spec, read_pairs(cfg, spec), target)
         dev = write_sources(cfg, specs, pairs, source, target, temp_dir)
         dev_lines = "".join(json.dumps(row) + "\n" for row in dev)
         common.write(temp_dir / "eval_dev.jsonl", dev_lines.encode())
@@ -2103,10 +2122,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.translate:
         return translate_file(cfg, device)
     if cfg.score:
-        trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+        trained = TrainedModel(cfg, common.model_path(cfg))
         return print(json.dumps(trained.score(cfg.score)))
     if cfg.export:
-        return TrainedModel(cfg, cfg.checkpoint or cfg.out).export(cfg.export)
+        return TrainedModel(cfg, common.model_path(cfg)).export(cfg.export)
     if cfg.demo:
         make_demo(cfg)
     if cfg.prepare:
@@ -2129,7 +2148,7 @@ class CpuDropout(nn.Dropout):
 
 
 def open_model(cfg: Config, device: Device) -> tuple[ARMT, SourceSide, TargetSide]:
-    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    trained = TrainedModel(cfg, common.model_path(cfg))
     vars(cfg).update(vars(trained.cfg))
     return trained.model.to(device.torch), trained.source, trained.target
 

@@ -716,6 +716,10 @@ class TrainedModel:
         """The text of `generate`, piece by piece."""
         if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
             raise TypeError(f"unknown option {unknown.pop()}")
+        if not isinstance(prompt, str):
+            raise TypeError(f"the prompt must be one string, not a {type(prompt).__name__}")
+        if min(options.values(), default=0) < 0:
+            raise ValueError(f"no option can be negative: {options}")
         tally: Counter[str] = Counter()
         ids = encode(prompt, self.chars, tally).tolist()
         if tally["dropped"]:
@@ -736,6 +740,8 @@ class TrainedModel:
 
     def score(self, path: str | Path) -> Json:
         """The loss on every character of a file but its first. Of a chat model's file, only the replies count."""
+        if self.cfg.chat:
+            note(f"this is a chat model, so {path} is read as conversations")
         T = self.trained_len
         ids, facts = encode_files(common.replace(self.cfg, seq_len=T), Path(path), self.chars)
         if not self.cfg.chat:
@@ -768,7 +774,7 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
 
 def generate(cfg: Config, device: Device, prompt: str) -> None:
     """Print --num-samples texts as they are written."""
-    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    trained = TrainedModel(cfg, common.model_path(cfg))
     for number in range(cfg.num_samples):
         if number:
             print("---")
@@ -830,7 +836,7 @@ def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Json]]
 def text_field(place: str, record: object, key: str, remedy: str) -> str:
     text = record.get(key) if isinstance(record, dict) else None
     if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
-        raise UserError(f'{place}: no "{key}" that is text; {remedy}')
+        raise UserError(f'{place}: the field "{key}" is missing, or is not text; {remedy}')
     return text
 
 
@@ -838,7 +844,7 @@ def read_documents(cfg: Config, files: list[Path]) -> Iterator[str]:
     """The text of every file or record, in pieces. A blank line follows each."""
     for path in files:
         if suffix_of(path) in RECORD_SUFFIXES or cfg.text_key != "text":
-            remedy = "name the field with --text-key, or add --chat for prompts and replies"
+            remedy = "name the field with --text-key, or train with --chat for prompts and replies"
             texts = (text_field(place, row, cfg.text_key, remedy) for place, row in read_records(path, cfg.encoding))
             pieces = join_short(text.replace("\r\n", "\n").removesuffix("\n") + "\n\n" for text in texts)
         else:
@@ -1026,9 +1032,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.generate is not None:
         generate(cfg, device, cfg.generate)
     elif cfg.score:
-        print(json.dumps(TrainedModel(cfg, cfg.checkpoint or cfg.out).score(cfg.score)))
+        print(json.dumps(TrainedModel(cfg, common.model_path(cfg)).score(cfg.score)))
     elif cfg.export:
-        TrainedModel(cfg, cfg.checkpoint or cfg.out).export(cfg.export)
+        TrainedModel(cfg, common.model_path(cfg)).export(cfg.export)
     else:
         with Run(cfg, device, shown=[CHECKPOINT, "vocab_map.pt"], starts_from=[cfg.init_from]) as run:
             train(cfg, device, run)

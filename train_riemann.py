@@ -1147,6 +1147,10 @@ class TrainedModel:
         """The prompt and its continuation, or a chat model's reply. Options are named like the sampling flags."""
         if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
             raise TypeError(f"unknown option {unknown.pop()}")
+        if not isinstance(prompt, str):
+            raise TypeError(f"the prompt must be one string, not a {type(prompt).__name__}")
+        if min(options.values(), default=0) < 0:
+            raise ValueError(f"no option can be negative: {options}")
         tokenizer = self.tokenizer
         replying = self.cfg.chat and frames is None
         [ids] = tokenizer.encode([chat_turn("user", prompt) + REPLY if replying else prompt])
@@ -1171,6 +1175,8 @@ class TrainedModel:
 
     def score(self, path: str | Path) -> Json:
         """The loss on every token of a file but its first. Of a chat model's file, only the replies count."""
+        if self.cfg.chat:
+            note(f"this is a chat model, so {path} is read as conversations")
         cfg = common.replace(self.cfg, seq_len=self.trained_len + 1)
         tokens, facts = encode_files(cfg, Path(path), list_files(cfg, Path(path)), self.tokenizer)
         if not cfg.chat:
@@ -1193,7 +1199,10 @@ class TrainedModel:
 
     def export(self, folder: Path) -> None:
         files = model_files(self.cfg, self.model, self.load_adapter(), self.tokenizer)
-        common.export(self.cfg, folder, files | {"training_state.json": {"trained_len": self.trained_len}})
+        files["training_state.json"] = {"trained_len": self.trained_len}
+        # By default, transformers' pipeline would generate past the positions of a small model.
+        files["generation_config.json"] = dict(max_new_tokens=self.trained_len // 2, eos_token_id=self.tokenizer.eos)
+        common.export(self.cfg, folder, files)
 
 
 def load(path: str | Path, device: str = "auto") -> TrainedModel:
@@ -1204,12 +1213,12 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
 def model_to_use(cfg: Config) -> str | Path:
     """--checkpoint; else the run in --out; else, if no run is named, --init-from's model or the only stage's run."""
     if cfg.checkpoint or cfg.out.exists():
-        return cfg.checkpoint or cfg.out
-    if not cfg.typed & {"out", "stage", "data_dir"}:
-        runs = [cfg.out.with_name(stage) for stage in LADDER if cfg.out.with_name(stage).exists() and not cfg.demo]
-        if cfg.init_from or len(runs) == 1:
-            return cfg.init_from or runs[0]
-    raise UserError(f"{cfg.out}: no such run; name the one that you trained, by its --stage or --out")
+        return common.model_path(cfg)
+    runs = [cfg.out.with_name(stage) for stage in LADDER if cfg.out.with_name(stage).exists() and not cfg.demo]
+    if not cfg.typed & {"out", "stage", "data_dir"} and (cfg.init_from or len(runs) == 1):
+        return cfg.init_from or runs[0]
+    choices = f" ({', '.join(map(str, runs))})" if runs else ""
+    raise UserError(f"{cfg.out}: no such run; name the one that you trained{choices}, by its --stage or --out")
 
 
 def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None) -> None:
@@ -1581,14 +1590,14 @@ def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Json]]
 def text_field(place: str, record: object, key: str, remedy: str) -> str:
     text = record.get(key) if isinstance(record, dict) else None
     if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
-        raise UserError(f'{place}: no "{key}" that is text; {remedy}')
+        raise UserError(f'{place}: the field "{key}" is missing, or is not text; {remedy}')
     return text
 
 
 def passages(files: list[Path], encoding: str | None, text_key: str = "text") -> Iterator[tuple[str, bool]]:
     """The corpus in short texts, each with whether it ends a document: a text file, or a record."""
     seam = re.compile(r".{8192,16384}?(?<=\S)(?=\s\S)|.{16384}", re.DOTALL)  # before a word, where no token is cut
-    remedy = "name the field with --text-key, or add --chat for prompts and replies"
+    remedy = "name the field with --text-key, or train with --chat for prompts and replies"
     for path in files:
         documents: Iterable[Iterable[str]] = [common.read_text(path, encoding)]
         if suffix_of(path) in RECORD_SUFFIXES or (suffix_of(path) != ".txt" and text_key != "text"):

@@ -2,9 +2,9 @@
 
     python train_tabulm.py --demo
     python train_tabulm.py --check-tables tables/
-    python train_tabulm.py --csv-dir tables/ --preset laptop
+    python train_tabulm.py --csv-dir tables/ --preset laptop --morphology none   # for Kinyarwanda, leave that out
     python train_tabulm.py --csv-dir tables/ --preset laptop --finetune-qa questions.jsonl
-    python train_tabulm.py --table tables/census.csv --ask "Vuga Abaturage ya Gasabo."
+    python train_tabulm.py --table tables/census.csv --ask "Which district has the most people?"
     python train_tabulm.py --fill tables/gaps.csv
 
 Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual is docs/tabulm.md.
@@ -2820,6 +2820,17 @@ def find_tuned(path: Path) -> Path | None:
     return common.find_model(path / "qa", TUNED)
 
 
+def warn_of_mixed_units(table: Table) -> None:
+    """Units and fractions are not converted, so 900 KB would outrank 2 GB."""
+    for title, *cells in zip(*table.rows, strict=True):
+        plains = [cell.plain for cell in cells if cell.plain not in NULLS]
+        found = [re.fullmatch(r"-?[\d.,]+ ?([a-z]*|/\d+)", plain) for plain in plains]
+        units = {match[1].removesuffix("s") for match in found if match} - {"st", "nd", "rd", "th"}
+        if len(units) > 1 and found.count(None) < len(found) / 4:
+            remedy = "its numbers are ranked and added as written, so convert them to one unit"
+            note(f"warning: {table.name}: the column {title.text} mixes units or fractions; {remedy}")
+
+
 class Embeddings(NamedTuple):
     """TabuLM's final states, each the mean over a cell's positions. A column's is the mean of its title and cells."""
 
@@ -2857,6 +2868,7 @@ class TrainedModel:
         content = self.read(table)
         if totals := content.facts.get("totals"):
             note(f"{table}: {list_rows(totals)} taken as totals, and left out of rankings, counts and sums")
+        warn_of_mixed_units(content)
         [(_, given)] = self.answer_all([Question(content, question, "", None)])
         if given.confidence < GUESS:
             common.show(f"warning: the confidence is below {GUESS}, so this answer is a guess")
@@ -3122,6 +3134,8 @@ def filled_csv(trained: TrainedModel, table: Table) -> str:
     if not all(has_values):
         note(f"{has_values.count(False)} column(s) have no values to go by, and stay empty")
     empty = [(r, c) for r in data_rows(table) for c, text in enumerate(grid[r]) if not text and has_values[c]]
+    if marked := [cell.text for r in data_rows(table) for cell in table.rows[r] if cell.text and cell.plain in NULLS]:
+        note(f"{len(marked):,} cell(s) such as {marked[0]} are left as they are; empty them to have them filled")
     columns = sorted({c for _, c in empty})
     confidences = [[f"{grid[0][c]} confidence".strip() for c in columns], *([""] * len(columns) for _ in grid[1:])]
     delimiter = table.facts["delimiter"] or ","
@@ -3354,6 +3368,7 @@ CURRENCY = re.compile(
 )
 FOOTNOTE = re.compile(r"(?<=[\d%)])( ?([*†‡§#+]+|\[[^]]{1,8}\]|\([a-z]{1,3}\.?\))| [bdepru])+$|^(?:[*†~≈<>≤≥]+|ca?\. )")
 SCALES = dict(k=1e3, thousand=1e3, mn=1e6, million=1e6, bn=1e9, billion=1e9, trillion=1e12)
+ABBREVIATED = re.compile(r"[-+−]?\d[\d.,]* ?([kmbKMB])")
 YEAR_TITLE = re.compile(r"year|date|season|born|founded|built|umwaka|itariki|année|jahr|año|年")
 MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
 DECIMAL_COMMA = re.compile(r".*\..*,\d+|[^,]*,(\d\d?|\d{4,})|(0|\d{4,}),\d+|\d{1,3}(\.\d{3}){2,}")
@@ -3458,6 +3473,9 @@ def read_column(texts: Sequence[str], decimal_comma: bool, title: str = "", mont
     distinct = {text: read_cell(text, plain, decimal_comma, month_first) for text, plain in plains.items()}
     cells = [distinct[text] for text in texts]
 
+    if is_abbreviated(cells):  # read them as money, where m and b are always millions and billions
+        cells = [read_cell(text, "$" + plains[text], decimal_comma, False) if ABBREVIATED.fullmatch(text) else cell
+                 for text, cell in zip(texts, cells, strict=True)]  # fmt: skip
     with_value = [cell for cell in cells if cell.value is not None]
     if len(with_value) > 1 and all(cell.text.startswith("(") for cell in with_value):  # a style, and not all losses
         cells = [read_cell(cell.text, plains[cell.text].strip("()"), decimal_comma, month_first) for cell in cells]
@@ -3467,6 +3485,17 @@ def read_column(texts: Sequence[str], decimal_comma: bool, title: str = "", mont
     if 2 * numeric > filled or (10 * unlike_years > filled and not YEAR_TITLE.search(title)):
         cells = [cell if cell.value is None else as_amount(cell) for cell in cells]
     return cells
+
+
+def is_abbreviated(cells: list[Cell]) -> bool:
+    """Whether a column is like 950K, 1.2M and 3B. Races such as 5k and 800m are not, nor are seats 3B, 4C and 9K."""
+    found = [ABBREVIATED.fullmatch(cell.text) for cell in cells]
+    letters = {match[1] for match in found if match}
+    are_numbers = (
+        match or cell.value is not None or cell.plain in NULLS for match, cell in zip(found, cells, strict=True)
+    )
+    is_metres = "m" in letters and "b" not in letters
+    return len({letter.lower() for letter in letters}) > 1 and not is_metres and all(are_numbers)
 
 
 def as_amount(cell: Cell) -> Cell:
@@ -3630,9 +3659,29 @@ def join_headers(rows: Rows) -> list[str] | None:
     ]
 
 
+def is_rule(cells: list[str]) -> bool:
+    """Markdown's line under the header."""
+    return all(re.fullmatch("(:?-{3,}:?)?", cell) for cell in cells)
+
+
+def lift_index_name(rows: Rows) -> Rows:
+    """Under two header rows, pandas gives the first column's title a third row. Move it up."""
+    label_rows = [r for r, (_, cells) in enumerate(rows) if used(cells) == 1]
+    if label_rows != [2] or len(rows) < 4:
+        return rows
+    (first, upper), (second, lower), (_, label) = rows[:3]
+    if lower[0] or not any(a and a == b for a, b in itertools.pairwise(upper)):
+        return rows
+    return [(first, ["", *upper[1:]]), (second, [label[0], *lower[1:]]), *rows[3:]]
+
+
 def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     """The header and data, as a rectangle: without blank rows, empty last columns, or notes above and below."""
     rows = [(line, cells) for line, cells in lines if any(cells)]
+    if len(rows) > 1 and is_rule(rows[1][1]):
+        del rows[1]
+    if guess_header:
+        rows = lift_index_name(rows)
     blank_lines = {line for line, cells in lines if not any(cells)}
     _, length = evenness(rows)
     width = max(used(cells) for _, cells in rows if len(cells) == length)
@@ -3852,7 +3901,8 @@ def read_differently(cfg: Config) -> bool:
             return True
         lines, delimiter = read_rows(path, table.facts["encoding"], cfg)
         is_trimmed = lines[0][1] != table.facts["header"] or re.match(SOURCE_NOTE, "".join(lines[-1][1]))
-        if is_trimmed or (delimiter == "\t" and b'"' in path.read_bytes()):
+        has_rule = any(any(cells) and is_rule(cells) for _, cells in lines)
+        if is_trimmed or has_rule or (delimiter == "\t" and b'"' in path.read_bytes()):
             return True
         for cell in itertools.chain(*table.rows[1:]):
             is_marked = (cell.value is not None) != bool(NUMBER.fullmatch(normalise(cell.text)))
@@ -3977,6 +4027,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not cfg.demo or run.stopping:
             return
         cfg = common.replace(cfg, stop_at=0)  # the demo goes on to tune
+    elif cfg.typed & {"num_iters", "peak_lr", "batch_size"}:
+        tuning_flags = "--qa-epochs, --qa-lr and --qa-batch-size"
+        note(f"warning: --steps, --lr and --batch-size are for pre-training only; tuning takes {tuning_flags}")
     run = run_tuning(cfg)
     if cfg.made_up and RANK == 0 and not run.stopping:
         show_demo(cfg, device)

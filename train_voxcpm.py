@@ -1771,7 +1771,7 @@ def read_sounds(path: Path, rate: int, sounds: list[Sound]) -> Iterator[tuple[So
         ends_too_late = held_to / rate + 1 < (sound.end or 0) < math.inf
         if ends_too_late or 0 < first >= held_to:
             problem = f"lasts {held_to / rate:.1f} s, but a segment runs from {sound.start} to {sound.end} s"
-            raise UserError(f"{path} {problem}; fix the times, which are in seconds")
+            raise UserError(f"{path} {problem}; fix its times (a manifest gives them in seconds)")
         joined = np.concatenate(held or [np.zeros((0, 1), np.float32)])
         held = [joined[first - held_from :]]
         held_from = first

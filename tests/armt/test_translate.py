@@ -75,3 +75,12 @@ def test_each_line_of_a_pipe_is_answered_as_it_arrives(run):
 def test_an_output_equal_to_its_reference_scores_100(text):
     for metric in script.make_metrics(common.Config(bleu_tokenizer="auto"), [text]):
         assert metric.corpus_score([text], [[text]]).score == pytest.approx(100)
+
+
+def test_pairs_in_the_wrong_direction_get_a_warning(run, capsys):
+    pairs = [script.spell(n) for n in range(100, 140)]
+    Path("pairs.tsv").write_text("".join(f"{japanese}\t{english}\n" for japanese, english in pairs))
+    for columns, is_reversed in (("1,2", False), ("2,1", True)):
+        kit.run("armt", "--score pairs.tsv --columns", columns, "--out", run)
+        assert ("may be reversed" in capsys.readouterr().err) == is_reversed
+    assert "one sentence a line" in kit.refused(capsys, "armt", "--translate pairs.tsv --columns 1,2 --out", run)

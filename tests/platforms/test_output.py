@@ -29,3 +29,9 @@ def test_output_is_utf8_under_a_windows_code_page_and_a_closed_pipe_is_quiet(nam
 def test_escape_sequences_in_a_file_stay_text(capsys):
     common.show("a\x1b]0;title\x07\x9b2J\tb")
     assert capsys.readouterr().err == "a\\x1b]0;title\\x07\\x9b2J\tb\n"
+
+
+def test_in_a_log_file_an_error_starts_its_own_line_during_progress(capfd):
+    for _ in common.progress([1], "reading"):
+        common.show("error: bad")
+    assert capfd.readouterr().err == "error: bad\n"

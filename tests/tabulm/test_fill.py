@@ -56,3 +56,11 @@ def test_a_series_goes_on_in_its_own_notation(table, series):
 @pytest.mark.parametrize("text", ["-$5.00", "-1 200", "-5 kg", "-3.2*"])
 def test_a_negative_number_is_read_back_from_the_output(text):
     assert script.answer_cell(script.as_text(text)).value == script.answer_cell(text).value < 0
+
+
+def test_cells_that_say_na_are_kept_with_a_note(capsys):
+    Path("t.csv").write_text(table := "Day,Ozone\n1,41\n2,NA\n3,12\n")
+    capsys.readouterr()
+    kit.run("tabulm", "--out run --fill t.csv")
+    out, err = capsys.readouterr()
+    assert table in out and "1 cell(s) such as NA are left" in err

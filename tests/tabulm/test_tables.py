@@ -152,3 +152,39 @@ def test_every_public_table_has_the_right_shape():
             )
             joined += 1
     assert joined < 15  # these have a header of two rows
+
+
+@pytest.mark.parametrize(
+    ("texts", "values"),
+    [
+        ("950K 1.2M -80K 3B 12 NA", [950e3, 1.2e6, -80e3, 3e9, 12, None]),
+        ("950k 1.2m 3b", [950e3, 1.2e6, 3e9]),
+        ("5k 800m", [5000, 800]),
+        ("100M 200M", [100, 200]),
+        ("3B 4C 9M", [None, None, 9]),
+    ],
+)
+def test_m_and_b_are_millions_and_billions_only_in_a_column_of_abbreviated_amounts(texts, values):
+    assert [cell.value for cell in script.read_column(texts.split(), False)] == values
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "|key|Sales mean|Sales max|\n|---|:---|---:|\n|a|1.5|2|\n|b|3.5|7|\n",
+        "Group,Sales,Sales\n,mean,max\nkey,,\na,1.5,2\nb,3.5,7\n",
+        ",Sales,Sales\n,mean,max\nkey,,\na,1.5,2\nb,3.5,7\n",
+    ],
+)
+def test_markdown_s_rule_and_pandas_third_header_row_are_not_data(text):
+    assert meaning(read(text)) == meaning(read("key,Sales mean,Sales max\na,1.5,2\nb,3.5,7\n"))
+
+
+@pytest.mark.parametrize(
+    ("texts", "mixed"),
+    [("900KB 2GB", True), ("900g 2kg", True), ("1/2 3/4", True), ("1st 2nd 3", False), ("1day 2days", False)],
+)
+def test_a_column_of_mixed_units_gets_a_warning(texts, mixed, capsys):
+    common.NOTES.clear()
+    script.warn_of_mixed_units(read("Name,Size\n" + "".join(f"x{text},{text}\n" for text in texts.split())))
+    assert ("Size mixes units" in capsys.readouterr().err) == mixed
