@@ -36,7 +36,7 @@ def test_the_named_corpus_hides_the_other_files():
 
 def test_a_bad_record_is_named_by_line(capsys):
     common.write(Path("data/b.jsonl"), b'{"text": "One."}\n\n{"body": "Two."}')
-    assert 'b.jsonl:3: no "text"' in kit.refused(capsys, "riemann", "--stage tiny0 --tokenizer bpe:300")
+    assert 'b.jsonl:3: the field "text"' in kit.refused(capsys, "riemann", "--stage tiny0 --tokenizer bpe:300")
 
 
 @given(st.integers(1, 20), st.integers(1, 6), st.booleans(), st.integers(0, 12))

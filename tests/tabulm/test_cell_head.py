@@ -106,9 +106,9 @@ def test_it_learns_to_count_from_answers_alone_and_tabulm_stays_frozen():
         for n in range(120):
             colours = rng.choices(["red", "blue", "green"], k=rng.randint(3, 9))
             common.write(
-                Path(f"tables/{n}.csv"), "\n".join(["Id,Colour", *map("{},{}".format, range(9), colours)]).encode()
+                Path(f"tables/{n}.csv"), "\n".join(["Id,Colour", *map("{},{}".format, "ABCDEFGHI", colours)]).encode()
             )
-            for colour in set(colours):
+            for colour in sorted(set(colours)):
                 record = dict(table_file=f"{n}.csv", question=f"How many are {colour}?", answer=colours.count(colour))
                 print(json.dumps(record), file=file)
     flags = "--preset laptop --csv-dir tables --out run --seq-tr-nlayers 1"
