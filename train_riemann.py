@@ -1911,6 +1911,8 @@ def list_stages(device: Device) -> None:
 # The sliced loss stands in for Head.forward, and so it is used only while that makes exactly the stock calls.
 
 SLICE = 1000  # rows of the head at a time, so that their logits stay in a CPU's cache
+# PyTorch sends float32 matmuls to MKL. oneDNN is much faster on AMD's CPUs, and slower on Intel's. Only AMD has SSE4a.
+USE_ONEDNN = torch.backends.mkl.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
 
 
 def accelerate(model: Riemann, generator: torch.Generator | None = None, sharded: bool = False) -> None:
@@ -1939,8 +1941,8 @@ def cpu_fast_path(x: Tensor) -> bool:
 
 
 def matmul(x_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
-    """F.linear, without a gradient. PyTorch sends float32 to MKL, which on AMD's CPUs is much slower than oneDNN."""
-    if torch.backends.mkl.is_available() and x_NI.dtype == torch.float32 and x_NI.numel():
+    """F.linear, without a gradient."""
+    if USE_ONEDNN and x_NI.dtype == torch.float32 and x_NI.numel():
         return torch.ops.mkldnn._linear_pointwise(x_NI, weight_OI, bias_O, "none", [], "")
     return F.linear(x_NI, weight_OI, bias_O)
 

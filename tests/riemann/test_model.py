@@ -154,7 +154,9 @@ def test_cached_sampling_equals_recomputing_past_the_trained_length():
 
 
 @pytest.mark.parametrize(("I", "O", "bias"), [(24, 40, True), (40, 24, False)])
-def test_the_fast_linear_layer_equals_the_plain_one(I, O, bias):
+@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkl.is_available()}))
+def test_the_fast_linear_layer_equals_the_plain_one(I, O, bias, onednn, monkeypatch):
+    monkeypatch.setattr(script, "USE_ONEDNN", onednn)
     linear = torch.nn.Linear(I, O, bias)
     x = torch.randn(3, 7, I, requires_grad=True)
     outputs = linear(x[:, 1:]), script.fast_linear(linear, x[:, 1:])
