@@ -1317,16 +1317,11 @@ def make_question(
     is_told = "{N}" in wording or "{X}" in wording  # otherwise nothing tells which column is meant
     namer = rng.choice(namers) if is_told and rng.random() < 0.4 else namers[0]
     if rows:
-        kept = rng.sample(data_rows(table), min(rng.randint(2, max(2, rows)), len(data_rows(table))))
-        kept += table.facts.get("totals", [])[-1:]
-        facts = table.facts | {"totals": [len(kept)] if "totals" in table.facts else []}
-        table = Table(table.name, [table.rows[r] for r in [0, *kept]], facts, whole=table)
+        table = sample_rows(table, rows, rng)
 
     header = table.rows[0]
-    names = Counter(row[namer].plain for row in table.rows[1:])
-    titles = Counter(cell.plain for cell in header)
-    named = [r for r in data_rows(table) if names[name := table.rows[r][namer].plain] == 1 and name not in NULLS]
-    columns = [c for c in range(len(header)) if c != namer and header[c].text and titles[header[c].plain] == 1]
+    named = uniquely_named_rows(table, namer)
+    columns = [c for c in uniquely_titled_columns(table) if c != namer]
     if kind == "count" and rng.random() < 0.3:
         sign = 0
     counts_text = kind == "count" and sign == 0 and rng.random() < 0.7  # as in "How many have a Colour of red?"
@@ -1372,6 +1367,31 @@ def make_question(
     slots.update(X=table.rows[x][namer].text, Y=table.rows[y][namer].text, V=table.rows[x][column].text)
     text = " ".join(wording.format(C=header[column].text, N=header[namer].text, **slots).split())
     return Question(table, text, kind, gold, (answer,))
+
+
+def sample_rows(table: Table, most: int, rng: random.Random) -> Table:
+    """A smaller table: the header, 2 to `most` random rows, and the last row of totals if there is one."""
+    candidates = data_rows(table)
+    count = rng.randint(2, max(2, most))
+    kept = rng.sample(candidates, min(count, len(candidates)))
+    kept += table.facts.get("totals", [])[-1:]
+    totals = [len(kept)] if "totals" in table.facts else []
+    rows = [table.rows[r] for r in [0, *kept]]
+    return Table(table.name, rows, table.facts | {"totals": totals}, whole=table)
+
+
+def uniquely_named_rows(table: Table, namer: int) -> list[int]:
+    """The rows that a question can refer to by their cell in the column `namer`."""
+    names = [row[namer].plain for row in table.rows]
+    counts = Counter(names[1:])
+    return [r for r in data_rows(table) if counts[names[r]] == 1 and names[r] not in NULLS]
+
+
+def uniquely_titled_columns(table: Table) -> list[int]:
+    """The columns that a question can refer to by their title."""
+    header = table.rows[0]
+    counts = Counter(cell.plain for cell in header)
+    return [c for c, cell in enumerate(header) if cell.text and counts[cell.plain] == 1]
 
 
 def template_question(
