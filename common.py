@@ -17,8 +17,8 @@ import contextlib
 import ctypes
 import datetime
 import difflib
-import functools
 import gzip
+import importlib
 import inspect
 import json
 import math
@@ -27,17 +27,18 @@ import random
 import re
 import shutil
 import signal
-import symtable
 import sys
 import time
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
+
+__source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
 import chardet
 import filelock
@@ -54,6 +55,9 @@ RANK = int(os.getenv("RANK", 0))
 WORLD = int(os.getenv("WORLD_SIZE", 1))
 SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
 NOTES: dict[str, None] = {}  # every note so far, in order
+_SOURCES = {Path(__file__): __source__}  # each file of code, as it was when imported
+_EXTRAS = Path(__file__).with_name("extras")
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", "._")  # what systems leave in a folder
 Config = argparse.Namespace
 Json = dict[str, Any]  # a JSON object, or a checkpoint's dictionary
 Item = TypeVar("Item")
@@ -157,11 +161,12 @@ class Flags(argparse.ArgumentParser):
     A flag overrides a saved run, which overrides --preset, which overrides --demo, which overrides the defaults.
     """
 
-    def __init__(self, script: str, doc: str | None, presets: Json) -> None:
+    def __init__(self, script: str, doc: str | None, presets: Json, source: bytes = b"") -> None:
         super().__init__(None, "%(prog)s [flags]", doc, formatter_class=argparse.RawDescriptionHelpFormatter)
         self.allow_abbrev = False
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value, not a flag
         self.script = Path(script)
+        _SOURCES[self.script] = source
         self.presets = presets
         self.defaults: Json = {}
         self.converters: Json = {}  # restore the types that JSON does not have
@@ -274,7 +279,11 @@ class Flags(argparse.ArgumentParser):
 
 def replace(cfg: Config, **changes: object) -> Config:
     """A copy of the settings, with some changed."""
-    return Config(**vars(cfg) | changes)
+    return type(cfg)(**vars(cfg) | changes)
+
+
+def _settings(cfg: Config) -> Json:
+    return {name: value for name, value in vars(cfg).items() if name != "script" and not isinstance(value, set)}
 
 
 def inherit(cfg: Config, sizes: Json, source: object) -> None:
@@ -302,6 +311,34 @@ def use_settings(cfg: Config, file: Path, sizes: Json) -> None:
         if name in cfg.model_flags - cfg.typed and not isinstance(vars(cfg).get(name), Path):
             setattr(cfg, name, value)
     vars(cfg).update(sizes)
+
+
+def _source(path: Path) -> bytes:
+    return _SOURCES.get(path) or path.read_bytes()
+
+
+def _import_own(name: str) -> Any:
+    """Import a module that lies beside this file, such as extras.x, in a checkout or in the installed package."""
+    if not _EXTRAS.is_dir():
+        raise UserError(f"{_EXTRAS}: is missing, and this needs it; copy the kit's extras folder there")
+    return importlib.import_module(f"{__package__}.{name}".lstrip("."))
+
+
+def _released_names(namespace: Json, module: str, names: str) -> tuple[Any, Any]:
+    """A module's `__getattr__` and `__dir__` (PEP 562). They keep `names` importable, which have moved to `module`."""
+    moved = names.split()
+
+    def listed() -> list[str]:
+        return [*namespace, *moved] if _EXTRAS.is_dir() else [*namespace]
+
+    def find(name: str) -> object:
+        if name == "__all__":
+            return [name for name in listed() if name[0] != "_"]
+        if name in moved:
+            return getattr(_import_own(module), name)
+        raise AttributeError(name)
+
+    return find, listed
 
 
 # ---- Text ----
@@ -590,6 +627,14 @@ def write(path: Path, content: Any) -> None:
             raise UserError(f"{path.name}: could not be loaded again, as it holds {unsafe}; save plain Python values")
 
 
+def _write_files(folder: Path, files: Json) -> None:
+    try:
+        for name, content in files.items():
+            write(folder / name, content)
+    except (RuntimeError, safetensors.SafetensorError) as error:  # how PyTorch and safetensors report a full disk
+        raise OSError(error) from None
+
+
 def load(path: Path, *keys: str) -> Any:
     """Read what `write` stored, which must hold `keys`. Tensors stay on the CPU, and no pickled code is run."""
     try:
@@ -652,6 +697,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _sync_all(path: Path) -> None:
+    for part in [*path.rglob("*"), path]:
+        sync(part)
+
+
 @contextmanager
 def scratch_folder(folder: Path) -> Iterator[Path]:
     remove(folder)  # left by a process that was killed
@@ -667,8 +717,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes `folder`'s place only once it is complete and on the disk."""
     with scratch_folder(folder.with_name(f".{folder.name}.trainkit.tmp")) as temp_dir:
         yield temp_dir
-        for path in [*temp_dir.rglob("*"), temp_dir]:
-            sync(path)
+        _sync_all(temp_dir)
         old = folder.exists() and folder.rename(unused_name(Path(f"{folder}.old")))
         temp_dir.rename(folder)
         sync(folder.parent)
@@ -676,16 +725,36 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             old.rename(temp_dir)  # so that it is deleted with the scratch folder
 
 
+@contextmanager
+def _output(path: Path) -> Iterator[Path]:
+    """Yields a temporary name, which becomes `path` once the block ends. Enter it before the work, as a check."""
+    if path.is_dir():
+        raise UserError(f"{path}: is a folder; give a file's name")
+    if path.is_char_device() or path.is_fifo():  # such as /dev/stdout
+        yield path
+        return
+    target = path.resolve()
+    try:
+        with scratch_folder(target.with_name(f"._{target.name}.trainkit.tmp")) as temp_dir:
+            yield temp_dir / target.name
+            _sync_all(temp_dir)
+            for new in list(temp_dir.iterdir()):
+                new.replace(target.with_name(new.name))
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written ({error}); check the path and its disk") from None
+
+
 def export(cfg: Config, folder: Path, files: Json) -> None:
-    """Write the files and the model's settings into a new folder, and print its path."""
-    if folder.exists() and any(folder.iterdir()):
+    """Write the files and the model's settings into a new or empty folder, and print its path."""
+    if any(not path.name.startswith(_LITTER) for path in folder.glob("*")):
         raise UserError(f"{folder}: is not empty; give a new folder")
     flags = {
         name: value for name, value in vars(cfg).items() if name in cfg.model_flags and not isinstance(value, Path)
     }
-    with atomic_folder(folder.resolve()) as temp_dir:
-        for name, content in (files | {"run.json": dict(format=FORMAT, flags=flags, identity=list(flags))}).items():
-            write(temp_dir / name, content)
+    files = files | {"run.json": dict(format=FORMAT, flags=flags, identity=list(flags))}
+    in_place = folder.exists()  # it may be a mount point, or the working folder
+    with _output(folder / "run.json" if in_place else folder) as temp:
+        _write_files(temp.parent if in_place else temp, files)
     print(folder)
 
 
@@ -701,52 +770,41 @@ def checksum(*paths: Path) -> int:
 # ---- Checkpoints: the cache of encoded data ----
 
 
-@functools.cache
-def code_used_by(source: bytes, *roots: str) -> str:
-    """The top-level statements that these names lead to, directly or not, without comments and docstrings."""
-    definitions = defaultdict(list)
-    for statement in ast.parse(source).body:
-        # A statement belongs to the name that it defines, or else to the words left of its first = or (.
-        head = getattr(statement, "name", None) or re.split("[=('\"]", ast.unparse(statement))[0]
-        for name in re.findall(r"\w+", head):
-            definitions[name].append(statement)
-    code = ""
-    pending = [name for name in roots if name in definitions] or list(definitions)
-    while pending:
-        for statement in definitions.pop(pending.pop(), ()):
-            for node in ast.walk(statement):
-                if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                    node.body[: bool(ast.get_docstring(node))] = [ast.Pass()]
-            text = ast.unparse(statement)
-            pending += global_names(symtable.symtable(text, "", "exec")) + re.findall(r": '(\w+)'", text)  # and types
-            code += text
-    return code
+class _Restricted(Config):
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in vars(self).get("_hidden", ()):
+            raise RuntimeError(f"cfg.{name} is hidden from the cache; take it off the list that `_without` is given")
+        raise AttributeError(name)
 
 
-def global_names(scope: symtable.SymbolTable) -> list[str]:
-    names = [symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()]
-    return sum(map(global_names, scope.get_children()), names)
+def _without(cfg: Config, names: str = "") -> Config:
+    """The settings for `cached`, less the named flags, or less all. To read a hidden flag is an error."""
+    hidden = {*(names.split() or vars(cfg)), "log_every", "save_minutes", "compile", "preset", "preset_values"}
+    hidden -= {"script", "cache_dir", "encoding"}
+    return _Restricted(**{name: value for name, value in vars(cfg).items() if name not in hidden}, _hidden=hidden)
 
 
-def cached(
-    cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any], slot: object = None
-) -> tuple[Path, Any]:
+def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any], slot: object = None,
+           ignored_code: str = "", then: Callable = lambda *both: both) -> Any:  # fmt: skip
     """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once.
 
-    It is built again when a source or the key changes. So it is after an edit to any code that the top-level function
-    around `build` can reach, or a change to a `cfg` setting that this code reads. A rebuilt cache replaces the one
-    with the same `slot`, which by default is the key and the sources.
+    It is built again when a source, the key or any setting in `cfg` changes, and after any edit to the script or to
+    this file, except in comments and in the functions and classes that `ignored_code` names. The new cache replaces
+    the one with the same `slot`, so open its files in `then(folder, json)`, which runs before the lock is released.
     """
     function = getattr(build, "__qualname__", "").split(".")[0]
     paths = [path.resolve() for path in sources]
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
+    settings = [item for item in _settings(cfg).items() if item[0] not in PER_PROCESS]
+    code = ast.parse(_source(cfg.script) + __source__)
+    for node in ast.walk(code):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in ignored_code.split():
+            node.body = []
+    stamp = digest(key, paths, files, settings, ast.dump(code))
+
     folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{digest(function, cfg.encoding, slot or (key, paths))}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
-        code = code_used_by(cfg.script.read_bytes(), function)
-        settings = [vars(cfg).get(name) for name in re.findall(r"\b(?:cfg|flags)\.(?!given|typed)(\w+)", code)]
-        code += code_used_by(Path(__file__).read_bytes(), *re.findall(r"common\.(\w+)", code))
-        stamp = digest(key, paths, files, code, settings)
         built = load_optional(folder / ".cache.json")
         if built.get("stamp") != stamp or not built["sizes"].items() <= file_sizes(folder).items():
             said = len(NOTES)
@@ -754,9 +812,9 @@ def cached(
                 result = build(temp_dir)
                 built = dict(stamp=stamp, sizes=file_sizes(temp_dir), notes=list(NOTES)[said:], result=result)
                 write(temp_dir / ".cache.json", built)
-    for message in built["notes"]:
-        note(message)
-    return folder, built["result"]
+        for message in built["notes"]:
+            note(message)
+        return then(folder, built["result"])
 
 
 def digest(*values: object) -> str:
@@ -881,7 +939,7 @@ def foreign_files(path: Path) -> list[Path]:
         ours: object = re.match(r"(\w+.)?(step_\d+|latest|best)\b", os.path.relpath(path.resolve(), folder.resolve()))
     elif path.is_dir():
         return [file for child in path.iterdir() for file in foreign_files(child)]
-    elif not path.exists() or path.name in written(folder):
+    elif not path.exists() or path.name in written(folder) or path.name.startswith(_LITTER):
         return []
     else:
         originals = [checksums(save).get(path.name) for save in [*saves(folder), *folder.glob("*/step_*")]]
@@ -898,9 +956,11 @@ def refuse_foreign(*paths: Path) -> None:
 def discard(*paths: Path) -> None:
     """Delete those of the paths that hold only the kit's own files."""
     for path in paths:
-        if not foreign_files(path):
-            with suppress(FileNotFoundError, PermissionError):  # Windows cannot move a file that is open
-                remove(path.replace(path.with_name(".discard.tmp")))  # half a checkpoint is never seen
+        if foreign := foreign_files(path):
+            note(f"{path} is kept, as this kit did not write {foreign[0].name}")
+            continue
+        with suppress(FileNotFoundError, PermissionError):  # Windows cannot move a file that is open
+            remove(path.replace(path.with_name(".discard.tmp")))  # half a checkpoint is never seen
 
 
 def link_checkpoints(out: Path, newest: Path, best: str | None, shown: Sequence[str]) -> None:
@@ -1017,10 +1077,12 @@ class Run(Logger):
     must never delete.
     """
 
-    def __init__(self, cfg: Config, device: Device, shown: Sequence[str], starts_from: Iterable[Any] = ()) -> None:
+    def __init__(self, cfg: Config, device: Device, shown: Sequence[str], starts_from: Iterable[Any] = (),
+                 with_extras: bool = False) -> None:  # fmt: skip
         self.cfg = cfg
         self.device = device
         self.shown = shown
+        self._sources = [cfg.script, Path(__file__), *(_EXTRAS.glob("*.py") if with_extras else ())]
         self.caught = 0  # the signal that this rank has received
         self.signal = 0  # the signal that all ranks have agreed on
         self.stopping = self.overdue = False
@@ -1047,7 +1109,7 @@ class Run(Logger):
                 self._refuse_clashes(cfg.resume or restarted)
             total([0])  # the other ranks look only once the folder is locked
             self.resumed = first_whole(saves(out)) if saves(out) and not self.overwrite else None
-            self.state: Json = dict(step=0, best=None, kept=[], bad=0, window={}, log_bytes=0)
+            self.state: Json = dict(step=0, best=None, former_bests=[], kept=[], bad=0, window={}, log_bytes=0)
             if self.resumed:
                 self.state |= read_state(self.resumed)
             window = self.state["window"]
@@ -1086,15 +1148,16 @@ class Run(Logger):
             else:
                 already = "already " if self.saved_at == self.opened else ""
                 note(f"{already}finished at step {self.step}; the model is in {self.out}")
+                first, last = self.state.get("val_losses", (0, 0))
+                if last > first:
+                    note(f"warning: the model got worse: val_loss went from {first:.4g} to {last:.4g}")
         if self.signal:
             leave_ranks()
             sys.exit(128 + self.signal)
 
     @property
     def flags(self) -> Json:
-        flags = {name: value for name, value in vars(self.cfg).items() if not isinstance(value, set)}
-        del flags["script"]
-        return json.loads(to_json(flags))
+        return json.loads(to_json(_settings(self.cfg)))
 
     def check(self, **identity: object) -> None:
         """Record what must stay the same for the life of the run, and refuse to resume if it has changed."""
@@ -1130,7 +1193,7 @@ class Run(Logger):
             torch.manual_seed(self.cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
         if self.resumed:
             note(f"resuming from {self.resumed}, step {self.step}")
-            self._note_changed_flags()
+            self._note_changed_flags(steps)
             self.restore_random(self.resumed)
         for number in SIGNALS:
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
@@ -1140,7 +1203,33 @@ class Run(Logger):
         note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}")
         self.clock = time.perf_counter()
 
-    def _note_changed_flags(self) -> None:
+    def _announce(self, passes: float, validations: int, warmup: float) -> None:
+        note(f"plan: {self.steps:,} steps, {brief(passes)} passes over the data, {validations:,} validations")
+        if warmup >= self.steps:
+            note(f"warning: the run ends inside its warm-up of {warmup} steps; shorten that, or train for longer")
+
+    def _val_size(self, batches: str, batch_size: str) -> int:
+        """The product of these two flags when the run began. Only a change to the first one changes it."""
+        flags = self.state.get("flags", self.flags)
+        if flags[batches] != self.flags[batches]:
+            flags = self.flags
+            self.state.pop("val_size", None)
+        return self.state.setdefault("val_size", flags[batches] * flags[batch_size])
+
+    def _retire_best(self) -> None:
+        """Call this when the validation has changed, so that its losses cannot be compared with earlier ones."""
+        self.state.pop("val_losses", None)
+        if best := self.state["best"]:
+            note(f"warning: the validation has changed, so a new best is chosen; the old one stays in {best}")
+            self.state["former_bests"].append(best)
+            self.state["best"] = None
+
+    def log(self, **values: Any) -> None:
+        if last := values.get("val_loss"):
+            self.state.setdefault("val_losses", [last, last])[1] = last  # the first and the latest
+        super().log(**values)
+
+    def _note_changed_flags(self, steps: int) -> None:
         for name, value in self.flags.items():
             was = self.state["flags"].get(name, value)
             if was != value and name not in ("resume", "continue_run", "overwrite", "preset_values"):
@@ -1149,6 +1238,8 @@ class Run(Logger):
                     message = f"warning: {message}, as this command leaves it out; --continue {self.out} would keep it"
                 elif name in ("init_from", "grow_from"):
                     message = f"warning: {message}, which has no effect on a run that has begun; give a new --out"
+                elif self.step >= steps and name not in PER_PROCESS:
+                    message = f"warning: {message}, but the run had finished, so nothing is trained; give a new --out"
                 note(message)
 
     def restore_random(self, save: Path) -> None:
@@ -1178,15 +1269,16 @@ class Run(Logger):
             note(f"warning: {out} has a log but no checkpoint, so the run starts at step 0; the old log is {kept}")
         record(log, out / "train.log")
 
-        for source in (self.cfg.script, Path(__file__)):
-            copies = sorted(out.glob(f"source/step_*/{source.name}"))
-            if not copies or checksum(copies[-1]) != checksum(source):
-                copy = out / f"source/step_{self.step:07d}" / source.name
+        for source in self._sources:
+            name = source.relative_to(_EXTRAS.parent) if source.parent == _EXTRAS else source.name
+            copies = sorted(out.glob(f"source/step_*/{name}"))
+            if not copies or copies[-1].read_bytes() != _source(source):
+                copy = out / f"source/step_{self.step:07d}" / name
                 refuse_foreign(copy)
                 record(copy)
-                write(copy, source)
+                write(copy, _source(source))
                 if copies and self.resumed:
-                    note(f"changed: {source.name} has been edited since this run began")
+                    note(f"changed: {name} has been edited since this run began")
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == self.caught == signal.SIGINT:
@@ -1294,11 +1386,12 @@ class Run(Logger):
             try:
                 os.fsync(self.file.fileno())
                 write_checkpoint(folder, files | {"random.pt": rng_states, "run.json": state})
-            except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            except OSError as error:
                 raise UserError(f"{folder}: cannot save ({error}); is the disk full? Older saves are intact") from None
             link_checkpoints(self.out, folder, state["best"], self.shown)
             if not state["bad"]:
-                discard(*[save for save in saves(self.out)[2:] if save.name not in (state["best"], *state["kept"])])
+                staying = [state["best"], *state["former_bests"], *state["kept"]]
+                discard(*[save for save in saves(self.out)[2:] if save.name not in staying])
             megabytes = sum(file_sizes(folder).values()) / 1e6
             self.write_notes(f"saved {folder.name}: {megabytes:,.0f} MB in {time.perf_counter() - began:.2f} s")
         total([0])  # no rank goes on to read a checkpoint that is not there yet
@@ -1318,10 +1411,9 @@ class Run(Logger):
 
 
 def write_checkpoint(folder: Path, files: Json) -> None:
-    with atomic_folder(folder) as temp_dir, ThreadPoolExecutor(1) as thread:
-        sums = {}
-        for name, content in files.items():
-            write(temp_dir / name, content)
-            sums[name] = thread.submit(checksum, temp_dir / name)  # while the disk takes the file
-            sync(temp_dir / name)
-        write(temp_dir / "checksums.json", {name: crc.result() for name, crc in sums.items()})
+    with atomic_folder(folder) as temp_dir:
+        _write_files(temp_dir, files)
+        write(temp_dir / "checksums.json", {name: checksum(temp_dir / name) for name in files})
+
+
+__getattr__, __dir__ = _released_names(globals(), "extras.released_common", "code_used_by global_names")
