@@ -10,8 +10,8 @@
 Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual is docs/tabulm.md.
 
 The core is pre-training: settings, data, masking, model and losses, optimizer, evaluation, checkpoint, training loop.
-The extras follow the banner: questions, the two heads that answer them, tuning, using the model, filling in cells,
-vocabularies, reading tables, CPU accelerators, the demo's tables, main.
+After the banner: using the model, vocabularies, reading tables, CPU accelerators, the demo's tables, main.
+Questions and --fill are in extras/tabulm_*.py.
 """
 
 # Shapes: B sequences, T positions, N positions of a whole batch, U distinct words, C width, H heads, D head width,
@@ -21,7 +21,6 @@ import contextlib
 import csv
 import functools
 import glob
-import html
 import io
 import itertools
 import json
@@ -37,7 +36,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -48,6 +47,20 @@ from torch.optim import Optimizer
 
 import common
 from common import RANK, WORLD, Config, Device, Json, Run, UserError, note
+
+if TYPE_CHECKING:
+    from extras.tabulm_questions import Answer, Question
+    from extras.tabulm_script import Script
+
+
+class _Names:
+    """This file's names. The code in extras/ is handed them, so a renamed copy's own model and readers are used."""
+
+    def __init__(self) -> None:
+        self.__dict__ = globals()
+
+
+_SCRIPT: Any = _Names()
 
 # ---- Settings ----
 
@@ -319,6 +332,7 @@ class Table:
     facts: Json  # how it was read; --check-tables prints this
     whole: "Table | None" = None  # if these are only some rows of a table
     cache: Json = field(default_factory=dict, compare=False, repr=False)  # what has been worked out about it
+    script: ClassVar["Script"] = _SCRIPT
 
 
 EncodedCells = list[list[np.ndarray]]  # each cell's positions, by row and column
@@ -672,6 +686,8 @@ def embedding(rows: int, C: int) -> nn.Embedding:
 class TabuLM(nn.Module):
     """Both tiers and all the heads. Every part is made whatever the ablations say, so the others start the same."""
 
+    script: ClassVar["Script"] = _SCRIPT
+
     def __init__(self, cfg: Config, sizes: dict[str, int]) -> None:
         super().__init__()
         self.cfg = cfg
@@ -860,17 +876,7 @@ class TabuLM(nn.Module):
         return torch.stack([losses[name] for name in LOSSES])
 
     def score_cells(self, batch: Batch) -> Tensor:
-        """For questions: at each position that opens a cell, the mean score of the cell's positions."""
-        x_NX = batch.x_NX
-        hidden_NC = self(batch, question_inputs(self, x_NX))
-        scores_N = self.qa_head(hidden_NC)[:, 0].float()
-        in_cell_N = x_NX[:, ROW] > 0
-        position_N = torch.arange(len(x_NX), device=x_NX.device)
-        opens_cell_N = x_NX[:, STEM] == CEL
-        opener_N, _ = (position_N * opens_cell_N).cummax(0)
-        sums_N = torch.zeros_like(scores_N).index_add(0, opener_N, scores_N * in_cell_N)
-        sizes_N = torch.zeros_like(scores_N).index_add(0, opener_N, in_cell_N.float())
-        return sums_N / sizes_N.clamp(min=1)
+        return _extra("paper_head").score_cells(self, batch)
 
 
 def build_model(cfg: Config, vocab: "Vocabulary", device: Device) -> TabuLM:
@@ -1108,1701 +1114,16 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 # Extras. How the model is pre-trained is all above this line.
 # ======================================================================================================================
 
-# ---- Questions: from templates and from files ----
-
-
-class Question(NamedTuple):
-    table: Table
-    text: str
-    kind: str  # one of KINDS, a file's own word, or nothing
-    gold: Place | None  # for the paper's head; None if no cell is the answer
-    answers: tuple[str, ...] = ()  # several for a list
-
-
-KINDS = ("lookup", "comparison", "aggregation", "count", "difference", "sum")
-CELL_KINDS = KINDS[:3]  # these have a cell for their answer
-
-# The wordings were written by a language model, and no speaker has checked the Kinyarwanda ones.
-# X and Y name rows by their cells in the column N. C is the column that is asked about, and V one of its values.
-# MORE, MOST and OVER are words for a direction: 1 is upwards, -1 downwards, and 0 equal. [a/b] is either a or b.
-# A wording that starts with * is held out: it is used for scoring, and never for training.
-TEMPLATES = {
-    "kinyarwanda": {
-        "lookup": """
-            {X} ifite {C} [ingahe/zingahe/bangahe]?
-            |[Vuga/Tanga/Erekana/Mbwira/Shaka/Andika] {C} [ya/muri/kuri] {X}.
-            |Ni iki gishushanyo {C} cy'{X}?
-            |{C} ya {X} ni [iyihe/ingahe/iki]?
-            |{X}: {C}?
-            |{C} ya {N} {X} ni iyihe?
-            |[Ndashaka/Nifuza] kumenya {C} ya {X}.
-            |Ni iyihe {C} [ya/ifitwe na] {X}?
-            |{X} [igira/yagize] {C} ingana iki?
-            |Iyo {N} ari {X}, {C} ni iyihe?
-            |*Muri {X} hari {C} ingahe?
-            |*Wambwira {C} {X} ifite?
-            |*Kuri {X}, {C} ingana ite?""",
-        "comparison": """
-            Ni {X} cyangwa {Y} [ifite/igira/yagize] {C} {MORE}?
-            |{C} {MORE}: {X} cyangwa {Y}?
-            |Hagati ya {X} na {Y}, ni [iyihe ifite/nde ufite/iki gifite] {C} {MORE}?
-            |[Ni iyihe ifite/Ni nde ufite] {C} {MORE}, {X} cyangwa {Y}?
-            |Gereranya {X} na {Y}: ni iyihe ifite {C} {MORE}?
-            |*Muri {X} na {Y}, {C} {MORE} iri he?
-            |*Ese {C} {MORE} ni iya {X} cyangwa iya {Y}?""",
-        "aggregation": """
-            Ni [iki gifite/nde ufite/iyihe ifite] {C} {MOST} [cyane/muri bose/kurusha izindi/kurusha abandi]?
-            |Ni akarere kahe [kagira/gafite] {C} {MOST} cyane?
-            |Ni iyihe {N} ifite {C} {MOST} [cyane/muri zose]?
-            |[Vuga/Erekana/Shaka] {N} ifite {C} {MOST} cyane.
-            |Ni he hari {C} {MOST} [cyane/kurusha ahandi]?
-            |*{C} {MOST} kurusha izindi iri he?
-            |*Muri zose, {N} igira {C} {MOST} ni iyihe?""",
-        "count": """
-            Ni [bingahe bifite/bangahe bafite/zingahe zifite/ingahe ifite/kangahe gifite] {C} {OVER} {V}?
-            |Ni [uturere tungahe dufite/imirongo ingahe ifite/ibintu bingahe bifite] {C} {OVER} {V}?
-            |[Bara/Vuga umubare wa] [ibifite/{N} zifite] {C} {OVER} {V}.
-            |Ni inshuro zingahe {C} iri {OVER} {V}?
-            |Hari {N} zingahe zifite {C} {OVER} {V}?
-            |*Ibifite {C} {OVER} {V} ni bingahe?
-            |*{C} {OVER} {V} iboneka kangahe?""",
-        "difference": """
-            [Ni irihe tandukaniro/Vuga ikinyuranyo] [rya/cya] {C} hagati ya {X} na {Y}?
-            |{X} na {Y} [bitandukaniye/birutanwa] kuri {C} ingahe?
-            |{C}: ikinyuranyo cya {X} na {Y} ni ikihe?
-            |*Hagati ya {X} na {Y}, itandukaniro rya {C} ringana iki?""",
-        "sum": """
-            [Vuga/Bara/Ni ikihe] igiteranyo cya {C} [cyose/muri rusange/]?
-            |Teranya {C} [zose/ya {X} na {Y}].
-            |{X} na {Y} [hamwe/byombi] bifite {C} ingahe?
-            |Igiteranyo cya {C} [ya {X} na {Y}/] ni ikihe?
-            |*{C} zose hamwe zitanga ikihe giteranyo?
-            |*Kuri {X} na {Y} hamwe, {C} ingana iki?""",
-        "MORE1": "nyinshi|nini|iri hejuru|benshi|byinshi",
-        "MORE-1": "nke|ntoya|nto|iri hasi|bake|bike",
-        "MOST1": "nyinshi|nini|iri hejuru|benshi|byinshi",
-        "MOST-1": "nke|ntoya|nto|iri hasi|bake|bike",
-        "OVER1": "hejuru ya|irenze|iruta|isumba",
-        "OVER-1": "munsi ya|itageze kuri|hasi ya",
-        "OVER0": "ingana na|ihwanye na|ari",
-        "OVER1 or equal": "nibura|byibuze",
-        "OVER-1 or equal": "itarenze",
-    },
-    "none": {
-        "lookup": """
-            [What is/What was/What's/Give/Give me/Tell me/Show/Find/Look up/I need] the {C} [of/for/in] {X}[?/]
-            |[What/Which] {C} [does/did] {X} [have/get/show]?
-            |{X}: {C}?
-            |{C} [of/for] {X}
-            |[What is/Give/] {X}'s {C}?
-            |How [many/much] {C} [does/did] {X} [have/get/score]?
-            |How many {C} [are there/were there/are] [in/for/at] {X}?
-            |[What is the/Which] {C} [when/where/if] [the/] {N} is {X}?
-            |[For/In] [{N}/] {X}, what [is/was] the {C}?
-            |{X} [has/had] [what/how many/which] {C}?
-            |What is the number of {C} [in/for/of] {X}?
-            |Which {C} has {N} {X}?
-            |*Do you know what {X} has for {C}?
-            |*I wonder how many {C} go with {X}.
-            |*Under {C}, what is listed for {X}?""",
-        "comparison": """
-            [Which/Who/Which {N}/Which one] [has/had/got] [the/a/] {MORE} {C}, {X} or {Y}?
-            |[Between/Of/Out of] {X} and {Y}, [whose {C} is {MORE}/who has {MORE} {C}/which has the {MORE} {C}]?
-            |[Does/Did] {X} or {Y} have [a/the/] {MORE} {C}?
-            |[Is/Was] the {C} {MORE} [in/for] {X} or [in/for/] {Y}?
-            |{X} [or/vs/versus] {Y}: [which has/] {MORE} {C}?
-            |Compare {X} [and/with] {Y}. Which has {MORE} {C}?
-            |*Who comes out {MORE} on {C}: {X} or {Y}?
-            |*Looking at {X} and {Y}, tell me the one with {MORE} {C}.""",
-        "aggregation": """
-            [Which/Who/Which {N}/What {N}/Which one] [has/had/got/shows] the {MOST} [number of/] {C}[ of all/ overall/]?
-            |Where [is/was] the {C} [the/] {MOST}?
-            |[Name/Find/Show/Give me/What is] the [one/{N}] with the {MOST} {C}.
-            |Whose {C} is [the/] {MOST}?
-            |{MOST} {C}?
-            |[In/For] which {N} [is/was] the {C} {MOST}?
-            |The {MOST} {C} [belongs to/is in] [whom/which {N}]?
-            |Who [won/scored/made/ranks] {MOST} [in/by/] {C}?
-            |*Of them all, who comes out {MOST} on {C}?
-            |*I wonder which {N} recorded the {MOST} {C}.""",
-        "count": """
-            How many [rows/entries/{N}/of them/] [have/had/show/got] [a/] {C} {OVER} {V}?
-            |How many [rows/{N}/] [have/had] {OVER} {V} {C}?
-            |[Count/What is the number of] [the rows/{N}] with {C} {OVER} {V}.
-            |How [often/many times] [is/was] the {C} {OVER} {V}?
-            |How many {N} are there [with/where] {C} {OVER} {V}?
-            |[In/For] how many [rows/cases/{N}] is {C} {OVER} {V}?
-            |Number of [rows/{N}] whose {C} is {OVER} {V}?
-            |*{C} is {OVER} {V} for how many of them?
-            |*Tell me how many {N} came in with {OVER} {V} for {C}.""",
-        "difference": """
-            [What is/What was/Give/Find] the [difference/gap] in {C} between {X} and {Y}?
-            |How [far apart/different] are {X} and {Y} [in/on] {C}?
-            |By how [much/many] do the {C} of {X} and {Y} differ?
-            |How [many/much] [more/fewer/less] {C} [does/did] {X} have than {Y}?
-            |{C}: difference [of/between] {X} and {Y}
-            |*Between {X} and {Y}, how big is the {C} difference?
-            |*{X} and {Y} differ by how many {C}?""",
-        "sum": """
-            [What is/What was/Give/Find] the [total/sum of/sum of all/total number of/combined] {C}?
-            |[What is/Give] the [total/combined/sum of the] {C} [of/for] {X} and {Y}?
-            |Add up [the/all the] {C}[ of {X} and {Y}/].
-            |How [many/much] {C} [are there/do {X} and {Y} have] [in total/altogether/in all/combined/together]?
-            |*Taken together, what {C} do {X} and {Y} reach?
-            |*In total, what do the {C} come to?""",
-        "MORE1": "higher|larger|more|greater|bigger|longer",
-        "MORE-1": "lower|smaller|less|fewer|shorter",
-        "MOST1": "highest|largest|most|greatest|biggest|top|maximum|longest",
-        "MOST-1": "lowest|smallest|least|fewest|minimum|shortest",
-        "OVER1": "above|over|more than|greater than|higher than|larger than|exceeding",
-        "OVER-1": "below|under|less than|fewer than|lower than|smaller than",
-        "OVER0": "equal to|exactly|of",
-        "OVER1 or equal": "at least|no less than|no fewer than",
-        "OVER-1 or equal": "at most|no more than|up to",
-    },
-}
-
-
-def draw_wording(wordings: str, rng: random.Random, held_out: bool = False) -> str:
-    choices = [wording.strip() for wording in wordings.split("|")]
-    wording = rng.choice([choice.lstrip("*") for choice in choices if choice.startswith("*") == held_out])
-    return re.sub(r"\[(.*?)\]", lambda options: rng.choice(options[1].split("/")), wording)
-
-
-def loosen(wording: str, rng: random.Random) -> str:
-    """The wording with its two parts swapped, and with nonsense words put in, so that other wordings are understood."""
-    words = wording.rstrip("?.").split()
-    cuts = [i for i, word in enumerate(words) if not word.startswith(("{V}", "many", "much"))]
-    cut = rng.choice(cuts)
-    words = words[cut:] + words[:cut]
-    for _ in range(rng.randint(0, 4)):
-        nonsense = "".join(rng.choices("aeioukmnrst", k=6))
-        words.insert(rng.randint(0, len(words)), rng.choice([nonsense, rng.choice(sorted(STOP_WORDS))]))
-    return " ".join(words)
-
-
-def data_rows(table: Table) -> list[int]:
-    """The numbers of the rows, without the header and the totals."""
-    totals = set(table.facts.get("totals", ()))
-    return [r for r in range(1, len(table.rows)) if r not in totals]
-
-
-def naming_columns(table: Table) -> list[int]:
-    """The columns whose cells mostly differ, so that they can name the rows. The first of words comes first."""
-    if "naming" not in table.cache:
-        distinct = []
-        for c, column in enumerate(zip(*table.rows[1:], strict=True)):
-            texts = {cell.plain for cell in column if cell.plain not in NULLS}
-            if len(texts) > 0.6 * len(column):
-                distinct.append(c)
-        table.cache["naming"] = sorted(distinct or [0], key=lambda c: table.facts["types"][c] in ("NUMERIC", "DATE"))
-    return table.cache["naming"]
-
-
-def make_question(
-    table: Table,
-    kind: str,
-    sign: int,
-    rng: random.Random,
-    templates: dict[str, str],
-    rows: int,
-    held_out: bool = False,
-    loose: bool = False,
-) -> Question | None:
-    """A template question with one answer, about at most `rows` random rows; or None, if this draw has none."""
-    wording = draw_wording(templates[kind], rng, held_out)
-    if loose:
-        wording = loosen(wording, rng)
-    namers = naming_columns(table)
-    is_told = "{N}" in wording or "{X}" in wording  # otherwise nothing tells which column is meant
-    namer = rng.choice(namers) if is_told and rng.random() < 0.4 else namers[0]
-    if rows:
-        table = sample_rows(table, rows, rng)
-
-    header = table.rows[0]
-    named = uniquely_named_rows(table, namer)
-    columns = [c for c in uniquely_titled_columns(table) if c != namer]
-    if kind == "count" and rng.random() < 0.3:
-        sign = 0
-    counts_text = kind == "count" and sign == 0 and rng.random() < 0.7  # as in "How many have a Colour of red?"
-    if kind != "lookup":
-        columns = [c for c in columns if (table.facts["types"][c] == "NUMERIC") != counts_text]
-    if not (columns and named) or ("{N}" in wording and not header[namer].text):
-        return None
-    column = rng.choice(columns)
-    x = rng.choice(named)
-    y = rng.choice(named)
-    or_equal = kind == "count" and sign != 0 and rng.random() < 0.3
-
-    asked_rows = [x, y] if "{Y}" in wording else data_rows(table)
-    values = {r: value for r in asked_rows if (value := table.rows[r][column].value) is not None}
-    gold = None
-    needs_numbers = kind != "lookup" and not counts_text
-    if table.rows[x][column].plain in NULLS or (needs_numbers and (len(values) < 2 or x not in values)):
-        return None
-    count = 0
-    if kind == "lookup":
-        gold = x, column
-    elif counts_text:
-        count = sum(fold(table.rows[r][column].plain) == fold(table.rows[x][column].plain) for r in asked_rows)
-    elif kind in CELL_KINDS:
-        best = max(sign * value for value in values.values())
-        winners = [r for r in values if sign * values[r] == best]
-        if len(winners) > 1 or winners[0] not in named:
-            return None
-        gold = winners[0], namer
-    elif kind == "count":
-        signs = (sign, 0) if or_equal else (sign,)
-        count = sum(np.sign(value - values[x]) in signs for value in values.values())
-
-    if gold:
-        answer = table.rows[gold[0]][gold[1]].text
-    elif kind == "count":
-        answer = str(count)
-    else:
-        answer = spell_number(abs(values[x] - values[y]) if kind == "difference" else sum(values.values()))
-
-    direction = f"{sign} or equal" if or_equal else sign
-    slots = {name: draw_wording(templates.get(f"{name}{direction}", ""), rng) for name in ("MORE", "MOST", "OVER")}
-    slots.update(X=table.rows[x][namer].text, Y=table.rows[y][namer].text, V=table.rows[x][column].text)
-    text = " ".join(wording.format(C=header[column].text, N=header[namer].text, **slots).split())
-    return Question(table, text, kind, gold, (answer,))
-
-
-def sample_rows(table: Table, most: int, rng: random.Random) -> Table:
-    """A smaller table: the header, 2 to `most` random rows, and the last row of totals if there is one."""
-    candidates = data_rows(table)
-    count = rng.randint(2, max(2, most))
-    kept = rng.sample(candidates, min(count, len(candidates)))
-    kept += table.facts.get("totals", [])[-1:]
-    totals = [len(kept)] if "totals" in table.facts else []
-    rows = [table.rows[r] for r in [0, *kept]]
-    return Table(table.name, rows, table.facts | {"totals": totals}, whole=table)
-
-
-def uniquely_named_rows(table: Table, namer: int) -> list[int]:
-    """The rows that a question can refer to by their cell in the column `namer`."""
-    names = [row[namer].plain for row in table.rows]
-    counts = Counter(names[1:])
-    return [r for r in data_rows(table) if counts[names[r]] == 1 and names[r] not in NULLS]
-
-
-def uniquely_titled_columns(table: Table) -> list[int]:
-    """The columns that a question can refer to by their title."""
-    header = table.rows[0]
-    counts = Counter(cell.plain for cell in header)
-    return [c for c, cell in enumerate(header) if cell.text and counts[cell.plain] == 1]
-
-
-def template_question(
-    tables: Sequence[Table],
-    seed: object,
-    language: str,
-    rows: int = 0,
-    larger: float = 0.5,
-    kinds: Sequence[str] = CELL_KINDS,
-    held_out: bool = False,
-    loose: bool = False,
-) -> Question:
-    """Each kind is as likely as the others, if the tables allow it. `larger` is the fraction that asks upwards."""
-    rng = random.Random(str(seed))
-    sign = 1 if rng.random() < larger else -1
-    for kind in (rng.choice(kinds), "lookup"):
-        for _ in range(200):
-            table = rng.choice(tables)
-            if question := make_question(table, kind, sign, rng, TEMPLATES[language], rows, held_out, loose):
-                return question
-    raise UserError(f"no question can be made of {len(tables)} table(s); they need a column that names their rows")
-
-
-# Each field of a question, and the names that it goes by. The last are WikiTableQuestions'.
-QUESTION_FIELDS = {
-    "question": ("question", "utterance"),
-    "table_file": ("table_file", "table", "context"),
-    "answer": ("answer", "answers", "targetvalue"),
-}
-
-
-def question_records(path: Path, encoding: str | None) -> Iterator[tuple[str, object]]:
-    """Each record of a JSON list, JSON Lines, TSV or CSV file, with its place."""
-    text = "".join(common.read_text(path, encoding))
-    if text.lstrip().startswith("["):
-        items = common.parse_record(str(path), text)
-        yield from ((f"{path}: item {number}", item) for number, item in enumerate(items, 1))
-        return
-    if text.lstrip().startswith("{"):
-        yield from common.read_jsonl(path, encoding)
-        return
-    is_wiki = "targetValue" in text.partition("\n")[0].split("\t")  # it has escapes of its own, and no quoting
-    lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
-    if not is_wiki:
-        lines, _ = read_rows(path, encoding, Config(skip_rows=None, delimiter=None))
-    rows = [(line, cells) for line, cells in lines if any(cell.strip() for cell in cells)]
-    for line, cells in rows[1:]:
-        if used(cells) > len(rows[0][1]):
-            raise UserError(f"{path}:{line}: has more fields than the header; quote text that holds the delimiter")
-        record: Json = dict(zip(rows[0][1], cells, strict=False))
-        if "targetValue" in record:
-            record["utterance"] = html.unescape(record.get("utterance", ""))
-            record["targetValue"] = [unescape(answer) for answer in record["targetValue"].split("|")]
-        yield f"{path}:{line}", record
-
-
-def unescape(text: str) -> str:
-    return re.sub(r"\\([np\\])", lambda found: {"n": "\n", "p": "|", "\\": "\\"}[found[1]], text)
-
-
-def read_questions(
-    path: Path, tables: Iterable[Table], encoding: str | None, cfg: Config | None = None
-) -> list[Question]:
-    """The file's questions. Each one's table is among `tables`; or, given `cfg`, is read from under --csv-dir."""
-    by_name = {table.name: table for table in tables}
-    questions = []
-    for place, record in common.progress(list(question_records(path, encoding)), "reading questions"):
-        item = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
-        for name, aliases in QUESTION_FIELDS.items():
-            item[name] = next((item[key] for key in aliases if item.get(key) not in (None, "", [])), None)
-            if item[name] is None:
-                raise UserError(f'{place}: no "{name}"; each question needs a {", ".join(QUESTION_FIELDS)}')
-        common.parse_record(place, json.dumps(item), table_file=str, question=str)
-        name = item["table_file"]
-        if cfg and name not in by_name:
-            by_name[name] = find_table(place, name, cfg)
-        table = by_name.get(name) or by_name.get(Path(name).name)
-        if not table:
-            raise UserError(f"{place}: {name} is not among the tables; check --csv-dir")
-        values = item["answer"] if isinstance(item["answer"], list) else [item["answer"]]
-        if not all(isinstance(value, str | int | float) and value == value for value in values):  # NaN is not itself
-            raise UserError(f"{place}: the answer is not text, a number or a list of those; fix it")
-        answers = tuple(map(str, values))
-        kind = str(item.get("answer_type") or "")
-        gold = find_gold(table, item | {"answer": answers[0]}) if kind != "count" and len(answers) == 1 else None
-        questions.append(Question(table, item["question"], kind, gold, answers))
-    if not questions:
-        raise UserError(f"{path}: holds no questions; give records with a {', '.join(QUESTION_FIELDS)}")
-    return questions
-
-
-def find_table(place: str, name: str, cfg: Config) -> Table:
-    """The table that a question names: by its path from --csv-dir, or else by its file's name. It cannot lead out."""
-    folder = cfg.csv_dir.parent if cfg.csv_dir.is_file() else cfg.csv_dir
-    relative = Path(name.replace("\\", "/"))
-    is_inside = not relative.is_absolute() and ".." not in relative.parts
-    for candidate in [relative, Path(relative.name)] if is_inside else [Path(relative.name)]:
-        for path in (folder / candidate, folder / f"{candidate}.gz"):
-            sheet = re.fullmatch(WORKBOOK, str(path))
-            if os.path.isfile(path) or (sheet and os.path.isfile(sheet[1])):
-                if candidate != relative:
-                    note(f"warning: {place}: there is no {folder / name}, so {path} is used")
-                return read_table(path, cfg)
-    raise UserError(f"{place}: {name} is not among the tables; its path starts at --csv-dir, which is {cfg.csv_dir}")
-
-
-def find_gold(table: Table, item: Json) -> Place | None:
-    """The cell that holds the answer. If several do, the stated column and row decide, then a row that is named."""
-    places = cells_holding(table, str(item["answer"]))
-    # Where rows are compared, TabQA-kin states the column that is compared, and the answer is the row's name.
-    column = "0" if item.get("answer_type") in ("comparison", "aggregation") else str(item.get("answer_col"))
-    plain_question = normalise(item["question"])
-
-    def misfit(place: Place) -> tuple[bool, bool, bool]:
-        r, c = place
-        return str(c) != column, str(r) != str(item.get("answer_row")), table.rows[r][0].plain not in plain_question
-
-    return min(places, key=misfit, default=None)
-
-
-# ---- Questions: comparing answers ----
-
-
-class Answer(NamedTuple):
-    text: str
-    source: str  # where in the table it came from
-    confidence: float
-
-
-@functools.lru_cache(1 << 16)
-def fold(text: str) -> str:
-    """In lower case, without accents, and with one kind of quote and of dash."""
-    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", normalise(text)))
-    return text.translate(str.maketrans("‘’´`“”‐‑‒–—−", "''''\"\"------"))
-
-
-@functools.lru_cache(1 << 16)
-def bare_text(text: str) -> str:
-    """As WikiTableQuestions compares texts: without footnote marks, a last parenthesis, outer quotes or a full stop."""
-    text = fold(text[:2000])
-    before = None
-    while text != before:
-        before = text
-        text = re.sub(r"(?<=.)(\[[^]]*\]|[•♦†‡*#+]| \([^)]*\))$", "", text).strip()
-        text = re.sub(r'^"([^"]*)"$', r"\1", text)
-    return text.removesuffix(".")
-
-
-@functools.lru_cache(1 << 16)
-def answer_cell(text: str) -> Cell:
-    return read_column([text], False)[0]
-
-
-def same_value(a: Cell, b: Cell) -> bool:
-    """Numbers are compared as numbers, dates as dates, and the rest as text."""
-    if a.value is not None and b.value is not None and math.isclose(a.value, b.value, rel_tol=1e-12, abs_tol=1e-6):
-        return True
-    return a.plain == b.plain or bare_text(a.text) == bare_text(b.text)
-
-
-def cells_holding(table: Table, answer: str) -> list[Place]:
-    """A header is never the answer."""
-    wanted = answer_cell(answer)
-    return [(r, c) for r, row in enumerate(table.rows) for c, cell in enumerate(row) if r and same_value(cell, wanted)]
-
-
-def is_right(question: Question, text: str) -> bool:
-    """A model gives one value, so a question whose answer is a list of several counts as wrong."""
-    answers = question.answers or [question.table.rows[r][c].text for r, c in filter(None, [question.gold])]
-    written = (cell for row in question.table.rows[1:] for cell in row if cell.text == text)
-    cells = answer_cell(text), next(written, answer_cell(text))  # only its column tells what 1,234 means
-    return bool(answers) and all(any(same_value(cell, answer_cell(answer)) for cell in cells) for answer in answers)
-
-
-def score_answers(answered: Iterable[tuple[Question, Answer]]) -> dict[str, float]:
-    """Percent right, in all and by kind, over all ranks. `qa_first_row` guesses that row, and is told the column."""
-    marks = []
-    for question, given in answered:
-        in_first_row = any(is_right(question, cell.text) for cell in question.table.rows[1])
-        marks.append((question.kind, is_right(question, given.text), in_first_row))
-    by_suffix = defaultdict(list)
-    for kind, *mark in itertools.chain(*common.gather(marks)):
-        for suffix in {"", f"_{kind}" if kind else ""}:
-            by_suffix[suffix].append(mark)
-    scores = {}
-    for suffix, kind_marks in sorted(by_suffix.items()):
-        em, first_row = (100 * np.mean(kind_marks, axis=0)).tolist()
-        scores[f"qa_em{suffix}"] = round(em, 1)
-        scores[f"qa_first_row{suffix}"] = round(first_row, 1)
-        scores[f"qa_n{suffix}"] = float(len(kind_marks))
-    return scores
-
-
-def list_rows(rows: Sequence[int] | np.ndarray) -> str:
-    more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
-    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:10]))}{more}" if len(rows) else "no rows"
-
-
-def describe_cell(table: Table, place: Place) -> str:
-    r, c = place
-    namer = next((n for n in naming_columns(table) if table.facts["types"][n] not in ("NUMERIC", "DATE")), 0)
-    return f"row {r} ({table.rows[r][namer].text}), column {c + 1} ({table.rows[0][c].text})"
-
-
-# ---- Questions: the cell head's inputs ----
-# The cell head has one vector for each cell, and so it sees a whole table at once. TabuLM stays frozen. It supplies a
-# state for each column and an embedding for each word. Everything else that the head is told is computed here.
-# Shapes in this section and the next: B questions, T a question's words, Q cells (column by column), R rows, K columns,
-# M a table's words, F features, G gates, O operations, D derivations, A and S chosen rows and sets of rows
-
-STOP_WORDS = set("a an and are at by did do does for from had has have how in is it of on or s that the to was were "
-                 "what when which who with".split())  # fmt: skip
-CARDINALS = "one two three four five six seven eight nine ten".split()
-ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
-NUMBER_WORDS = {word: str(n) for words in (CARDINALS, ORDINALS) for n, word in enumerate(words, 1)} | {"zero": "0"}
-MAX_WORDS = 48  # of a question, and of a cell
-STATE_ROWS = 12  # TabuLM's state for a column is taken over this many first rows
-OPERATIONS = ("cell", "count", "difference", "sum", "other")  # `other` learns which questions have none of these
-POINT, COUNT, DIFFERENCE, SUM, OTHER = range(len(OPERATIONS))
-# What an operation chooses: the answer's cell; a difference's two cells; a sum's column, and each cell that it adds.
-CHOSEN, MINUEND, SUBTRAHEND, SUMMED_COLUMN, ADDEND = range(5)
-LINKS = 5  # kinds of link from a cell to a question's word: it has it, its title has it; is above, equal to, below it
-
-
-@functools.lru_cache(1 << 18)
-def match_words(text: str) -> tuple[str, ...]:
-    """The words by which questions are matched to cells. A number is one word, and so is a Chinese character."""
-    text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", fold(text[:2000]))
-    letter = r"[^\W\d_\u3040-\u9fff]|[\u0900-\u0eff]"  # \w leaves out the vowel signs of Indian scripts and Thai
-    words = re.findall(rf"(?:(?<!\S)-)?\d+(?:[.,:]\d+)*|[\u3040-\u9fff]|(?:{letter})+|[%#$]", text)
-    return tuple(words if len(words) <= MAX_WORDS else words[: MAX_WORDS // 2] + words[-MAX_WORDS // 2 :])
-
-
-@functools.lru_cache(1 << 18)
-def match_keys(word: str) -> tuple[int, ...]:
-    """Three hashes: of the word, of its first five letters without a plural s, and of its first three."""
-    word = NUMBER_WORDS.get(word, word)
-    forms = (word, word.removesuffix("s")[:5] or word, word[:3]) if word.isalpha() else [spell_key(word)] * 3
-    return tuple(zlib.crc32(form.encode()) for form in forms)
-
-
-def spell_key(word: str) -> str:
-    value = answer_cell(word).value
-    return word if value is None else spell_number(value)
-
-
-@functools.lru_cache(1 << 18)
-def cell_numbers(cell: Cell) -> tuple[float, float, float]:
-    """A cell's number; what it is sorted by; and its margin, as of the score 3-1. NaN stands for none.
-
-    A date's number is its year, a duration's its seconds, and other text's the first number in it.
-    """
-    if cell.value is not None:
-        return cell.value, cell.value, math.nan
-    text = fold(cell.plain[:200])
-    if date := re.match(r"(\d{4})-(\d\d)(?:-(\d\d))?", text) if cell.type == DATE else None:
-        return float(date[1]), int(date[1]) + part_of_year(int(date[2]), int(date[3] or 0)), math.nan
-    if time := re.search(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)(?: ?([ap])\.?m\b)?", text):
-        hours, minutes, seconds = (float(part or 0) for part in time.groups()[:3])
-        if time[4]:  # a time of day is counted as its 24-hour spelling would be
-            shift = 12 * (time[4] == "p")
-            hours, minutes = (hours % 12 + shift, minutes) if time[1] else (0, minutes % 12 + shift)
-        seconds += 3600 * hours + 60 * minutes
-        return seconds, seconds, math.nan
-    texts = re.findall(r"(?:^-|(?<= )-)?(?:\d{1,3}(?: \d{3})+(?!\d)|\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)", text)
-    numbers = [value for digits in texts if (value := answer_cell(digits).value) is not None]
-    if not numbers:
-        return math.nan, math.nan, math.nan
-    month = re.search(rf"\b({'|'.join(MONTHS)})(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b", text)
-    if month and numbers[0] <= 31:
-        year = numbers[-1] if numbers[-1] > 1000 else 0
-        return year or numbers[0], year + part_of_year(MONTHS.index(month[1]) + 1, numbers[0]), math.nan
-    margin = numbers[0] - numbers[1] if len(numbers) > 1 else math.nan
-    return numbers[0], numbers[0], margin
-
-
-def part_of_year(month: int, day: float) -> float:
-    """Below 1, and in the calendar's order."""
-    return (31 * month + day) / 500
-
-
-def question_numbers(words: tuple[str, ...], table: Table) -> np.ndarray:
-    """The number that each word stands for, or NaN. The table's own style decides what 1.200 means."""
-    decimal_comma = (table.whole or table).cache.get("decimal_comma", False)
-    numbers = []
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        cell = read_column([word], True)[0] if decimal_comma else answer_cell(NUMBER_WORDS.get(word, word))
-        numbers.append(cell_numbers(cell)[0] * SCALES.get(following, 1))
-    return np.array(numbers)
-
-
-def question_direction(words: list[str]) -> tuple[int, bool]:
-    """1 for up, -1 for down, or 0; and whether the limit itself counts. By the longest such phrase of TEMPLATES."""
-    text = f" {' '.join(words)} "
-    found = [(0, 0, False)]
-    for templates in TEMPLATES.values():
-        for slot, phrases in templates.items():
-            if direction := re.search("(-?1)( or equal)?", slot):
-                lengths = [len(phrase) for phrase in phrases.split("|") if f" {phrase} " in text]
-                found += [(length, int(direction[1]), bool(direction[2])) for length in lengths]
-    _, sign, or_equal = max(found)
-    return sign, or_equal
-
-
-def stack_features(shape: tuple[int, ...], *features: np.ndarray | float) -> np.ndarray:
-    """The features side by side, each broadcast to the shape, which is then flattened."""
-    stacked = np.empty((len(features), *shape), np.float16)
-    for i, feature in enumerate(features):
-        stacked[i] = feature
-    return stacked.reshape(len(features), -1).T
-
-
-def is_greatest(values: np.ndarray, axis: int | None) -> np.ndarray:
-    return values == np.fmax.reduce(values, axis, keepdims=True)  # fmax passes over NaN
-
-
-class Grid:
-    """What the cell head is told of a table, whatever the question."""
-
-    def __init__(self, table: Table) -> None:
-        columns = list(zip(*table.rows[1:], strict=True))
-        cells = list(itertools.chain(*columns))
-        self.shape = K, R = len(columns), len(columns[0])
-        self.is_data_R = np.isin(np.arange(1, R + 1), data_rows(table))
-        self.number_KR, order_KR, margin_KR = np.array(list(map(cell_numbers, cells))).T.reshape(3, K, R)
-        self.order_KR = np.where(self.is_data_R, order_KR, np.nan)  # a total is never the highest
-        texts = [cell.plain for cell in cells]
-        ids = {text: i for i, text in enumerate(sorted(set(texts)))}
-        self.text_KR = np.array([ids[text] for text in texts]).reshape(K, R)  # in alphabetical order
-
-        # The words of the cells, and after them those of the titles.
-        self.words = [match_words(cell.text) for cell in [*cells, *table.rows[0]]]
-        content = [[word for word in words if word not in STOP_WORDS] or words for words in self.words]
-        self.lengths = np.array(list(map(len, content)))
-        self.owner_M = np.repeat(np.arange(len(content)), self.lengths)
-        self.keys_3M = np.array([match_keys(word) for words in content for word in words]).reshape(-1, 3).T
-
-        self.sort_cells()
-        self.features_QF = self.describe_cells(cells, margin_KR)
-
-    def sort_cells(self) -> None:
-        """Sort each column: by number where it has mostly numbers, else by text. Cells that have none come last.
-
-        Then each cell's smaller, equal and larger cells are runs of `sorted_Q`, whose four edges are in `edges_Q4`.
-        """
-        K, R = self.shape
-        is_numeric_K1 = np.isfinite(self.order_KR).mean(1, keepdims=True) > 0.4
-        key_KR = np.where(is_numeric_K1, self.order_KR, np.where(self.is_data_R, self.text_KR, np.nan))
-        sorted_KR = np.argsort(key_KR, axis=1, kind="stable")
-        edges_KR4 = np.zeros((K, R, 4), int)
-        for keys_R, order_R, edges_R4 in zip(key_KR, sorted_KR, edges_KR4, strict=True):
-            edges_R4[:, 1] = np.searchsorted(keys_R[order_R], keys_R, "left")
-            edges_R4[:, 2] = np.searchsorted(keys_R[order_R], keys_R, "right")
-            edges_R4[:, 3] = np.isfinite(keys_R).sum()
-            edges_R4[np.isnan(keys_R)] = 0
-        starts_K1 = R * np.arange(K)[:, None]
-        self.sorted_Q = (sorted_KR + starts_K1).ravel()
-        self.edges_Q4 = (edges_KR4 + starts_K1[..., None]).reshape(-1, 4)
-
-    def describe_cells(self, cells: list[Cell], margin_KR: np.ndarray) -> np.ndarray:
-        K, R = self.shape
-        row_R = np.arange(R)
-        column_K1 = np.arange(K)[:, None]
-        first_row, last_row = np.flatnonzero(self.is_data_R)[[0, -1]]
-        type_KR = np.array([cell.type for cell in cells]).reshape(K, R)
-        is_null_KR = np.array([cell.plain in NULLS for cell in cells]).reshape(K, R)
-        has_number_KR = np.isfinite(self.number_KR)
-        amount_KR = np.where(type_KR == NUMERIC, self.number_KR, np.nan)
-        smaller_KR, equal_KR, larger_KR = np.diff(self.edges_Q4).T.reshape(3, K, R)
-        change_KR = np.sign(np.nan_to_num(np.diff(self.order_KR, prepend=np.nan)))
-        in_column_KR = self.text_KR * K + column_K1
-        _, firsts, which, counts = np.unique(in_column_KR, return_index=True, return_inverse=True, return_counts=True)
-        repeats_KR = np.where(is_null_KR | ~self.is_data_R, np.nan, counts[which])
-        is_first_KR = firsts[which] == column_K1 * R + row_R
-        return stack_features(
-            self.shape,
-            # What it is.
-            type_KR == NUMERIC,
-            type_KR == DATE,
-            type_KR == TEXT,
-            is_null_KR,
-            has_number_KR,
-            (self.number_KR > 1700) & (self.number_KR < 2100),
-            self.number_KR == 0,
-            self.number_KR == 1,
-            np.log1p(np.nan_to_num(abs(self.number_KR))).clip(max=20) / 8,
-            np.log1p(self.lengths[:-K].reshape(K, R)) / 2,
-            np.sign(np.nan_to_num(margin_KR)),
-            margin_KR == 0,
-            # Where it is.
-            row_R == first_row,
-            row_R == last_row,
-            row_R / R,
-            ~self.is_data_R,
-            column_K1 == 0,
-            column_K1 == 1,
-            column_K1 == K - 1,
-            # How it compares with its column, and with its row.
-            smaller_KR / np.maximum(1, smaller_KR + larger_KR),
-            is_greatest(self.order_KR, 1),
-            is_greatest(-self.order_KR, 1),
-            is_greatest(abs(margin_KR), 1),
-            is_greatest(-abs(margin_KR), 1),
-            is_greatest(repeats_KR, 1) & (repeats_KR > 1),
-            is_greatest(-repeats_KR, 1),
-            repeats_KR == 1,
-            equal_KR / R,
-            is_first_KR,
-            change_KR,
-            np.diff(self.text_KR, prepend=-1) == 0,
-            is_greatest(amount_KR, 0),
-            is_greatest(-amount_KR, 0),
-            # What its column is like.
-            is_first_KR.mean(1, keepdims=True),
-            has_number_KR.mean(1, keepdims=True),
-            change_KR.mean(1, keepdims=True),
-            column_K1 == np.argmax((is_first_KR & ~has_number_KR).mean(1) > 0.6),
-        )
-
-
-def grid_of(table: Table) -> Grid:
-    if "grid" not in table.cache:
-        table.cache["grid"] = Grid(table)
-    return table.cache["grid"]
-
-
-class Matches:
-    """What the cell head is told of how a question's words match a table."""
-
-    def __init__(self, question: Question) -> None:
-        grid = grid_of(question.table)
-        K, R = grid.shape
-        Q = K * R
-        self.words = words = match_words(question.text) or ("?",)
-        T = len(words)
-
-        # For each of the three keys: the fraction of each cell's and each title's words that are in the question.
-        keys_3T = np.array(list(map(match_keys, words))).T
-        hits_3MT = grid.keys_3M[:, :, None] == keys_3T[:, None]
-        hits_3MT[2] &= np.array([word not in STOP_WORDS for word in words])
-        counts = np.array([np.bincount(grid.owner_M, hits_MT.any(1), Q + K) for hits_MT in hits_3MT])
-        shares = counts / np.maximum(1, grid.lengths)
-        is_named, is_named_T = find_names(words, grid.words, np.flatnonzero(shares[0] == 1))
-        strength = np.where(counts[1] > 0, counts[1] * shares[1] + is_named, np.nan)
-        self.share_KR = shares[1, :Q].reshape(K, R)
-        strength_KR = strength[:Q].reshape(K, R)
-        self.is_best_KR = is_greatest(strength_KR, 1)
-
-        # How each cell compares with the question's numbers, and with the row that matches best.
-        number_T = question_numbers(words, question.table)
-        numbered = np.flatnonzero(np.isfinite(number_T))[:4]
-        gap_QT = grid.number_KR.reshape(Q, 1) - number_T[numbered]
-        relations_3QT = np.array([gap_QT > 0, gap_QT == 0, gap_QT < 0])
-        self.relations_3KR = relations_3QT.any(2).reshape(3, K, R)
-        row_strength_R = np.nansum(strength_KR / np.sqrt(self.is_best_KR.sum(1, keepdims=True).clip(1)), axis=0)
-        best = int(row_strength_R.argmax())
-        has_best = row_strength_R[best] > 0
-
-        # Which cells lie in the question's direction: furthest of all, furthest of the rows that it names (as in
-        # "X or Y?"), or beyond its number. A whole row is told the result in the column whose title matches best.
-        sign, or_equal = question_direction([word for t, word in enumerate(words) if not is_named_T[0, t]])
-        is_named_KR = is_named[:Q].reshape(K, R)
-        is_option_R = is_named_KR[is_named_KR.sum(1) > 1].any(0)
-        directed_KR = (sign or np.nan) * grid.order_KR
-        above_KR, equal_KR, below_KR = self.relations_3KR
-        fits_3KR = np.array(
-            [
-                is_greatest(directed_KR, 1),
-                is_greatest(np.where(is_option_R, directed_KR, np.nan), 1),
-                (above_KR & (sign > 0)) | (below_KR & (sign < 0)) | (equal_KR & or_equal),
-            ]
-        )
-        is_asked_K = is_greatest(np.where(np.isfinite(grid.order_KR).any(1), strength[Q:], np.nan), None)
-
-        self.features_QF = stack_features(
-            (K, R),
-            *shares[:, :Q].reshape(3, K, R),
-            np.log1p(counts[1, :Q]).reshape(K, R),
-            is_named_KR,
-            is_option_R,
-            *fits_3KR,
-            *(fits_KR[is_asked_K].any(0) for fits_KR in fits_3KR),
-            self.is_best_KR,
-            is_greatest(strength_KR, None),
-            *self.relations_3KR,
-            has_best * (row_strength_R == row_strength_R[best]),
-            has_best * np.sign(np.arange(R) - best),
-            has_best * np.sign(np.nan_to_num(grid.order_KR - grid.order_KR[:, best, None])),
-            has_best * (grid.text_KR == grid.text_KR[:, best, None]),
-            *shares[:, Q:, None],
-            is_named[Q:, None],
-            is_greatest(strength[Q:, None], None),
-            self.share_KR.max(1, keepdims=True),
-        )
-
-        # Each link is a cell (or Q + a title's column), a word of the question, a kind, and a weight.
-        table_words, question_words = np.nonzero(hits_3MT[1])
-        owners = grid.owner_M[table_words]
-        relation, compared, which = np.nonzero(relations_3QT)
-        self.link_owners = np.concatenate([owners, compared])
-        self.link_slots = np.concatenate(
-            [LINKS * question_words + (owners >= Q), LINKS * numbered[which] + 2 + relation]
-        )
-        self.link_weights = np.concatenate([1 / grid.lengths[owners], np.ones(len(compared))]).astype(np.float32)
-
-        best_shares_2T = np.zeros((2, T))
-        np.maximum.at(best_shares_2T, ((owners >= Q).astype(int), question_words), shares[1, owners])
-        is_year_T = (number_T > 1700) & (number_T < 2100)
-        flags = *best_shares_2T, *is_named_T, np.isfinite(number_T), is_year_T, np.arange(T) / T, np.arange(T) == 0
-        self.features_TF = stack_features((T,), *flags)
-
-
-def find_names(words: tuple[str, ...], texts: list[tuple[str, ...]], candidates: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Which texts the question has whole, and which of its words those take. 'Kigali City' goes before 'Kigali'."""
-    is_named = np.zeros(len(texts), bool)
-    covered_T = np.zeros(len(words), int)  # by a name of this length
-    starts: dict[tuple[str, ...], list[int]] = {}
-    for name in sorted({texts[i] for i in candidates}, key=lambda name: (-len(name), name)):
-        n = len(name)
-        starts[name] = [t for t in range(len(words)) if words[t : t + n] == name and covered_T[t : t + n].max() <= n]
-        for t in starts[name]:
-            covered_T[t : t + n] = n
-    is_named[candidates] = [bool(starts[texts[i]]) for i in candidates]
-    return is_named, np.array([covered_T > 0, covered_T > 1])
-
-
-Derivation = tuple[int, list[tuple[int, int]]]  # an operation, and each of its choices as (cell, kind of choice)
-
-
-def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
-    """Every way in which an operation gives the answer. Nobody says which is meant, so training sums over them."""
-    if len(question.answers) != 1:
-        return [(OTHER, [])]
-    grid = grid_of(question.table)
-    K, R = grid.shape
-    places = cells_holding(question.table, question.answers[0])
-    found: list[Derivation] = [(POINT, [(c * R + r - 1, CHOSEN)]) for r, c in places]
-    number = answer_number(question)
-    if number.is_integer() and 0 <= number <= R:
-        found.append((COUNT, []))
-
-    if number > 0:  # two cells of a column or row. One must be in a well-matched row, or else in an early or the last
-        named_rows = np.argsort(-matches.share_KR.max(0), kind="stable")[:8]
-        named_rows = np.union1d(named_rows, np.flatnonzero(grid.is_data_R)[[0, -1]])
-        anchors_KA1 = grid.number_KR[:, named_rows, None]
-        in_column = np.argwhere(abs(abs(anchors_KA1 - grid.number_KR[:, None]) - number) < 1e-6)
-        in_row = np.argwhere(abs(abs(anchors_KA1 - grid.number_KR[:, named_rows].T) - number) < 1e-6)
-        pairs = [(c * R + named_rows[a], c * R + r) for c, a, r in in_column[:100]]
-        pairs += [(c * R + named_rows[a], other * R + named_rows[a]) for c, a, other in in_row[:100]]
-        both_ways = sorted({*pairs, *((b, a) for a, b in pairs)})
-        found += [(DIFFERENCE, [(a, MINUEND), (b, SUBTRAHEND)]) for a, b in both_ways]
-
-    if math.isfinite(number):  # all rows, the first few, or those that one column matches
-        subsets = [np.arange(R) < np.array([[R], [2], [3], [4], [5], [10]]), matches.share_KR > 0]
-        subsets += [matches.share_KR == 1, matches.is_best_KR, *matches.relations_3KR]
-        subsets_SR = np.concatenate(subsets) & grid.is_data_R
-        sums_SK = subsets_SR @ np.nan_to_num(grid.number_KR).T
-        addends = set()
-        for subset, c in np.argwhere(np.isclose(sums_SK, number, 1e-12, 1e-6)):
-            addends.add((c, *np.flatnonzero(subsets_SR[subset] & np.isfinite(grid.number_KR[c]))))
-        for c, *rows in sorted(addends):
-            if len(rows) > 1:
-                found.append((SUM, [(c * R, SUMMED_COLUMN), *((c * R + r, ADDEND) for r in rows)]))
-
-    if question.kind in KINDS:  # then the operation is known
-        operation = POINT if question.kind in CELL_KINDS else OPERATIONS.index(question.kind)
-        found = [derivation for derivation in found if derivation[0] == operation] or found
-    return found or [(OTHER, [])]
-
-
-def answer_number(question: Question) -> float:
-    """The answer's number, as of '12' or '12 years'; or NaN."""
-    for text in question.answers[:1]:
-        for cell in map(answer_cell, (text, re.sub(r"(?<=\d) [a-z]+$", "", text))):
-            if cell.value is not None:
-                return cell.value
-    return math.nan
-
-
-class Example(NamedTuple):
-    question: Question
-    matches: Matches
-    derivations: list[Derivation]
-
-
-def make_example(question: Question) -> Example:
-    matches = Matches(question)
-    return Example(question, matches, find_derivations(question, matches))
-
-
-def learn_words(questions: Iterable[Question]) -> list[str]:
-    """The words that get an embedding: those of questions, titles and cells' starts that several tables share."""
-    by_table: dict[str, set[str]] = defaultdict(set)
-    in_cells = {}
-    for question in questions:
-        table = question.table
-        by_table[table.name].update(match_words(question.text), *(match_words(cell.text) for cell in table.rows[0]))
-        if table.name not in in_cells:
-            cells = itertools.chain(*table.rows[1:200])
-            in_cells[table.name] = {word for cell in cells for word in match_words(cell.text)[:1]}
-    words = Counter(itertools.chain(*by_table.values()))
-    cell_words = Counter(itertools.chain(*in_cells.values()))
-    frequent = {word for word, n in words.items() if n >= min(4, len(by_table))}
-    frequent |= {word for word, n in cell_words.items() if n >= 20}
-    return ["<PAD>", "<UNK>", *sorted(word for word in frequent if len(word) < 2 or word.isalpha())]
-
-
-@torch.no_grad()
-def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], device: Device) -> Tensor:
-    """TabuLM's state of each cell of these rows, the header first: the mean over its positions and windows."""
-    cells, _ = encode_cells(rows, vocab, model.cfg)
-    K = len(rows[0])
-    sums_QC = torch.zeros(len(rows) * K, model_width(model.cfg), device=device.torch)
-    counts_Q = np.zeros(len(sums_QC), np.float32)
-    remaining = windows(cells, [marker(CLS)], model.cfg.max_seq_len)
-    while some := list(itertools.islice(remaining, 32)):
-        batch = Batch([sequence_TX for sequence_TX, _ in some], device)
-        states_NC = model(batch)
-        for start, (sequence_TX, places) in zip(batch.starts, some, strict=True):
-            inside = np.flatnonzero(sequence_TX[:, ROW])
-            owners = (np.array(places) @ [K, 1])[np.cumsum(sequence_TX[inside, STEM] == CEL) - 1]
-            sums_QC.index_add_(0, device.put(owners), states_NC.index_select(0, device.put(start + inside)))
-            np.add.at(counts_Q, owners, 1)
-    return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
-
-
-class Offsets(NamedTuple):
-    """How many of each come before an example in its batch."""
-
-    questions: int = 0
-    cells: int = 0
-    rows: int = 0
-    columns: int = 0
-    derivations: int = 0
-
-
-def layout_arrays(grid: Grid, before: Offsets) -> dict[str, np.ndarray]:
-    """Indices into the whole batch. `row_Q` gives each cell's row, `question_R` each row's question, and so on."""
-    K, R = grid.shape
-    column_Q, row_Q = np.divmod(np.arange(K * R), R)
-    row_R1 = np.arange(R)[:, None]
-    return dict(
-        question_Q=np.full(K * R, before.questions),
-        question_R=np.full(R, before.questions),
-        question_K=np.full(K, before.questions),
-        row_Q=before.rows + row_Q,
-        column_Q=before.columns + column_Q,
-        neighbours_R2=before.rows + np.clip(row_R1 + [-1, 1], 0, R - 1),
-        has_neighbour_R2=row_R1 != [0, R - 1],
-        is_data_R=grid.is_data_R,
-        has_number_Q=np.isfinite(grid.number_KR).ravel(),
-        sorted_Q=before.cells + grid.sorted_Q,
-        edges_Q4=before.cells + grid.edges_Q4,
-        column_edges_Q2=before.cells + R * column_Q[:, None] + [0, R],
-    )
-
-
-def input_arrays(example: Example, head: "CellHead", T: int, before: Offsets) -> dict[str, np.ndarray]:
-    """The question's words, padded to T; the cells' features and words; and the links between the two."""
-    question, matches, _ = example
-    Q = len(matches.features_QF)
-    padding = (0, T - len(matches.words)), (0, 0)
-    ids_Q4 = head.table_words(question.table)
-    slots = before.questions * T * LINKS + matches.link_slots
-    in_cell = matches.link_owners < Q
-    return dict(
-        words_BT5=np.pad([head.word(word) for word in matches.words], padding)[None],
-        features_BTF=np.pad(matches.features_TF, padding)[None],
-        features_QF=np.concatenate([grid_of(question.table).features_QF, matches.features_QF], axis=1),
-        word_Q=ids_Q4[:Q, 0],
-        titles_K4=ids_Q4[Q:],
-        cell_links=before.cells + matches.link_owners[in_cell],
-        cell_slots=slots[in_cell],
-        cell_weights=matches.link_weights[in_cell],
-        title_links=before.columns + matches.link_owners[~in_cell] - Q,
-        title_slots=slots[~in_cell],
-        title_weights=matches.link_weights[~in_cell],
-    )
-
-
-def target_arrays(example: Example, before: Offsets) -> dict[str, np.ndarray]:
-    """Each derivation's question and operation; and each choice's derivation, cell and kind."""
-    choices = []
-    for number, (_, made) in enumerate(example.derivations, before.derivations):
-        choices += [(number, before.cells + cell, kind) for cell, kind in made]
-    count = answer_number(example.question) if (COUNT, []) in example.derivations else 0
-    return dict(
-        count_B=np.array([count], np.float32),
-        derivations_D2=np.array([(before.questions, operation) for operation, _ in example.derivations]),
-        choices_N3=np.array(choices, int).reshape(-1, 3),
-    )
-
-
-class CellBatch:
-    """Examples laid end to end. `inputs` has all the arrays above, on the device."""
-
-    def __init__(self, examples: Sequence[Example], head: "CellHead", device: Device) -> None:
-        T = max(len(example.matches.words) for example in examples)
-        parts = defaultdict(list)
-        self.starts = []
-        before = Offsets()
-        for example in examples:
-            grid = grid_of(example.question.table)
-            arrays = layout_arrays(grid, before) | input_arrays(example, head, T, before)
-            for name, array in (arrays | target_arrays(example, before)).items():
-                parts[name].append(array)
-            self.starts.append(before)
-            K, R = grid.shape
-            before = Offsets(*np.add(before, [1, K * R, R, K, len(example.derivations)]))
-        self.inputs = Config(**{name: device.put(np.concatenate(arrays)) for name, arrays in parts.items()})
-        self.inputs.states_KC = torch.cat([head.column_states(example.question.table) for example in examples])
-
-
-# ---- Questions: the cell head ----
-
-# The small constants that scale and shift activations only set their size at the start of training.
-GATES = 8  # soft selections of cells that each layer makes
-
-
-def pool_max(x_NC: Tensor, group_N: Tensor, groups: int) -> Tensor:
-    """The maximum over each group's members."""
-    index_NC = group_N[:, None].expand_as(x_NC)
-    return x_NC.new_full((groups, x_NC.shape[1]), -1e30).scatter_reduce(0, index_NC, x_NC, "amax")
-
-
-def pool_sum(x_NC: Tensor, group_N: Tensor, groups: int) -> Tensor:
-    return x_NC.new_zeros(groups, *x_NC.shape[1:]).index_add(0, group_N, x_NC)
-
-
-def pool_logsumexp(x_NC: Tensor, group_N: Tensor, groups: int) -> Tensor:
-    peak = pool_max(x_NC.detach(), group_N, groups)
-    return peak + pool_sum((x_NC - pick(peak, group_N)).exp(), group_N, groups).log()
-
-
-def pick(x_NC: Tensor, index: Tensor) -> Tensor:
-    """x[index], but with a backward pass that is fast and deterministic on a CPU."""
-    return x_NC.index_select(0, index.flatten()).unflatten(0, index.shape)
-
-
-class CellLayer(nn.Module):
-    """Each cell gets messages from the question, its row, the neighbouring rows, its column, and the whole table.
-
-    The layer also selects cells, softly, and tells each cell how many selected ones in its column lie above it, below
-    it, or are smaller, equal or larger. 'The highest among the wins' is then the selected cell with no larger one.
-    """
-
-    def __init__(self, C: int) -> None:
-        super().__init__()
-        self.condition = nn.Linear(C, 2 * C)
-        self.send = nn.Linear(C, C)
-        self.gates = nn.Linear(C, GATES)
-        self.from_counts = nn.Linear(5 * GATES, C, bias=False)
-        self.from_rows = nn.Linear(3 * C, C)
-        self.from_columns = nn.Linear(2 * C, C, bias=False)
-        self.out = nn.Linear(C, C)
-
-    def forward(self, x_QC: Tensor, question_BC: Tensor, inputs: Config) -> Tensor:
-        scale_BC, shift_BC = self.condition(question_BC).chunk(2, dim=1)
-        normed_QC = F.layer_norm(x_QC, x_QC.shape[1:])
-        scale_QC = pick(1 + scale_BC, inputs.question_Q)
-        conditioned_QC = torch.addcmul(pick(shift_BC, inputs.question_Q), normed_QC, scale_QC)
-        sent_QC = self.send(conditioned_QC)
-
-        row_RC = pool_max(sent_QC, inputs.row_Q, len(inputs.question_R))
-        neighbours_R2C = pick(row_RC, inputs.neighbours_R2) * inputs.has_neighbour_R2[..., None]
-        from_row_RC = self.from_rows(torch.cat([row_RC, neighbours_R2C.flatten(1)], dim=1))
-        column_KC = pool_max(sent_QC, inputs.column_Q, len(inputs.question_K))
-        table_BC = pool_max(column_KC, inputs.question_K, len(question_BC))
-        from_column_KC = self.from_columns(torch.cat([column_KC, pick(table_BC, inputs.question_K)], dim=1))
-
-        # A run's count is the difference of the running sums at its edges.
-        gates_QG = (3 * self.gates(conditioned_QC) - 2).sigmoid()
-        by_row_QG = F.pad(gates_QG.cumsum(0), (0, 0, 1, 0))
-        by_value_QG = F.pad(pick(gates_QG, inputs.sorted_Q).cumsum(0), (0, 0, 1, 0))
-        top_QG, bottom_QG = pick(by_row_QG, inputs.column_edges_Q2).unbind(1)
-        compared_Q3G = pick(by_value_QG, inputs.edges_Q4).diff(dim=1)
-        counts_QG = torch.cat([by_row_QG[:-1] - top_QG, bottom_QG - by_row_QG[1:], compared_Q3G.flatten(1)], dim=1)
-
-        received_QC = sent_QC + pick(from_row_RC, inputs.row_Q) + pick(from_column_KC, inputs.column_Q)
-        return x_QC + self.out(F.relu(received_QC + self.from_counts(2 / (1 + counts_QG))))
-
-
-class Choices(NamedTuple):
-    """The cell head's output."""
-
-    operations_BO: Tensor  # log-probabilities
-    cells_Q5: Tensor  # for each kind of choice, its term in a derivation's log-probability
-    counted_R: Tensor  # the probability that each row is counted
-
-
-class CellHead(nn.Module):
-    """Answers by pointing at a cell, counting rows, subtracting two cells, or adding up some of a column."""
-
-    def __init__(self, model: TabuLM, vocab: "Vocabulary", words: list[str], device: Device) -> None:
-        super().__init__()
-        cfg = model.cfg
-        C = cfg.qa_width
-        self.p = cfg.qa_dropout
-        self.ids = {word: i for i, word in enumerate(words)}
-        self.vocab = vocab
-        self.word = functools.lru_cache(1 << 18)(self.encode_word)
-        self.cell_states = functools.partial(cell_states, model, vocab, device=device)
-        self.pretrained_stems = model.stems.forward  # a function, so that those weights are not the head's own
-
-        # A tiny example tells how many features there are, so a new one need only be added to its list.
-        cell = answer_cell("1")
-        probe = Question(Table("", [[cell], [cell]], {}), "", "", None)
-        matches = Matches(probe)
-        cell_features = grid_of(probe.table).features_QF.shape[1] + matches.features_QF.shape[1]
-
-        self.words = nn.Embedding(len(words), C, padding_idx=PAD)
-        nn.init.normal_(self.words.weight[1:], std=0.1)
-        self.from_stems = nn.Linear(cfg.stem_dim, C)
-        self.from_word_features = nn.Linear(matches.features_TF.shape[1], C)
-        self.convolutions = nn.ModuleList(nn.Linear(3 * C, C) for _ in range(3))
-        self.to_question = nn.Linear(2 * C, C)
-        self.to_links = nn.Linear(C, LINKS * C)
-        self.from_states = nn.Linear(2 * model_width(cfg), C)
-        self.to_query = nn.Linear(C, C)
-        self.from_attended = nn.Linear(C, C)
-        self.from_features = nn.Linear(cell_features, C)
-        self.layers = nn.ModuleList(CellLayer(C) for _ in range(cfg.qa_depth))
-        self.to_choices = nn.Linear(C, 5)
-        self.to_counted = nn.Sequential(nn.Linear(C, C), nn.ReLU(), nn.Linear(C, 1))
-        self.to_operations = nn.Sequential(nn.Linear(2 * C, C), nn.ReLU(), nn.Linear(C, len(OPERATIONS)))
-
-    def encode_word(self, word: str) -> list[int]:
-        """Its id in the head's vocabulary, and then its first four stems in TabuLM's."""
-        stems = [position[STEM] for position in self.vocab.encode(word, 4)[0]]
-        return [self.ids.get(word, UNK), *stems, PAD, PAD, PAD, PAD][:5]
-
-    def table_words(self, table: Table) -> np.ndarray:
-        """The ids of the first four words of each cell, and then of each title."""
-        if "ids" not in table.cache:
-            ids = [[self.ids.get(word, UNK) for word in words[:4]] for words in grid_of(table).words]
-            table.cache["ids"] = np.array([(four + [PAD] * 4)[:4] for four in ids])
-        return table.cache["ids"]
-
-    def column_states(self, table: Table) -> Tensor:
-        """TabuLM's state of each title, beside the mean state of the cells below it."""
-        table = table.whole or table
-        if "states" not in table.cache:
-            states_RKC = self.cell_states(table.rows[: STATE_ROWS + 1])
-            table.cache["states"] = torch.cat([states_RKC[0], states_RKC[1:].mean(0)], dim=1)
-        return table.cache["states"]
-
-    def drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.p, self.training)
-
-    def read_question(self, inputs: Config) -> tuple[Tensor, Tensor]:
-        """The state of each word, and of the whole question."""
-        ids_BT = inputs.words_BT5[..., 0]
-        is_word_BT1 = (ids_BT != PAD)[..., None]
-        stems_BTC = F.normalize(self.pretrained_stems(inputs.words_BT5[..., 1:]).sum(2), dim=2)
-        words_BTC = self.words(ids_BT) + self.from_stems(stems_BTC)
-        if self.training:  # whole words are dropped too, so that a wording with an unknown one is understood
-            is_kept_BT1 = torch.rand(is_word_BT1.shape, device=ids_BT.device) > self.p / 3
-            words_BTC = torch.where(is_kept_BT1, words_BTC, self.words.weight[UNK])
-        words_BTC = (self.drop(words_BTC) + self.from_word_features(inputs.features_BTF.float())) * is_word_BT1
-        for convolution in self.convolutions:
-            padded_BTC = F.pad(words_BTC, (0, 0, 1, 1))
-            window_BTC = torch.cat([padded_BTC[:, :-2], words_BTC, padded_BTC[:, 2:]], dim=2)
-            words_BTC = (words_BTC + self.drop(F.relu(convolution(window_BTC)))) * is_word_BT1
-        words_BTC = F.layer_norm(words_BTC, words_BTC.shape[2:])
-        peak_BC = words_BTC.masked_fill(~is_word_BT1, -math.inf).amax(1)
-        mean_BC = words_BTC.sum(1) / is_word_BT1.sum(1)
-        return words_BTC, self.to_question(self.drop(torch.cat([peak_BC - 1.5, mean_BC], dim=1)))
-
-    def read_cells(self, inputs: Config, words_BTC: Tensor) -> Tensor:
-        """Each cell's first vector: its features, its first word, its column, and the words that it is linked to."""
-        C = words_BTC.shape[2]
-        links_NC = self.to_links(self.drop(words_BTC)).view(-1, C) / 2
-        column_KC = self.drop(self.words(inputs.titles_K4).sum(1) + self.from_states(self.drop(inputs.states_KC)) / 4)
-        affinity_KT = (pick(words_BTC, inputs.question_K) * self.to_query(column_KC)[:, None]).sum(2)
-        is_padding_KT = pick(inputs.words_BT5[..., 0], inputs.question_K) == PAD
-        attention_KT = affinity_KT.masked_fill(is_padding_KT, -math.inf).softmax(1)
-        attended_KC = (attention_KT[..., None] * pick(words_BTC, inputs.question_K)).sum(1)
-        column_KC = column_KC + self.drop(self.from_attended(attended_KC)) / 2
-        title_links_NC = pick(links_NC, inputs.title_slots) * inputs.title_weights[:, None]
-        column_KC = column_KC.index_add(0, inputs.title_links, title_links_NC)
-        x_QC = self.from_features(2 * inputs.features_QF.float()) + pick(column_KC, inputs.column_Q)
-        x_QC = x_QC + pick(self.drop(self.words.weight), inputs.word_Q)
-        cell_links_NC = pick(links_NC, inputs.cell_slots) * inputs.cell_weights[:, None]
-        return x_QC.index_add(0, inputs.cell_links, cell_links_NC)
-
-    def forward(self, batch: CellBatch) -> Choices:
-        inputs = batch.inputs
-        words_BTC, question_BC = self.read_question(inputs)
-        x_QC = self.read_cells(inputs, words_BTC)
-        for layer in self.layers:
-            x_QC = layer(x_QC, self.drop(question_BC), inputs)
-        x_QC = F.layer_norm(x_QC, x_QC.shape[1:])
-
-        B, R, K = len(question_BC), len(inputs.question_R), len(inputs.question_K)
-        row_RC = pool_max(x_QC, inputs.row_Q, R) - 1
-        table_BC = pool_max(row_RC, inputs.question_R, B)
-        operations_BO = self.to_operations(self.drop(torch.cat([question_BC, table_BC], dim=1))).log_softmax(1)
-        counted_R = (4 * self.to_counted(row_RC)[:, 0] - 1).sigmoid() * inputs.is_data_R
-
-        # Three softmaxes over the cells; one over the columns; and a Bernoulli choice for each cell of a column.
-        logits_Q5 = 2 * self.to_choices(x_QC)
-        no_number_Q1 = -1e4 * ~inputs.has_number_Q[:, None]  # such a cell can be CHOSEN, and nothing else
-        pointers_Q3 = logits_Q5[:, :SUMMED_COLUMN] + F.pad(no_number_Q1.expand(-1, 2), (1, 0))
-        pointers_Q3 = pointers_Q3 - pick(pool_logsumexp(pointers_Q3, inputs.question_Q, B), inputs.question_Q)
-        column_K1 = pool_max(logits_Q5[:, SUMMED_COLUMN, None] + no_number_Q1, inputs.column_Q, K)
-        column_K1 = column_K1 - pick(pool_logsumexp(column_K1, inputs.question_K, B), inputs.question_K)
-        addend_Q1 = logits_Q5[:, ADDEND, None] + no_number_Q1
-        # The log-probability of choosing a column and none of its cells. Each chosen cell then adds its logit.
-        none_added_K1 = column_K1 - pool_sum(F.softplus(addend_Q1), inputs.column_Q, K)
-        cells_Q5 = torch.cat([pointers_Q3, pick(none_added_K1, inputs.column_Q), addend_Q1], dim=1)
-        return Choices(operations_BO, cells_Q5, counted_R)
-
-    def loss(self, batch: CellBatch) -> Tensor:
-        """The negative log of the summed probability of each answer's derivations, summed over the questions."""
-        inputs = batch.inputs
-        operations_BO, cells_Q5, counted_R = self(batch)
-        B = len(operations_BO)
-        count_B = count_log_prob(counted_R, inputs.question_R, inputs.count_B)
-        operations_BO = operations_BO + F.pad(count_B[:, None], (COUNT, OTHER - COUNT))  # to COUNT's column alone
-        question_D, operation_D = inputs.derivations_D2.unbind(1)
-        derivation_N, cell_N, kind_N = inputs.choices_N3.unbind(1)
-        log_probs_D = pick(operations_BO.flatten(), question_D * len(OPERATIONS) + operation_D)
-        log_probs_D = log_probs_D.index_add(0, derivation_N, pick(cells_Q5.flatten(), 5 * cell_N + kind_N))
-        return -pool_logsumexp(log_probs_D[:, None], question_D, B).sum()
-
-
-def count_log_prob(counted_R: Tensor, question_R: Tensor, count_B: Tensor) -> Tensor:
-    """The log-probability that `count` rows are selected. Their Bernoulli sum is approximated by a logistic."""
-    B = len(count_B)
-    mean_B = pool_sum(counted_R, question_R, B)
-    variance_B = pool_sum(counted_R * (1 - counted_R), question_R, B) + 0.01
-    scale_B = (3 * variance_B).sqrt() / math.pi
-    above_B = (count_B + 0.5 - mean_B) / scale_B
-    below_B = (count_B - 0.5 - mean_B) / scale_B
-    return F.logsigmoid(above_B) + F.logsigmoid(-below_B) + torch.log(-torch.expm1(-1 / scale_B))
-
-
-def spell_difference(a: Cell, b: Cell, question: str) -> str:
-    """Dates differ by days, unless years are asked for; and times by a time."""
-    gap = abs(cell_numbers(a)[0] - cell_numbers(b)[0])
-    with contextlib.suppress(ValueError):
-        if a.type == b.type == DATE and "year" not in question.lower():
-            first, second = (datetime.strptime(cell.plain[:10], "%Y-%m-%d") for cell in (a, b))
-            return f"{abs(first - second).days} days"
-    if gap >= 60 and ":" in a.text and ":" in b.text:
-        minutes, seconds = divmod(gap, 60)
-        return f"{minutes:.0f}:{'0' * (seconds < 10)}{spell_number(seconds)}"
-    return spell_number(gap)
-
-
-def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, counted_R: Tensor) -> Answer:
-    """Each operation's likeliest answer, and then the likeliest of those."""
-    table = question.table
-    grid = grid_of(table)
-    K, R = grid.shape
-    numbers_Q = grid.number_KR.ravel()
-    probs_Q3 = cells_Q5[:, :SUMMED_COLUMN].double().exp().numpy()
-
-    def place(q: int | np.integer) -> Place:
-        return int(q % R + 1), int(q // R)
-
-    by_text = np.bincount(grid.text_KR.ravel(), probs_Q3[:, CHOSEN])  # equal cells share their probability
-    r, c = place(np.argmax(probs_Q3[:, CHOSEN] * (grid.text_KR.ravel() == by_text.argmax())))
-    answers = {POINT: Answer(table.rows[r][c].text, describe_cell(table, (r, c)), by_text.max())}
-
-    # Nearly sure rows are taken as sure, or in a long table their small doubts would add up.
-    counted_R = counted_R.masked_fill(counted_R > 0.95, 1) * (counted_R > 0.05)
-    rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[: round(counted_R.sum().item())])
-    log_prob = count_log_prob(counted_R, torch.zeros(R, dtype=torch.int64), torch.tensor([len(rows)]))
-    answers[COUNT] = Answer(str(len(rows)), f"the count of {list_rows(rows + 1)}", log_prob.exp().item())
-
-    firsts, seconds = np.argsort(-probs_Q3[:, MINUEND : SUBTRAHEND + 1], axis=0, kind="stable")[:6].T
-    gaps: Counter[str] = Counter()
-    sources: dict[str, str] = {}
-    for a, b in itertools.product(firsts, seconds):
-        in_line = a % R == b % R or a // R == b // R
-        if a != b and in_line and math.isfinite(numbers_Q[a] - numbers_Q[b]):
-            minuend, subtrahend = (table.rows[r][c] for r, c in (place(a), place(b)))
-            text = spell_difference(minuend, subtrahend, question.text)
-            gaps[text] += probs_Q3[a, MINUEND] * probs_Q3[b, SUBTRAHEND]
-            between = f"{describe_cell(table, place(a))} and {describe_cell(table, place(b))}"
-            sources.setdefault(text, f"the difference between {between}")
-    for text, prob in gaps.most_common(1):
-        answers[DIFFERENCE] = Answer(text, sources[text], prob)
-
-    addend_KR = cells_Q5[:, ADDEND].view(K, R).numpy() * np.isfinite(grid.number_KR) * grid.is_data_R
-    log_probs_K = cells_Q5[::R, SUMMED_COLUMN].numpy() + addend_KR.clip(min=0).sum(1)
-    c = int(log_probs_K.argmax())
-    if len(rows := np.flatnonzero(addend_KR[c] > 0)):
-        source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows + 1)}"
-        total = math.fsum(grid.number_KR[c, rows])
-        answers[SUM] = Answer(spell_number(total), source, math.exp(min(0, log_probs_K[c])))
-
-    probs_O = operations_O.exp().tolist()
-    weighted = [given._replace(confidence=float(given.confidence * probs_O[o])) for o, given in answers.items()]
-    return max(weighted, key=lambda given: given.confidence)
-
-
-def in_groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    """Groups of about 10,000 cells at most, which bounds the memory."""
-    group: list[Example] = []
-    cells = 0
-    for example in examples:
-        cells += len(example.matches.features_QF)
-        if group and cells > 10_000:
-            yield group
-            group = []
-            cells = len(example.matches.features_QF)
-        group.append(example)
-    if group:
-        yield group
-
-
-@torch.no_grad()
-def answer_with_cells(
-    head: CellHead, questions: Iterable[Question], device: Device
-) -> Iterator[tuple[Question, Answer]]:
-    examples = (Example(question, Matches(question), [(OTHER, [])]) for question in questions)
-    for group in in_groups(examples):
-        batch = CellBatch(group, head, device)
-        operations_BO, cells_Q5, counted_R = (output.cpu() for output in head(batch))
-        for (question, _, _), before, operations_O in zip(group, batch.starts, operations_BO, strict=True):
-            K, R = grid_of(question.table).shape
-            own_Q5 = cells_Q5[before.cells :][: K * R]
-            yield question, best_answer(question, operations_O, own_Q5, counted_R[before.rows :][:R])
-
-
-# ---- Questions: the paper's head ----
-# It reads the question and the table's words through TabuLM, window by window, and points at a cell.
-
-SHARES_A_WORD = 1  # values of MATCH: a cell that shares a word with the question,
-IS_NAMED = 2  # a cell whose whole text is in it,
-ASKS = 3  # and a word of the question that names no cell, such as "which" or "largest"
-LEAST = 1  # values of RANKING; the other numbers of a column lie between
-GREATEST = 1001
-
-
-def mark_names(cells: EncodedCells, question: Question) -> set[str]:
-    """Set the cells' MATCH. Returns the question's words that name no cell."""
-
-    def phrase(text: str) -> str:
-        words = re.findall(r"\d+(?:[.,]\d+)*|[^\W\d_]+|[%#$+]", normalise(text[:2000]))
-        return f" {' '.join(words)} "
-
-    phrases = [phrase(cell.text) for row in question.table.rows for cell in row]
-    rest = phrase(question.text)
-    words = set(rest.split())
-    match = {}
-    for text in sorted(set(phrases), key=lambda text: (-len(text), text)):  # 'Kigali City' goes before 'Kigali'
-        if text.strip() and text in rest:
-            match[text] = IS_NAMED
-            rest = rest.replace(text, " | ")
-        else:
-            match[text] = 0 if words.isdisjoint(text.split()) else SHARES_A_WORD
-    for text, cell_TX in zip(phrases, itertools.chain(*cells), strict=True):
-        cell_TX[:, MATCH] = match[text]
-    return set(rest.split())
-
-
-def mark_ranks(cells: EncodedCells, table: Table) -> None:
-    """Set each number's RANKING in its whole column, so that it holds across windows."""
-    for c in range(len(cells[0])):
-        values = [row[c].value for row in table.rows]
-        ranks = {value: rank for rank, value in enumerate(sorted(set(values) - {None}))}  # type: ignore[type-var]
-        for value, row in zip(values, cells, strict=True):
-            if value is not None and len(ranks) > 1:
-                fraction = ranks[value] / (len(ranks) - 1)
-                between = 2 + int(998 * fraction)
-                row[c][:, RANKING] = {0.0: LEAST, 1.0: GREATEST}.get(fraction, between)
-
-
-def question_inputs(model: TabuLM, x_NX: Tensor) -> Tensor:
-    """What tuning adds to each position's embedding: its MATCH and RANKING, and the stems of the words that ask."""
-    ranking_N = x_NX[:, RANKING]
-    features = [x_NX[:, MATCH] == match for match in (SHARES_A_WORD, IS_NAMED, ASKS)]
-    centred_N = (ranking_N > 0) * (ranking_N - 501) / 250
-    features += [ranking_N > 0, ranking_N == LEAST, ranking_N == GREATEST, centred_N]
-    features_N7 = 2 * torch.stack(features, dim=1)
-    # Attention is slow to find the words that ask among the cells, so every position is handed their sum.
-    sequence_N = (x_NX[:, STEM] == CLS).cumsum(0) - 1
-    asking_NC = model.stems(x_NX[:, STEM]) * (x_NX[:, MATCH, None] == ASKS)
-    asked_NC = torch.zeros_like(asking_NC).index_add(0, sequence_N, asking_NC).index_select(0, sequence_N)
-    missing = model.qa_head.in_features - asked_NC.shape[1]
-    return model.qa_features(features_N7) + F.pad(asked_NC, (0, missing))
-
-
-def question_windows(cfg: Config, question: Question, vocab: "Vocabulary") -> list[tuple[np.ndarray, list[Place]]]:
-    """The windows of the question's table, each with the question before it."""
-    cells, _ = encode_cells(question.table.rows, vocab, cfg)
-    asking = mark_names(cells, question) if cfg.qa_match else set()
-    if cfg.qa_rank:
-        mark_ranks(cells, question.table)
-    positions = []
-    for word in split_words(normalise(question.text)):
-        role = ASKS if word in asking else 0
-        positions += [[*x_X[:MATCH], role, 0] for x_X in vocab.word(word[:100])]
-    if len(positions) > cfg.max_seq_len // 3:  # keep both ends: the middle is mostly names
-        positions = positions[: cfg.max_seq_len // 6] + positions[-(cfg.max_seq_len // 6) :]
-        note(f"questions of over {cfg.max_seq_len // 3} positions are truncated in the middle; --max-seq-len sets that")
-    opening = [marker(CLS), *positions, marker(SEP)]
-    return list(windows(cells, opening, cfg.max_seq_len))
-
-
-def score_questions(
-    model: TabuLM, questions: list[Question], vocab: "Vocabulary", device: Device
-) -> list[tuple[Tensor, np.ndarray]]:
-    """For each question: the scores of the cells of all its table's windows, and each one's row and column."""
-    sequences = []
-    places = []
-    for question in questions:
-        found = question_windows(model.cfg, question, vocab)
-        if model.training and len(found) > QA_WINDOWS:  # all their activations would be kept
-            found = sorted(found, key=lambda window: question.gold not in window[1])[:QA_WINDOWS]
-            note(f"a training question sees only {QA_WINDOWS} windows of a longer table, its answer's among them")
-        sequences += [sequence_TX for sequence_TX, _ in found]
-        places.append(np.array([place for _, window_places in found for place in window_places]))
-    scores = []
-    for first in range(0, len(sequences), 64):
-        some = sequences[first : first + 64]
-        batch = Batch(some, device)
-        each_window = zip(batch.starts, some, strict=True)
-        openers = [start + np.flatnonzero(x_TX[:, STEM] == CEL) for start, x_TX in each_window]
-        with device.autocast():
-            openers_Q = device.put(np.concatenate(openers))
-            scores.append(model.score_cells(batch).index_select(0, openers_Q))
-    per_window = torch.cat(scores).split(list(map(len, places)))
-    return list(zip(per_window, places, strict=True))
-
-
-@torch.no_grad()
-def answer_with_paper_head(model: TabuLM, question: Question, vocab: "Vocabulary", device: Device) -> Answer:
-    [(scores_Q, places_Q2)] = score_questions(model, [question], vocab, device)
-    probs_Q = scores_Q.softmax(0).cpu().numpy()
-    r, c = place = best_place(probs_Q, places_Q2)
-    text = question.table.rows[r][c].text
-    is_alike_Q = np.array([row > 0 and question.table.rows[row][column].text == text for row, column in places_Q2])
-    return Answer(text, describe_cell(question.table, place), float(probs_Q[is_alike_Q].sum()))
-
-
-def best_place(scores_Q: np.ndarray, places_Q2: np.ndarray) -> Place:
-    row, column = places_Q2[np.where(places_Q2[:, 0] > 0, scores_Q, -np.inf).argmax()].tolist()  # never the header
-    return row, column
-
-
-def answer_all(
-    model: TabuLM, questions: Iterable[Question], vocab: "Vocabulary", device: Device
-) -> Iterator[tuple[Question, Answer]]:
-    """By whichever head the model has."""
-    if head := cell_head(model):
-        return answer_with_cells(head, questions, device)
-    return ((question, answer_with_paper_head(model, question, vocab, device)) for question in questions)
-
-
-def cell_head(model: TabuLM) -> CellHead | None:
-    return getattr(model, "cell_head", None)
-
-
-def exact_match(model: TabuLM, questions: Iterable[Question], vocab: "Vocabulary", device: Device) -> dict[str, float]:
-    tuned = cell_head(model) or model
-    tuned.eval()
-    try:
-        return score_answers(answer_all(model, questions, vocab, device))
-    finally:
-        tuned.train()
-
-
-# ---- Questions: tuning ----
-
-TUNED = "tabulm_qa.pt"
-TUNING = ("qa_match", "qa_rank", "qa_layers", "qa_head", "qa_width", "qa_depth")  # the flags that a tuned model keeps
-
-
-class Shelf(Sequence[Table]):
-    """A list of tables that holds only the latest few thousand in memory."""
-
-    def __init__(self, files: Iterable[Path], cfg: Config) -> None:
-        self.files = list(files)
-        self.read = functools.lru_cache(2048)(functools.partial(read_table, cfg=cfg))
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, i: int) -> Table:  # type: ignore[override]
-        return self.read(self.files[i])
-
-
-def question_kinds(cfg: Config) -> Sequence[str]:
-    """Of the template questions. Lookups are listed twice for the cell head, as people ask those most."""
-    return ("lookup", *KINDS) if cfg.qa_head == "cells" else CELL_KINDS
-
-
-class QuestionData:
-    """The questions of --finetune-qa, or else template questions. They are split by table, as in pre-training."""
-
-    def __init__(self, cfg: Config, run: Run) -> None:
-        self.cfg = cfg
-        asked = read_questions(Path(cfg.finetune_qa), [], cfg.encoding, cfg) if cfg.finetune_qa else []
-        files = {}
-        crc = 0
-        with_questions = {question.table.name: question.table for question in asked}
-        for table in with_questions.values() or read_tables(table_files(cfg.csv_dir, cfg.glob), cfg):
-            files[table.name] = Path(table.facts["file"])
-            crc = zlib.crc32(repr(table.rows).encode(), crc)
-        self.val_names = held_out(files, cfg.val_frac)
-        self.train_names = files.keys() - self.val_names
-        content = [[question[1:] for question in asked], sorted(self.val_names)]
-        crc = zlib.crc32(repr(content).encode(), crc)
-        affected = bool(run.resumed) and run.state.get("reader", 1) < READER and (bool(asked) or read_differently(cfg))
-        run.check_data(READER, affected, data=f"checksum {crc:x}")
-
-        self.tables: Sequence[Table] = [table for name, table in with_questions.items() if name in self.train_names]
-        if not asked:
-            self.tables = Shelf([path for name, path in files.items() if name in self.train_names], cfg)
-        self.usable = [question for question in asked if question.table.name in self.train_names]
-        self.val = [question for question in asked if question.table.name in self.val_names]
-        self.example = functools.lru_cache(1 << 15)(lambda number: make_example(self.usable[number]))
-        if asked:
-            self.drop_unusable()
-        else:
-            self.make_validation(Shelf([path for name, path in files.items() if name in self.val_names], cfg))
-        self.per_epoch = len(self.usable) + self.count_extra() if asked else cfg.qa_questions
-        self.order = functools.lru_cache(2)(
-            lambda epoch: np.random.default_rng([cfg.seed, epoch]).permutation(self.per_epoch)
-        )
-
-    def drop_unusable(self) -> None:
-        """Count the questions that the head has no way to answer. The cell head keeps them, to learn when to doubt."""
-        count = len(self.usable)
-        if self.cfg.qa_head == "paper":
-            self.usable = [question for question in self.usable if question.gold]
-            good = len(self.usable)
-        else:
-            numbers = common.progress(range(count), "deriving answers")
-            good = sum(self.example(number).derivations[0][0] != OTHER for number in numbers)
-        if not good:
-            raise UserError(f"{self.cfg.finetune_qa}: no training question's answer is in its table; check the file")
-        note(f"{count - good:,} of {count:,} training question(s) have an answer that this head cannot give")
-
-    def count_extra(self) -> int:
-        """--qa-extra-questions, unless hardly a table allows a template question."""
-        try:
-            for i in range(min(20, self.cfg.qa_extra_questions)):
-                self.template(-1 - i)
-        except UserError:
-            note("no template questions are mixed in, as these tables have no columns that name their rows")
-            return 0
-        return self.cfg.qa_extra_questions
-
-    def make_validation(self, unseen: Shelf) -> None:
-        """Template questions about the held-out tables, in the held-out wordings."""
-        cfg = self.cfg
-        kinds = question_kinds(cfg)
-        with contextlib.suppress(UserError):  # tables that allow no question give no validation
-            for i in range(min(300, 20 * len(unseen))):
-                question = template_question(unseen, ("val", i), cfg.morphology, kinds=kinds, held_out=True)
-                self.val.append(question)
-        language = "English" if cfg.morphology == "none" else "Kinyarwanda (--morphology none pre-trains for English)"
-        note(f"the template questions are in {language}, such as: {self.template(0).text}")
-
-    def index(self, number: int) -> int:
-        epoch, position = divmod(number, self.per_epoch)
-        return self.order(epoch)[position]
-
-    def question(self, number: int) -> Question:
-        """The training question of that number, counted over all epochs."""
-        index = self.index(number)
-        return self.usable[index] if index < len(self.usable) else self.template(number)
-
-    def template(self, number: int) -> Question:
-        cfg = self.cfg
-        larger = 0.7  # if 'largest' and 'smallest' are as likely, their gradients cancel and neither is learned
-        seed = cfg.seed, number
-        loose = cfg.qa_head == "cells" and number % 2 == 1
-        kinds = question_kinds(cfg)
-        return template_question(self.tables, seed, cfg.morphology, cfg.qa_rows, larger, kinds, loose=loose)
-
-    def examples(self, numbers: Iterable[int]) -> Iterator[Example]:
-        """Those questions, prepared for the cell head."""
-        for number in numbers:
-            index = self.index(number)
-            yield self.example(index) if index < len(self.usable) else make_example(self.template(number))
-
-
-def question_loss(
-    model: TabuLM, questions: list[Question], vocab: "Vocabulary", device: Device, divisor: int
-) -> Tensor:
-    """The cross-entropy of each answer's cell, summed and divided. A first-column cell may be in several windows."""
-    loss = torch.zeros((), device=device.torch)
-    scored = score_questions(model, questions, vocab, device)
-    for question, (scores_Q, places_Q2) in zip(questions, scored, strict=True):
-        gold = device.put(np.flatnonzero((places_Q2 == question.gold).all(1)))
-        gold_scores = scores_Q.index_select(0, gold)
-        loss = loss + (scores_Q.logsumexp(0) - gold_scores.logsumexp(0)) / divisor
-    return loss
-
-
-def make_qa_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
-    """AdamW on the cell head; or on the top --qa-layers and the paper's head. The rest is frozen."""
-    if head := cell_head(model):
-        model.requires_grad_(False).eval()
-        head.requires_grad_(True).train()
-    else:
-        model.requires_grad_(not cfg.qa_layers)
-        model.tier2[-cfg.qa_layers :].requires_grad_(True)
-        model.qa_head.requires_grad_(True)
-        if cfg.qa_match or cfg.qa_rank:
-            model.qa_features.requires_grad_(True)
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    return torch.optim.AdamW(trainable, weight_decay=cfg.qa_weight_decay, fused=True)
-
-
-def qa_backward(model: TabuLM, data: QuestionData, numbers: range, vocab: "Vocabulary", device: Device) -> Tensor:
-    """The forward and backward passes of one step, on this rank's shard of the questions. Returns its loss."""
-    own = numbers[RANK::WORLD]
-    head = cell_head(model)
-    if not head:
-        loss = question_loss(model, [data.question(number) for number in own], vocab, device, divisor=len(numbers))
-        device.scaler.scale(loss).backward()
-        return loss.detach()
-    loss = torch.zeros((), device=device.torch)
-    for group in in_groups(data.examples(own)):  # always in float32, as its running sums need the digits
-        micro_loss = head.loss(CellBatch(group, head, device)) / len(numbers)
-        device.scaler.scale(micro_loss).backward()
-        loss += micro_loss.detach()
-    return loss
-
-
-def find_pretrained(cfg: Config) -> Path:
-    """The model to tune: --checkpoint, or the run in --out, or what that run would have started from."""
-    own = cfg.out if common.saves(cfg.out) else cfg.resume_checkpoint or cfg.exploratory_model_load
-    pretrained = cfg.checkpoint or own or cfg.out
-    if not common.saves(cfg.out / "qa"):
-        common.find_model(pretrained, PRETRAINED)  # say that it is missing before a folder is made
-    return pretrained
-
-
-def finetune(cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
-    """Tune for questions, in a run folder of its own inside the pre-trained one's."""
-    if run.resumed and "qa_head" not in cfg.typed:  # the demo's choice has changed since the first release
-        cfg.qa_head = run.state["flags"].get("qa_head", "paper")
-    tuning = {name: getattr(cfg, name) for name in TUNING}
-    run.check(**tuning)
-    if pretrained.is_file() or common.saves(pretrained) or any(pretrained.glob(PRETRAINED)):  # or it has been deleted
-        run.check(pretrained_model=f"checksum {common.checksum(common.find_model(pretrained, PRETRAINED)):x}")
-    model, vocab, saved = open_model(cfg, run.resumed or pretrained, "tabulm_*.pt", device, tuning)
-    data = QuestionData(cfg, run)
-    if cfg.qa_head == "cells" and not cell_head(model):
-        saved["qa_words"] = learn_words(map(data.question, range(data.per_epoch)))
-        model.cell_head = CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
-    optimizer = make_qa_optimizer(cfg, model)
-    seen = 0  # questions, over all epochs
-    if run.resumed:
-        seen = saved["seen"]
-        common.restore_optimizer(optimizer, saved["optimizer_state_dict"])
-    if leaked := len(data.val_names & set(saved["trained_on"])):
-        note(f"warning: {leaked} held-out table(s) were seen in pre-training, though without their questions")
-    trained_on = sorted({*saved["trained_on"], *data.train_names})
-    fixed = dict(vocabulary=vocab.data, settings=saved["settings"] | tuning, trained_on=trained_on)
-    fixed["qa_words"] = saved.get("qa_words", [])
-    del saved
-
-    accum = cfg.qa_batch_size * WORLD
-    note(f"{data.per_epoch:,} questions an epoch, {accum} a step; {len(data.val):,} more on held-out tables")
-    steps_left = math.ceil((cfg.qa_epochs * data.per_epoch - seen) / accum)
-    run.start(run.step + max(0, steps_left))
-    while True:
-        if data.val and run.step and run.evaluation_due(cfg.eval_every):
-            with run.evaluation():
-                run.log(**exact_match(model, run.shard(data.val), vocab, device))
-        if run.save_due():
-            states = dict(model_state_dict=model.state_dict(), optimizer_state_dict=optimizer.state_dict(), seen=seen)
-            run.save({TUNED: fixed | states})
-        if run.finished:
-            return
-
-        loss = qa_backward(model, data, range(seen, seen + accum), vocab, device)
-
-        lr = learning_rate(cfg.qa_lr, run.step + 1, cfg.qa_warmup, run.steps) if cfg.qa_warmup else cfg.qa_lr
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        device.reduce_and_unscale(optimizer)
-        grad_norm = device.gradient_norm(optimizer)
-        if run.record_if_finite(grad_norm, loss=loss, qa_loss=loss):
-            nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, grad_norm)
-            optimizer.step()
-        device.scaler.update()
-        optimizer.zero_grad()
-
-        run.step += 1
-        seen += accum
-        run.end_step({"questions_s": cfg.qa_batch_size}, lr=lr)
-
-
-def run_tuning(cfg: Config) -> Run:
-    pretrained = find_pretrained(cfg)
-    link = cfg.out / TUNED
-    common.refuse_foreign(link)
-    qa_cfg = common.replace(cfg, out=cfg.out / "qa", checkpoint=None, finetune_qa=cfg.finetune_qa or "")
-    device = Device(qa_cfg)  # seeds again, so that it makes no difference which process pre-trained
-    with Run(qa_cfg, device, shown=[TUNED], starts_from=[pretrained]) as run:
-        if RANK == 0 and not link.is_symlink():
-            common.discard(link)  # a copy, where links fail, would go out of date
-        finetune(qa_cfg, device, run, pretrained)
-        if RANK == 0 and not common.foreign_files(link):
-            common.link(link, f"qa/{TUNED}")
-    return run
-
 
 # ---- Using the model ----
 
+TUNED = "tabulm_qa.pt"
 GUESS = 0.5  # an answer with less confidence comes with a warning
+
+
+def _extra(job: str) -> Any:
+    """Questions and --fill are in extras/, such as extras/tabulm_tuning.py."""
+    return common._import_own(f"extras.tabulm_{job}")
 
 
 def open_model(
@@ -2819,7 +1140,7 @@ def open_model(
     model = build_model(cfg, vocab, device)
     weights = saved.pop("model_state_dict")
     if saved.get("qa_words") and cfg.qa_head == "cells":
-        model.cell_head = CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
+        model.cell_head = _extra("cell_head").CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
     else:
         weights = {name: tensor for name, tensor in weights.items() if not name.startswith("cell_head.")}
     model.load_state_dict(weights)
@@ -2840,15 +1161,23 @@ def find_tuned(path: Path) -> Path | None:
     return common.find_model(path / "qa", TUNED)
 
 
-def warn_of_mixed_units(table: Table) -> None:
-    """Units and fractions are not converted, so 900 KB would outrank 2 GB."""
-    for title, *cells in zip(*table.rows, strict=True):
-        plains = [cell.plain for cell in cells if cell.plain not in NULLS]
-        found = [re.fullmatch(r"-?[\d.,]+ ?([a-z]*|/\d+)", plain) for plain in plains]
-        units = {match[1].removesuffix("s") for match in found if match} - {"st", "nd", "rd", "th"}
-        if len(units) > 1 and found.count(None) < len(found) / 4:
-            remedy = "its numbers are ranked and added as written, so convert them to one unit"
-            note(f"warning: {table.name}: the column {title.text} mixes units or fractions; {remedy}")
+@torch.no_grad()
+def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], device: Device) -> Tensor:
+    """TabuLM's state of each cell of these rows, the header first: the mean over its positions and windows."""
+    cells, _ = encode_cells(rows, vocab, model.cfg)
+    K = len(rows[0])
+    sums_QC = torch.zeros(len(rows) * K, model_width(model.cfg), device=device.torch)
+    counts_Q = np.zeros(len(sums_QC), np.float32)
+    remaining = windows(cells, [marker(CLS)], model.cfg.max_seq_len)
+    while some := list(itertools.islice(remaining, 32)):
+        batch = Batch([sequence_TX for sequence_TX, _ in some], device)
+        states_NC = model(batch)
+        for start, (sequence_TX, places) in zip(batch.starts, some, strict=True):
+            inside = np.flatnonzero(sequence_TX[:, ROW])
+            owners = (np.array(places) @ [K, 1])[np.cumsum(sequence_TX[inside, STEM] == CEL) - 1]
+            sums_QC.index_add_(0, device.put(owners), states_NC.index_select(0, device.put(start + inside)))
+            np.add.at(counts_Q, owners, 1)
+    return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
 
 
 class Embeddings(NamedTuple):
@@ -2876,23 +1205,14 @@ class TrainedModel:
     def read(self, table: str | Path) -> Table:
         return read_table(Path(table).expanduser(), self.cfg)
 
-    def answer_all(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Answer]]:
+    def answer_all(self, questions: Iterable["Question"]) -> Iterator[tuple["Question", "Answer"]]:
         if not self.answers:
             raise UserError(f"{self.path}: holds no model tuned for questions; make one with --finetune-qa")
-        return answer_all(self.model, questions, self.vocab, self.device)
+        return _extra("answering").answer_all(self.model, questions, self.vocab, self.device)
 
-    def answer(self, question: str, table: str | Path) -> Answer:
+    def answer(self, question: str, table: str | Path) -> "Answer":
         """The answer's text, where it came from, and the model's confidence."""
-        if not question.strip():
-            raise UserError("the question is empty; ask one")
-        content = self.read(table)
-        if totals := content.facts.get("totals"):
-            note(f"{table}: {list_rows(totals)} taken as totals, and left out of rankings, counts and sums")
-        warn_of_mixed_units(content)
-        [(_, given)] = self.answer_all([Question(content, question, "", None)])
-        if given.confidence < GUESS:
-            common.show(f"warning: the confidence is below {GUESS}, so this answer is a guess")
-        return given
+        return _extra("answering").answer(self, question, table)
 
     def ask(self, question: str, table: str | Path) -> str:
         return self.answer(question, table).text
@@ -2904,19 +1224,7 @@ class TrainedModel:
 
     def score(self, path: str, output: Path | None = None) -> Json:
         """Exact match on the questions in that file, or else on 1,000 template questions in held-out wordings."""
-        cfg = self.cfg
-        if path:
-            questions = read_questions(Path(path), [], cfg.encoding, cfg)
-        else:
-            tables = list(read_tables(table_files(cfg.csv_dir, cfg.glob), cfg))
-            options = cfg.morphology, 0, 0.5, question_kinds(cfg), True
-            questions = [template_question(tables, (cfg.seed, "score", i), *options) for i in range(1000)]
-        if seen := len({question.table.name for question in questions} & self.trained_on):
-            note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
-        answered = list(self.answer_all(common.progress(questions[RANK::WORLD], "answering")))
-        if output:
-            write_new(output, "".join(map(prediction_line, answered)))
-        return score_answers(answered)
+        return _extra("answering").score(self, path, output)
 
 
 def load(path: str | Path, device: str = "auto") -> TrainedModel:
@@ -2929,13 +1237,6 @@ def json_line(record: Json) -> str:
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(record, ensure_ascii=False))
 
 
-def prediction_line(answered: tuple[Question, Answer]) -> str:
-    question, given = answered
-    record: Json = dict(table_file=question.table.name, question=question.text, answer=question.answers)
-    record.update(prediction=given.text, right=is_right(question, given.text))
-    return json_line(record | dict(confidence=round(given.confidence, 4), source=given.source)) + "\n"
-
-
 def write_new(path: Path, text: str, encoding: str = "utf-8") -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding=encoding, newline="") as file:
@@ -2946,15 +1247,14 @@ def use_model(cfg: Config, device: Device) -> None:
     """--ask, --score-qa or --fill."""
     if cfg.output and (os.path.lexists(cfg.output) or WORLD > 1):
         raise UserError(f"{cfg.output}: --output never replaces a file, and takes one process; give a new name")
+    extra = _extra("fill" if cfg.fill else "answering")
     trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
     if cfg.fill:
-        text = filled_csv(trained, trained.read(cfg.fill))
+        text = extra.filled_csv(trained, trained.read(cfg.fill))
         return write_new(cfg.output, text, "utf-8-sig") if cfg.output else print(common.printable(text), end="")
     if not cfg.table:
         return print(json.dumps(trained.score(cfg.score_qa, cfg.output)))
-    given = trained.answer(cfg.ask, cfg.table)
-    text, source = (common.printable(" ".join(part.split())) for part in given[:2])
-    print(f"{text}\t{source}\tconfidence {given.confidence:.2f}")
+    extra.print_answer(trained, cfg.ask, cfg.table)
 
 
 def score(cfg: Config, device: Device) -> Json:
@@ -2983,199 +1283,6 @@ def export(cfg: Config) -> None:
         kept = "model_state_dict", "vocabulary", "settings", "trained_on", "qa_words"
         files[name] = {key: saved[key] for key in kept if key in saved}
     common.export(cfg, cfg.export, files)
-
-
-# ---- Filling in empty cells ----
-# The candidates are the column's own values, and the next number of a series. Each gets a few kinds of evidence, of
-# which one is TabuLM's probability for it in the masked cell. A softmax over their weighted sum gives the confidence.
-
-# docs/tabulm.md says how these were fitted.
-FILL_WEIGHTS = dict(
-    frequency=0.93,
-    agreement=0.63,
-    dependency=4.37,
-    nearness=0.89,
-    series=8.34,
-    unseen=2.73,
-    model=0.01,
-)
-FILL_CANDIDATES = 12  # how many candidates TabuLM scores
-
-
-def series_value(table: Table, place: Place) -> str | None:
-    """The number that continues the column, if those around the cell rise or fall by equal steps."""
-    r, c = place
-    near = sorted(range(max(1, r - 3), min(len(table.rows), r + 4)), key=lambda row: abs(row - r))
-    known = [(row, value) for row in near if (value := table.rows[row][c].value) is not None][:3]
-    if len(known) < 3:
-        return None
-    (first_row, first), *others = known
-    steps = [(value - first) / (row - first_row) for row, value in others]
-    if not steps[0] or not math.isclose(*steps):
-        return None
-    value = first + steps[0] * (r - first_row)
-    neighbours = [table.rows[row][c].text for row, _ in known]
-    spellings = [spell_like(value, text) for text in neighbours]
-    for text in [*spellings, spell_number(value), spell_number(value).replace(".", ",")]:  # the first that reads back
-        cell = read_column([text, *neighbours], table.cache.get("decimal_comma", False))[0]
-        if cell.value is not None and math.isclose(cell.value, value):
-            return text
-    return None
-
-
-def spell_like(value: float, example: str) -> str:
-    """With the example's unit, leading zeros and decimals: 30%, 003, 1,125."""
-    found = re.fullmatch(r"([^\d-]*)(\d+)(?:([.,])(\d+))?(\D*)", example)
-    if not found:
-        return ""
-    before, whole, mark, decimals, after = found.groups("")
-    digits = f"{value:.{len(decimals)}f}".replace(".", mark)
-    return before + digits.zfill(len(whole + mark + decimals) if whole[0] == "0" else 0) + after
-
-
-def dependence(cause_R: np.ndarray, effect_R: np.ndarray) -> float:
-    """Near 1 if rows with equal causes have equal effects, and there are enough such rows to tell.
-
-    It is 0 if they agree no more often than any two rows do, as when nearly all rows have the same cause.
-    """
-
-    def equal_pairs(values_R: np.ndarray) -> int:
-        counts = np.unique(values_R, return_counts=True)[1]
-        return (counts * (counts - 1) // 2).sum()
-
-    R = len(cause_R)
-    agreement = equal_pairs(cause_R * R + effect_R) / (equal_pairs(cause_R) + 0.5)
-    chance = equal_pairs(effect_R) / (R * (R - 1) / 2 + 0.5)
-    return max(0, (agreement - chance) / (1 - chance)) ** 2
-
-
-def fill_evidence(table: Table, place: Place) -> tuple[list[str], np.ndarray]:
-    """The candidates' texts, and for each the evidence that the table gives, in the order of FILL_WEIGHTS."""
-    r, c = place
-    grid = grid_of(table)
-    K, R = grid.shape
-    if (key := f"filled {c}") not in table.cache:
-        table.cache[key] = np.array([row[c].plain not in NULLS for row in table.rows[1:]]) & grid.is_data_R
-    voters = np.flatnonzero(table.cache[key])
-    if not len(voters):
-        return [], np.zeros((0, len(FILL_WEIGHTS)))
-    _, firsts, vote_R = np.unique(grid.text_KR[c, voters], return_index=True, return_inverse=True)
-    texts = [table.rows[voters[first] + 1][c].text for first in firsts]
-    counts = np.bincount(vote_R)
-
-    # Rows that share a value with this one tend to share this column's too, the more so the rarer that value is.
-    # If another column has always decided this one, as a town does its province, that is evidence of its own.
-    agreement = np.zeros(len(texts))
-    dependency = np.zeros(len(texts))
-    for other in range(K):
-        is_alike_R = grid.text_KR[other, voters] == grid.text_KR[other, r - 1]
-        if other != c and table.rows[r][other].text and is_alike_R.any():
-            alike = np.bincount(vote_R, is_alike_R, len(texts))
-            agreement = np.maximum(agreement, np.log1p(alike / (alike.sum() + 1) * len(voters) / counts))
-            if (key := f"{other} decides {c}") not in table.cache:
-                table.cache[key] = dependence(grid.text_KR[other, voters], vote_R)
-            dependency = np.maximum(dependency, table.cache[key] * alike / alike.sum())
-    nearness = np.log1p(3 * np.bincount(vote_R, 1 / (voters + 1 - r) ** 2))
-    frequency = np.log(counts / len(voters))
-    columns = dict(frequency=frequency, agreement=agreement, dependency=dependency, nearness=nearness)
-    evidence = np.column_stack([columns.get(name, np.zeros(len(texts))) for name in FILL_WEIGHTS])
-
-    def row_of(**given: float) -> list[float]:
-        return [given.get(name, 0) for name in FILL_WEIGHTS]
-
-    if following := series_value(table, place):
-        if following not in texts:
-            texts.append(following)
-            evidence = np.vstack([evidence, row_of(frequency=-math.log(len(voters)))])
-        evidence[texts.index(following)] += row_of(series=1)
-    # The last candidate stands for a value that the column does not have yet. After Good and Turing, that is as likely
-    # as a value is to occur just once.
-    unseen = row_of(frequency=math.log(((counts == 1).sum() + 0.1) / len(voters)), unseen=1)
-    return [*texts, ""], np.vstack([evidence, unseen])
-
-
-def masked_window(cells: EncodedCells, place: Place, length: int, limit: int) -> np.ndarray:
-    """The window that holds the cell, which is masked as in pre-training and has `length` positions."""
-    r, c = place
-    cells = [list(row) for row in cells]
-    cells[r][c] = np.array([marker(CEL), *[marker(MSK)] * length], np.int32)
-    cells[r][c][:, TYPE] = TEXT  # so that `windows` takes it for a cell; hidden again below
-    sequence_TX = next(x_TX for x_TX, _ in windows(cells, [marker(CLS)], limit) if MSK in x_TX[:, STEM])
-    first = np.argmax(sequence_TX[:, STEM] == MSK)
-    sequence_TX[first - 1 : first + length, TYPE] = 0
-    return sequence_TX
-
-
-@torch.no_grad()
-def model_evidence(trained: TrainedModel, table: Table, place: Place, texts: list[str]) -> np.ndarray:
-    """How much likelier TabuLM finds each text in this cell, than in a table with nothing but the column's title."""
-    model, vocab, cfg = trained.model, trained.vocab, trained.cfg
-    r, c = place
-    rows = [0, *range(max(1, r - 1), min(len(table.rows), r + 4))]
-    cells, _ = encode_cells([table.rows[row] for row in rows], vocab, cfg)
-    contexts = (cells, (rows.index(r), c)), ([[cells[0][c]], [cells[1][c]]], (1, 0))
-    encoded = [vocab.encode(answer_cell(text).plain, cell_limit(cfg))[0] or [marker(UNK)] for text in texts]
-    lengths = sorted(set(map(len, encoded)))
-    sequences = [masked_window(*context, length, cfg.max_seq_len) for context in contexts for length in lengths]
-    batch = Batch(sequences, trained.device)
-    masks = [start + np.flatnonzero(x_TX[:, STEM] == MSK) for start, x_TX in zip(batch.starts, sequences, strict=True)]
-    states_NC = model(batch).index_select(0, batch.put(np.concatenate(masks)))
-    in_table_NV, alone_NV = model.stem_head(states_NC, model.stems).log_softmax(1).cpu().chunk(2)
-    gains = dict(zip(lengths, (in_table_NV - alone_NV).split(lengths), strict=True))
-    return np.array([sum(gains[len(x_TX)][t, x_X[STEM]] for t, x_X in enumerate(x_TX)) for x_TX in encoded])
-
-
-def fill_candidates(trained: TrainedModel, table: Table, place: Place) -> tuple[list[str], np.ndarray]:
-    """The likeliest candidates with all their evidence, and last the stand-in for any other value."""
-    texts, evidence = fill_evidence(table, place)
-    if not texts:
-        return texts, evidence
-    kept = [*np.argsort(-evidence[:-1] @ list(FILL_WEIGHTS.values()), kind="stable")[:FILL_CANDIDATES], -1]
-    texts = [texts[i] for i in kept]
-    evidence = evidence[kept]
-    gains = model_evidence(trained, table, place, texts[:-1])
-    evidence[:-1, list(FILL_WEIGHTS).index("model")] = gains - gains.mean()
-    return texts, evidence
-
-
-def fill_cell(trained: TrainedModel, table: Table, place: Place) -> tuple[str, float]:
-    """The likeliest text for an empty cell, and its probability. A column with no values gives nothing."""
-    texts, evidence = fill_candidates(trained, table, place)
-    if not texts:
-        return "", 0.0
-    probs = torch.tensor(evidence @ list(FILL_WEIGHTS.values())).softmax(0)[:-1]
-    return texts[int(probs.argmax())], probs.max().item()
-
-
-def filled_csv(trained: TrainedModel, table: Table) -> str:
-    """The table with its empty cells filled. Each column that had any gets another at the end, for the confidence."""
-    grid = [[cell.text for cell in row] for row in table.rows]
-    has_values = [any(cell.plain not in NULLS for cell in column) for column in zip(*table.rows[1:], strict=True)]
-    if not all(has_values):
-        note(f"{has_values.count(False)} column(s) have no values to go by, and stay empty")
-    empty = [(r, c) for r in data_rows(table) for c, text in enumerate(grid[r]) if not text and has_values[c]]
-    if marked := [cell.text for r in data_rows(table) for cell in table.rows[r] if cell.text and cell.plain in NULLS]:
-        note(f"{len(marked):,} cell(s) such as {marked[0]} are left as they are; empty them to have them filled")
-    columns = sorted({c for _, c in empty})
-    confidences = [[f"{grid[0][c]} confidence".strip() for c in columns], *([""] * len(columns) for _ in grid[1:])]
-    delimiter = table.facts["delimiter"] or ","
-    guesses = 0
-    for r, c in common.progress(empty, "filling"):
-        grid[r][c], confidence = fill_cell(trained, table, (r, c))
-        confidences[r][columns.index(c)] = f"{confidence:.0%}"
-        guesses += confidence < GUESS
-    note(f"{len(empty):,} empty cell(s); {guesses:,} of the values are guesses, with a confidence below {GUESS:.0%}")
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-    writer.writerows(map(as_text, row + more) for row, more in zip(grid, confidences, strict=True))
-    return text.getvalue()
-
-
-def as_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
-    is_number = re.fullmatch(r"[-+]([$€£]?[\d., ]+(e[-+]?\d+)?[%€]?)?", text)
-    is_formula = text.startswith(("=", "+", "-", "@")) and not is_number
-    return f"'{text}" if is_formula else text
 
 
 # ---- Words and vocabularies ----
@@ -3995,16 +2102,6 @@ def with_demo_tables(cfg: Config) -> Config:
     return common.replace(cfg, csv_dir=folder)
 
 
-def show_demo(cfg: Config, device: Device) -> None:
-    """Ask about a table that was held out."""
-    file_names = (path.name for path in table_files(cfg.csv_dir, cfg.glob))
-    path = cfg.csv_dir / min(held_out(file_names, 0.01))
-    header, *rows = read_table(path, cfg).rows
-    question = f"Vuga {header[2].text} ya {rows[2][0].text}."
-    print(path.read_text() + question)
-    use_model(common.replace(cfg, table=path, ask=question, checkpoint=None), device)
-
-
 def check_resume_checkpoint(cfg: Config) -> None:
     if not cfg.resume_checkpoint.exists() and not (cfg.continue_run and common.saves(cfg.out)):
         raise UserError(f"{cfg.resume_checkpoint}: no such checkpoint; fix --resume-checkpoint, or leave it out")
@@ -4042,32 +2139,42 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.resume_checkpoint:
         check_resume_checkpoint(cfg)
     if cfg.finetune_qa is None:
-        with Run(cfg, device, shown=[PRETRAINED], starts_from=[cfg.exploratory_model_load]) as run:
+        with Run(cfg, device, shown=[PRETRAINED], starts_from=[cfg.exploratory_model_load], with_extras=True) as run:
             train(cfg, device, run)
         if not cfg.demo or run.stopping:
             return
+        try:
+            _extra("tuning")
+        except UserError as missing:
+            return note(f"the demo stops after pre-training, as it cannot tune for questions: {missing}")
         cfg = common.replace(cfg, stop_at=0)  # the demo goes on to tune
     elif cfg.typed & {"num_iters", "peak_lr", "batch_size"}:
         tuning_flags = "--qa-epochs, --qa-lr and --qa-batch-size"
         note(f"warning: --steps, --lr and --batch-size are for pre-training only; tuning takes {tuning_flags}")
-    run = run_tuning(cfg)
+    run = _extra("tuning").run_tuning(_SCRIPT, cfg)
     if cfg.made_up and RANK == 0 and not run.stopping:
-        show_demo(cfg, device)
+        _extra("answering").show_demo(_SCRIPT, cfg, device)
 
 
-# ---- Released names, for programs that use them ----
-
-deal = micro_batches
-dropout = fast_dropout
-made_question = template_question
-SLAB = 1 << 21  # has no effect
-
-
-@torch.no_grad()
-def answer(model: TabuLM, question: Question, vocab: "Vocabulary", device: Device) -> Place:
-    [(scores_Q, places_Q2)] = score_questions(model, [question], vocab, device)
-    return best_place(scores_Q.cpu().numpy(), places_Q2)
-
+__getattr__, __dir__ = common._released_names(
+    globals(),
+    "extras.released_tabulm",
+    """ADDEND Answer answer answer_all answer_cell answer_number answer_with_cells answer_with_paper_head as_text ASKS
+    bare_text best_answer best_place CARDINALS cell_head CELL_KINDS cell_numbers CellBatch CellHead CellLayer
+    cells_holding Choices CHOSEN COUNT count_log_prob data_rows deal dependence Derivation describe_cell
+    DIFFERENCE draw_wording dropout exact_match Example FILL_CANDIDATES fill_candidates fill_cell fill_evidence
+    FILL_WEIGHTS filled_csv find_derivations find_gold find_names find_pretrained find_table finetune fold GATES
+    GREATEST Grid grid_of in_groups input_arrays is_greatest IS_NAMED is_right KINDS layout_arrays learn_words
+    LEAST LINKS list_rows loosen made_question make_example make_qa_optimizer make_question mark_names
+    mark_ranks masked_window match_keys match_words Matches MAX_WORDS MINUEND model_evidence naming_columns
+    NUMBER_WORDS Offsets OPERATIONS ORDINALS OTHER part_of_year pick POINT pool_logsumexp pool_max pool_sum
+    prediction_line qa_backward Question question_direction QUESTION_FIELDS question_inputs question_kinds
+    question_loss question_numbers question_records question_windows QuestionData read_questions run_tuning
+    same_value sample_rows score_answers score_questions series_value SHARES_A_WORD Shelf show_demo SLAB
+    spell_difference spell_key spell_like stack_features STATE_ROWS STOP_WORDS SUBTRAHEND SUM SUMMED_COLUMN
+    target_arrays template_question TEMPLATES TUNING unescape uniquely_named_rows uniquely_titled_columns
+    warn_of_mixed_units""",
+)
 
 if __name__ == "__main__":
     main()

@@ -1,0 +1,16 @@
+"""Names that train_tabulm.py has released and no longer uses. They are still imported from the script."""
+
+from typing import TYPE_CHECKING
+
+import common
+
+from .released_tabulm_questions import *  # noqa: F403
+
+if TYPE_CHECKING:
+    import train_tabulm as script
+else:
+    script = common._import_own("train_tabulm")
+
+deal = script.micro_batches
+dropout = script.fast_dropout
+SLAB = 1 << 21  # has no effect

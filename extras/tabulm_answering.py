@@ -1,0 +1,119 @@
+"""Answering with a tuned model, by whichever head it has: --ask and --score-qa."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import common
+from common import RANK, WORLD, Config, Device, Json, UserError, note
+
+from .tabulm_cell_head import CellHead, answer_with_cells
+from .tabulm_paper_head import answer_with_paper_head
+from .tabulm_question_files import read_questions
+from .tabulm_questions import CELL_KINDS, KINDS, Answer, Question, is_right, list_rows, score_answers
+from .tabulm_templates import template_question
+
+if TYPE_CHECKING:
+    from train_tabulm import Table, TabuLM, TrainedModel, Vocabulary
+
+    from .tabulm_script import Script
+
+
+def answer_all(
+    model: TabuLM, questions: Iterable[Question], vocab: Vocabulary, device: Device
+) -> Iterator[tuple[Question, Answer]]:
+    """By whichever head the model has."""
+    if head := cell_head(model):
+        return answer_with_cells(head, questions, device)
+    return ((question, answer_with_paper_head(model, question, vocab, device)) for question in questions)
+
+
+def cell_head(model: TabuLM) -> CellHead | None:
+    return getattr(model, "cell_head", None)
+
+
+def exact_match(model: TabuLM, questions: Iterable[Question], vocab: Vocabulary, device: Device) -> dict[str, float]:
+    tuned = cell_head(model) or model
+    tuned.eval()
+    try:
+        return score_answers(answer_all(model, questions, vocab, device))
+    finally:
+        tuned.train()
+
+
+def question_kinds(cfg: Config) -> Sequence[str]:
+    """Of the template questions. Lookups are listed twice for the cell head, as people ask those most."""
+    return ("lookup", *KINDS) if cfg.qa_head == "cells" else CELL_KINDS
+
+
+def warn_of_mixed_units(table: Table) -> None:
+    """Units and fractions are not converted, so 900 KB would outrank 2 GB."""
+    for title, *cells in zip(*table.rows, strict=True):
+        plains = [cell.plain for cell in cells if cell.plain not in table.script.NULLS]
+        found = [re.fullmatch(r"-?[\d.,]+ ?([a-z]*|/\d+)", plain) for plain in plains]
+        units = {match[1].removesuffix("s") for match in found if match} - {"st", "nd", "rd", "th"}
+        if len(units) > 1 and found.count(None) < len(found) / 4:
+            remedy = "its numbers are ranked and added as written, so convert them to one unit"
+            note(f"warning: {table.name}: the column {title.text} mixes units or fractions; {remedy}")
+
+
+def prediction_line(answered: tuple[Question, Answer]) -> str:
+    question, given = answered
+    record: Json = dict(table_file=question.table.name, question=question.text, answer=question.answers)
+    record.update(prediction=given.text, right=is_right(question, given.text))
+    return (
+        question.table.script.json_line(record | dict(confidence=round(given.confidence, 4), source=given.source))
+        + "\n"
+    )
+
+
+def answer(trained: TrainedModel, question: str, path: str | Path) -> Answer:
+    """The answer to one question about the table in that file, with a warning if it is a guess."""
+    script = trained.model.script
+    if not question.strip():
+        raise UserError("the question is empty; ask one")
+    table = trained.read(path)
+    if totals := table.facts.get("totals"):
+        note(f"{path}: {list_rows(totals)} taken as totals, and left out of rankings, counts and sums")
+    warn_of_mixed_units(table)
+    [(_, given)] = trained.answer_all([Question(table, question, "", None)])
+    if given.confidence < script.GUESS:
+        common.show(f"warning: the confidence is below {script.GUESS}, so this answer is a guess")
+    return given
+
+
+def score(trained: TrainedModel, path: str, output: Path | None) -> Json:
+    """Exact match on the questions in that file, or else on 1,000 template questions in held-out wordings."""
+    script = trained.model.script
+    cfg = trained.cfg
+    if path:
+        questions = read_questions(script, Path(path), [], cfg.encoding, cfg)
+    else:
+        tables = list(script.read_tables(script.table_files(cfg.csv_dir, cfg.glob), cfg))
+        options = cfg.morphology, 0, 0.5, question_kinds(cfg), True
+        questions = [template_question(tables, (cfg.seed, "score", i), *options) for i in range(1000)]
+    if seen := len({question.table.name for question in questions} & trained.trained_on):
+        note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
+    answered = list(trained.answer_all(common.progress(questions[RANK::WORLD], "answering")))
+    if output:
+        script.write_new(output, "".join(map(prediction_line, answered)))
+    return score_answers(answered)
+
+
+def print_answer(trained: TrainedModel, question: str, path: Path) -> None:
+    given = trained.answer(question, path)
+    text, source = (common.printable(" ".join(part.split())) for part in given[:2])
+    print(f"{text}\t{source}\tconfidence {given.confidence:.2f}")
+
+
+def show_demo(script: Script, cfg: Config, device: Device) -> None:
+    """Ask about a table that was held out."""
+    file_names = (path.name for path in script.table_files(cfg.csv_dir, cfg.glob))
+    path = cfg.csv_dir / min(script.held_out(file_names, 0.01))
+    header, *rows = script.read_table(path, cfg).rows
+    question = f"Vuga {header[2].text} ya {rows[2][0].text}."
+    print(path.read_text() + question)
+    script.use_model(common.replace(cfg, table=path, ask=question, checkpoint=None), device)

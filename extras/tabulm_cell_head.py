@@ -1,0 +1,260 @@
+"""The cell head: a small network with one vector for each cell, which so sees a whole table at once.
+
+TabuLM stays frozen. It supplies a state for each column and an embedding for each word.
+Shapes: B questions, T a question's words, Q cells (column by column), R rows, K columns, C width, F features, G gates,
+O operations, D derivations
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import Config, Device
+
+from .tabulm_cell_batch import CellBatch, in_groups
+from .tabulm_derivations import ADDEND, COUNT, OPERATIONS, OTHER, SUMMED_COLUMN, Example, best_answer, count_log_prob
+from .tabulm_features import LINKS, Matches, grid_of
+from .tabulm_pooling import count_log_prob, pick, pool_logsumexp, pool_max, pool_sum
+from .tabulm_questions import Answer, Question, answer_cell
+from .tabulm_words import match_words
+
+if TYPE_CHECKING:
+    from train_tabulm import Table, TabuLM, Vocabulary
+
+
+PAD, UNK = 0, 1  # in the head's own vocabulary
+STATE_ROWS = 12  # TabuLM's state for a column is taken over this many first rows
+
+
+# The small constants that scale and shift activations only set their size at the start of training.
+GATES = 8  # soft selections of cells that each layer makes
+
+
+def learn_words(questions: Iterable[Question]) -> list[str]:
+    """The words that get an embedding: those of questions, titles and cells' starts that several tables share."""
+    by_table: dict[str, set[str]] = defaultdict(set)
+    in_cells = {}
+    for question in questions:
+        table = question.table
+        by_table[table.name].update(match_words(question.text), *(match_words(cell.text) for cell in table.rows[0]))
+        if table.name not in in_cells:
+            cells = itertools.chain(*table.rows[1:200])
+            in_cells[table.name] = {word for cell in cells for word in match_words(cell.text)[:1]}
+    words = Counter(itertools.chain(*by_table.values()))
+    cell_words = Counter(itertools.chain(*in_cells.values()))
+    frequent = {word for word, n in words.items() if n >= min(4, len(by_table))}
+    frequent |= {word for word, n in cell_words.items() if n >= 20}
+    return ["<PAD>", "<UNK>", *sorted(word for word in frequent if len(word) < 2 or word.isalpha())]
+
+
+class CellLayer(nn.Module):
+    """Each cell gets messages from the question, its row, the neighbouring rows, its column, and the whole table.
+
+    The layer also selects cells, softly, and tells each cell how many selected ones in its column lie above it, below
+    it, or are smaller, equal or larger. 'The highest among the wins' is then the selected cell with no larger one.
+    """
+
+    def __init__(self, C: int) -> None:
+        super().__init__()
+        self.condition = nn.Linear(C, 2 * C)
+        self.send = nn.Linear(C, C)
+        self.gates = nn.Linear(C, GATES)
+        self.from_counts = nn.Linear(5 * GATES, C, bias=False)
+        self.from_rows = nn.Linear(3 * C, C)
+        self.from_columns = nn.Linear(2 * C, C, bias=False)
+        self.out = nn.Linear(C, C)
+
+    def forward(self, x_QC: Tensor, question_BC: Tensor, inputs: Config) -> Tensor:
+        scale_BC, shift_BC = self.condition(question_BC).chunk(2, dim=1)
+        normed_QC = F.layer_norm(x_QC, x_QC.shape[1:])
+        scale_QC = pick(1 + scale_BC, inputs.question_Q)
+        conditioned_QC = torch.addcmul(pick(shift_BC, inputs.question_Q), normed_QC, scale_QC)
+        sent_QC = self.send(conditioned_QC)
+
+        row_RC = pool_max(sent_QC, inputs.row_Q, len(inputs.question_R))
+        neighbours_R2C = pick(row_RC, inputs.neighbours_R2) * inputs.has_neighbour_R2[..., None]
+        from_row_RC = self.from_rows(torch.cat([row_RC, neighbours_R2C.flatten(1)], dim=1))
+        column_KC = pool_max(sent_QC, inputs.column_Q, len(inputs.question_K))
+        table_BC = pool_max(column_KC, inputs.question_K, len(question_BC))
+        from_column_KC = self.from_columns(torch.cat([column_KC, pick(table_BC, inputs.question_K)], dim=1))
+
+        # A run's count is the difference of the running sums at its edges.
+        gates_QG = (3 * self.gates(conditioned_QC) - 2).sigmoid()
+        by_row_QG = F.pad(gates_QG.cumsum(0), (0, 0, 1, 0))
+        by_value_QG = F.pad(pick(gates_QG, inputs.sorted_Q).cumsum(0), (0, 0, 1, 0))
+        top_QG, bottom_QG = pick(by_row_QG, inputs.column_edges_Q2).unbind(1)
+        compared_Q3G = pick(by_value_QG, inputs.edges_Q4).diff(dim=1)
+        counts_QG = torch.cat([by_row_QG[:-1] - top_QG, bottom_QG - by_row_QG[1:], compared_Q3G.flatten(1)], dim=1)
+
+        received_QC = sent_QC + pick(from_row_RC, inputs.row_Q) + pick(from_column_KC, inputs.column_Q)
+        return x_QC + self.out(F.relu(received_QC + self.from_counts(2 / (1 + counts_QG))))
+
+
+class Choices(NamedTuple):
+    """The cell head's output."""
+
+    operations_BO: Tensor  # log-probabilities
+    cells_Q5: Tensor  # for each kind of choice, its term in a derivation's log-probability
+    counted_R: Tensor  # the probability that each row is counted
+
+
+class CellHead(nn.Module):
+    """Answers by pointing at a cell, counting rows, subtracting two cells, or adding up some of a column."""
+
+    def __init__(self, model: TabuLM, vocab: Vocabulary, words: list[str], device: Device) -> None:
+        script = model.script
+        super().__init__()
+        cfg = model.cfg
+        C = cfg.qa_width
+        self.p = cfg.qa_dropout
+        self.ids = {word: i for i, word in enumerate(words)}
+        self.vocab = vocab
+        self.stem_field = script.STEM
+        self.word = functools.lru_cache(1 << 18)(self.encode_word)
+        self.cell_states = functools.partial(script.cell_states, model, vocab, device=device)
+        self.pretrained_stems = model.stems.forward  # a function, so that those weights are not the head's own
+
+        # A tiny example tells how many features there are, so a new one need only be added to its list.
+        cell = answer_cell(script, "1")
+        probe = Question(script.Table("", [[cell], [cell]], {}), "", "", None)
+        matches = Matches(probe)
+        cell_features = grid_of(probe.table).features_QF.shape[1] + matches.features_QF.shape[1]
+
+        self.words = nn.Embedding(len(words), C, padding_idx=PAD)
+        nn.init.normal_(self.words.weight[1:], std=0.1)
+        self.from_stems = nn.Linear(cfg.stem_dim, C)
+        self.from_word_features = nn.Linear(matches.features_TF.shape[1], C)
+        self.convolutions = nn.ModuleList(nn.Linear(3 * C, C) for _ in range(3))
+        self.to_question = nn.Linear(2 * C, C)
+        self.to_links = nn.Linear(C, LINKS * C)
+        self.from_states = nn.Linear(2 * script.model_width(cfg), C)
+        self.to_query = nn.Linear(C, C)
+        self.from_attended = nn.Linear(C, C)
+        self.from_features = nn.Linear(cell_features, C)
+        self.layers = nn.ModuleList(CellLayer(C) for _ in range(cfg.qa_depth))
+        self.to_choices = nn.Linear(C, 5)
+        self.to_counted = nn.Sequential(nn.Linear(C, C), nn.ReLU(), nn.Linear(C, 1))
+        self.to_operations = nn.Sequential(nn.Linear(2 * C, C), nn.ReLU(), nn.Linear(C, len(OPERATIONS)))
+
+    def encode_word(self, word: str) -> list[int]:
+        """Its id in the head's vocabulary, and then its first four stems in TabuLM's."""
+        stems = [position[self.stem_field] for position in self.vocab.encode(word, 4)[0]]
+        return [self.ids.get(word, UNK), *stems, PAD, PAD, PAD, PAD][:5]
+
+    def table_words(self, table: Table) -> np.ndarray:
+        """The ids of the first four words of each cell, and then of each title."""
+        if "ids" not in table.cache:
+            ids = [[self.ids.get(word, UNK) for word in words[:4]] for words in grid_of(table).words]
+            table.cache["ids"] = np.array([(four + [PAD] * 4)[:4] for four in ids])
+        return table.cache["ids"]
+
+    def column_states(self, table: Table) -> Tensor:
+        """TabuLM's state of each title, beside the mean state of the cells below it."""
+        table = table.whole or table
+        if "states" not in table.cache:
+            states_RKC = self.cell_states(table.rows[: STATE_ROWS + 1])
+            table.cache["states"] = torch.cat([states_RKC[0], states_RKC[1:].mean(0)], dim=1)
+        return table.cache["states"]
+
+    def drop(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.p, self.training)
+
+    def read_question(self, inputs: Config) -> tuple[Tensor, Tensor]:
+        """The state of each word, and of the whole question."""
+        ids_BT = inputs.words_BT5[..., 0]
+        is_word_BT1 = (ids_BT != PAD)[..., None]
+        stems_BTC = F.normalize(self.pretrained_stems(inputs.words_BT5[..., 1:]).sum(2), dim=2)
+        words_BTC = self.words(ids_BT) + self.from_stems(stems_BTC)
+        if self.training:  # whole words are dropped too, so that a wording with an unknown one is understood
+            is_kept_BT1 = torch.rand(is_word_BT1.shape, device=ids_BT.device) > self.p / 3
+            words_BTC = torch.where(is_kept_BT1, words_BTC, self.words.weight[UNK])
+        words_BTC = (self.drop(words_BTC) + self.from_word_features(inputs.features_BTF.float())) * is_word_BT1
+        for convolution in self.convolutions:
+            padded_BTC = F.pad(words_BTC, (0, 0, 1, 1))
+            window_BTC = torch.cat([padded_BTC[:, :-2], words_BTC, padded_BTC[:, 2:]], dim=2)
+            words_BTC = (words_BTC + self.drop(F.relu(convolution(window_BTC)))) * is_word_BT1
+        words_BTC = F.layer_norm(words_BTC, words_BTC.shape[2:])
+        peak_BC = words_BTC.masked_fill(~is_word_BT1, -math.inf).amax(1)
+        mean_BC = words_BTC.sum(1) / is_word_BT1.sum(1)
+        return words_BTC, self.to_question(self.drop(torch.cat([peak_BC - 1.5, mean_BC], dim=1)))
+
+    def read_cells(self, inputs: Config, words_BTC: Tensor) -> Tensor:
+        """Each cell's first vector: its features, its first word, its column, and the words that it is linked to."""
+        C = words_BTC.shape[2]
+        links_NC = self.to_links(self.drop(words_BTC)).view(-1, C) / 2
+        column_KC = self.drop(self.words(inputs.titles_K4).sum(1) + self.from_states(self.drop(inputs.states_KC)) / 4)
+        affinity_KT = (pick(words_BTC, inputs.question_K) * self.to_query(column_KC)[:, None]).sum(2)
+        is_padding_KT = pick(inputs.words_BT5[..., 0], inputs.question_K) == PAD
+        attention_KT = affinity_KT.masked_fill(is_padding_KT, -math.inf).softmax(1)
+        attended_KC = (attention_KT[..., None] * pick(words_BTC, inputs.question_K)).sum(1)
+        column_KC = column_KC + self.drop(self.from_attended(attended_KC)) / 2
+        title_links_NC = pick(links_NC, inputs.title_slots) * inputs.title_weights[:, None]
+        column_KC = column_KC.index_add(0, inputs.title_links, title_links_NC)
+        x_QC = self.from_features(2 * inputs.features_QF.float()) + pick(column_KC, inputs.column_Q)
+        x_QC = x_QC + pick(self.drop(self.words.weight), inputs.word_Q)
+        cell_links_NC = pick(links_NC, inputs.cell_slots) * inputs.cell_weights[:, None]
+        return x_QC.index_add(0, inputs.cell_links, cell_links_NC)
+
+    def forward(self, batch: CellBatch) -> Choices:
+        inputs = batch.inputs
+        words_BTC, question_BC = self.read_question(inputs)
+        x_QC = self.read_cells(inputs, words_BTC)
+        for layer in self.layers:
+            x_QC = layer(x_QC, self.drop(question_BC), inputs)
+        x_QC = F.layer_norm(x_QC, x_QC.shape[1:])
+
+        B, R, K = len(question_BC), len(inputs.question_R), len(inputs.question_K)
+        row_RC = pool_max(x_QC, inputs.row_Q, R) - 1
+        table_BC = pool_max(row_RC, inputs.question_R, B)
+        operations_BO = self.to_operations(self.drop(torch.cat([question_BC, table_BC], dim=1))).log_softmax(1)
+        counted_R = (4 * self.to_counted(row_RC)[:, 0] - 1).sigmoid() * inputs.is_data_R
+
+        # Three softmaxes over the cells; one over the columns; and a Bernoulli choice for each cell of a column.
+        logits_Q5 = 2 * self.to_choices(x_QC)
+        no_number_Q1 = -1e4 * ~inputs.has_number_Q[:, None]  # such a cell can be CHOSEN, and nothing else
+        pointers_Q3 = logits_Q5[:, :SUMMED_COLUMN] + F.pad(no_number_Q1.expand(-1, 2), (1, 0))
+        pointers_Q3 = pointers_Q3 - pick(pool_logsumexp(pointers_Q3, inputs.question_Q, B), inputs.question_Q)
+        column_K1 = pool_max(logits_Q5[:, SUMMED_COLUMN, None] + no_number_Q1, inputs.column_Q, K)
+        column_K1 = column_K1 - pick(pool_logsumexp(column_K1, inputs.question_K, B), inputs.question_K)
+        addend_Q1 = logits_Q5[:, ADDEND, None] + no_number_Q1
+        # The log-probability of choosing a column and none of its cells. Each chosen cell then adds its logit.
+        none_added_K1 = column_K1 - pool_sum(F.softplus(addend_Q1), inputs.column_Q, K)
+        cells_Q5 = torch.cat([pointers_Q3, pick(none_added_K1, inputs.column_Q), addend_Q1], dim=1)
+        return Choices(operations_BO, cells_Q5, counted_R)
+
+    def loss(self, batch: CellBatch) -> Tensor:
+        """The negative log of the summed probability of each answer's derivations, summed over the questions."""
+        inputs = batch.inputs
+        operations_BO, cells_Q5, counted_R = self(batch)
+        B = len(operations_BO)
+        count_B = count_log_prob(counted_R, inputs.question_R, inputs.count_B)
+        operations_BO = operations_BO + F.pad(count_B[:, None], (COUNT, OTHER - COUNT))  # to COUNT's column alone
+        question_D, operation_D = inputs.derivations_D2.unbind(1)
+        derivation_N, cell_N, kind_N = inputs.choices_N3.unbind(1)
+        log_probs_D = pick(operations_BO.flatten(), question_D * len(OPERATIONS) + operation_D)
+        log_probs_D = log_probs_D.index_add(0, derivation_N, pick(cells_Q5.flatten(), 5 * cell_N + kind_N))
+        return -pool_logsumexp(log_probs_D[:, None], question_D, B).sum()
+
+
+@torch.no_grad()
+def answer_with_cells(
+    head: CellHead, questions: Iterable[Question], device: Device
+) -> Iterator[tuple[Question, Answer]]:
+    examples = (Example(question, Matches(question), [(OTHER, [])]) for question in questions)
+    for group in in_groups(examples):
+        batch = CellBatch(group, head, device)
+        operations_BO, cells_Q5, counted_R = (output.cpu() for output in head(batch))
+        for (question, _, _), before, operations_O in zip(group, batch.starts, operations_BO, strict=True):
+            K, R = grid_of(question.table).shape
+            own_Q5 = cells_Q5[before.cells :][: K * R]
+            yield question, best_answer(question, operations_O, own_Q5, counted_R[before.rows :][:R])

@@ -1,0 +1,159 @@
+"""The ways in which the cell head can reach an answer, and the answer that its choices give.
+
+Shapes: Q cells (column by column), R rows, K columns, O operations, A and S chosen rows and sets of rows
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import re
+from collections import Counter
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tabulm_features import Matches, grid_of
+from .tabulm_pooling import count_log_prob
+from .tabulm_questions import CELL_KINDS, KINDS, Answer, Question, answer_cell, cells_holding, describe_cell, list_rows
+from .tabulm_words import cell_numbers
+
+if TYPE_CHECKING:
+    from train_tabulm import Cell, Place
+
+    from .tabulm_script import Script
+
+OPERATIONS = ("cell", "count", "difference", "sum", "other")  # `other` learns which questions have none of these
+POINT, COUNT, DIFFERENCE, SUM, OTHER = range(len(OPERATIONS))
+# What an operation chooses: the answer's cell; a difference's two cells; a sum's column, and each cell that it adds.
+CHOSEN, MINUEND, SUBTRAHEND, SUMMED_COLUMN, ADDEND = range(5)
+
+
+Derivation = tuple[int, list[tuple[int, int]]]  # an operation, and each of its choices as (cell, kind of choice)
+
+
+def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
+    """Every way in which an operation gives the answer. Nobody says which is meant, so training sums over them."""
+    if len(question.answers) != 1:
+        return [(OTHER, [])]
+    grid = grid_of(question.table)
+    K, R = grid.shape
+    places = cells_holding(question.table, question.answers[0])
+    found: list[Derivation] = [(POINT, [(c * R + r - 1, CHOSEN)]) for r, c in places]
+    number = answer_number(question)
+    if number.is_integer() and 0 <= number <= R:
+        found.append((COUNT, []))
+
+    if number > 0:  # two cells of a column or row. One must be in a well-matched row, or else in an early or the last
+        named_rows = np.argsort(-matches.share_KR.max(0), kind="stable")[:8]
+        named_rows = np.union1d(named_rows, np.flatnonzero(grid.is_data_R)[[0, -1]])
+        anchors_KA1 = grid.number_KR[:, named_rows, None]
+        in_column = np.argwhere(abs(abs(anchors_KA1 - grid.number_KR[:, None]) - number) < 1e-6)
+        in_row = np.argwhere(abs(abs(anchors_KA1 - grid.number_KR[:, named_rows].T) - number) < 1e-6)
+        pairs = [(c * R + named_rows[a], c * R + r) for c, a, r in in_column[:100]]
+        pairs += [(c * R + named_rows[a], other * R + named_rows[a]) for c, a, other in in_row[:100]]
+        both_ways = sorted({*pairs, *((b, a) for a, b in pairs)})
+        found += [(DIFFERENCE, [(a, MINUEND), (b, SUBTRAHEND)]) for a, b in both_ways]
+
+    if math.isfinite(number):  # all rows, the first few, or those that one column matches
+        subsets = [np.arange(R) < np.array([[R], [2], [3], [4], [5], [10]]), matches.share_KR > 0]
+        subsets += [matches.share_KR == 1, matches.is_best_KR, *matches.relations_3KR]
+        subsets_SR = np.concatenate(subsets) & grid.is_data_R
+        sums_SK = subsets_SR @ np.nan_to_num(grid.number_KR).T
+        addends = set()
+        for subset, c in np.argwhere(np.isclose(sums_SK, number, 1e-12, 1e-6)):
+            addends.add((c, *np.flatnonzero(subsets_SR[subset] & np.isfinite(grid.number_KR[c]))))
+        for c, *rows in sorted(addends):
+            if len(rows) > 1:
+                found.append((SUM, [(c * R, SUMMED_COLUMN), *((c * R + r, ADDEND) for r in rows)]))
+
+    if question.kind in KINDS:  # then the operation is known
+        operation = POINT if question.kind in CELL_KINDS else OPERATIONS.index(question.kind)
+        found = [derivation for derivation in found if derivation[0] == operation] or found
+    return found or [(OTHER, [])]
+
+
+def answer_number(question: Question) -> float:
+    """The answer's number, as of '12' or '12 years'; or NaN."""
+    for text in question.answers[:1]:
+        for spelling in (text, re.sub(r"(?<=\d) [a-z]+$", "", text)):
+            if (value := answer_cell(question.table.script, spelling).value) is not None:
+                return value
+    return math.nan
+
+
+class Example(NamedTuple):
+    question: Question
+    matches: Matches
+    derivations: list[Derivation]
+
+
+def make_example(question: Question) -> Example:
+    matches = Matches(question)
+    return Example(question, matches, find_derivations(question, matches))
+
+
+def spell_difference(script: Script, a: Cell, b: Cell, question: str) -> str:
+    """Dates differ by days, unless years are asked for; and times by a time."""
+    gap = abs(cell_numbers(script, a)[0] - cell_numbers(script, b)[0])
+    with contextlib.suppress(ValueError):
+        if a.type == b.type == script.DATE and "year" not in question.lower():
+            first, second = (datetime.strptime(cell.plain[:10], "%Y-%m-%d") for cell in (a, b))
+            return f"{abs(first - second).days} days"
+    if gap >= 60 and ":" in a.text and ":" in b.text:
+        minutes, seconds = divmod(gap, 60)
+        return f"{minutes:.0f}:{'0' * (seconds < 10)}{script.spell_number(seconds)}"
+    return script.spell_number(gap)
+
+
+def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, counted_R: Tensor) -> Answer:
+    """Each operation's likeliest answer, and then the likeliest of those."""
+    script = question.table.script
+    table = question.table
+    grid = grid_of(table)
+    K, R = grid.shape
+    numbers_Q = grid.number_KR.ravel()
+    probs_Q3 = cells_Q5[:, :SUMMED_COLUMN].double().exp().numpy()
+
+    def place(q: int | np.integer) -> Place:
+        return int(q % R + 1), int(q // R)
+
+    by_text = np.bincount(grid.text_KR.ravel(), probs_Q3[:, CHOSEN])  # equal cells share their probability
+    r, c = place(np.argmax(probs_Q3[:, CHOSEN] * (grid.text_KR.ravel() == by_text.argmax())))
+    answers = {POINT: Answer(table.rows[r][c].text, describe_cell(table, (r, c)), by_text.max())}
+
+    # Nearly sure rows are taken as sure, or in a long table their small doubts would add up.
+    counted_R = counted_R.masked_fill(counted_R > 0.95, 1) * (counted_R > 0.05)
+    rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[: round(counted_R.sum().item())])
+    log_prob = count_log_prob(counted_R, torch.zeros(R, dtype=torch.int64), torch.tensor([len(rows)]))
+    answers[COUNT] = Answer(str(len(rows)), f"the count of {list_rows(rows + 1)}", log_prob.exp().item())
+
+    firsts, seconds = np.argsort(-probs_Q3[:, MINUEND : SUBTRAHEND + 1], axis=0, kind="stable")[:6].T
+    gaps: Counter[str] = Counter()
+    sources: dict[str, str] = {}
+    for a, b in itertools.product(firsts, seconds):
+        in_line = a % R == b % R or a // R == b // R
+        if a != b and in_line and math.isfinite(numbers_Q[a] - numbers_Q[b]):
+            minuend, subtrahend = (table.rows[r][c] for r, c in (place(a), place(b)))
+            text = spell_difference(script, minuend, subtrahend, question.text)
+            gaps[text] += probs_Q3[a, MINUEND] * probs_Q3[b, SUBTRAHEND]
+            between = f"{describe_cell(table, place(a))} and {describe_cell(table, place(b))}"
+            sources.setdefault(text, f"the difference between {between}")
+    for text, prob in gaps.most_common(1):
+        answers[DIFFERENCE] = Answer(text, sources[text], prob)
+
+    addend_KR = cells_Q5[:, ADDEND].view(K, R).numpy() * np.isfinite(grid.number_KR) * grid.is_data_R
+    log_probs_K = cells_Q5[::R, SUMMED_COLUMN].numpy() + addend_KR.clip(min=0).sum(1)
+    c = int(log_probs_K.argmax())
+    if len(rows := np.flatnonzero(addend_KR[c] > 0)):
+        source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows + 1)}"
+        total = math.fsum(grid.number_KR[c, rows])
+        answers[SUM] = Answer(script.spell_number(total), source, math.exp(min(0, log_probs_K[c])))
+
+    probs_O = operations_O.exp().tolist()
+    weighted = [given._replace(confidence=float(given.confidence * probs_O[o])) for o, given in answers.items()]
+    return max(weighted, key=lambda given: given.confidence)

@@ -1,0 +1,248 @@
+"""What the cell head is told of a table, and of how a question matches it.
+
+Shapes: T a question's words, Q cells (column by column), R rows, K columns, M a table's words, F features
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .tabulm_questions import Question, data_rows
+from .tabulm_templates import TEMPLATES
+from .tabulm_words import STOP_WORDS, cell_numbers, find_names, match_keys, match_words, question_numbers
+
+if TYPE_CHECKING:
+    from train_tabulm import Cell, Table
+
+
+LINKS = 5  # kinds of link from a cell to a question's word: it has it, its title has it; is above, equal to, below it
+
+
+def question_direction(words: list[str]) -> tuple[int, bool]:
+    """1 for up, -1 for down, or 0; and whether the limit itself counts. By the longest such phrase of TEMPLATES."""
+    text = f" {' '.join(words)} "
+    found = [(0, 0, False)]
+    for templates in TEMPLATES.values():
+        for slot, phrases in templates.items():
+            if direction := re.search("(-?1)( or equal)?", slot):
+                lengths = [len(phrase) for phrase in phrases.split("|") if f" {phrase} " in text]
+                found += [(length, int(direction[1]), bool(direction[2])) for length in lengths]
+    _, sign, or_equal = max(found)
+    return sign, or_equal
+
+
+def stack_features(shape: tuple[int, ...], *features: np.ndarray | float) -> np.ndarray:
+    """The features side by side, each broadcast to the shape, which is then flattened."""
+    stacked = np.empty((len(features), *shape), np.float16)
+    for i, feature in enumerate(features):
+        stacked[i] = feature
+    return stacked.reshape(len(features), -1).T
+
+
+def is_greatest(values: np.ndarray, axis: int | None) -> np.ndarray:
+    return values == np.fmax.reduce(values, axis, keepdims=True)  # fmax passes over NaN
+
+
+class Grid:
+    """What the cell head is told of a table, whatever the question."""
+
+    def __init__(self, table: Table) -> None:
+        script = table.script
+        self.script = script
+        columns = list(zip(*table.rows[1:], strict=True))
+        cells = list(itertools.chain(*columns))
+        self.shape = K, R = len(columns), len(columns[0])
+        self.is_data_R = np.isin(np.arange(1, R + 1), data_rows(table))
+        self.number_KR, order_KR, margin_KR = np.array([cell_numbers(script, cell) for cell in cells]).T.reshape(
+            3, K, R
+        )
+        self.order_KR = np.where(self.is_data_R, order_KR, np.nan)  # a total is never the highest
+        texts = [cell.plain for cell in cells]
+        ids = {text: i for i, text in enumerate(sorted(set(texts)))}
+        self.text_KR = np.array([ids[text] for text in texts]).reshape(K, R)  # in alphabetical order
+
+        # The words of the cells, and after them those of the titles.
+        self.words = [match_words(cell.text) for cell in [*cells, *table.rows[0]]]
+        content = [[word for word in words if word not in STOP_WORDS] or words for words in self.words]
+        self.lengths = np.array(list(map(len, content)))
+        self.owner_M = np.repeat(np.arange(len(content)), self.lengths)
+        self.keys_3M = np.array([match_keys(script, word) for words in content for word in words]).reshape(-1, 3).T
+
+        self.sort_cells()
+        self.features_QF = self.describe_cells(cells, margin_KR)
+
+    def sort_cells(self) -> None:
+        """Sort each column: by number where it has mostly numbers, else by text. Cells that have none come last.
+
+        Then each cell's smaller, equal and larger cells are runs of `sorted_Q`, whose four edges are in `edges_Q4`.
+        """
+        K, R = self.shape
+        is_numeric_K1 = np.isfinite(self.order_KR).mean(1, keepdims=True) > 0.4
+        key_KR = np.where(is_numeric_K1, self.order_KR, np.where(self.is_data_R, self.text_KR, np.nan))
+        sorted_KR = np.argsort(key_KR, axis=1, kind="stable")
+        edges_KR4 = np.zeros((K, R, 4), int)
+        for keys_R, order_R, edges_R4 in zip(key_KR, sorted_KR, edges_KR4, strict=True):
+            edges_R4[:, 1] = np.searchsorted(keys_R[order_R], keys_R, "left")
+            edges_R4[:, 2] = np.searchsorted(keys_R[order_R], keys_R, "right")
+            edges_R4[:, 3] = np.isfinite(keys_R).sum()
+            edges_R4[np.isnan(keys_R)] = 0
+        starts_K1 = R * np.arange(K)[:, None]
+        self.sorted_Q = (sorted_KR + starts_K1).ravel()
+        self.edges_Q4 = (edges_KR4 + starts_K1[..., None]).reshape(-1, 4)
+
+    def describe_cells(self, cells: list[Cell], margin_KR: np.ndarray) -> np.ndarray:
+        script = self.script
+        K, R = self.shape
+        row_R = np.arange(R)
+        column_K1 = np.arange(K)[:, None]
+        first_row, last_row = np.flatnonzero(self.is_data_R)[[0, -1]]
+        type_KR = np.array([cell.type for cell in cells]).reshape(K, R)
+        is_null_KR = np.array([cell.plain in script.NULLS for cell in cells]).reshape(K, R)
+        has_number_KR = np.isfinite(self.number_KR)
+        amount_KR = np.where(type_KR == script.NUMERIC, self.number_KR, np.nan)
+        smaller_KR, equal_KR, larger_KR = np.diff(self.edges_Q4).T.reshape(3, K, R)
+        change_KR = np.sign(np.nan_to_num(np.diff(self.order_KR, prepend=np.nan)))
+        in_column_KR = self.text_KR * K + column_K1
+        _, firsts, which, counts = np.unique(in_column_KR, return_index=True, return_inverse=True, return_counts=True)
+        repeats_KR = np.where(is_null_KR | ~self.is_data_R, np.nan, counts[which])
+        is_first_KR = firsts[which] == column_K1 * R + row_R
+        return stack_features(
+            self.shape,
+            # What it is.
+            type_KR == script.NUMERIC,
+            type_KR == script.DATE,
+            type_KR == script.TEXT,
+            is_null_KR,
+            has_number_KR,
+            (self.number_KR > 1700) & (self.number_KR < 2100),
+            self.number_KR == 0,
+            self.number_KR == 1,
+            np.log1p(np.nan_to_num(abs(self.number_KR))).clip(max=20) / 8,
+            np.log1p(self.lengths[:-K].reshape(K, R)) / 2,
+            np.sign(np.nan_to_num(margin_KR)),
+            margin_KR == 0,
+            # Where it is.
+            row_R == first_row,
+            row_R == last_row,
+            row_R / R,
+            ~self.is_data_R,
+            column_K1 == 0,
+            column_K1 == 1,
+            column_K1 == K - 1,
+            # How it compares with its column, and with its row.
+            smaller_KR / np.maximum(1, smaller_KR + larger_KR),
+            is_greatest(self.order_KR, 1),
+            is_greatest(-self.order_KR, 1),
+            is_greatest(abs(margin_KR), 1),
+            is_greatest(-abs(margin_KR), 1),
+            is_greatest(repeats_KR, 1) & (repeats_KR > 1),
+            is_greatest(-repeats_KR, 1),
+            repeats_KR == 1,
+            equal_KR / R,
+            is_first_KR,
+            change_KR,
+            np.diff(self.text_KR, prepend=-1) == 0,
+            is_greatest(amount_KR, 0),
+            is_greatest(-amount_KR, 0),
+            # What its column is like.
+            is_first_KR.mean(1, keepdims=True),
+            has_number_KR.mean(1, keepdims=True),
+            change_KR.mean(1, keepdims=True),
+            column_K1 == np.argmax((is_first_KR & ~has_number_KR).mean(1) > 0.6),
+        )
+
+
+def grid_of(table: Table) -> Grid:
+    if "grid" not in table.cache:
+        table.cache["grid"] = Grid(table)
+    return table.cache["grid"]
+
+
+class Matches:
+    """What the cell head is told of how a question's words match a table."""
+
+    def __init__(self, question: Question) -> None:
+        grid = grid_of(question.table)
+        K, R = grid.shape
+        Q = K * R
+        self.words = words = match_words(question.text) or ("?",)
+        T = len(words)
+
+        # For each of the three keys: the fraction of each cell's and each title's words that are in the question.
+        keys_3T = np.array([match_keys(question.table.script, word) for word in words]).T
+        hits_3MT = grid.keys_3M[:, :, None] == keys_3T[:, None]
+        hits_3MT[2] &= np.array([word not in STOP_WORDS for word in words])
+        counts = np.array([np.bincount(grid.owner_M, hits_MT.any(1), Q + K) for hits_MT in hits_3MT])
+        shares = counts / np.maximum(1, grid.lengths)
+        is_named, is_named_T = find_names(words, grid.words, np.flatnonzero(shares[0] == 1))
+        strength = np.where(counts[1] > 0, counts[1] * shares[1] + is_named, np.nan)
+        self.share_KR = shares[1, :Q].reshape(K, R)
+        strength_KR = strength[:Q].reshape(K, R)
+        self.is_best_KR = is_greatest(strength_KR, 1)
+
+        # How each cell compares with the question's numbers, and with the row that matches best.
+        number_T = question_numbers(words, question.table)
+        numbered = np.flatnonzero(np.isfinite(number_T))[:4]
+        gap_QT = grid.number_KR.reshape(Q, 1) - number_T[numbered]
+        relations_3QT = np.array([gap_QT > 0, gap_QT == 0, gap_QT < 0])
+        self.relations_3KR = relations_3QT.any(2).reshape(3, K, R)
+        row_strength_R = np.nansum(strength_KR / np.sqrt(self.is_best_KR.sum(1, keepdims=True).clip(1)), axis=0)
+        best = int(row_strength_R.argmax())
+        has_best = row_strength_R[best] > 0
+
+        # Which cells lie in the question's direction: furthest of all, furthest of the rows that it names (as in
+        # "X or Y?"), or beyond its number. A whole row is told the result in the column whose title matches best.
+        sign, or_equal = question_direction([word for t, word in enumerate(words) if not is_named_T[0, t]])
+        is_named_KR = is_named[:Q].reshape(K, R)
+        is_option_R = is_named_KR[is_named_KR.sum(1) > 1].any(0)
+        directed_KR = (sign or np.nan) * grid.order_KR
+        above_KR, equal_KR, below_KR = self.relations_3KR
+        fits_3KR = np.array(
+            [
+                is_greatest(directed_KR, 1),
+                is_greatest(np.where(is_option_R, directed_KR, np.nan), 1),
+                (above_KR & (sign > 0)) | (below_KR & (sign < 0)) | (equal_KR & or_equal),
+            ]
+        )
+        is_asked_K = is_greatest(np.where(np.isfinite(grid.order_KR).any(1), strength[Q:], np.nan), None)
+
+        self.features_QF = stack_features(
+            (K, R),
+            *shares[:, :Q].reshape(3, K, R),
+            np.log1p(counts[1, :Q]).reshape(K, R),
+            is_named_KR,
+            is_option_R,
+            *fits_3KR,
+            *(fits_KR[is_asked_K].any(0) for fits_KR in fits_3KR),
+            self.is_best_KR,
+            is_greatest(strength_KR, None),
+            *self.relations_3KR,
+            has_best * (row_strength_R == row_strength_R[best]),
+            has_best * np.sign(np.arange(R) - best),
+            has_best * np.sign(np.nan_to_num(grid.order_KR - grid.order_KR[:, best, None])),
+            has_best * (grid.text_KR == grid.text_KR[:, best, None]),
+            *shares[:, Q:, None],
+            is_named[Q:, None],
+            is_greatest(strength[Q:, None], None),
+            self.share_KR.max(1, keepdims=True),
+        )
+
+        # Each link is a cell (or Q + a title's column), a word of the question, a kind, and a weight.
+        table_words, question_words = np.nonzero(hits_3MT[1])
+        owners = grid.owner_M[table_words]
+        relation, compared, which = np.nonzero(relations_3QT)
+        self.link_owners = np.concatenate([owners, compared])
+        self.link_slots = np.concatenate(
+            [LINKS * question_words + (owners >= Q), LINKS * numbered[which] + 2 + relation]
+        )
+        self.link_weights = np.concatenate([1 / grid.lengths[owners], np.ones(len(compared))]).astype(np.float32)
+
+        best_shares_2T = np.zeros((2, T))
+        np.maximum.at(best_shares_2T, ((owners >= Q).astype(int), question_words), shares[1, owners])
+        is_year_T = (number_T > 1700) & (number_T < 2100)
+        flags = *best_shares_2T, *is_named_T, np.isfinite(number_T), is_year_T, np.arange(T) / T, np.arange(T) == 0
+        self.features_TF = stack_features((T,), *flags)
