@@ -11,9 +11,7 @@ docs/forking.md shows such a loop.
 """
 
 import argparse
-import ast
 import atexit
-import contextlib
 import ctypes
 import datetime
 import difflib
@@ -33,7 +31,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
@@ -326,19 +324,16 @@ def _import_own(name: str) -> Any:
 
 def _released_names(namespace: Json, module: str, names: str) -> tuple[Any, Any]:
     """A module's `__getattr__` and `__dir__` (PEP 562). They keep `names` importable, which have moved to `module`."""
-    moved = names.split()
-
-    def listed() -> list[str]:
-        return [*namespace, *moved] if _EXTRAS.is_dir() else [*namespace]
+    moved = names.split() if _EXTRAS.is_dir() else []
 
     def find(name: str) -> object:
         if name == "__all__":
-            return [name for name in listed() if name[0] != "_"]
-        if name in moved:
-            return getattr(_import_own(module), name)
-        raise AttributeError(name)
+            return [name for name in [*namespace, *moved] if name[0] != "_"]
+        if name not in moved:
+            raise AttributeError(f"{namespace['__name__']} has no {name}")
+        return getattr(_import_own(module), name)
 
-    return find, listed
+    return find, lambda: [*namespace, *moved]
 
 
 # ---- Text ----
@@ -781,7 +776,7 @@ def _without(cfg: Config, names: str = "") -> Config:
     """The settings for `cached`, less the named flags, or less all. To read a hidden flag is an error."""
     hidden = {*(names.split() or vars(cfg)), "log_every", "save_minutes", "compile", "preset", "preset_values"}
     hidden -= {"script", "cache_dir", "encoding"}
-    return _Restricted(**{name: value for name, value in vars(cfg).items() if name not in hidden}, _hidden=hidden)
+    return _Restricted(**{name: getattr(cfg, name) for name in vars(cfg) if name not in hidden} | {"_hidden": hidden})
 
 
 def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any], slot: object = None,
@@ -789,18 +784,16 @@ def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[P
     """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once.
 
     It is built again when a source, the key or any setting in `cfg` changes, and after any edit to the script or to
-    this file, except in comments and in the functions and classes that `ignored_code` names. The new cache replaces
-    the one with the same `slot`, so open its files in `then(folder, json)`, which runs before the lock is released.
+    this file, except in the functions and classes that `ignored_code` names. The new cache replaces the one
+    with the same `slot`, so open its files in `then(folder, json)`, which runs before the lock is released.
     """
     function = getattr(build, "__qualname__", "").split(".")[0]
     paths = [path.resolve() for path in sources]
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
     settings = [item for item in _settings(cfg).items() if item[0] not in PER_PROCESS]
-    code = ast.parse(_source(cfg.script) + __source__)
-    for node in ast.walk(code):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in ignored_code.split():
-            node.body = []
-    stamp = digest(key, paths, files, settings, ast.dump(code))
+    ignored = rf"(?m)^( *)(def|class) ({'|'.join(ignored_code.split())})[(:].*\n((\1[ )].*)?\n)*"  # with its body
+    code = re.sub(ignored.encode(), b"", _source(cfg.script))
+    stamp = digest(key, paths, files, settings, code, __source__)
 
     folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{digest(function, cfg.encoding, slot or (key, paths))}"
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -997,7 +990,7 @@ class Logger:
         self.evaluating = False
         self.notes_written = 0
         self.board: Any = None
-        self.stack = contextlib.ExitStack()
+        self.stack = ExitStack()
 
     def open_logs(self, steps: int, log_bytes: int, curves: Path) -> None:
         """Open the logs. Records past `log_bytes` are dropped, since their steps will be taken again."""
@@ -1099,7 +1092,7 @@ class Run(Logger):
         self.overwrite = cfg.overwrite and not restarted
         self.made_folder = RANK == 0 and not out.exists()
 
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             if RANK == 0:
                 out.mkdir(parents=True, exist_ok=True)
                 try:
@@ -1209,12 +1202,9 @@ class Run(Logger):
             note(f"warning: the run ends inside its warm-up of {warmup} steps; shorten that, or train for longer")
 
     def _val_size(self, batches: str, batch_size: str) -> int:
-        """The product of these two flags when the run began. Only a change to the first one changes it."""
+        """The product of these two flags, with the batch size that the run began with."""
         flags = self.state.get("flags", self.flags)
-        if flags[batches] != self.flags[batches]:
-            flags = self.flags
-            self.state.pop("val_size", None)
-        return self.state.setdefault("val_size", flags[batches] * flags[batch_size])
+        return self.flags[batches] * self.state.setdefault("first_batch_size", flags[batch_size])
 
     def _retire_best(self) -> None:
         """Call this when the validation has changed, so that its losses cannot be compared with earlier ones."""
@@ -1324,7 +1314,10 @@ class Run(Logger):
         """Whether this step's update is safe. If so, each loss is summed over the ranks and logged by its keyword."""
         self.evaluating = False
         norm, *parts = torch.stack([grad_norm, *losses.values()]).tolist()  # the step's one wait for the device
-        values = dict(zip(losses, total(parts), strict=True), grad_norm=norm)
+        values: Any = Counter()
+        for theirs in gather(dict(zip(losses, parts, strict=True))):  # a rank with no batch may have no terms
+            values.update(theirs)
+        values["grad_norm"] = norm
         if all(map(math.isfinite, values.values())):
             self.loss_sums.update(values)
             self.window["good"] += 1
@@ -1370,7 +1363,6 @@ class Run(Logger):
 
         With `keep` this one stays too, until `most_kept` later ones are kept; or for ever, if that is 0.
         """
-        began = time.perf_counter()
         folder = self.out / f"step_{self.step:07d}"
         state = self.state
         if best:
@@ -1392,8 +1384,7 @@ class Run(Logger):
             if not state["bad"]:
                 staying = [state["best"], *state["former_bests"], *state["kept"]]
                 discard(*[save for save in saves(self.out)[2:] if save.name not in staying])
-            megabytes = sum(file_sizes(folder).values()) / 1e6
-            self.write_notes(f"saved {folder.name}: {megabytes:,.0f} MB in {time.perf_counter() - began:.2f} s")
+            self.write_notes(f"saved {folder.name}: {sum(file_sizes(folder).values()) / 1e6:,.0f} MB")
         total([0])  # no rank goes on to read a checkpoint that is not there yet
         self.saved_at = self.clock = time.perf_counter()
         self.overdue = self.unsaved = False

@@ -9,26 +9,28 @@
 The same command again continues the run. The manual is docs/chargclm.md.
 
 The core comes first: settings, data, model and loss, optimizer, evaluation, checkpoint, training loop.
-The extras follow the banner: using the model, reading files, chat data, the demo's text, main.
+Then the options: n-gram embeddings, Muon, chat. Then the rest: using the model, reading files, the demo's text, main.
 """
 
 # Shapes: B batch, T time, C channels, K filter taps or candidates, F frequency bins, V vocabulary, G n-gram lengths,
 # N matrices, I and O their sides
 
-import dataclasses
 import glob
 import json
 import math
 import re
 import string
-import sys
+import threading
 import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+
+__source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
 import numpy as np
 import torch
@@ -64,6 +66,11 @@ PRESETS = {
 # The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
 # model, and inherited by a run that starts from this one.
 SHAPE = ("width", "blocks", "context", "local_taps", "global_taps", "mlp_ratio", "gate", "ngrams", "ngram_rows")
+# Any other flag, or an edit to any other code, encodes the data again. The readers cannot see these flags.
+_NOT_FOR_ENCODING = """seed precision data_pct val_data val_batches width blocks context local_taps global_taps
+mlp_ratio gate ngrams ngram_rows dropout ngram_dropout init_from epochs steps_per_epoch micro_batch_size
+grad_accum shift_windows lr min_lr schedule warmup weight_decay optimizer"""
+_TRAINING_CODE = "Filter Block ChatGCLM NGrams Muon _extra_losses make_optimizers learning_rate evaluate train"
 CHECKPOINT = "Turing_*.pt"
 PAD = 0
 SEP = 1  # ends a chat prompt
@@ -72,7 +79,7 @@ OFFSET = 3  # the id of the first character
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    flags = common.Flags(__file__, __doc__, PRESETS)
+    flags = common.Flags(__file__, __doc__, PRESETS, __source__)
     add = flags.add
     flags.group("data")
     add("--data", Path("data"), "a text, JSON Lines or Parquet file, or a folder of them")
@@ -82,8 +89,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--data-pct", 1.0, "use only this leading fraction of the text", high=1.000001)
     add("--charset", "ascii", "auto takes the vocabulary from the data", choices=["ascii", "auto"])
     add("--val-data", None, "validate on this file or folder, and train on all of --data", Path)
-    add("--val-frac", 0.05, "without --val-data, the trailing fraction that is held out", high=1)
-    add("--val-batches", 50, "micro-batches in a validation; 0 is all")
+    add("--val-frac", 0.05, "without --val-data, the fraction that is held out", high=1)
+    add("--val-batches", 50, "micro-batches in a validation, at the run's first batch size; 0 is all")
     flags.group("model")
     add("--width", 512, "the model's width, in channels", low=1)
     add("--blocks", 8, "blocks; the first and every second one has a global convolution", low=1)
@@ -174,56 +181,48 @@ def code_points(text: str) -> np.ndarray:
 def encode(text: str, chars: str, tally: Counter[str]) -> np.ndarray:
     """The ids of the text. A character outside `chars` is respelled if possible, else dropped. `tally` counts both."""
     points = code_points(text)
-    table = np.zeros(sys.maxunicode + 1, np.min_scalar_type(len(chars) + OFFSET))  # PAD marks the unknown
+    table = np.zeros(0x110000, np.min_scalar_type(len(chars) + OFFSET))  # PAD marks the unknown
     table[code_points(chars)] = np.arange(len(chars)) + OFFSET
     ids = table.take(points)
-    tally["read"] += len(points)
+    tally.update(read=len(points), bytes=len(text.encode(errors="replace")))
     if not ids.all():
         unknown = np.unique(points[ids == PAD], return_counts=True)
         ids = table.take(code_points(fold_text(text, chars, dict(zip(*unknown, strict=True)), tally)))
     return ids[ids != PAD]
 
 
-def encode_files(cfg: Config, path: Path, chars: str | None, tolerant: bool = False) -> tuple[np.ndarray, Json]:
+def encode_files(
+    cfg: Config, path: Path, chars: str | None, tolerant: bool = False, part: str = "all"
+) -> tuple[np.ndarray, Json]:
     """The ids of a file or folder, encoded once and cached, and facts about them.
 
     Without `chars`, the data gives the vocabulary. Unless `tolerant`, text with many unknown characters is refused.
     """
     files = list_files(cfg, path)
+    cfg = common._without(cfg, _NOT_FOR_ENCODING if cfg.chat else f"{_NOT_FOR_ENCODING} seq_len val_frac")
 
     def build(folder: Path) -> Json:
         vocabulary = chars or find_characters(cfg, files)
         tally: Counter[str] = Counter()
-        encode_all = encode_chats if cfg.chat else encode_texts
+        pieces: Iterator = (encode(text, vocabulary, tally) for text in read_documents(cfg, files))
+        if cfg.chat:
+            pieces = encode_chats(cfg, files, vocabulary, tally, part)
         dtype = np.dtype(np.int32 if cfg.chat else np.min_scalar_type(len(vocabulary) + OFFSET))
         crc = 0
         with (folder / "ids.bin").open("wb") as file:
-            for ids in common.progress(encode_all(cfg, files, vocabulary, tally), "encoding"):
-                file.write(ids.data)
-                crc = zlib.crc32(ids.data, crc)
-            file.write(np.array([PAD if cfg.chat else EOS], dtype).data)  # the last window's last target
+            for ids in common.progress(pieces, "encoding"):
+                file.write(ids)
+                crc = zlib.crc32(ids, crc)
+            file.write(np.array(PAD if cfg.chat else EOS, dtype))  # the last window's last target
         return dict(chars=vocabulary, dtype=dtype.name, checksum=crc, tally=tally)
 
-    if not cfg.chat:
-        cfg = common.replace(cfg, seq_len=None)  # only chat data depends on it
-    # This only names the cache's folder. The files, this code and the settings that it reads decide when to rebuild.
-    slot = path.resolve(), cfg.glob, cfg.text_key, chars == string.printable, cfg.seq_len
-    folder, facts = common.cached(cfg, files, chars, build, slot)
-    report_unknown(path, Counter(facts["tally"]), refuse=not tolerant)
-    return np.memmap(folder / "ids.bin", facts["dtype"], "r"), facts
+    def open_ids(folder: Path, facts: Json) -> tuple:
+        return np.memmap(folder / "ids.bin", facts["dtype"], "r"), facts
 
-
-def encode_texts(cfg: Config, files: list[Path], chars: str, tally: Counter[str]) -> Iterator[np.ndarray]:
-    """The ids of all the documents, piece by piece."""
-    for text in read_documents(cfg, files):
-        tally["bytes"] += len(text.encode())
-        yield encode(text, chars, tally)
-
-
-def load_corpus(cfg: Config, chars: str | None, tolerant: bool = False) -> tuple[np.ndarray, Json]:
-    ids, facts = encode_files(cfg, data_path(cfg), chars, tolerant)
-    if 0 < cfg.data_pct < 1:
-        ids = ids[: max(cfg.context + 1, int(len(ids) * cfg.data_pct))]
+    slot = path.resolve(), cfg.glob, cfg.text_key, chars == string.printable, part  # names the cache's folder
+    ids, facts = common.cached(cfg, files, chars, build, slot, _TRAINING_CODE, open_ids)
+    facts["tally"] = Counter(facts["tally"])
+    report_unknown(path, facts["tally"], refuse=not tolerant)
     return ids, facts
 
 
@@ -232,26 +231,31 @@ def load_data(cfg: Config, run: Run, saved: Json) -> Data:
     chars = string.printable if cfg.charset == "ascii" else None
     if cfg.init_from or (run.resumed and cfg.charset == run.state["flags"]["charset"]):
         chars = saved["chars"]
-    ids, facts = load_corpus(cfg, chars, tolerant=bool(run.resumed))
-    chars = str(facts["chars"])
+    resumed = bool(run.resumed)
+    tail_split = run.state.setdefault("tail_split", resumed)  # earlier releases held out the tail of chats too
+    _warn_of_held_out_files(cfg)
+    ids, facts = encode_files(cfg, data_path(cfg), chars, resumed, "all" if tail_split or cfg.val_data else "train")
+    if 0 < cfg.data_pct < 1:
+        ids = ids[: max(cfg.context + 1, int(len(ids) * cfg.data_pct))]
+    chars = facts["chars"]
     run.check(vocabulary=chars, chat=cfg.chat)
-    affected = bool(run.resumed) and read_differently(cfg, facts)
-    run.check_data(READER, affected, data=f"{len(ids):,} characters with checksum {facts['checksum']:x}")
+    run.check_data(READER if cfg.chat else 2, True, data=f"{len(ids):,} characters with checksum {facts['checksum']:x}")
 
+    train_ids = ids
+    split = int(len(ids) * (1 - cfg.val_frac))
     if cfg.val_data:
-        train_ids = ids
-        val_ids, _ = encode_files(cfg, cfg.val_data, chars)
-    elif cfg.chat:  # split between two windows; the last one needs one id more as its target
-        split = int(len(ids) * (1 - cfg.val_frac)) // cfg.seq_len * cfg.seq_len
+        val_ids, _ = encode_files(cfg, cfg.val_data, chars, part="score")
+    elif not cfg.chat:
+        train_ids, val_ids = np.split(ids, [split])
+    elif tail_split:  # between two windows; the last one needs one id more as its target
+        split -= split % cfg.seq_len
         train_ids, val_ids = ids[: split + 1], ids[split:]
     else:
-        train_ids, val_ids = np.split(ids, [int(len(ids) * (1 - cfg.val_frac))])
+        val_ids, _ = encode_files(cfg, cfg.data, chars, True, "val")
     windows = (len(train_ids) - 1) // cfg.seq_len
     if windows < 1:
-        problem = f"{len(train_ids):,} characters to train on do not fill a window of {cfg.seq_len}"
-        raise UserError(f"{cfg.data}: {problem}; add text or lower --seq-len")
-    batches_per_epoch = min(cfg.steps_per_epoch, math.ceil(windows / cfg.micro_batch_size))
-    return Data(train_ids, val_ids, chars, windows, batches_per_epoch)
+        raise UserError(f"{cfg.data}: {len(train_ids):,} characters do not fill a window; add text or lower --seq-len")
+    return Data(train_ids, val_ids, chars, windows, len(epoch_batches(cfg, windows, 0)))
 
 
 def cut_windows(ids: np.ndarray, numbers: np.ndarray, T: int, device: Device, shift: int = 0) -> tuple[Tensor, Tensor]:
@@ -261,14 +265,14 @@ def cut_windows(ids: np.ndarray, numbers: np.ndarray, T: int, device: Device, sh
     return window_BT[:, :-1].abs(), window_BT[:, 1:].clamp(min=PAD)  # a negated id becomes PAD, which has no loss
 
 
-def epoch_batches(cfg: Config, windows: int, epoch: int) -> list[np.ndarray]:
-    """The window numbers of each micro-batch. They follow from the seed and the epoch, so a resume replays nothing."""
+def epoch_batches(cfg: Config, windows: int, epoch: int, seen: int = 0) -> list[np.ndarray]:
+    """The window numbers of each micro-batch, after the first `seen`. They follow from the seed and the epoch."""
     order = np.random.default_rng([cfg.seed, epoch]).permutation(windows)
-    return in_batches(order[: cfg.steps_per_epoch * cfg.micro_batch_size], cfg.micro_batch_size)
+    return in_batches(order[seen : cfg.steps_per_epoch * cfg.micro_batch_size], cfg.micro_batch_size)
 
 
 def in_batches(numbers: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(numbers, range(size, len(numbers), size))
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
 
 class Step(NamedTuple):
@@ -282,22 +286,21 @@ class Step(NamedTuple):
 def step_batches(cfg: Config, data: Data, device: Device, first_epoch: int, seen: int) -> Iterator[Step]:
     """The data of each remaining step. The ranks take the micro-batches in turn."""
     accum = cfg.grad_accum * WORLD
-    last = data.batches_per_epoch - 1
-    first = math.ceil(seen / cfg.micro_batch_size)
     for epoch in range(first_epoch, cfg.epochs):
-        order = epoch_batches(cfg, data.windows, epoch)
+        order = epoch_batches(cfg, data.windows, epoch, seen)
         shift = int(epoch * 0.618 % 1 * cfg.seq_len) if cfg.shift_windows else 0  # the golden ratio spreads them evenly
-        for start in range(first, last + 1, accum):
-            numbers = range(start, min(start + accum, last + 1))
+        for start in range(0, len(order), accum):
+            numbers = range(len(order))[start : start + accum]
             batches = []
             for i in numbers[RANK::WORLD]:
                 x_BT, y_BT = cut_windows(data.train_ids, order[i], cfg.seq_len, device, shift)
                 # As in the original loop: in an epoch's short last step, the last micro-batch is divided by the
                 # step's count of them and the others by `accum`, so their weights add up to less than 1.
-                divisor = len(numbers) if i == last else accum
+                divisor = len(numbers) if i == len(order) - 1 else accum
                 batches.append((x_BT, y_BT, divisor))
-            yield Step(batches, len(numbers), numbers.stop * cfg.micro_batch_size)
-        first = 0
+            seen += len(numbers) * cfg.micro_batch_size
+            yield Step(batches, len(numbers), seen)
+        seen = 0
 
 
 # ---- Model and loss ----
@@ -312,7 +315,8 @@ def causal_conv(x_BTC: Tensor, taps_CK: Tensor) -> Tensor:
     K = taps_CK.shape[1]
     if K <= 16:  # as an image one row high with its channels last, the fastest kernel runs and nothing is transposed
         image_BC1T = F.pad(x_BTC, (0, 0, K - 1, 0))[:, None].permute(0, 3, 1, 2)
-        y_BC1T = F.conv2d(image_BC1T, taps_CK.flip(1)[:, None, None], groups=C)
+        with torch.autocast("cpu", enabled=False):  # oneDNN's bf16 kernel hangs on some narrow shapes
+            y_BC1T = F.conv2d(image_BC1T.to(taps_CK.dtype), taps_CK.flip(1)[:, None, None], groups=C)
         return y_BC1T.permute(0, 2, 3, 1)[:, 0]
     multiple = 1 << max(0, (T + K).bit_length() - 4)  # FFT sizes with small factors are fast
     n = math.ceil((T + K - 1) / multiple) * multiple  # under T + K - 1 points, the future wraps round into the past
@@ -341,31 +345,6 @@ class Filter(nn.Module):
         if past is not None:
             past[self] = x_BTC[:, -K:]
         return y_BTC if self.bias is None else y_BTC + self.bias
-
-
-class NGrams(nn.Module):
-    """The sum of hashed embeddings of the latest 2, 3, ... characters. It looks spelling up, at almost no cost."""
-
-    def __init__(self, longest: int, rows: int, C: int, dropout: float) -> None:
-        super().__init__()
-        self.longest = longest
-        self.table = nn.Parameter(torch.zeros(rows, C))
-        self.drop = nn.Dropout1d(dropout)
-
-    def forward(self, ids_BT: Tensor, past: Past | None) -> Tensor:
-        B, T = ids_BT.shape
-        before_BT = past[self] if past and self in past else ids_BT.new_full((B, self.longest - 1), PAD)
-        all_BT = torch.cat([before_BT, ids_BT], dim=1)
-        if past is not None:
-            past[self] = all_BT[:, 1 - self.longest :]
-        hashes = []
-        hash_BT = ids_BT
-        for back in range(1, self.longest):
-            earlier_BT = all_BT[:, -back - T : -back]
-            hash_BT = (hash_BT * 1_000_003 + earlier_BT + back) % 2_147_483_647
-            hashes.append(hash_BT)
-        rows_GBTC = F.embedding(torch.stack(hashes) % len(self.table), self.table)
-        return self.drop(rows_GBTC.flatten(0, 1)).view_as(rows_GBTC).sum(0)
 
 
 class Block(nn.Module):
@@ -423,46 +402,21 @@ class ChatGCLM(nn.Module):
             x_BTC = block(x_BTC, past)
         return self.head(self.norm(x_BTC))
 
-    def loss(self, x_BT: Tensor, y_BT: Tensor) -> Tensor:
+    def loss(self, x_BT: Tensor, y_BT: Tensor, logits_BTV: Tensor | None = None) -> Tensor:
         """The mean over the targets that are not PAD. Validation and --score call this too."""
-        logits_BTV = self(x_BT).float()
-        return F.cross_entropy(logits_BTV.flatten(0, 1), y_BT.flatten(), ignore_index=PAD)
+        logits_BTV = self(x_BT) if logits_BTV is None else logits_BTV
+        return F.cross_entropy(logits_BTV.float().flatten(0, 1), y_BT.flatten(), ignore_index=PAD)
+
+
+def _extra_losses(cfg: Config, model: ChatGCLM, logits_BTV: Tensor, y_BT: Tensor, step: int) -> dict[str, Tensor]:
+    """Terms that only training adds to the loss. Each is logged by its name. For example:
+
+    return {"z_loss": 1e-4 * min(1, step / 100) * logits_BTV.float().logsumexp(-1).square().mean()}
+    """
+    return {}
 
 
 # ---- Optimizer ----
-
-
-class Muon(Optimizer):
-    """Nesterov momentum, orthogonalised (Jordan et al., 2024). PyTorch's own needs bfloat16, which most CPUs lack."""
-
-    def __init__(self, params: list[nn.Parameter], lr: float, weight_decay: float) -> None:
-        shapes = sorted({p.shape for p in params})  # matrices of one shape are updated as one batch
-        groups = [{"params": [p for p in params if p.shape == shape]} for shape in shapes]
-        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.9})
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            params = group["params"]
-            grad_NOI = torch.stack([p.grad for p in params])
-            mean_NOI = self.state[params[0]].setdefault("mean", torch.zeros_like(grad_NOI))
-            mean_NOI.lerp_(grad_NOI, 1 - group["momentum"])
-            updates_NOI = orthogonalise(grad_NOI.lerp(mean_NOI, group["momentum"]))
-            scale = 0.2 * math.sqrt(max(params[0].shape))  # the size of AdamW's updates, so one lr suits both
-            for p, update_OI in zip(params, updates_NOI, strict=True):
-                p.mul_(1 - group["lr"] * group["weight_decay"])
-                p.add_(update_OI, alpha=-group["lr"] * scale)
-
-
-def orthogonalise(x_NOI: Tensor) -> Tensor:
-    """Five Newton-Schulz iterations, which drive every singular value to about 1."""
-    tall = x_NOI.shape[1] > x_NOI.shape[2]
-    x = F.normalize(x_NOI.mT if tall else x_NOI, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
-    for _ in range(5):
-        gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
-    return x.mT if tall else x
 
 
 def make_optimizers(cfg: Config, model: ChatGCLM) -> list[Optimizer]:
@@ -470,7 +424,7 @@ def make_optimizers(cfg: Config, model: ChatGCLM) -> list[Optimizer]:
     matrices: list = []
     if cfg.optimizer == "muon":
         matrices = [module.weight for module in model.blocks.modules() if isinstance(module, nn.Linear)]
-    rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
+    rest = [p for p in model.parameters() if p not in set(matrices)]
     adamw = torch.optim.AdamW(rest, cfg.lr, weight_decay=cfg.weight_decay, fused=True)
     return [adamw, Muon(matrices, cfg.lr, cfg.weight_decay)] if matrices else [adamw]
 
@@ -489,13 +443,13 @@ def learning_rate(cfg: Config, epoch: int, step: int, steps: int) -> float:
 @torch.no_grad()
 def evaluate(model: ChatGCLM, batches: Iterable[tuple[Tensor, Tensor]], device: Device) -> tuple[float, int]:
     """The mean loss in nats a character, and the number of targets, over the batches of all ranks."""
-    sums_2 = torch.zeros(2, dtype=torch.float64)
+    nats = count = 0.0
     for x_BT, y_BT in batches:
-        with device.autocast():
-            loss = model.loss(x_BT, y_BT)
-        targets = (y_BT != PAD).sum()
-        sums_2 += torch.stack([torch.where(targets > 0, loss * targets, 0), targets]).cpu()
-    nats, count = common.total(sums_2.tolist())
+        if targets := int((y_BT != PAD).sum()):
+            with device.autocast():
+                nats += model.loss(x_BT, y_BT).item() * targets
+            count += targets
+    nats, count = common.total([nats, count])
     return nats / max(1, count), int(count)
 
 
@@ -503,10 +457,13 @@ def validate(cfg: Config, model: ChatGCLM, ids: np.ndarray, chars: str, device: 
     """Log the held-out loss and a sample. Returns that loss, or infinity if a stop signal came first."""
     val_loss = math.inf
     T = min(cfg.seq_len, len(ids) - 1)  # a split shorter than a window is one short window
-    numbers = in_batches(np.arange((len(ids) - 1) // T), cfg.micro_batch_size)[: cfg.val_batches or None]
+    numbers = np.arange((len(ids) - 1) // T)
+    if cfg.chat and not run.state.get("tail_split"):  # shuffled by content, so the file's order is lost
+        numbers = np.argsort([zlib.crc32(row) for row in ids[:-1].reshape(-1, T)])
+    numbers = numbers[: run._val_size("val_batches", "micro_batch_size") or None]
     model.eval()
     with run.evaluation():
-        batches = (cut_windows(ids, batch, T, device) for batch in run.shard(numbers))
+        batches = (cut_windows(ids, batch, T, device) for batch in run.shard(in_batches(numbers, cfg.micro_batch_size)))
         val_loss, _ = evaluate(model, batches, device)
         prompt = np.abs(ids[: np.argmax(ids[:T] > 0) or 1]).tolist()  # one character, or a whole chat prompt
         with torch.compiler.set_stance("force_eager"):
@@ -549,12 +506,17 @@ def model_files(cfg: Config, model: ChatGCLM, chars: str, more: Json) -> Json:
 def save_checkpoint(
     cfg: Config, run: Run, data: Data, model: ChatGCLM, optimizers: list[Optimizer], state: TrainState, best: bool
 ) -> None:
-    more = dataclasses.asdict(state) | {"optimizers": [optimizer.state_dict() for optimizer in optimizers]}
+    more = vars(state) | {"optimizers": [optimizer.state_dict() for optimizer in optimizers]}
     run.save(model_files(cfg, model, data.chars, more), best=best)
 
 
 def read_checkpoint(source: Path | None) -> Json:
-    return common.load(common.find_model(source, CHECKPOINT), "model", "chars") if source else {}
+    if not source:
+        return {}
+    saved = common.load(common.find_model(source, CHECKPOINT), "model", "chars")
+    if unknown := saved["shape"].keys() - SHAPE:
+        raise UserError(f"{source}: this script has no setting '{min(unknown)}'; use the fork that made the model")
+    return saved
 
 
 def load_checkpoint(
@@ -569,18 +531,16 @@ def load_checkpoint(
         for optimizer, optimizer_state in zip(optimizers, saved.pop("optimizers"), strict=True):
             common.restore_optimizer(optimizer, optimizer_state)
         state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
-        if "trained_until" not in saved:  # older runs did not record it
-            state.trained_until = int((len(data.train_ids) + len(data.val_ids)) * (1 - run.state["flags"]["val_frac"]))
 
     if state.trained_until > len(data.train_ids):
         note("warning: --val-frac now holds out text that this run has trained on, so val_loss will be too low")
     state.trained_until = max(state.trained_until, len(data.train_ids))
     state.trained_len = max(state.trained_len, cfg.seq_len)
-    val_setup = f"{zlib.crc32(data.val_ids.data)} {cfg.seq_len} {cfg.val_batches * cfg.micro_batch_size}"
+    val_setup = f"{zlib.crc32(data.val_ids.data)} {cfg.seq_len} {run._val_size('val_batches', 'micro_batch_size')}"
     if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
         state.val_setup = val_setup
         state.best_val_loss = math.inf
-        run.state["best"] = None
+        run._retire_best()
     return state
 
 
@@ -593,11 +553,9 @@ def plan_steps(cfg: Config, data: Data, model: ChatGCLM, state: TrainState) -> i
     parameters = sum(p.numel() for p in model.parameters())
     note(f"{parameters:,} parameters; {len(data.train_ids):,} characters to train on, {len(data.val_ids):,} held out")
     note(f"effective batch: {accum} x {cfg.micro_batch_size} windows of {cfg.seq_len} characters")
-    if len(data.val_ids) < 2:
-        note("nothing is held out, so there is no validation loss")
     if state.epoch >= cfg.epochs:
         return 0
-    batches_left = max(0, data.batches_per_epoch - math.ceil(state.seen / cfg.micro_batch_size))
+    batches_left = len(epoch_batches(cfg, data.windows, state.epoch, state.seen))
     later_epochs = cfg.epochs - state.epoch - 1
     return math.ceil(batches_left / accum) + later_epochs * math.ceil(data.batches_per_epoch / accum)
 
@@ -614,10 +572,15 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.seen))
 
     run.start(run.step + plan_steps(cfg, data, model, state))
+    epoch_windows = min(data.windows, cfg.steps_per_epoch * cfg.micro_batch_size)
+    validating = len(data.val_ids) >= 2
+    run._announce(cfg.epochs * epoch_windows / data.windows, cfg.epochs * validating, cfg.warmup)
+    if validating and cfg.init_from and not run.resumed:  # the loss before tuning
+        validate(cfg, model, data.val_ids, data.chars, device, run)
     while True:
-        epoch_over = math.ceil(state.seen / cfg.micro_batch_size) >= data.batches_per_epoch
+        epoch_over = state.seen >= epoch_windows
         improved = False
-        if epoch_over and len(data.val_ids) >= 2:
+        if epoch_over and validating:
             val_loss = validate(cfg, model, data.val_ids, data.chars, device, run)
             improved = val_loss < state.best_val_loss
             state.best_val_loss = min(state.best_val_loss, val_loss)
@@ -631,16 +594,19 @@ def train(cfg: Config, device: Device, run: Run) -> None:
             return
 
         step = next(loader)
-        loss = torch.zeros((), device=device.torch)  # summed on the device: .item() here would stall a GPU
+        losses: Json = {}  # summed on the device: .item() would stall a GPU
         for x_BT, y_BT, divisor in step.batches:
             with device.autocast():
-                micro_loss = model.loss(x_BT, y_BT)
-            device.scaler.scale(micro_loss / divisor).backward()
-            loss += micro_loss.detach() / step.size
+                logits_BTV = model(x_BT)
+                terms = {"loss": model.loss(x_BT, y_BT, logits_BTV)}
+                terms |= _extra_losses(cfg, model, logits_BTV, y_BT, run.step)
+            device.scaler.scale(sum(terms.values()) / divisor).backward()
+            for name, term in terms.items():
+                losses[name] = losses.get(name, 0) + term.detach() / step.size
 
         lr = learning_rate(cfg, state.epoch, run.step, run.steps)
         device.reduce_and_unscale(*optimizers)  # sums over the ranks, which is why the divisor counts all of theirs
-        if run.record_if_finite(device.gradient_norm(*optimizers), loss=loss):
+        if run.record_if_finite(device.gradient_norm(*optimizers), **losses):
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = lr * group.get("lr_mult", 1)
@@ -655,10 +621,160 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
 
 # ======================================================================================================================
-# Extras. How the model is trained is all above this line.
+# Options. The reference's training is all above this line. These change it when a flag or preset asks.
+# ======================================================================================================================
+
+# ---- N-gram embeddings ----
+
+
+class NGrams(nn.Module):
+    """The sum of hashed embeddings of the latest 2, 3, ... characters. It looks spelling up, at almost no cost."""
+
+    def __init__(self, longest: int, rows: int, C: int, dropout: float) -> None:
+        super().__init__()
+        self.longest = longest
+        self.table = nn.Parameter(torch.zeros(rows, C))
+        self.drop = nn.Dropout1d(dropout)
+
+    def forward(self, ids_BT: Tensor, past: Past | None) -> Tensor:
+        B, T = ids_BT.shape
+        before_BT = past[self] if past and self in past else ids_BT.new_full((B, self.longest - 1), PAD)
+        all_BT = torch.cat([before_BT, ids_BT], dim=1)
+        if past is not None:
+            past[self] = all_BT[:, 1 - self.longest :]
+        hashes = []
+        hash_BT = ids_BT
+        for back in range(1, self.longest):
+            earlier_BT = all_BT[:, -back - T : -back]
+            hash_BT = (hash_BT * 1_000_003 + earlier_BT + back) % 2_147_483_647
+            hashes.append(hash_BT)
+        rows_GBTC = F.embedding(torch.stack(hashes) % len(self.table), self.table)
+        return self.drop(rows_GBTC.flatten(0, 1)).view_as(rows_GBTC).sum(0)
+
+
+# ---- Muon ----
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, orthogonalised (Jordan et al., 2024). PyTorch's own needs bfloat16, which most CPUs lack."""
+
+    def __init__(self, params: list[nn.Parameter], lr: float, weight_decay: float) -> None:
+        shapes = sorted({p.shape for p in params})  # matrices of one shape are updated as one batch
+        groups = [{"params": [p for p in params if p.shape == shape]} for shape in shapes]
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.9})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            params = group["params"]
+            grad_NOI = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in params])
+            mean_NOI = self.state[params[0]].setdefault("mean", torch.zeros_like(grad_NOI))
+            mean_NOI.lerp_(grad_NOI, 1 - group["momentum"])
+            updates_NOI = orthogonalise(grad_NOI.lerp(mean_NOI, group["momentum"]))
+            scale = 0.2 * math.sqrt(max(params[0].shape))  # the size of AdamW's updates, so one lr suits both
+            for p, update_OI in zip(params, updates_NOI, strict=True):
+                if p.grad is not None:  # it may be frozen or unused
+                    p.mul_(1 - group["lr"] * group["weight_decay"])
+                    p.add_(update_OI, alpha=-group["lr"] * scale)
+
+
+def orthogonalise(x_NOI: Tensor) -> Tensor:
+    """Five Newton-Schulz iterations, which drive every singular value to about 1."""
+    tall = x_NOI.shape[1] > x_NOI.shape[2]
+    x = F.normalize(x_NOI.mT if tall else x_NOI, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x.mT if tall else x
+
+
+# ---- Chat ----
+
+
+def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]]:
+    """Each conversation as (role, text) turns, up to its last reply."""
+    remedy = 'a chat is {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
+    used = "messages prompt response role content".split()
+    for path in files:
+        for place, record in read_records(path, cfg.encoding, used):
+            messages = record.get("messages") if isinstance(record, dict) else None
+            if not isinstance(messages, list):
+                prompt, response = (text_field(place, record, key, remedy) for key in ("prompt", "response"))
+                messages = [dict(role="user", content=prompt), dict(role="assistant", content=response)]
+            turns = [(text_field(place, m, "role", remedy), text_field(place, m, "content", remedy)) for m in messages]
+            for field in set(record).union(*messages).difference(used):
+                note(f'warning: {path}: the field "{field}" is ignored')
+            roles = [role for role, _ in turns]
+            if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
+                raise UserError(f"{place}: the roles are {roles}; give system or user messages, then an assistant's")
+            while turns[-1][0] != "assistant":
+                turns.pop()
+            yield turns
+
+
+def encode_chats(
+    cfg: Config, files: list[Path], chars: str, tally: Counter[str], part: str = "all"
+) -> Iterator[np.ndarray]:
+    """Windows of conversations, each turn as: prompt, SEP, reply, EOS. All but replies and EOS are negated.
+
+    The `part` is "train" or "all", whose conversations share windows; or "val" or "score" (all), each one alone.
+    """
+
+    def encoded() -> Iterator[list[int]]:
+        first_sides: Json = {}
+        for number, turns in enumerate(read_chats(cfg, files), 1):
+            side = "val" if number * 0.6180339887 % 1 < cfg.val_frac else "train"  # spread evenly over the file
+            if part == "val" and first_sides.setdefault(common.digest(turns), side) != side:
+                note("warning: some held-out conversations are repeated in the training data, so val_loss is too low")
+            if part in (side, "all", "score"):
+                yield [i for turn in turns for i in encode_turn(*turn)]
+
+    def encode_turn(role: str, text: str) -> list[int]:
+        ids = encode(text + "\n" if role == "system" else text, chars, tally).tolist()
+        if role != "assistant":
+            return [-i for i in ids]
+        tally["reply_bytes"] += len(text.encode())
+        return [-SEP, *ids, EOS]
+
+    for window in pack(encoded(), cfg.seq_len, PAD, alone=part in ("val", "score")):
+        yield np.array(window, np.int32)
+
+
+def pack(chats: Iterable[list[int]], T: int, padding: int, alone: bool = False) -> Iterator[list[int]]:
+    """Rows of T ids. Unless `alone`, conversations share a row where they fit whole. A longer one is split."""
+    row: list[int] = []
+    split = 0
+    for chat in chats:
+        split += len(chat) > T
+        for ids in _split_chat(chat, T) if len(chat) > T else [chat]:
+            if row and (alone or len(row) + len(ids) > T):
+                yield row + [padding] * (T - len(row))
+                row = []
+            row += ids
+    if row:
+        yield row + [padding] * (T - len(row))
+    if split:
+        note(f"warning: {split:,} conversation(s) are longer than a window, and split; raise --seq-len and --context")
+
+
+def _split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
+    """Each reply, after as much of what precedes it as fits in T. A longer reply goes on half a window at a time."""
+    for reply in re.finditer(b"\1+", bytes(i > 0 for i in ids)):
+        first, end = reply.span()
+        while first < end:
+            start = max(0, end - T if end - first < T else first - T // 2)
+            yield [-abs(i) for i in ids[start:first]] + ids[first : min(end, start + T)]
+            first = start + T
+
+
+# ======================================================================================================================
+# The rest. Nothing below changes the model.
 # ======================================================================================================================
 
 # ---- Using the model ----
+
+_BUILDING = threading.Lock()  # two threads must not save and restore the RNG state at once
 
 
 def pick_next(logits_V: Tensor, cfg: Config, generator: torch.Generator) -> int:
@@ -701,13 +817,13 @@ class TrainedModel:
 
     def __init__(self, cfg: Config, path: Path) -> None:
         file = common.find_model(path, CHECKPOINT)
-        saved = common.load(file, "model", "chars")
+        saved = read_checkpoint(file)
         self.cfg = common.replace(cfg, precision="fp32")
         common.use_settings(self.cfg, file, saved["shape"] | {"chat": saved.get("chat", False)})
         self.device = Device(self.cfg, configure_process=False)
         self.chars = saved["chars"]
         self.trained_len = saved["trained_len"]
-        with torch.random.fork_rng([]):
+        with _BUILDING, torch.random.fork_rng([]):
             self.model = ChatGCLM(self.cfg, len(self.chars) + OFFSET)
         self.model.load_state_dict(saved["model"])
         self.model.to(self.device.torch).eval()
@@ -723,16 +839,19 @@ class TrainedModel:
         tally: Counter[str] = Counter()
         ids = encode(prompt, self.chars, tally).tolist()
         if tally["dropped"]:
-            note(
-                f"the model does not see {tally['dropped']} character(s) of the prompt: they are not in its vocabulary"
-            )
+            note(f"{tally['dropped']} character(s) of the prompt are not in the model's vocabulary, and are left out")
         if self.cfg.chat:
             ids.append(SEP)
         else:
             ids = ids or [self.chars.index("\n") + OFFSET]
             yield prompt
-        for new in sample(self.model, ids, self.trained_len, common.replace(self.cfg, **options)):
+        cfg = common.replace(self.cfg, **options)
+        written = 0
+        for new in sample(self.model, ids, self.trained_len, cfg):
+            written += 1
             yield self.chars[new - OFFSET]
+        if cfg.chat and written == cfg.max_new:
+            note(f"warning: the reply was cut at {written} characters; raise --max-new")
 
     def generate(self, prompt: str, **options: float) -> str:
         """The prompt and its continuation, or a chat model's reply. Options are named like the sampling flags."""
@@ -740,27 +859,25 @@ class TrainedModel:
 
     def score(self, path: str | Path) -> Json:
         """The loss on every character of a file but its first. Of a chat model's file, only the replies count."""
-        if self.cfg.chat:
-            note(f"this is a chat model, so {path} is read as conversations")
         T = self.trained_len
-        ids, facts = encode_files(common.replace(self.cfg, seq_len=T), Path(path), self.chars)
+        ids, facts = encode_files(common.replace(self.cfg, seq_len=T), Path(path), self.chars, part="score")
+        size = facts["tally"]["reply_bytes"]
         if not self.cfg.chat:
             ids = ids[:-2]  # the corpus ends with a newline and EOS that are not in the file
+            size = facts["tally"]["bytes"] - 2  # without that newline and the first character
         loss, tokens = evaluate(self.model, common.progress(self.cover(ids), "scoring"), self.device)
         if not tokens:
             raise UserError(f"{path}: holds no text to score; give another file")
-        size = facts["tally"]["bytes"] - (0 if self.cfg.chat else 2)  # without that newline and the first character
         bits = loss * tokens / math.log(2)
         return dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits / max(1, size), tokens=tokens)
 
     def cover(self, ids: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        """This rank's batches of windows that hold every target once. The last window may be short."""
+        """This rank's batches of windows that hold every target once. The last is filled with PAD."""
         T = self.trained_len
-        windows, rest = divmod(max(0, len(ids) - 1), T)
-        for numbers in in_batches(np.arange(windows), max(1, 4096 // T))[RANK::WORLD] if windows else ():
-            yield cut_windows(ids, numbers, T, self.device)
-        if rest and RANK == 0:
-            yield cut_windows(ids[windows * T :], np.arange(1), rest, self.device)
+        B = max(1, 4096 // T)
+        for start in range(0, len(ids) - 1, B * T)[RANK::WORLD]:
+            padded = np.pad(ids[start : start + B * T + 1], (0, B * T))
+            yield cut_windows(padded, np.arange(B), T, self.device)
 
     def export(self, folder: Path) -> None:
         files = model_files(self.cfg, self.model, self.chars, {"trained_len": self.trained_len})
@@ -785,7 +902,7 @@ def generate(cfg: Config, device: Device, prompt: str) -> None:
 
 # ---- Reading files ----
 
-READER = 2  # raised whenever a correction changes how some files are encoded
+READER = 3  # raised whenever a correction changes how some files are encoded; 3 changed only chats
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
 
 
@@ -795,9 +912,9 @@ def suffix_of(path: Path) -> str:
 
 def list_files(cfg: Config, path: Path) -> list[Path]:
     """The file itself; or the folder's files that match --glob, else its .txt files, else its files of records."""
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder; point --data at a text file, or a folder of .txt files")
     if not path.is_dir():
-        if not path.exists():
-            raise UserError(f"{path}: no such file or folder; point --data at a text file, or a folder of .txt files")
         return [path]
 
     def find(*patterns: str) -> list[Path]:
@@ -811,24 +928,33 @@ def list_files(cfg: Config, path: Path) -> list[Path]:
         texts = [file for file in find("*") if suffix_of(file) == ".txt" and not cfg.chat]
         files = texts or [file for file in find("*") if suffix_of(file) in RECORD_SUFFIXES]
     if not files:
-        wanted = " or ".join(cfg.glob) if cfg.glob else ".txt, .jsonl or .parquet"
-        raise UserError(f"{path}: holds no {wanted} files; point --data at your text, or pick files with --glob '**/*'")
-    if skipped := sorted(set(find("**")) - set(files)):
-        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {skipped[0]}; --glob picks others")
+        raise UserError(f"{path}: holds no .txt, .jsonl or .parquet files, or none that match; try --glob '**/*'")
+    if skipped := set(find("**")) - set(files):
+        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {min(skipped)}; --glob picks others")
     return files
 
 
-def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Json]]:
-    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE)."""
+def _warn_of_held_out_files(cfg: Config) -> None:
+    files = list_files(cfg, data_path(cfg))
+    for file in files:
+        is_split = len(files) > 1 and re.search(r"(\b|_)(val|valid|validation|dev|test)(\b|_)", file.name.lower())
+        if is_split or (cfg.val_data and file.resolve().is_relative_to(cfg.val_data.resolve())):
+            note(f"warning: {file} looks held out, but is trained on; move it, or pick the others with --glob")
+
+
+def read_records(path: Path, encoding: str | None, fields: Sequence[str] | None = None) -> Iterator[tuple[str, Json]]:
+    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE). Other Parquet `fields` are None."""
     if suffix_of(path) != ".parquet":
         yield from common.read_jsonl(path, encoding)
         return
     import pyarrow.parquet
 
     try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
+        file = pyarrow.parquet.ParquetFile(path)
+        rows = (row for batch in file.iter_batches(256, columns=fields) for row in batch.to_pylist())
+        unread = dict.fromkeys(file.schema_arrow.names)
         for number, row in enumerate(rows, 1):
-            yield f"{path}:{number}", row
+            yield f"{path}:{number}", unread | row
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
 
@@ -845,52 +971,26 @@ def read_documents(cfg: Config, files: list[Path]) -> Iterator[str]:
     for path in files:
         if suffix_of(path) in RECORD_SUFFIXES or cfg.text_key != "text":
             remedy = "name the field with --text-key, or train with --chat for prompts and replies"
-            texts = (text_field(place, row, cfg.text_key, remedy) for place, row in read_records(path, cfg.encoding))
-            pieces = join_short(text.replace("\r\n", "\n").removesuffix("\n") + "\n\n" for text in texts)
+            records = read_records(path, cfg.encoding, [cfg.text_key])
+            texts = (text_field(place, record, cfg.text_key, remedy) for place, record in records)
+            texts = (text.replace("\r\n", "\n").removesuffix("\n") + "\n\n" for text in texts)
+            while several := "".join(islice(texts, 16)):  # short texts are faster to encode together
+                yield several.replace("\r", "\n")
         else:
             if suffix_of(path) == ".json":
                 note(f"warning: {path} is read as plain text; if it is JSON Lines, rename it to .jsonl")
-            pieces = common.read_text(path, cfg.encoding)
-        for text in pieces:
-            yield text.replace("\r", "\n")
-        if suffix_of(path) not in RECORD_SUFFIXES and cfg.text_key == "text":
+            for text in common.read_text(path, cfg.encoding):
+                yield text.replace("\r", "\n")
             yield "\n"
-
-
-def join_short(texts: Iterable[str]) -> Iterator[str]:
-    """The texts joined into pieces of about a million characters, which are faster to encode."""
-    pending: list[str] = []
-    size = 0
-    for text in texts:
-        pending.append(text)
-        size += len(text)
-        if size > 1 << 20:
-            yield "".join(pending)
-            pending = []
-            size = 0
-    yield "".join(pending)
 
 
 def find_characters(cfg: Config, files: list[Path]) -> str:
     """The vocabulary for --charset auto: every character in the data, and the newline."""
-    if cfg.chat:
-        texts = join_short(text for turns in read_chats(cfg, files) for _, text in turns)
-    else:
-        texts = read_documents(cfg, files)
-    points = {ord("\n")}
-    for text in texts:
-        points.update(np.flatnonzero(np.bincount(code_points(text))).tolist())
-    return "".join(map(chr, sorted(points)))
-
-
-def read_differently(cfg: Config, facts: Json) -> bool:
-    """Whether an earlier READER may have encoded this corpus otherwise."""
-    if facts["tally"].get("folded") or facts["tally"].get("dropped"):
-        return True
-    return any(
-        path.suffix.lower() in (".gz", *RECORD_SUFFIXES) or not common.detect_encoding(path).startswith("utf")
-        for path in list_files(cfg, data_path(cfg))
-    )
+    chats = (text for turns in read_chats(cfg, files) for _, text in turns)
+    chars = {"\n"}
+    for text in chats if cfg.chat else read_documents(cfg, files):
+        chars.update(text)
+    return "".join(sorted(chars))
 
 
 LOOKALIKES = dict.fromkeys("‘’‚‹›′´", "'") | dict.fromkeys("“”„«»″", '"') | dict.fromkeys("‐‑‒–—―−", "-")
@@ -933,82 +1033,12 @@ def fold_text(text: str, chars: str, unknown: dict[int, int], tally: Counter[str
 
 
 def report_unknown(path: Path, tally: Counter[str], refuse: bool) -> None:
+    counts = f"{tally['folded']:,} folded to ASCII, {tally['dropped']:,} dropped"
+    message = f"{path}: not in the vocabulary: {counts}; training with --charset auto and no --init-from keeps them"
     if refuse and tally["dropped"] > 0.05 * tally["read"]:
-        fraction = tally["dropped"] / tally["read"]
-        raise UserError(f"{path}: {fraction:.0%} of the text is outside the vocabulary; train with --charset auto")
+        raise UserError(message)
     if tally["folded"] or tally["dropped"]:
-        counts = f"{tally['folded']:,} folded to ASCII, {tally['dropped']:,} dropped"
-        note(f"{path}: characters outside the vocabulary: {counts}; training with --charset auto keeps them")
-
-
-# ---- Chat data ----
-
-
-def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]]:
-    """Each conversation as (role, text) turns, up to its last reply."""
-    remedy = 'write {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
-    for path in files:
-        for place, record in read_records(path, cfg.encoding):
-            messages = record.get("messages") if isinstance(record, dict) else None
-            if isinstance(messages, list):
-                turns = [
-                    (text_field(place, m, "role", remedy), text_field(place, m, "content", remedy)) for m in messages
-                ]
-            else:
-                turns = [("user", text_field(place, record, "prompt", remedy))]
-                turns.append(("assistant", text_field(place, record, "response", remedy)))
-            roles = [role for role, _ in turns]
-            if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
-                problem = f"the roles are {roles}"
-                raise UserError(f"{place}: {problem}; give system or user messages, and then an assistant's reply")
-            while turns[-1][0] != "assistant":
-                turns.pop()
-            yield turns
-
-
-def encode_chats(cfg: Config, files: list[Path], chars: str, tally: Counter[str]) -> Iterator[np.ndarray]:
-    """Windows of whole conversations, each turn as: prompt, SEP, reply, EOS. All but replies and EOS are negated."""
-
-    def encode_chat(turns: list[tuple[str, str]]) -> list[int]:
-        ids = []
-        for role, text in turns:
-            text_ids = encode(text + "\n" if role == "system" else text, chars, tally).tolist()
-            if role == "assistant":
-                ids += [-SEP, *text_ids, EOS]
-                tally["bytes"] += len(text.encode())
-            else:
-                ids += [-i for i in text_ids]
-        return ids
-
-    for window in pack(map(encode_chat, read_chats(cfg, files)), cfg.seq_len, PAD):
-        yield np.array(window, np.int32)
-
-
-def pack(chats: Iterable[list[int]], T: int, padding: int) -> Iterator[list[int]]:
-    """Rows of T ids. Conversations share a row where they fit whole, and a longer one is split over several."""
-    row: list[int] = []
-    split = dropped = 0
-    for ids in chats:
-        if row and len(row) + len(ids) > T:
-            yield row + [padding] * (T - len(row))
-            row = []
-        if len(ids) <= T:
-            row += ids
-            continue
-        split += 1
-        for start in range(0, len(ids), T):
-            part = ids[start : start + T]
-            if max(part[1:], default=0) > 0:
-                yield part + [padding] * (T - len(part))
-            else:
-                dropped += len(part)
-    if row:
-        yield row + [padding] * (T - len(row))
-    if split:
-        problem = (
-            f"{split:,} conversation(s) are longer than a window and are split, which drops {dropped:,} characters"
-        )
-        note(f"warning: {problem}; raise --seq-len and --context")
+        note(message)
 
 
 # ---- The demo's text ----
@@ -1021,7 +1051,7 @@ def data_path(cfg: Config) -> Path:
     from pydoc_data import topics
 
     english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
-    folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
+    folder, _ = common.cached(common._without(cfg), [], english, lambda f: common.write(f / "help.txt", english))
     return folder / "help.txt"
 
 
@@ -1042,12 +1072,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             generate(cfg, device, "The ")
 
 
-# ---- Released names, for programs that use them ----
-
-
-def text_files(cfg: Config) -> list[Path]:
-    return list_files(cfg, data_path(cfg))
-
+_RELEASED = "encode_texts join_short load_corpus read_differently text_files"  # no longer used here
+__getattr__, __dir__ = common._released_names(globals(), "extras.released_chargclm", _RELEASED)
 
 if __name__ == "__main__":
     main()

@@ -15,7 +15,7 @@ def spelled(ids, chars=string.printable):
 
 
 def corpus(path, chars=string.printable):
-    ids, facts = script.load_corpus(script.parse_args(["--data", path]), chars)
+    ids, facts = script.encode_files(script.parse_args([]), Path(path), chars)
     assert ids[-1] == script.EOS
     return spelled(ids, facts["chars"])
 
@@ -89,3 +89,12 @@ def test_lost_accents_are_counted_with_the_flag_that_keeps_them(capsys):
     Path("a.txt").write_text("żółć " * 9)
     corpus("a.txt")
     assert "36 folded to ASCII, 0 dropped; training with --charset auto" in capsys.readouterr().err
+
+
+def test_new_characters_in_a_tuning_get_advice_that_works(capsys):
+    Path("han.txt").write_text("猫が好きです。" * 50)
+    kit.tiny("chargclm", "first", "--stop-at 1")
+    flags = kit.TINY["chargclm"], "--data han.txt --charset auto --out second"
+    assert "--charset auto and no --init-from" in kit.refused(capsys, "chargclm", *flags, "--init-from first")
+    kit.run("chargclm", *flags)
+    assert "猫" in script.load("second").chars

@@ -73,12 +73,12 @@ def test_small_devices_shrink_only_what_nobody_gave(device, flags, expected):
 def test_shifted_windows_move_with_the_epoch_and_stay_inside_the_training_text(shifted, monkeypatch):
     loss, epochs = script.ChatGCLM.loss, []
 
-    def spy(model, x_BT, y_BT):
+    def spy(model, x_BT, y_BT, *logits):
         if model.training:
             assert x_BT[:, 1:].equal(y_BT[:, :-1])
             rows = torch.cat([x_BT[:, :1], y_BT], dim=1).tolist()
             epochs.append({"".join(string.printable[i - 3] for i in row) for row in rows})
-        return loss(model, x_BT, y_BT)
+        return loss(model, x_BT, y_BT, *logits)
 
     monkeypatch.setattr(script.ChatGCLM, "loss", spy)
     kit.run("chargclm", SMALL, f"--epochs 4 --batch-size 99 --val-frac 0.2 --shift-windows {shifted}")
@@ -106,7 +106,7 @@ def test_fine_tuning_takes_the_weights_and_sizes_and_nothing_else(capsys):
     Path("other.txt").write_text(TEXT.upper())
     kit.run("chargclm", "--data other.txt --init-from first --out second --epochs 1 --lr 0 --min-lr 0")
     kit.assert_identical(kit.weights("chargclm", "second"), kit.weights("chargclm", "first"))
-    assert kit.log("second")[0]["step"] == 1
+    assert kit.log("second", "loss")[0]["step"] == 1
     assert "width is 8" in kit.refused(capsys, "chargclm", "--data other.txt --init-from first --width 9")
 
 
@@ -124,3 +124,26 @@ def test_a_finished_run_can_be_made_longer_and_then_writes(capsys):
     kit.run("chargclm", "--generate Liné --max-new 40 --top-k 5")
     text = capsys.readouterr().out
     assert text.startswith("Liné") and len(text) == 45
+
+
+@pytest.mark.parametrize("size", [2, 5, 7])
+def test_a_resume_with_another_batch_size_sees_each_window_once(size, monkeypatch):
+    cut_windows, seen = script.cut_windows, []
+    monkeypatch.setattr(script, "cut_windows", lambda *args: seen.extend(args[1]) or cut_windows(*args))
+    flags = SMALL, "--epochs 1 --val-frac 0 --grad-accum 1"
+    kit.run("chargclm", *flags, "--batch-size 3 --stop-at 1")
+    kit.run("chargclm", *flags, "--batch-size", size)
+    assert sorted(seen) == list(range((len(TEXT) + 1) // 16))
+
+
+def test_a_tuning_that_only_gets_worse_says_so(capsys):
+    kit.run("chargclm", SMALL, "--epochs 9 --lr 0.03 --out first")
+    assert "got worse" not in capsys.readouterr().err
+    Path("other.txt").write_text("#" * 400)
+    kit.run("chargclm", "--data other.txt --val-data book.txt --init-from first --out second --epochs 1 --lr 0.3")
+    assert "warning: the model got worse" in capsys.readouterr().err
+
+
+def test_short_convolutions_on_a_cpu_stay_in_float32_as_the_bf16_kernel_can_hang():
+    with kit.device("bf16").autocast():
+        assert script.causal_conv(torch.randn(2, 20, 16), torch.randn(16, 16)).dtype == torch.float32

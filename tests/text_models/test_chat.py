@@ -55,7 +55,7 @@ def test_chargclm_s_prompt_characters_give_no_gradient_of_their_own():
     script = kit.module("chargclm")
     Path("chat.jsonl").write_text(json.dumps({"prompt": "abc", "response": "de"}))
     cfg = script.parse_args(kit.words("--chat --data chat.jsonl --width 8 --context 12 --seq-len 12"))
-    ids, _ = script.load_corpus(cfg, "\nabcde")
+    ids, _ = script.encode_files(cfg, cfg.data, "\nabcde")
     x_BT, y_BT = script.cut_windows(ids, np.arange(1), 12, kit.device())
     assert x_BT[0, :7].tolist() == [4, 5, 6, script.SEP, 7, 8, script.EOS]
     model = script.ChatGCLM(cfg, 9)

@@ -71,3 +71,23 @@ def test_several_samples_differ_and_the_first_is_the_usual_one(name, capsys):
     samples = capsys.readouterr().out.removesuffix("\n").split("\n---\n")
     assert len(set(samples)) == 3
     assert samples[0] == common.printable(kit.module(name).load("run").generate("a", max_new=9))
+
+
+@both
+def test_a_parquet_column_that_is_not_used_is_not_read(name):
+    pyarrow = pytest.importorskip("pyarrow")
+    times = pyarrow.array([1_700_000_000_123_456_789] * 50, pyarrow.timestamp("ns"))  # Python has no such time
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.table({"at": times, "text": DOCUMENTS}), "a.parquet")
+    assert kit.logged(kit.tiny(name, "run", "--stop-at 1 --data a.parquet"), "loss")
+
+
+@both
+@pytest.mark.parametrize(
+    ("file", "flags"), [("test-00000.txt", ""), ("wiki.valid.txt", ""), ("b.txt", "--val-data data/b.txt")]
+)
+def test_a_held_out_file_in_the_data_folder_is_named(name, file, flags, capsys):
+    for path in ("train-00000.txt", file):
+        common.write(Path("data", path), "\n".join(DOCUMENTS).encode())
+    kit.tiny(name, "run", "--stop-at 1 --data data", flags)
+    [line] = [line for line in capsys.readouterr().err.splitlines() if file in line]
+    assert "train-00000" not in line
