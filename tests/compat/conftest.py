@@ -1,17 +1,24 @@
+import functools
 import tarfile
-from pathlib import Path
 
 import pytest
+from archives import ARCHIVES
 
-TESTS = Path(__file__).resolve().parents[1]
+
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    """Gives the folder with what store_release.py archived of a release. Tests must not write there."""
+
+    @functools.cache
+    def unpack(release):
+        folder = tmp_path_factory.mktemp(release)
+        with tarfile.open(ARCHIVES[release]) as archive:
+            archive.extractall(folder, filter="data")
+        return folder
+
+    return unpack
 
 
-@pytest.fixture(scope="session", params=sorted(TESTS.glob("compat/releases/*.tar.xz")), ids=lambda path: path.name[:7])
-def release(request, tmp_path_factory):
-    """A folder with what store_release.py archived, and the VoxCPM base that its adapter needs."""
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(request.param) as archive:
-        archive.extractall(folder, filter="data")
-    with tarfile.open(TESTS / "drills/formats/1.tar.xz") as archive:
-        archive.extractall(folder, [member for member in archive if member.name.startswith("./base")], filter="data")
-    return folder
+@pytest.fixture(scope="session", params=ARCHIVES)
+def release(request, unpacked):
+    return unpacked(request.param)

@@ -1,89 +1,112 @@
-"""Archive a release: its six source files, its log keys, and runs on data that later readers encode otherwise.
+"""Archive a release: its source, its log keys, and a run and an export of every kind, with what they gave.
 
-    python tests/compat/store_release.py COMMIT
+    ./run tests/compat/store_release.py COMMIT
 
-Run it in an empty folder. It writes tests/compat/releases/COMMIT.tar.xz, which never changes afterwards.
+It works from any folder, and runs only the commit's own code. It writes tests/compat/releases/COMMIT.tar.xz, which
+never changes afterwards. The tests find it by themselves.
 """
 
+import contextlib
+import importlib
+import io
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tarfile
-import wave
+import tempfile
 from pathlib import Path
 
-import av
-import numpy as np
+import kinds
+import observe
+import torch
 
-ROOT = Path(__file__).resolve().parents[2]
-ARCHIVES = Path(__file__).with_name("releases")
-POLISH = "Mały chłopiec szedł wzdłuż rzeki, a księżyc świecił jasno nad łąką.\n"
-
-CHARGCLM = "--width 8 --blocks 1 --context 16 --global-taps 4 --micro-batch-size 2 --grad-accum 1 --epochs 1 "
-CHARGCLM += "--steps-per-epoch 4"
-RIEMANN = "--stage tiny0 --tokenizer bpe:262 --seq-len 8 --max-steps 4 --lr 1e-3"
-TABULM = "--num-iters 4 --accumulation-steps 1 --morpho-dim 4 --morpho-tr-nlayers 1 --stem-dim 8 --seq-tr-nhead 1 "
-TABULM += "--morpho-tr-dim-feedforward 4 --seq-tr-nlayers 1 --seq-tr-dim-feedforward 4 --max-seq-len 48"
-VOXCPM = "--pretrained_path base --num_iters 4 --warmup_steps 0 --lora '{enable_lm: true, r: 1}' --distribute "
-VOXCPM += "--hf_model_id base"
-RUNS = {  # the run folder: its script and flags. Each is stopped after two of its four steps.
-    "folded": ("chargclm", f"{CHARGCLM} --data maths.txt"),
-    "code-page": ("chargclm", f"{CHARGCLM} --data polish.txt --charset auto"),
-    "end-token": ("riemann", f"{RIEMANN} --data-dir none.jsonl --multimodal-data clips.jsonl --multimodal-every 1"),
-    "numbers": ("tabulm", f"{TABULM} --csv-dir tables"),
-    "segments": ("voxcpm", f"{VOXCPM} --train_manifest segments.jsonl"),
-}
+HERE = Path(__file__).resolve().parent
 
 
-def write_inputs():
-    Path("maths.txt").write_text("If a ≠ b, take 1½ cups and 10² grains. The rest of this line is plain filler.\n" * 20)
-    Path("polish.txt").write_bytes((POLISH * 20).encode("cp1250"))
-    Path("none.jsonl").write_text(f"{json.dumps({'text': 'None None None'})}\n" * 60)
-    with av.open("clip.mp4", "w") as clip:
-        stream = clip.add_stream("mpeg4", rate=10, width=48, height=32)
-        for level in range(0, 250, 25):
-            clip.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), level, np.uint8), "rgb24")))
-        clip.mux(stream.encode())
-    Path("clips.jsonl").write_text(json.dumps({"video": "clip.mp4", "prompt": "None"}))
-    Path("tables").mkdir()
-    for n in range(3):
-        Path(f"tables/{n}.csv").write_text(f"Akarere,Inka\nHuye,({n}00)\nNyanza,RWF 1200\nGasabo,75*\nRubavu,–4\n")
-    with wave.open("long.wav", "wb") as file:
-        file.setparams((1, 2, 8000, 0, "NONE", ""))
-        file.writeframes((8000 * np.sin(np.arange(8000) * np.pi / 8)).astype("<i2").tobytes())
-    segments = [{"audio": "long.wav", "text": "do", "start": start, "end": start + 0.5} for start in (0, 0.5)]
-    Path("segments.jsonl").write_text("\n".join(map(json.dumps, segments)))
+def git(*words):
+    return subprocess.check_output(["git", *words], cwd=HERE.parents[1])
 
 
-def store(commit):
-    Path("source").mkdir()
-    for name in ["common.py", *(path.name for path in ROOT.glob("train_*.py"))]:
-        Path("source", name).write_bytes(subprocess.check_output(["git", "show", f"{commit}:{name}"], cwd=ROOT))
-    sys.path[:0] = [str(Path("source").resolve()), str(ROOT / "tests")]
-    sys.dont_write_bytecode = True
-    import kit
+@contextlib.contextmanager
+def in_a_copy():
+    """Work on a copy of the working directory, as a test does."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(".", folder, symlinks=True, dirs_exist_ok=True)
+        with contextlib.chdir(folder):
+            yield
 
-    write_inputs()
-    kit.module("voxcpm").make_demo(Path("base"))
-    for out, (name, flags) in RUNS.items():
-        kit.run(name, flags, "--cache-dir cache --stop-at 2 --out", out)
-        shutil.rmtree(Path(out, "logs"))
-        shutil.rmtree(Path(out, "source"))
-    shutil.rmtree("base")  # tests/drills/formats/1.tar.xz has the same one
 
+def store_kind(out, kind):
+    """Train and export one kind. Returns its row of the table, with what the release gives from the result."""
+    script = kind["script"]
+    kind = kind | {"out": out, "run": f"{out}/qa" if kind["before"] else out}
+    if kind["before"]:
+        observe.printed(script, f"{kind['before']} --out {out}")
+    observe.printed(script, f"{kind['train']} --out {out} --stop-at {kind['stop_at']}")
+    # To keep the archive small, it has no TensorBoard files, and only the best and the newest checkpoints.
+    needed = {Path(out, link).resolve() for link in ("latest", "best")}
+    for checkpoint in Path(out).resolve().glob("step_*"):
+        if checkpoint not in needed:
+            shutil.rmtree(checkpoint)
+    for curves in list(Path(out).rglob("logs")):
+        shutil.rmtree(curves)
+    folders = [out]
+    for suffix, flags in kind["exports"].items():
+        folders.append(f"{out}-{suffix}")
+        observe.printed(script, f"--out {out} --export {folders[-1]} {flags}")
+    with in_a_copy():
+        outputs = {folder: {use: observe.output(script, folder, use) for use in kind["uses"]} for folder in folders}
+        first_loss = kind["start"] and observe.first_loss(kind)
+        return kind | {"outputs": outputs, "first_loss": first_loss, "resumed": observe.resumed(kind)}
+
+
+def tiny_log_keys(tiny):
     keys = {}
-    for name in kit.TINY:
-        kit.tiny(name, "scratch", "--cache-dir cache")
-        logs = Path("scratch").rglob("train_log.jsonl")
-        keys[name] = sorted({key for log in logs for record in kit.log(log.parent) for key in record})
-        shutil.rmtree("scratch")
-    Path("log_keys.json").write_text(json.dumps(keys))
+    for script, flags in tiny.items():
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            observe.printed(script, f"{flags} --out out")
+            logs = Path("out").rglob("train_log.jsonl")
+            keys[script] = sorted({key for log in logs for record in observe.log(log.parent) for key in record})
+    return keys
+
+
+def store(checkout):
+    """Fill the working directory."""
+    sys.path[:0] = [str(checkout), str(checkout / "tests")]
+    tiny = importlib.import_module("kit").TINY  # the release's own
+    kinds.write_inputs()
+    observe.printed("armt", kinds.PREPARE)
+    table = {out: store_kind(out, kind) for out, kind in kinds.KINDS.items()}
+    for name, content in {"kinds": table, "tiny": tiny, "log_keys": tiny_log_keys(tiny)}.items():
+        Path(f"{name}.json").write_text(json.dumps(content, indent=1))
     shutil.rmtree("cache")
-    ARCHIVES.mkdir(exist_ok=True)
-    with tarfile.open(ARCHIVES / f"{commit}.tar.xz", "x:xz") as archive:
-        archive.add(".")
+    for path in [*checkout.glob("*.py"), *checkout.glob("extras/*.py")]:
+        copy = "source" / path.relative_to(checkout)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(path, copy)
+
+
+def main(commit):
+    name = git("rev-parse", f"{commit}^{{commit}}").decode()[:7]
+    path = HERE / "releases" / f"{name}.tar.xz"
+    if path.exists():
+        sys.exit(f"{path}: this release is stored already, and its archive must not change")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as checkout, tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
+        with tarfile.open(fileobj=io.BytesIO(git("archive", name))) as archive:
+            archive.extractall(checkout, filter="data")
+        store(Path(checkout))
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w:xz", preset=9) as archive:  # its window spans repeated files
+            archive.add(".")
+    path.write_bytes(packed.getvalue())
+    print(path)
 
 
 if __name__ == "__main__":
-    store(sys.argv[1])
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])
