@@ -9,13 +9,15 @@
 
 Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual is docs/tabulm.md.
 
-The core is pre-training: settings, data, masking, model and losses, optimizer, evaluation, checkpoint, training loop.
-After the banner: using the model, vocabularies, reading tables, CPU accelerators, the demo's tables, main.
+Reading path: `mask`, `TabuLM.forward`, `TabuLM.losses`, then `train`. The file has three parts:
+the core, which is the reference's pre-training: settings, data, model, losses, optimizer, evaluation, checkpoint, loop;
+the options: words and vocabularies, the prior for copying, distance buckets, CPU kernels;
+the rest: checking settings, the cache, using the model, reading tables, the demo's tables, main.
 Questions and --fill are in extras/tabulm_*.py.
 """
 
 # Shapes: B sequences, T positions, N positions of a whole batch, U distinct words, C width, H heads, D head width,
-# V vocabulary, X the fields of a position (POS, STEM, ...), Q cells, L losses, O offsets
+# V vocabulary, X the fields of a position (POS, STEM, ...), Q cells, L losses, O offsets, R relations or rows
 
 import contextlib
 import csv
@@ -26,10 +28,13 @@ import itertools
 import json
 import math
 import os
+import posixpath
 import random
 import re
 import sys
+import threading
 import unicodedata
+import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,6 +42,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from xml.etree import ElementTree
+
+__source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
 import numpy as np
 import tokenizers
@@ -90,6 +98,9 @@ SMALL: Json = dict(
     qa_epochs=1,
 )
 LAPTOP = dict(
+    copy_prior=True,
+    stem_dim=64,
+    use_afsets=False,
     seq_tr_nlayers=3,
     seq_tr_dim_feedforward=256,
     bpe_size=4000,
@@ -126,7 +137,7 @@ SHAPE = (
     *"max_seq_len max_cell_tokens pos stem use_afsets afset_dict_size use_affix_bow use_morpho_encoder".split(),
     *"morpho_dim morpho_tr_nhead morpho_tr_nlayers morpho_tr_dim_feedforward".split(),
     *"stem_dim seq_tr_nhead seq_tr_nlayers seq_tr_dim_feedforward".split(),
-    *"use_tupe_rel use_pos_aware_rel layernorm_epsilon morphology".split(),
+    *"use_tupe_rel use_pos_aware_rel copy_prior layernorm_epsilon morphology".split(),
     *ABLATIONS,
 )
 # A masked word's stem, its set of affixes, and its affixes; masked cell recovery; and column type prediction.
@@ -140,7 +151,7 @@ QA_WINDOWS = 16  # that a training question sees of a long table
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    flags = common.Flags(__file__, __doc__, PRESETS)
+    flags = common.Flags(__file__, __doc__, PRESETS, __source__)
     add = flags.add
     add("--gpus -g", 1, "relaunch under torchrun on this many GPUs, if available; 0 is the CPU")
     common.PER_PROCESS.add("gpus")
@@ -184,6 +195,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--use-pos-aware-rel", True, "an attention bias for near pairs of parts of speech")
     add("--layernorm-epsilon", 1e-6, "LayerNorm's epsilon in the prediction heads")
     add("--tab-init", 0.0, "a third of the heads start with this bias for their row, a third for their column")
+    add("--copy-prior", False, "start out able to copy a masked token from the other cells of its column")
     add("--no-mcr", False, "ablation: mask and recover no cells")
     add("--no-ctp", False, "ablation: mask and predict no column types")
     add("--no-tabular-emb", False, "ablation: no row, column and type embeddings")
@@ -199,32 +211,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--wd --weight-decay", 0.01, "weight decay")
     add("--morpho-tr-dropout", 0.1, "tier 1's dropout, in tuning too", high=1)
     add("--seq-tr-dropout", 0.1, "tier 2's dropout, in tuning too", high=1)
-    flags.group("tuning for questions")
-    optional_file: Json = dict(kind=os.path.expanduser, nargs="?", const="", metavar="FILE")
-    add("--finetune-qa", None, "tune the model in --out on these questions, or on template ones", **optional_file)
-    add("--qa-head", "paper", "`cells` also counts and adds, on a frozen TabuLM", choices=["paper", "cells"])
-    add("--qa-width", 64, "the cell head's width", low=1)
-    add("--qa-depth", 4, "the cell head's layers", low=1)
-    add("--qa-dropout", 0.2, "the cell head's dropout", high=1)
-    add("--qa-weight-decay", 0.01, "AdamW's weight decay")
-    add("--qa-questions", 2000, "template questions in each epoch", low=1)
-    add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's")
-    add("--qa-rows", 0, "a template question is trained on at most this many random rows of its table; 0 is all")
-    add("--qa-epochs", 20, "passes over the questions", low=1)
-    add("--qa-batch-size", 1, "questions in an optimizer step, on each rank", low=1)
-    add("--qa-lr", 2e-5, "AdamW's learning rate")
-    add("--qa-warmup", 0, "warm-up steps, followed by a linear decay; 0 keeps --qa-lr constant")
-    add("--qa-layers", 4, "the paper's head: top layers that are tuned; 0 is the whole model")
-    add("--qa-match", False, "the paper's head: add features for the cells that the question names")
-    add("--qa-rank", False, "the paper's head: add a feature for each number's rank in its column")
-    flags.group("using the model")
-    add("--ask", None, "print the answer from --table, its source and a confidence", metavar="QUESTION")
-    add("--table", None, "the table to --ask about", Path)
-    add("--score-qa", None, "score the tuned model on these questions, or on template ones", **optional_file)
-    add("--fill", None, "print this table as CSV, with its empty cells filled in", Path, metavar="TABLE")
-    add("--output", None, "a new file for --fill's table, or for each prediction of --score-qa", Path)
-    add("--score", None, "print the pre-trained model's losses on this table or folder, as JSON", Path)
-    add("--export", None, "write the models, without their optimizers, to this new folder", Path)
+    _add_tuning_and_use_flags(flags)
     flags.model_flags = model_flags
 
     words = list(sys.argv[1:] if argv is None else argv)
@@ -236,47 +223,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
         cfg.out = out
     derive_settings(cfg)
     return cfg
-
-
-def derive_settings(cfg: Config) -> None:
-    from_home = "home_path" in cfg.given and not os.environ.get("TABULM_CSV_DIR")
-    cfg.made_up = cfg.demo and "csv_dir" not in cfg.given and not from_home
-    if not cfg.csv_dir:
-        default_dir = cfg.home_path / "data" / "tables"
-        cfg.csv_dir = Path(os.environ.get("TABULM_CSV_DIR") or default_dir).expanduser()
-    if cfg.gpus == 0:
-        cfg.device = "cpu"
-    if cfg.resume_checkpoint:
-        cfg.resume = True
-    if cfg.delimiter in ("tab", "\\t"):
-        cfg.delimiter = "\t"
-    if cfg.delimiter is not None and (len(cfg.delimiter) != 1 or cfg.delimiter in '"\\\n\r'):
-        raise UserError(f"--delimiter {cfg.delimiter}: give one character, or 'tab'")
-    if (cfg.ask is None) != (cfg.table is None):
-        raise UserError("--ask and --table go together; give both")
-    if sum(use is not None for use in (cfg.ask, cfg.score_qa, cfg.fill)) > 1:
-        raise UserError("--ask, --score-qa and --fill exclude each other; give one")
-    if cfg.output and re.fullmatch(WORKBOOK, str(cfg.output)):
-        raise UserError(f"{cfg.output}: --output writes text, not a workbook; name it .csv or .jsonl")
-    if cfg.output and not cfg.fill and cfg.score_qa is None:
-        raise UserError("--output is for --fill and --score-qa; the run folder is --out")
-    for name, width in (("morpho", cfg.morpho_dim), ("seq", model_width(cfg))):
-        heads = getattr(cfg, f"{name}_tr_nhead")
-        if width % heads:
-            raise UserError(f"--{name}-tr-nhead {heads} does not divide that tier's width, {width}; give one that does")
-
-
-def resolve_settings(cfg: Config, saved: Json, continued: Path | None) -> None:
-    """Take the sizes of the model that the run began from. After this, the settings never change."""
-    saved_settings = saved.get("settings", {})
-    sizes = {name: value for name, value in saved_settings.items() if name in SHAPE}
-    if not continued:  # a new run may ablate other parts than its starting model did
-        sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
-    if cfg.exploratory_model_load or saved.get("warm_start"):
-        common.inherit(cfg, sizes, continued or cfg.exploratory_model_load)
-    for name, value in sizes.items():
-        if getattr(cfg, name) != value:
-            raise UserError(f"{continued}: cannot resume: {name} was {value}, is {getattr(cfg, name)}; undo that")
 
 
 def model_width(cfg: Config) -> int:
@@ -316,6 +262,7 @@ NO_AFFIXES = 1  # the affix set of plain words, of markers, and of rare sets
 TYPES = ("NONE", "HEADER", "NUMERIC", "TEXT", "CATEGORICAL", "DATE")
 HEADER, NUMERIC, TEXT, CATEGORICAL, DATE = range(1, 6)
 NULLS = {"", "-", "–", "na", "n/a", "null", "none"}
+NULLS |= {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a spreadsheet's errors
 
 
 class Cell(NamedTuple):
@@ -409,46 +356,14 @@ def held_out(names: Iterable[str], fraction: float) -> set[str]:
     return set(ordered[: min(wanted, len(ordered) - 1)])
 
 
-def encode_tables(cfg: Config, vocabulary: Json | None) -> tuple[Path, Json]:
-    """The cached folder of every table's windows, and facts about them. The training tables may give the vocabulary."""
-    files = table_files(cfg.csv_dir, cfg.glob)
-
-    def build(folder: Path) -> Json:
-        readable = {table.name: Path(table.facts["file"]) for table in read_tables(files, cfg)}
-        val_names = held_out(readable, cfg.val_frac)
-        train_files = [path for name, path in readable.items() if name not in val_names]
-        vocab = Vocabulary(vocabulary) if vocabulary else Vocabulary.learn(count_words(train_files, cfg), cfg)
-        spans: Json = {"train": [], "val": []}
-        cuts = 0
-        end = 0
-        with (folder / "windows.bin").open("wb") as file:
-            for table in read_tables(list(readable.values()), cfg):
-                cells, cut = encode_cells(table.rows, vocab, cfg)
-                cuts += cut
-                for sequence_TX, _ in windows(cells, [marker(CLS)], cfg.max_seq_len):
-                    file.write(sequence_TX.data)
-                    spans["val" if table.name in val_names else "train"].append((end, end + len(sequence_TX)))
-                    end += len(sequence_TX)
-        if cuts:
-            limit = f"{cell_limit(cfg)} tokens, of which each digit takes one"
-            note(f"{cuts:,} long cell(s) are cut to {limit}; --max-cell-tokens and --max-seq-len set that")
-        np.savez(folder / "spans.npz", **spans)
-        common.write(folder / "vocabulary.json", vocab.data)
-        crc = common.checksum(folder / "windows.bin")
-        return {"trained_on": sorted(readable.keys() - val_names), "held_out": len(val_names), "checksum": crc}
-
-    lexicon = lexicon_files(cfg.lexicon) if cfg.lexicon and not vocabulary else []
-    settings = "glob delimiter skip_rows val_frac max_seq_len max_cell_tokens morphology bpe_size afset_dict_size"
-    chosen = [getattr(cfg, name) for name in settings.split()]
-    slot = cfg.csv_dir.resolve(), chosen, lexicon, vocabulary
-    return common.cached(cfg, files + lexicon, vocabulary, build, slot)
-
-
 class Corpus:
     """Every window of every table, memory-mapped. `train` and `val` have each window's start and end."""
 
     def __init__(self, cfg: Config, vocabulary: Json | None) -> None:
-        folder, self.facts = encode_tables(cfg, vocabulary)
+        encode_tables(cfg, vocabulary, then=self._open)
+
+    def _open(self, folder: Path, facts: Json) -> None:
+        self.facts = facts
         self.vocab = Vocabulary(common.load(folder / "vocabulary.json"))
         self.positions_NX = np.memmap(folder / "windows.bin", np.int32, "r").reshape(-1, FIELDS)
         with np.load(folder / "spans.npz") as spans:
@@ -461,23 +376,6 @@ class Corpus:
             mask(self.positions_NX[start:end], np.random.default_rng([*seed, start]), self.vocab.sizes, cfg)
             for start, end in spans
         ]
-
-
-def load_data(cfg: Config, run: Run, saved: Json) -> Corpus:
-    """The corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
-    inherited = cfg.exploratory_model_load or saved.get("warm_start") or saved.get("own_vocabulary")
-    corpus = Corpus(cfg, saved["vocabulary"] if inherited else None)
-    affected = bool(run.resumed) and run.state.get("reader", 1) < READER and read_differently(cfg)
-    if saved and saved["vocabulary"] != corpus.vocab.data:
-        if not affected:
-            raise UserError(
-                f"{run.out}: cannot resume: the data or its vocabulary changed; undo that, or use another --out"
-            )
-        corpus = Corpus(cfg, saved["vocabulary"])
-        saved["own_vocabulary"] = True
-    data = f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out"
-    run.check_data(READER, affected, data=data)
-    return corpus
 
 
 # ---- Data: masking and batching ----
@@ -579,6 +477,12 @@ def micro_batches(cfg: Config, corpus: Corpus, loop: int, done: int) -> Iterator
         done = 0
 
 
+def _loops(cfg: Config, corpus: Corpus) -> float:
+    """How many the whole run makes."""
+    batches_per_loop = min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size))
+    return cfg.num_iters * cfg.accumulation_steps * WORLD / batches_per_loop
+
+
 class Step(NamedTuple):
     """One optimizer step's data."""
 
@@ -616,9 +520,8 @@ class Layer(nn.Module):
         self.up = nn.Linear(C, hidden)
         self.down = nn.Linear(hidden, C)
         self.norm2 = nn.LayerNorm(C)
-        # Without CUDA, `accelerate` swaps in faster equivalents of these two.
-        self.dropout_fn: Callable[..., Tensor] = F.dropout
-        self.attention_fn: Callable[..., Tensor] = F.scaled_dot_product_attention
+        self.dropout_fn: Callable[..., Tensor] = fast_dropout  # F.dropout, faster on a CPU
+        self.attention_fn: Callable[..., Tensor] = unfused_attention  # F.scaled_dot_product_attention, likewise
 
     def attend(self, qkv_NC: Tensor, B: int, T: int, bias_BHTT: Tensor | None, rate: float) -> Tensor:
         qkv_BT3HD = qkv_NC.view(B, T, 3, self.heads, -1)
@@ -667,16 +570,6 @@ class TiedHead(nn.Module):
 
     def forward(self, states_NC: Tensor, table: nn.Embedding) -> Tensor:
         return F.linear(self.body(states_NC), table.weight, self.bias).float()
-
-
-def distance_buckets(T: int) -> Tensor:
-    """TUPE's bucket of each (query, key): exact when near, logarithmic when far, and two of their own for <CLS>."""
-    offset_TT = torch.arange(T) - torch.arange(T)[:, None]
-    edges = torch.tensor([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91])
-    bucket_TT = torch.bucketize(offset_TT.abs(), edges, right=True) + 16 * (offset_TT > 0)
-    bucket_TT[:, 0] = 32
-    bucket_TT[0] = 16
-    return bucket_TT
 
 
 def embedding(rows: int, C: int) -> nn.Embedding:
@@ -741,6 +634,11 @@ class TabuLM(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
         # A part that is added here, after the loop, leaves the others' initial values as they were.
+        if cfg.copy_prior:
+            self.offsets = embedding(cell_limit(cfg) + 1, C)  # of a token in its cell
+            self.lengths = embedding(cell_limit(cfg) + 2, C)  # of its cell
+            self.copy_bias = nn.Parameter(torch.cat([3.0 * head_kinds_H, 1.0 * head_kinds_H]))  # none in the row heads
+            _initialise_for_copying(self)
 
     def encode_words(self, batch: Batch) -> Tensor:
         """Tier 1's output for each distinct word. Words are grouped by their affix count, so nothing is padded."""
@@ -794,7 +692,7 @@ class TabuLM(nn.Module):
         padding_BT = torch.where(pos_BT == PAD, -math.inf, 0)
         bias_BHTT = position_HTT[:, :T, :T] + padding_BT[:, None, None]
 
-        if not self.cfg.no_bias:  # each head has one learned number for each of three relations
+        if not self.cfg.no_bias:  # each head has one learned number for each relation
             row_BT = x_BTX[..., ROW]
             column_BT = x_BTX[..., COLUMN]
             in_row_B1T = (row_BT > 0)[:, None]
@@ -802,9 +700,14 @@ class TabuLM(nn.Module):
             in_column_B1T = (column_BT > 0)[:, None]
             same_column_BTT = (column_BT[:, :, None] == column_BT[:, None]) & in_column_B1T
             header_BTT = (row_BT == 1)[:, :, None] | (row_BT == 1)[:, None]
-            relations_B3TT = torch.stack([same_row_BTT, same_column_BTT, header_BTT], dim=1).float()
-            strengths_BH3 = self.tab_bias.view(3, H).T.expand(B, H, 3)
-            bias_BHTT += (strengths_BH3 @ relations_B3TT.flatten(2)).view(B, H, T, T)
+            relations = [same_row_BTT, same_column_BTT, header_BTT]
+            strengths = self.tab_bias
+            if self.cfg.copy_prior:
+                relations += _copy_relations(x_BTX, same_column_BTT)
+                strengths = torch.cat([strengths, self.copy_bias])
+            relations_BRTT = torch.stack(relations, dim=1).float()
+            strengths_BHR = strengths.view(-1, H).T.expand(B, H, -1)
+            bias_BHTT += (strengths_BHR @ relations_BRTT.flatten(2)).view(B, H, T, T)
 
         if self.cfg.use_pos_aware_rel:  # computed only for the band of keys near each query
             O = 2 * NEAR + 1
@@ -830,6 +733,9 @@ class TabuLM(nn.Module):
             column_NC = self.columns(x_NX[:, COLUMN])
             type_NC = self.types(x_NX[:, TYPE])
             x_NC = x_NC + row_NC + column_NC + type_NC
+            if self.cfg.copy_prior:
+                offset_N, length_N = _offsets_and_lengths(x_NX)
+                x_NC = x_NC + self.offsets(offset_N) + self.lengths(length_N)
         x_NC = x_NC + extra_NC
 
         groups = batch.groups
@@ -842,35 +748,32 @@ class TabuLM(nn.Module):
         final_NC = self.tier2[-1](x_NC, groups, biases, wanted)
         return final_NC if wanted is None else final_NC.new_zeros(x_NC.shape).index_copy(0, wanted, final_NC)
 
-    def losses(self, batch: Batch) -> Tensor:
+    def losses(self, batch: Batch, states_NC: Tensor | None = None) -> Tensor:
         """The LOSSES, in order. Each is a mean over its targets in the batch, and 0 if it is off or has none."""
-        is_word_N = batch.host_NX[:, IS_WORD] > 0
-        is_cell_N = batch.host_NX[:, IS_CELL] > 0
-        has_label_N = batch.host_NX[:, LABEL] > 0
-        has_affix_N = is_word_N & (batch.host_NX[:, TRUE_AFFIXES.start] > 0)
-        # Only these positions get a final state. A new loss that needs others must add them here.
-        states_NC = self(batch, wanted=batch.put(np.flatnonzero(is_word_N | is_cell_N | has_label_N)))
+        if states_NC is None:
+            states_NC = self(batch, wanted=_scored(batch))
+        targets = _targets(batch)
         losses = dict.fromkeys(LOSSES, states_NC[0, 0].float() * 0)  # a zero that backward() can start from
 
-        if is_word_N.any():
-            chosen_NC, x_NX = batch.where(is_word_N, states_NC)
+        if targets["stem"].any():
+            chosen_NC, x_NX = batch.where(targets["stem"], states_NC)
             stem_logits_NV = self.stem_head(chosen_NC, self.stems)
             losses["stem"] = F.cross_entropy(stem_logits_NV, x_NX[:, TRUE_STEM])
             if self.cfg.use_afsets:
                 afset_logits_NV = self.afset_head(chosen_NC, self.afsets)
                 losses["afset"] = F.cross_entropy(afset_logits_NV, x_NX[:, TRUE_AFSET])
-        if is_cell_N.any():
-            chosen_NC, x_NX = batch.where(is_cell_N, states_NC)
+        if targets["mcr"].any():
+            chosen_NC, x_NX = batch.where(targets["mcr"], states_NC)
             cell_logits_NV = self.stem_head(chosen_NC, self.stems)
             losses["mcr"] = F.cross_entropy(cell_logits_NV, x_NX[:, TRUE_STEM])
-        if self.cfg.predict_affixes and has_affix_N.any():  # the target is spread evenly over the word's affixes
-            chosen_NC, x_NX = batch.where(has_affix_N, states_NC)
+        if targets["affix"].any() and (self.cfg.predict_affixes or not self.training):
+            chosen_NC, x_NX = batch.where(targets["affix"], states_NC)
             log_probs_NV = self.affix_head(chosen_NC, self.affixes).log_softmax(1)
-            target_NV = torch.zeros_like(log_probs_NV).scatter_(1, x_NX[:, TRUE_AFFIXES], 1)
+            target_NV = torch.zeros_like(log_probs_NV).scatter_(1, x_NX[:, TRUE_AFFIXES], 1)  # all count alike
             target_NV[:, PAD].zero_()
             losses["affix"] = F.kl_div(log_probs_NV, F.normalize(target_NV, p=1), reduction="batchmean")
-        if has_label_N.any():
-            chosen_NC, x_NX = batch.where(has_label_N, states_NC)
+        if targets["ctp"].any():
+            chosen_NC, x_NX = batch.where(targets["ctp"], states_NC)
             type_logits_N4 = self.type_head(chosen_NC).float()
             losses["ctp"] = F.cross_entropy(type_logits_N4, x_NX[:, LABEL] - 1)
         return torch.stack([losses[name] for name in LOSSES])
@@ -879,12 +782,31 @@ class TabuLM(nn.Module):
         return _extra("paper_head").score_cells(self, batch)
 
 
+def _targets(batch: Batch) -> dict[str, np.ndarray]:
+    """The positions that each of the LOSSES scores."""
+    x_NX = batch.host_NX
+    is_word_N = x_NX[:, IS_WORD] > 0
+    has_affix_N = is_word_N & (x_NX[:, TRUE_AFFIXES.start] > 0)
+    return dict(stem=is_word_N, afset=is_word_N, affix=has_affix_N, mcr=x_NX[:, IS_CELL] > 0, ctp=x_NX[:, LABEL] > 0)
+
+
+def _scored(batch: Batch) -> Tensor:
+    """The positions that any loss scores. In pre-training, only these get a final state."""
+    return batch.put(np.flatnonzero(sum(_targets(batch).values())))
+
+
+def _extra_losses(cfg: Config, model: TabuLM, states_NC: Tensor, batch: Batch, step: int) -> dict[str, Tensor]:
+    """Terms for training only. Each is added to the batch's loss, and logged under its key. For a z-loss:
+
+    logits_NV = model.stem_head(states_NC[_scored(batch)], model.stems)
+    return {"z_loss": 1e-4 * min(1, step / 100) * logits_NV.logsumexp(1).square().mean()}
+    """
+    return {}
+
+
 def build_model(cfg: Config, vocab: "Vocabulary", device: Device) -> TabuLM:
     """Pre-training, tuning and answering all build the model here."""
-    model = TabuLM(cfg, vocab.sizes).to(device.torch)
-    if device.type != "cuda":
-        accelerate(model)  # the same arithmetic, sooner; a fork may delete this
-    return model
+    return TabuLM(cfg, vocab.sizes).to(device.torch)
 
 
 # ---- Optimizer ----
@@ -946,17 +868,27 @@ def learning_rate(peak: float, n: int, warmup: int, steps: int) -> float:
 # ---- Evaluation ----
 
 
+def _masked_for_evaluation(cfg: Config, corpus: Corpus, spans: np.ndarray) -> list[np.ndarray]:
+    """A window's masks follow from its content alone, and no ablation changes them."""
+    cfg = common.replace(cfg, no_mcr=False, no_ctp=False)
+    sequences = [corpus.positions_NX[start:end] for start, end in spans]
+    return [mask(x_TX, np.random.default_rng(zlib.crc32(x_TX.data)), corpus.vocab.sizes, cfg) for x_TX in sequences]
+
+
 @torch.no_grad()
 def evaluate(cfg: Config, model: TabuLM, corpus: Corpus, batches: Iterable[np.ndarray], device: Device) -> Json:
-    """The mean losses over the batches (of spans) of all ranks. The masks are the same every time."""
-    sums_L = torch.zeros(len(LOSSES), device=device.torch)
-    count = 0
+    """Each loss's mean over all its targets, in the batches (of spans) of all ranks."""
+    sums_L = np.zeros(len(LOSSES))
+    counts_L = np.zeros(len(LOSSES))
     for spans in batches:
+        batch = Batch(_masked_for_evaluation(cfg, corpus, spans), device)
+        targets = _targets(batch)
+        batch_counts_L = np.array([targets[name].sum() for name in LOSSES])
         with device.autocast():
-            sums_L += model.losses(Batch(corpus.masked(spans, [0], cfg), device))
-        count += 1
-    *totals, batch_count = common.total([*sums_L.tolist(), count])
-    means = {f"val_{name}": total / batch_count for name, total in zip(LOSSES, totals, strict=True)}
+            sums_L += batch_counts_L * model.losses(batch).tolist()
+        counts_L += batch_counts_L
+    totals = zip(LOSSES, common.total(sums_L.tolist()), common.total(counts_L.tolist()), strict=True)
+    means = {f"val_{name}": total / max(1, count) for name, total, count in totals}
     return {"val_loss": sum(means.values()), **means}
 
 
@@ -966,8 +898,9 @@ def in_batches(spans: np.ndarray, size: int) -> list[np.ndarray]:
 
 
 def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Run) -> None:
-    """Log the losses on the held-out tables."""
-    batches = in_batches(corpus.val, cfg.batch_size)[: cfg.val_batches or None]
+    """Log the losses on a sample of the held-out tables, which is fixed when the run begins."""
+    sample = in_batches(corpus.val, run._val_size("val_batches", "batch_size") or len(corpus.val))[0]
+    batches = in_batches(sample, cfg.batch_size)
     model.eval()
     with run.evaluation():
         run.log(**evaluate(cfg, model, corpus, run.shard(batches), device))
@@ -1001,7 +934,6 @@ def save_checkpoint(
     cfg: Config, run: Run, corpus: Corpus, model: TabuLM, optimizer: Optimizer, state: TrainState
 ) -> None:
     """One file, with the original's keys and ours."""
-    batches_per_loop = min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size))
     schedule = dict(
         num_iters=run.step,
         start_lr=cfg.peak_lr,
@@ -1012,7 +944,7 @@ def save_checkpoint(
         model_state_dict=model.state_dict(),
         optimizer_state_dict=optimizer.state_dict(),
         lr_scheduler_state_dict=schedule,
-        num_loops=math.ceil(cfg.num_iters * cfg.accumulation_steps * WORLD / batches_per_loop),
+        num_loops=math.ceil(_loops(cfg, corpus)),
         vocabulary=corpus.vocab.data,
         settings={name: getattr(cfg, name) for name in SHAPE},
         **vars(state),
@@ -1021,9 +953,13 @@ def save_checkpoint(
 
 
 def read_checkpoint(source: Path | None, pattern: str = PRETRAINED) -> Json:
-    return (
-        common.load(common.find_model(source, pattern), "model_state_dict", "vocabulary", "settings") if source else {}
-    )
+    if not source:
+        return {}
+    saved = common.load(common.find_model(source, pattern), "model_state_dict", "vocabulary", "settings")
+    if unknown := [name for name in saved["settings"] if name not in SHAPE and not name.startswith("qa_")]:
+        raise UserError(f"{source}: its setting {unknown[0]} is unknown here; use the script that trained it")
+    saved["settings"].setdefault("copy_prior", False)  # models from before that flag
+    return saved
 
 
 def load_checkpoint(
@@ -1051,13 +987,6 @@ def load_checkpoint(
 # ---- Training loop ----
 
 
-def describe(cfg: Config, model: TabuLM, corpus: Corpus) -> None:
-    note(f"{sum(p.numel() for p in model.parameters()):,} parameters; vocabularies {corpus.vocab.sizes}")
-    note(f"{len(corpus.train):,} windows to train on, {len(corpus.val):,} held out ({corpus.facts['held_out']} tables)")
-    windows = f"{cfg.batch_size} windows of at most {cfg.max_seq_len} positions"
-    note(f"effective batch: {cfg.accumulation_steps * WORLD} x {windows}")
-
-
 def train(cfg: Config, device: Device, run: Run) -> None:
     continued = run.resumed or cfg.resume_checkpoint
     saved = read_checkpoint(continued or cfg.exploratory_model_load)
@@ -1074,6 +1003,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     accum = cfg.accumulation_steps * WORLD  # gradients and logged losses are summed over the ranks
     scheduled = False
     run.start(cfg.num_iters)
+    _announce(cfg, corpus, run)
     while True:
         if len(corpus.val) and run.evaluation_due(cfg.eval_every):
             validate(cfg, model, corpus, device, run)
@@ -1085,18 +1015,23 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
         step = next(loader)
         losses_L = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
+        terms: Json = defaultdict(float)
         for batch in step.batches:
             with device.autocast():
-                micro_losses_L = model.losses(batch) / accum
-            device.scaler.scale(micro_losses_L.sum()).backward()
+                states_NC = model(batch, wanted=_scored(batch))
+                micro_losses_L = model.losses(batch, states_NC) / accum
+                extra = _extra_losses(cfg, model, states_NC, batch, run.step)
+            device.scaler.scale(micro_losses_L.sum() + sum(extra.values()) / accum).backward()
             losses_L += micro_losses_L.detach()
+            for name, term in extra.items():
+                terms[name] += term.detach() / accum
 
         lr = learning_rate(cfg.peak_lr, run.step + 1, cfg.warmup_iter, cfg.num_iters)
         for group in optimizer.param_groups:
             group["lr"] = lr
         device.reduce_and_unscale(optimizer)
         named_losses = dict(zip(LOSSES, losses_L, strict=True))
-        if run.record_if_finite(device.gradient_norm(optimizer), loss=losses_L.sum(), **named_losses):
+        if run.record_if_finite(device.gradient_norm(optimizer), loss=losses_L.sum(), **named_losses, **terms):
             optimizer.step()
         device.scaler.update()
         optimizer.zero_grad()
@@ -1111,181 +1046,10 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
 
 # ======================================================================================================================
-# Extras. How the model is pre-trained is all above this line.
+# Options. The reference's training is all above this line. These change it when a flag or preset asks.
 # ======================================================================================================================
 
-
-# ---- Using the model ----
-
-TUNED = "tabulm_qa.pt"
-GUESS = 0.5  # an answer with less confidence comes with a warning
-
-
-def _extra(job: str) -> Any:
-    """Questions and --fill are in extras/, such as extras/tabulm_tuning.py."""
-    return common._import_own(f"extras.tabulm_{job}")
-
-
-def open_model(
-    cfg: Config, path: Path, pattern: str, device: Device, tuning: Json | None = None
-) -> tuple[TabuLM, "Vocabulary", Json]:
-    """A saved model, its vocabulary, and the rest of its checkpoint. Its settings become those of `cfg`."""
-    file = common.find_model(path, pattern)
-    saved = read_checkpoint(file)
-    for name, value in saved["settings"].items():
-        if name in cfg.typed.intersection(SHAPE) and getattr(cfg, name) != value:
-            note(f"warning: this model has {name} {value}, from pre-training; the flag is unused")
-    common.use_settings(cfg, file, {"qa_head": "paper"} | saved["settings"] | (tuning or {}))
-    vocab = Vocabulary(saved["vocabulary"])
-    model = build_model(cfg, vocab, device)
-    weights = saved.pop("model_state_dict")
-    if saved.get("qa_words") and cfg.qa_head == "cells":
-        model.cell_head = _extra("cell_head").CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
-    else:
-        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("cell_head.")}
-    model.load_state_dict(weights)
-    return model, vocab, saved
-
-
-def find_tuned(path: Path) -> Path | None:
-    """The tuned model's file, in a run, a checkpoint or an export. Says so if the pre-training has changed since."""
-    if path.is_file():
-        return path
-    if not common.saves(path / "qa"):
-        return common.find_model(path, TUNED) if (path / TUNED).exists() else None
-    tuned_from = common.read_state(path / "qa").get("identity", {}).get("pretrained_model")
-    for save in common.saves(path)[:1]:
-        if tuned_from not in [None, *(f"checksum {crc:x}" for crc in common.checksums(save).values())]:
-            problem = f"the tuned model is from earlier or other weights than the pre-trained ones in {save}"
-            note(f"warning: {problem}; --finetune-qa --overwrite tunes those")
-    return common.find_model(path / "qa", TUNED)
-
-
-@torch.no_grad()
-def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], device: Device) -> Tensor:
-    """TabuLM's state of each cell of these rows, the header first: the mean over its positions and windows."""
-    cells, _ = encode_cells(rows, vocab, model.cfg)
-    K = len(rows[0])
-    sums_QC = torch.zeros(len(rows) * K, model_width(model.cfg), device=device.torch)
-    counts_Q = np.zeros(len(sums_QC), np.float32)
-    remaining = windows(cells, [marker(CLS)], model.cfg.max_seq_len)
-    while some := list(itertools.islice(remaining, 32)):
-        batch = Batch([sequence_TX for sequence_TX, _ in some], device)
-        states_NC = model(batch)
-        for start, (sequence_TX, places) in zip(batch.starts, some, strict=True):
-            inside = np.flatnonzero(sequence_TX[:, ROW])
-            owners = (np.array(places) @ [K, 1])[np.cumsum(sequence_TX[inside, STEM] == CEL) - 1]
-            sums_QC.index_add_(0, device.put(owners), states_NC.index_select(0, device.put(start + inside)))
-            np.add.at(counts_Q, owners, 1)
-    return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
-
-
-class Embeddings(NamedTuple):
-    """TabuLM's final states, each the mean over a cell's positions. A column's is the mean of its title and cells."""
-
-    cells: np.ndarray  # rows (without the header) x columns x width
-    columns: np.ndarray  # columns x width
-    titles: list[str]
-
-
-class TrainedModel:
-    """The models of a run, a checkpoint or an export, with the settings that trained them. Each is opened once."""
-
-    def __init__(self, cfg: Config, path: Path) -> None:
-        self.path = path
-        self.cfg = common.replace(cfg)
-        self.device = Device(cfg, configure_process=False)
-        self.tuned = None if cfg.fill else find_tuned(path)
-        with torch.random.fork_rng([]):
-            self.model, self.vocab, saved = open_model(self.cfg, self.tuned or path, PRETRAINED, self.device)
-        self.model.eval()
-        self.answers = "qa_match" in saved["settings"]
-        self.trained_on = set(saved["trained_on"])
-
-    def read(self, table: str | Path) -> Table:
-        return read_table(Path(table).expanduser(), self.cfg)
-
-    def answer_all(self, questions: Iterable["Question"]) -> Iterator[tuple["Question", "Answer"]]:
-        if not self.answers:
-            raise UserError(f"{self.path}: holds no model tuned for questions; make one with --finetune-qa")
-        return _extra("answering").answer_all(self.model, questions, self.vocab, self.device)
-
-    def answer(self, question: str, table: str | Path) -> "Answer":
-        """The answer's text, where it came from, and the model's confidence."""
-        return _extra("answering").answer(self, question, table)
-
-    def ask(self, question: str, table: str | Path) -> str:
-        return self.answer(question, table).text
-
-    def embed(self, table: str | Path) -> Embeddings:
-        content = self.read(table)
-        states_RKC = cell_states(self.model, self.vocab, content.rows, self.device).cpu().numpy()
-        return Embeddings(states_RKC[1:], states_RKC.mean(0), content.facts["header"])
-
-    def score(self, path: str, output: Path | None = None) -> Json:
-        """Exact match on the questions in that file, or else on 1,000 template questions in held-out wordings."""
-        return _extra("answering").score(self, path, output)
-
-
-def load(path: str | Path, device: str = "auto") -> TrainedModel:
-    """Open a run, a checkpoint or an export: `load("runs/tabulm").ask("Who won most?", "cup.csv")`."""
-    return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
-
-
-def json_line(record: Json) -> str:
-    """JSON that keeps other scripts readable, and sends no commands to a terminal."""
-    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(record, ensure_ascii=False))
-
-
-def write_new(path: Path, text: str, encoding: str = "utf-8") -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x", encoding=encoding, newline="") as file:
-        file.write(text)
-
-
-def use_model(cfg: Config, device: Device) -> None:
-    """--ask, --score-qa or --fill."""
-    if cfg.output and (os.path.lexists(cfg.output) or WORLD > 1):
-        raise UserError(f"{cfg.output}: --output never replaces a file, and takes one process; give a new name")
-    extra = _extra("fill" if cfg.fill else "answering")
-    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
-    if cfg.fill:
-        text = extra.filled_csv(trained, trained.read(cfg.fill))
-        return write_new(cfg.output, text, "utf-8-sig") if cfg.output else print(common.printable(text), end="")
-    if not cfg.table:
-        return print(json.dumps(trained.score(cfg.score_qa, cfg.output)))
-    extra.print_answer(trained, cfg.ask, cfg.table)
-
-
-def score(cfg: Config, device: Device) -> Json:
-    """The pre-training losses on every window of the tables at --score."""
-    cfg = common.replace(cfg, csv_dir=cfg.score, val_frac=0.0)
-    model, vocab, saved = open_model(cfg, cfg.checkpoint or cfg.out, PRETRAINED, device)
-    corpus = Corpus(cfg, vocab.data)
-    if seen := len(set(corpus.facts["trained_on"]) & set(saved["trained_on"])):
-        note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
-    batches = common.progress(in_batches(corpus.train, cfg.batch_size)[RANK::WORLD], "scoring")
-    return evaluate(cfg, model.eval(), corpus, batches, device) | {"windows": len(corpus.train)}
-
-
-def export(cfg: Config) -> None:
-    """The pre-trained model, and the tuned one if there is one."""
-    path = cfg.checkpoint or cfg.out
-    models = [find_tuned(path)]
-    if not path.is_file() and (not models[0] or common.saves(path) or any(path.glob(PRETRAINED))):
-        models.append(common.find_model(path, PRETRAINED))
-    cfg = common.replace(cfg)
-    files = {}
-    for file in filter(None, models):
-        saved = read_checkpoint(file)
-        common.use_settings(cfg, file, saved["settings"])
-        name = TUNED if "qa_match" in saved["settings"] else checkpoint_name(cfg)
-        kept = "model_state_dict", "vocabulary", "settings", "trained_on", "qa_words"
-        files[name] = {key: saved[key] for key in kept if key in saved}
-    common.export(cfg, cfg.export, files)
-
-
-# ---- Words and vocabularies ----
+# ---- Words and vocabularies: --morphology, --lexicon and --bpe-size ----
 
 Analysis = tuple[str, str, list[str]]  # word class, stem, and affixes as CLASS:slot:text
 # Each noun prefix as it is written, and its augment and class marker.
@@ -1483,9 +1247,427 @@ class Vocabulary:
         return positions[:limit], len(positions) > limit or len(plain) > 40 * limit
 
 
+# ---- A prior for copying: --copy-prior ----
+# A masked token is often the one that other cells of its column have at the same offset. A small model is slow to find
+# that out. So it is told the offsets, attends to such tokens from the start, and has weights that pass them on.
+
+
+def _offsets_and_lengths(x_NX: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each position is from its cell's [CEL], and how many positions that cell has. Outside cells, 0."""
+    in_cell_N = (x_NX[:, ROW] > 0).long()
+    position_N = torch.arange(len(x_NX), device=x_NX.device)
+    opener_N, _ = (position_N * (x_NX[:, STEM] == CEL)).cummax(0)
+    length_N = torch.zeros_like(in_cell_N).index_add(0, opener_N, in_cell_N)[opener_N]
+    return (position_N - opener_N) * in_cell_N, length_N * in_cell_N
+
+
+def _copy_relations(x_BTX: Tensor, same_column_BTT: Tensor) -> list[Tensor]:
+    """The key is unmasked, in a data cell of the query's column, and: at the same offset; in a cell as long."""
+    visible_BT = (x_BTX[..., STEM] != MSK) & (x_BTX[..., ROW] > 1)
+    copyable_BTT = same_column_BTT & visible_BT[:, None]
+    both = [each_N.view_as(visible_BT) for each_N in _offsets_and_lengths(x_BTX.flatten(0, 1))]
+    return [copyable_BTT & (each_BT[:, :, None] == each_BT[:, None]) for each_BT in both]
+
+
+@torch.no_grad()
+def _initialise_for_copying(model: Any) -> None:
+    """Attention passes on what it attends to (Trockman and Kolter, 2023), and the stem head reads a stem from that."""
+    width = model.stems.embedding_dim
+    model.offsets.weight.mul_(0.2)  # from a deviation of 1
+    model.lengths.weight.mul_(0.2)
+    model.stems.weight.mul_(10)  # from 0.02, which tier 1's output would drown
+    model.stem_head.body[0].weight[:, -width:] += torch.eye(width)
+    for layer in model.tier2:
+        _, _, value_CC = layer.qkv.weight.chunk(3)
+        nn.init.orthogonal_(value_CC, gain=0.6)
+        layer.out.weight.copy_(value_CC.T)
+
+
+# ---- A bias for distances: --use-tupe-rel ----
+
+
+def distance_buckets(T: int) -> Tensor:
+    """TUPE's bucket of each (query, key): exact when near, logarithmic when far, and two of their own for <CLS>."""
+    offset_TT = torch.arange(T) - torch.arange(T)[:, None]
+    edges = torch.tensor([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91])
+    bucket_TT = torch.bucketize(offset_TT.abs(), edges, right=True) + 16 * (offset_TT > 0)
+    bucket_TT[:, 0] = 32
+    bucket_TT[0] = 16
+    return bucket_TT
+
+
+# ---- CPU kernels ----
+# Each is a faster equivalent of a PyTorch function. `Layer` names them, and works as well with those.
+
+
+def fast_dropout(x: Tensor, rate: float) -> Tensor:
+    """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
+    if not (rate and x.is_cpu):
+        return F.dropout(x, rate)
+    draws = x.numel() // 4 + 1
+    bits = torch.empty(draws, dtype=torch.int64).random_(-(2**63), None)
+    noise = bits.view(torch.int16)[: x.numel()].view(x.shape)
+    kept = noise >= round(65536 * rate) - 32768
+    return (x * kept.view(torch.uint8)).div_(1 - rate)
+
+
+def unfused_attention(
+    q_BHTD: Tensor,
+    k_BHTD: Tensor,
+    v_BHTD: Tensor,
+    bias_BHTT: Tensor | None = None,
+    p: float = 0,
+    **options: object,
+) -> Tensor:
+    """Only CUDA has a fused kernel with dropout and a gradient for the bias. PyTorch's fallback makes more copies."""
+    if q_BHTD.is_cuda or options or (bias_BHTT is not None and not bias_BHTT.is_floating_point()):
+        return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, bias_BHTT, p, **options)  # type: ignore[arg-type]
+    logits_BHTT = (q_BHTD * q_BHTD.shape[3] ** -0.5) @ k_BHTD.mT
+    if bias_BHTT is not None:
+        logits_BHTT.add_(bias_BHTT)
+    return fast_dropout(logits_BHTT.softmax(3), p) @ v_BHTD
+
+
+# ======================================================================================================================
+# The rest. Nothing below changes the model.
+# ======================================================================================================================
+
+# ---- More flags, and checking the settings ----
+
+
+def _add_tuning_and_use_flags(flags: common.Flags) -> None:
+    add = flags.add
+    flags.group("tuning for questions")
+    optional_file: Json = dict(kind=os.path.expanduser, nargs="?", const="", metavar="FILE")
+    add("--finetune-qa", None, "tune the model in --out on these questions, or on template ones", **optional_file)
+    add("--qa-head", "paper", "`cells` also counts and adds, on a frozen TabuLM", choices=["paper", "cells"])
+    add("--qa-width", 64, "the cell head's width", low=1)
+    add("--qa-depth", 4, "the cell head's layers", low=1)
+    add("--qa-dropout", 0.2, "the cell head's dropout", high=1)
+    add("--qa-weight-decay", 0.01, "AdamW's weight decay")
+    add("--qa-questions", 2000, "template questions in each epoch", low=1)
+    add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's")
+    add("--qa-rows", 0, "a template question is trained on at most this many random rows of its table; 0 is all")
+    add("--qa-epochs", 20, "passes over the questions", low=1)
+    add("--qa-batch-size", 1, "questions in an optimizer step, on each rank", low=1)
+    add("--qa-lr", 2e-5, "AdamW's learning rate")
+    add("--qa-warmup", 0, "warm-up steps, followed by a linear decay; 0 keeps --qa-lr constant")
+    add("--qa-layers", 4, "the paper's head: top layers that are tuned; 0 is the whole model")
+    add("--qa-match", False, "the paper's head: add features for the cells that the question names")
+    add("--qa-rank", False, "the paper's head: add a feature for each number's rank in its column")
+    flags.group("using the model")
+    add("--ask", None, "print the answer from --table, its source and a confidence", metavar="QUESTION")
+    add("--table", None, "the table to --ask about", Path)
+    add("--score-qa", None, "score the tuned model on these questions, or on template ones", **optional_file)
+    add("--fill", None, "print this table as CSV, with its empty cells filled in", Path, metavar="TABLE")
+    add("--output", None, "a new file for --fill's table, or for each prediction of --score-qa", Path)
+    add("--score", None, "print the pre-trained model's losses on this table or folder, as JSON", Path)
+    add("--export", None, "write the models, without their optimizers, to this new folder", Path)
+
+
+def derive_settings(cfg: Config) -> None:
+    from_home = "home_path" in cfg.given and not os.environ.get("TABULM_CSV_DIR")
+    cfg.made_up = cfg.demo and "csv_dir" not in cfg.given and not from_home
+    if not cfg.csv_dir:
+        default_dir = cfg.home_path / "data" / "tables"
+        cfg.csv_dir = Path(os.environ.get("TABULM_CSV_DIR") or default_dir).expanduser()
+    if cfg.gpus == 0:
+        cfg.device = "cpu"
+    if cfg.resume_checkpoint:
+        cfg.resume = True
+    if cfg.delimiter in ("tab", "\\t"):
+        cfg.delimiter = "\t"
+    if cfg.delimiter is not None and (len(cfg.delimiter) != 1 or cfg.delimiter in '"\\\n\r'):
+        raise UserError(f"--delimiter {cfg.delimiter}: give one character, or 'tab'")
+    if (cfg.ask is None) != (cfg.table is None):
+        raise UserError("--ask and --table go together; give both")
+    if sum(use is not None for use in (cfg.ask, cfg.score_qa, cfg.fill)) > 1:
+        raise UserError("--ask, --score-qa and --fill exclude each other; give one")
+    if cfg.output and re.fullmatch(WORKBOOK, str(cfg.output)):
+        raise UserError(f"{cfg.output}: --output writes text, not a workbook; name it .csv or .jsonl")
+    if cfg.output and not cfg.fill and cfg.score_qa is None:
+        raise UserError("--output is for --fill and --score-qa; the run folder is --out")
+    for name, width in (("morpho", cfg.morpho_dim), ("seq", model_width(cfg))):
+        heads = getattr(cfg, f"{name}_tr_nhead")
+        if width % heads:
+            raise UserError(f"--{name}-tr-nhead {heads} does not divide that tier's width, {width}; give one that does")
+
+
+def resolve_settings(cfg: Config, saved: Json, continued: Path | None) -> None:
+    """Take the sizes of the model that the run began from. After this, the settings never change."""
+    saved_settings = saved.get("settings", {})
+    sizes = {name: value for name, value in saved_settings.items() if name in SHAPE}
+    if not continued:  # a new run may ablate other parts than its starting model did
+        sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
+    if cfg.exploratory_model_load or saved.get("warm_start"):
+        common.inherit(cfg, sizes, continued or cfg.exploratory_model_load)
+    for name, value in sizes.items():
+        if getattr(cfg, name) != value:
+            raise UserError(f"{continued}: cannot resume: {name} was {value}, is {getattr(cfg, name)}; undo that")
+
+
+def describe(cfg: Config, model: TabuLM, corpus: Corpus) -> None:
+    note(f"{sum(p.numel() for p in model.parameters()):,} parameters; vocabularies {corpus.vocab.sizes}")
+    note(f"{len(corpus.train):,} windows to train on, {len(corpus.val):,} held out ({corpus.facts['held_out']} tables)")
+    windows = f"{cfg.batch_size} windows of at most {cfg.max_seq_len} positions"
+    note(f"effective batch: {cfg.accumulation_steps * WORLD} x {windows}")
+
+
+def _announce(cfg: Config, corpus: Corpus, run: Run) -> None:
+    fraction_per_loop = min(1, cfg.number_of_load_batches * cfg.batch_size / len(corpus.train))
+    validations = math.ceil(cfg.num_iters / cfg.eval_every) + 1 if len(corpus.val) else 0
+    if cfg.num_iters:
+        run._announce(_loops(cfg, corpus) * fraction_per_loop, validations, cfg.warmup_iter)
+
+
+# ---- Encoding the tables, once ----
+
+# A change to any other setting, or to any other code, encodes the tables again.
+_NOT_FOR_ENCODING = """seed precision resume_checkpoint exploratory_model_load save_every val_batches eval_every
+    pos stem use_afsets use_affix_bow predict_affixes use_morpho_encoder morpho_dim morpho_tr_nhead morpho_tr_nlayers
+    morpho_tr_dim_feedforward morpho_tr_dropout stem_dim seq_tr_nhead seq_tr_nlayers seq_tr_dim_feedforward
+    seq_tr_dropout use_tupe_rel use_pos_aware_rel layernorm_epsilon tab_init copy_prior no_mcr no_ctp no_tabular_emb
+    no_bias num_iters batch_size accumulation_steps number_of_load_batches peak_lr warmup_iter wd score"""
+_TRAINING_CODE = "mask Batch Layer TiedHead TabuLM _extra_losses Lamb make_optimizer learning_rate evaluate train"
+
+
+def encode_tables(cfg: Config, vocabulary: Json | None, then: Callable = lambda *both: both) -> Any:
+    """The cached folder of every table's windows, and facts about them. The training tables may give the vocabulary."""
+    files = table_files(cfg.csv_dir, cfg.glob)
+    tuning_flags = [name for name in vars(cfg) if name.startswith("qa_")]
+    cfg = common._without(cfg, " ".join([_NOT_FOR_ENCODING, *tuning_flags]))
+
+    def build(folder: Path) -> Json:
+        readable = {table.name: Path(table.facts["file"]) for table in read_tables(files, cfg)}
+        val_names = held_out(readable, cfg.val_frac)
+        train_files = [path for name, path in readable.items() if name not in val_names]
+        vocab = Vocabulary(vocabulary) if vocabulary else Vocabulary.learn(count_words(train_files, cfg), cfg)
+        spans: Json = {"train": [], "val": []}
+        contents: Json = {"train": {}, "val": {}}  # each table's name, by a hash of its cells
+        cuts = 0
+        end = 0
+        with (folder / "windows.bin").open("wb") as file:
+            for table in read_tables(list(readable.values()), cfg):
+                split = "val" if table.name in val_names else "train"
+                contents[split][hash(tuple(cell.plain for row in table.rows for cell in row))] = table.name
+                cells, cut = encode_cells(table.rows, vocab, cfg)
+                cuts += cut
+                for sequence_TX, _ in windows(cells, [marker(CLS)], cfg.max_seq_len):
+                    file.write(sequence_TX.data)
+                    spans[split].append((end, end + len(sequence_TX)))
+                    end += len(sequence_TX)
+        if cuts:
+            limit = f"{cell_limit(cfg)} tokens, of which each digit takes one"
+            note(f"{cuts:,} long cell(s) are cut to {limit}; --max-cell-tokens and --max-seq-len set that")
+        if copies := [name for content, name in contents["val"].items() if content in contents["train"]]:
+            note(f"warning: {len(copies)} held-out table(s), such as {copies[0]}, have a copy that is trained on")
+        np.savez(folder / "spans.npz", **spans)
+        common.write(folder / "vocabulary.json", vocab.data)
+        crc = common.checksum(folder / "windows.bin")
+        return {"trained_on": sorted(readable.keys() - val_names), "held_out": len(val_names), "checksum": crc}
+
+    lexicon = lexicon_files(cfg.lexicon) if cfg.lexicon and not vocabulary else []
+    # Runs that differ in these can share the tables without replacing each other's cache.
+    settings = "glob delimiter skip_rows val_frac max_seq_len max_cell_tokens morphology bpe_size afset_dict_size"
+    slot = cfg.csv_dir.resolve(), [getattr(cfg, name) for name in settings.split()], lexicon, vocabulary
+    return common.cached(cfg, files + lexicon, vocabulary, build, slot, _TRAINING_CODE, then)
+
+
+def load_data(cfg: Config, run: Run, saved: Json) -> Corpus:
+    """The corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
+    inherited = cfg.exploratory_model_load or saved.get("warm_start") or saved.get("own_vocabulary")
+    corpus = Corpus(cfg, saved["vocabulary"] if inherited else None)
+    affected = bool(run.resumed) and run.state.get("reader", 1) < READER
+    if saved and saved["vocabulary"] != corpus.vocab.data:
+        if not affected:
+            raise UserError(
+                f"{run.out}: cannot resume: the data or its vocabulary changed; undo that, or use another --out"
+            )
+        corpus = Corpus(cfg, saved["vocabulary"])
+        saved["own_vocabulary"] = True
+    data = f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out"
+    run.check_data(READER, affected, data=data)
+    return corpus
+
+
+# ---- Using the model ----
+
+TUNED = "tabulm_qa.pt"
+GUESS = 0.5  # an answer with less confidence comes with a warning
+_LOCK = threading.Lock()  # for what two threads must not do at once
+
+
+def _extra(job: str) -> Any:
+    """Questions and --fill are in extras/, such as extras/tabulm_tuning.py."""
+    return common._import_own(f"extras.tabulm_{job}")
+
+
+def open_model(
+    cfg: Config, path: Path, pattern: str, device: Device, tuning: Json | None = None
+) -> tuple[TabuLM, "Vocabulary", Json]:
+    """A saved model, its vocabulary, and the rest of its checkpoint. Its settings become those of `cfg`."""
+    file = common.find_model(path, pattern)
+    saved = read_checkpoint(file)
+    for name, value in saved["settings"].items():
+        if name in cfg.typed.intersection(SHAPE) and getattr(cfg, name) != value:
+            note(f"warning: this model has {name} {value}, from pre-training; the flag is unused")
+    common.use_settings(cfg, file, {"qa_head": "paper"} | saved["settings"] | (tuning or {}))
+    vocab = Vocabulary(saved["vocabulary"])
+    model = build_model(cfg, vocab, device)
+    weights = saved.pop("model_state_dict")
+    if saved.get("qa_words") and cfg.qa_head == "cells":
+        model.cell_head = _extra("cell_head").CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
+    else:
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("cell_head.")}
+    model.load_state_dict(weights)
+    return model, vocab, saved
+
+
+def find_tuned(path: Path) -> Path | None:
+    """The tuned model's file, in a run, a checkpoint or an export. Says so if the pre-training has changed since."""
+    if path.is_file():
+        return path
+    if not common.saves(path / "qa"):
+        return common.find_model(path, TUNED) if (path / TUNED).exists() else None
+    tuned_from = common.read_state(path / "qa").get("identity", {}).get("pretrained_model")
+    for save in common.saves(path)[:1]:
+        if tuned_from not in [None, *(f"checksum {crc:x}" for crc in common.checksums(save).values())]:
+            problem = f"the tuned model is from earlier or other weights than the pre-trained ones in {save}"
+            note(f"warning: {problem}; --finetune-qa --overwrite tunes those")
+    return common.find_model(path / "qa", TUNED)
+
+
+@torch.no_grad()
+def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], device: Device) -> Tensor:
+    """TabuLM's state of each cell of these rows, the header first: the mean over its positions and windows."""
+    cells, _ = encode_cells(rows, vocab, model.cfg)
+    K = len(rows[0])
+    sums_QC = torch.zeros(len(rows) * K, model_width(model.cfg), device=device.torch)
+    counts_Q = np.zeros(len(sums_QC), np.float32)
+    remaining = windows(cells, [marker(CLS)], model.cfg.max_seq_len)
+    while some := list(itertools.islice(remaining, 32)):
+        batch = Batch([sequence_TX for sequence_TX, _ in some], device)
+        states_NC = model(batch)
+        for start, (sequence_TX, places) in zip(batch.starts, some, strict=True):
+            inside = np.flatnonzero(sequence_TX[:, ROW])
+            owners = (np.array(places) @ [K, 1])[np.cumsum(sequence_TX[inside, STEM] == CEL) - 1]
+            sums_QC.index_add_(0, device.put(owners), states_NC.index_select(0, device.put(start + inside)))
+            np.add.at(counts_Q, owners, 1)
+    return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
+
+
+class Embeddings(NamedTuple):
+    """TabuLM's final states, each the mean over a cell's positions. A column's is the mean of its title and cells."""
+
+    cells: np.ndarray  # rows (without the header) x columns x width
+    columns: np.ndarray  # columns x width
+    titles: list[str]
+
+
+class TrainedModel:
+    """The models of a run, a checkpoint or an export, with the settings that trained them. Each is opened once."""
+
+    def __init__(self, cfg: Config, path: Path) -> None:
+        self.path = path
+        self.cfg = common.replace(cfg)
+        self.device = Device(cfg, configure_process=False)
+        self.tuned = None if cfg.fill else find_tuned(path)
+        with _LOCK, torch.random.fork_rng([]):
+            self.model, self.vocab, saved = open_model(self.cfg, self.tuned or path, PRETRAINED, self.device)
+        self.model.eval()
+        self.answers = "qa_match" in saved["settings"]
+        self.trained_on = set(saved["trained_on"])
+
+    def read(self, table: str | Path) -> Table:
+        return read_table(Path(table).expanduser(), self.cfg)
+
+    def answer_all(self, questions: Iterable["Question"]) -> Iterator[tuple["Question", "Answer"]]:
+        if not self.answers:
+            raise UserError(f"{self.path}: holds no model tuned for questions; make one with --finetune-qa")
+        return _extra("answering").answer_all(self.model, questions, self.vocab, self.device)
+
+    def answer(self, question: str, table: str | Path) -> "Answer":
+        """The answer's text, where it came from, and the model's confidence."""
+        return _extra("answering").answer(self, question, table)
+
+    def ask(self, question: str, table: str | Path) -> str:
+        return self.answer(question, table).text
+
+    def embed(self, table: str | Path) -> Embeddings:
+        content = self.read(table)
+        states_RKC = cell_states(self.model, self.vocab, content.rows, self.device).cpu().numpy()
+        return Embeddings(states_RKC[1:], states_RKC.mean(0), content.facts["header"])
+
+    def score(self, path: str, output: Path | None = None) -> Json:
+        """Exact match on the questions in that file, or else on 1,000 template questions in held-out wordings."""
+        return _extra("answering").score(self, path, output)
+
+
+def load(path: str | Path, device: str = "auto") -> TrainedModel:
+    """Open a run, a checkpoint or an export: `load("runs/tabulm").ask("Who won most?", "cup.csv")`."""
+    return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
+
+
+def json_line(record: Json) -> str:
+    """JSON that keeps other scripts readable, and sends no commands to a terminal."""
+    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(record, ensure_ascii=False))
+
+
+def write_new(path: Path, text: str, encoding: str = "utf-8") -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding=encoding, newline="") as file:
+        file.write(text)
+
+
+def use_model(cfg: Config, device: Device) -> None:
+    """--ask, --score-qa or --fill."""
+    if cfg.output and (os.path.lexists(cfg.output) or WORLD > 1):
+        raise UserError(f"{cfg.output}: --output never replaces a file, and takes one process; give a new name")
+    extra = _extra("fill" if cfg.fill else "answering")
+    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
+    if cfg.fill and cfg.output:
+        table = trained.read(cfg.fill)
+        with common._output(cfg.output) as temp:
+            temp.write_bytes(extra.filled_csv(trained, table).encode("utf-8-sig"))
+    elif cfg.fill:
+        print(common.printable(extra.filled_csv(trained, trained.read(cfg.fill))), end="")
+    elif cfg.table:
+        extra.print_answer(trained, cfg.ask, cfg.table)
+    else:
+        print(json.dumps(trained.score(cfg.score_qa, cfg.output)))
+
+
+def score(cfg: Config, device: Device) -> Json:
+    """The pre-training losses on every window of the tables at --score."""
+    cfg = common.replace(cfg, csv_dir=cfg.score, val_frac=0.0)
+    model, vocab, saved = open_model(cfg, cfg.checkpoint or cfg.out, PRETRAINED, device)
+    corpus = Corpus(cfg, vocab.data)
+    if seen := len(set(corpus.facts["trained_on"]) & set(saved["trained_on"])):
+        note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
+    batches = common.progress(in_batches(corpus.train, cfg.batch_size)[RANK::WORLD], "scoring")
+    return evaluate(cfg, model.eval(), corpus, batches, device) | {"windows": len(corpus.train)}
+
+
+def export(cfg: Config) -> None:
+    """The pre-trained model, and the tuned one if there is one."""
+    path = cfg.checkpoint or cfg.out
+    models = [find_tuned(path)]
+    if not path.is_file() and (not models[0] or common.saves(path) or any(path.glob(PRETRAINED))):
+        models.append(common.find_model(path, PRETRAINED))
+    cfg = common.replace(cfg)
+    files = {}
+    for file in filter(None, models):
+        saved = read_checkpoint(file)
+        common.use_settings(cfg, file, saved["settings"])
+        name = TUNED if "qa_match" in saved["settings"] else checkpoint_name(cfg)
+        kept = "model_state_dict", "vocabulary", "settings", "trained_on", "qa_words"
+        files[name] = {key: saved[key] for key in kept if key in saved}
+    common.export(cfg, cfg.export, files)
+
+
 # ---- Reading tables: cells ----
 
-READER = 3  # raised whenever a correction changes how some tables are read
+READER = 4  # raised whenever a correction changes how some tables are read
 # Its groups are the sign, the digits with their separators, the exponent, and the unit.
 NUMBER = re.compile(r"([-+−]?)[$€£]?(?=[., ]*\d)([\d,. ']+)(e[-+]?\d\d?)? ?(%|frw|rwf|km|kg|ha|m|m2|l|mw|usd|acres|€)?")
 # What people write around a number. `strip_marks` takes these off.
@@ -1672,7 +1854,7 @@ def beyond_chance(own_K: np.ndarray, summed_K: np.ndarray, addends_K: np.ndarray
     return 2 * summed_K.sum() >= np.count_nonzero(own_K) and digits >= (100 if addends_K.max() > 2 else 2000)
 
 
-# ---- Reading tables: files ----
+# ---- Reading tables: text files, and the layout ----
 
 SOURCE_NOTE = r"(?i)(sources?|notes?|quelle|fuente|fonte|źródło|isoko) ?:|\*"  # below a table
 Rows = list[tuple[int, list[str]]]  # each row's last line in the file, and its cells
@@ -1848,6 +2030,22 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     return [(cells + [""] * width)[:width] for _, cells in rows]
 
 
+def _quote_title(path: Path, text: str) -> str:
+    """Keep a title such as 'Sales, by region' in one cell. A space follows its commas, but not the next row's."""
+    found = re.match(r'((?:[^\n,]*,*\n)*)([^\n,"]+(?:, [^\n,"]+)+)\n+((?:[^\n,]|,(?! ))+)\n+(.*)', text[:10000])
+    if not found or "," not in found[3] or _has_number(found[3]):
+        return text
+    above, line, _, second_below = found.groups()
+    if re.match(r"[A-Z].*, [a-z\d]", line) or _has_number(second_below):
+        return f'{above}"{line}"{text[found.end(2) :]}'
+    note(f"warning: {path}: '{line}' may be a title or the header; --skip-rows settles that")
+    return text
+
+
+def _has_number(line: str) -> bool:
+    return any(read_column([text], False)[0].type == NUMERIC for text in line.split(","))
+
+
 def read_rows(path: Path, encoding: str | None, cfg: Config) -> tuple[Rows, str]:
     """The file's rows after --skip-rows, and its delimiter."""
     pieces = list(itertools.islice(common.read_text(path, encoding), MAX_MIB + 2))  # of a million characters each
@@ -1862,6 +2060,8 @@ def read_rows(path: Path, encoding: str | None, cfg: Config) -> tuple[Rows, str]
     delimiter = max(candidates, key=lambda mark: fit(split_rows(text, mark, sample_rows), mark))
     if text.count(delimiter) + text.count("\n") > MAX_CELLS:
         raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
+    if delimiter == "," and cfg.skip_rows is None:
+        text = _quote_title(path, text)
     lines = split_rows(text, delimiter)
     if not any(any(cells) for _, cells in lines):
         raise UserError(f"{path}: is empty, or has a quote that never closes; fix or remove it")
@@ -1871,35 +2071,109 @@ def read_rows(path: Path, encoding: str | None, cfg: Config) -> tuple[Rows, str]
     return lines, delimiter
 
 
+# ---- Reading tables: workbooks ----
+
 WORKBOOK = r"(?i)(.*\.(?:xlsx|xlsm|xls|ods))(?:#(.*))?"  # book.xlsx#Sales is one sheet
 
 
 @functools.lru_cache(1)
-def read_workbook(path: Path, modified: int) -> dict[str, Rows]:
-    """The rows of each sheet that is not empty. Numbers and dates are taken as stored, and not as displayed."""
+def _open_workbook(path: Path, modified: int) -> Any:
     import python_calamine
 
-    def text_of(value: object) -> str:
-        if isinstance(value, timedelta):
-            minutes, seconds = divmod(round(value.total_seconds()), 60)
-            return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-        return StoredNumber(f"{value:.15g}") if isinstance(value, float) else str(value).strip()
+    _check_size(path)
+    if zipfile.is_zipfile(path):  # the sheets of an .xlsx are checked one by one, when they are used
+        with zipfile.ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.filelist if "worksheets/" not in part.filename) > MAX_MIB << 20:
+                raise UserError(f"{path}: larger than {MAX_MIB} MiB when unzipped; split it")
+    return python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
+
+
+def _sheet_xml(path: Path, name: str) -> bytes:
+    """One sheet of an .xlsx file."""
+    with zipfile.ZipFile(path) as archive:
+        sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("*/{*}sheet")
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+        [link_id] = [value for s in sheets for key, value in s.items() if key.endswith("}id") and s.get("name") == name]
+        [target] = [link.attrib["Target"] for link in links if link.get("Id") == link_id]
+        part = archive.getinfo(posixpath.join("xl", target).lstrip("/"))
+        if part.file_size > MAX_MIB << 20:
+            raise UserError(f"{path}#{name}: larger than {MAX_MIB} MiB when unzipped; split it")
+        return archive.read(part)
+
+
+def _scan_sheet(path: Path, name: str) -> dict[Place, str]:
+    """Refuse a far cell before calamine expands the sheet to it. Returns the errors, which calamine reads as empty."""
+    xml = _sheet_xml(path, name)
+    cell_value = re.compile(rb"v>(#[^<]*)<")
+    errors = {}
+    height = width = 0
+    for cell in re.finditer(rb'<(?:\w+:)?c [^<>]*?\br="([A-Z]{1,3})(\d{1,9})"[^<>]*(?<!/)>(?!</)', xml):
+        row = int(cell[2])
+        column = functools.reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, cell[1], 0)
+        height = max(height, row)
+        width = max(width, column)
+        if height * width > MAX_CELLS:
+            far = (cell[1] + cell[2]).decode()
+            raise UserError(f"{path}#{name}: more than {MAX_CELLS:,} cells up to {far}; clear that cell, or split it")
+        if b't="e"' in cell[0] and (error := cell_value.search(xml, cell.end(), cell.end() + 10000)):
+            errors[row - 1, column - 1] = error[1].decode()
+    return errors
+
+
+def _cell_text(value: object) -> str:
+    """Numbers and dates are taken as stored, and not as displayed."""
+    if isinstance(value, timedelta):
+        minutes, seconds = divmod(round(abs(value).total_seconds(), 3), 60)
+        clock = f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".rstrip("0").rstrip(".")
+        return "-" + clock if value.days < 0 else clock
+    return StoredNumber(f"{value:.15g}") if isinstance(value, float) else str(value).strip()
+
+
+def _copy_labels_down(place: str, grid: list[list[str]], merged: list[tuple[Place, Place]]) -> None:
+    """A label that is merged downwards applies to each of its rows. An amount counts once, and so does the header."""
+    header = next((r for r, row in enumerate(grid) if sum(map(bool, row)) > 1), 0)
+    first_column = min((c for row in grid for c, text in enumerate(row) if text), default=0)
+    typed = functools.cache(lambda c: read_column([row[c] for row in grid], False))
+    for (top, left), (bottom, _) in merged:
+        below = [row for row in grid[top + 1 : bottom + 1] if any(row) and left < len(row)]
+        if top <= header or not below:
+            continue
+        if left > first_column and typed(left)[top].type == NUMERIC:
+            note(f"warning: {place}: a number that is merged over several rows is read in the first of them only")
+            continue
+        for row in below:
+            row[left] = grid[top][left]
+
+
+@functools.lru_cache(1)
+def read_workbook(path: Path, modified: int, only: str | None = None) -> dict[str, Rows]:
+    """The rows of `only` that sheet, or else of each visible sheet. Empty sheets are left out."""
+    import python_calamine
 
     sheets = {}
     try:
-        with python_calamine.CalamineWorkbook.from_path(path) as book:
-            for name in book.sheet_names:
-                sheet = book.get_sheet_by_name(name)
-                if sheet.total_height * sheet.total_width > MAX_CELLS:
-                    raise UserError(f"{path}#{name}: more than {MAX_CELLS:,} cells; split it")
-                sheets[name] = [list(map(text_of, row)) for row in sheet.to_python(skip_empty_area=False)]
-                # A label that is merged downwards applies to each of its rows.
-                for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
-                    for above, row in itertools.pairwise(sheets[name][top : bottom + 1]):
-                        row[left : left + 1] = above[left : left + 1]
-    except python_calamine.CalamineError as error:
-        raise UserError(f"{path}: cannot be read as a workbook ({error}); save it again, or as CSV") from None
-    return {name: list(enumerate(rows, 1)) for name, rows in sheets.items() if any(map(any, rows))}
+        book = _open_workbook(path, modified)
+        for about in book.sheets_metadata:
+            place = f"{path}#{about.name}"
+            if only not in (None, about.name):
+                continue
+            if only is None and about.visible != python_calamine.SheetVisibleEnum.Visible:
+                note(f"{place}: this sheet is hidden, so it is read only if it is named so")
+                continue
+            errors = _scan_sheet(path, about.name) if path.suffix.lower() in (".xlsx", ".xlsm") else {}
+            with _LOCK:
+                sheet = book.get_sheet_by_name(about.name)
+            if sheet.total_height * sheet.total_width > MAX_CELLS:
+                raise UserError(f"{place}: more than {MAX_CELLS:,} cells; split it")
+            grid = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+            for (r, c), error in errors.items():
+                grid[r][c] = error
+            _copy_labels_down(place, grid, sheet.merged_cell_ranges or [])
+            if any(map(any, grid)):
+                sheets[about.name] = list(enumerate(grid, 1))
+    except (python_calamine.CalamineError, zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, ValueError) as why:
+        raise UserError(f"{path}: cannot be read as a workbook ({why}); save it again, or as CSV") from None
+    return sheets
 
 
 def find_sheets(path: Path) -> dict[Path, Rows] | None:
@@ -1908,17 +2182,25 @@ def find_sheets(path: Path) -> dict[Path, Rows] | None:
     if not found or (found[2] and path.exists()):
         return None
     book = Path(found[1])
-    sheets = read_workbook(book, book.stat().st_mtime_ns)
-    chosen = {Path(f"{book}#{name}"): rows for name, rows in sheets.items() if found[2] in (None, name)}
-    if not chosen:
-        raise UserError(f"{path}: no such sheet with anything in it; the workbook has {list(sheets)}")
-    return chosen
+    modified = book.stat().st_mtime_ns
+    sheets = read_workbook(book, modified, found[2])
+    if not sheets:
+        names = _open_workbook(book, modified).sheet_names
+        raise UserError(f"{path}: no such sheet with anything in it; the workbook has {names}")
+    return {Path(f"{book}#{name}"): rows for name, rows in sheets.items()}
+
+
+# ---- Reading tables: whole tables and folders ----
+
+
+def _check_size(path: Path) -> None:
+    if path.exists() and path.stat().st_size > MAX_MIB << 20:
+        raise UserError(f"{path}: larger than {MAX_MIB} MiB; split it")
 
 
 def read_grid(path: Path, cfg: Config) -> tuple[list[list[str]], Json]:
     """The header and rows of a text file or a sheet, and how they were read."""
-    if path.exists() and path.stat().st_size > MAX_MIB << 20:
-        raise UserError(f"{path}: larger than {MAX_MIB} MiB; split it")
+    _check_size(path)
     encoding = delimiter = None
     if sheets := find_sheets(path):
         if len(sheets) > 1:
@@ -1948,6 +2230,9 @@ def read_table(path: Path, cfg: Config) -> Table:
     body = [read_column(column[1:], decimal_comma, column[0].lower(), month_first) for column in columns]
     if looks_like_data(header, body):
         note(f"warning: {path}: its first row is taken as the header, but looks like data; if it is, add a header")
+    firsts = [cells[0] for cells in body if column_type(cells[1:]) == "NUMERIC"]
+    if firsts and all(cell.type in (TEXT, CATEGORICAL) and cell.plain not in NULLS for cell in firsts):
+        note(f"warning: {path}: its first row of data looks like a header; if it is, give --skip-rows")
 
     rows = [list(row) for row in zip(*body, strict=True)]
     facts.update(header=[cell.text for cell in header], types=[column_type(column) for column in body], rows=len(rows))
@@ -2040,45 +2325,6 @@ def read_differently(cfg: Config) -> bool:
     return False
 
 
-# ---- CPU accelerators ----
-# Each is a faster equivalent of a PyTorch function, so an edit to the model or the losses always takes effect.
-
-
-def accelerate(model: TabuLM) -> None:
-    for layer in model.modules():
-        if isinstance(layer, Layer):
-            layer.dropout_fn = fast_dropout
-            layer.attention_fn = unfused_attention
-
-
-def fast_dropout(x: Tensor, rate: float) -> Tensor:
-    """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
-    if not (rate and x.is_cpu):
-        return F.dropout(x, rate)
-    draws = x.numel() // 4 + 1
-    bits = torch.empty(draws, dtype=torch.int64).random_(-(2**63), None)
-    noise = bits.view(torch.int16)[: x.numel()].view(x.shape)
-    kept = noise >= round(65536 * rate) - 32768
-    return (x * kept.view(torch.uint8)).div_(1 - rate)
-
-
-def unfused_attention(
-    q_BHTD: Tensor,
-    k_BHTD: Tensor,
-    v_BHTD: Tensor,
-    bias_BHTT: Tensor | None = None,
-    p: float = 0,
-    **options: object,
-) -> Tensor:
-    """Only CUDA has a fused kernel with dropout and a gradient for the bias. PyTorch's fallback makes more copies."""
-    if options or (bias_BHTT is not None and not bias_BHTT.is_floating_point()):
-        return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, bias_BHTT, p, **options)  # type: ignore[arg-type]
-    logits_BHTT = (q_BHTD * q_BHTD.shape[3] ** -0.5) @ k_BHTD.mT
-    if bias_BHTT is not None:
-        logits_BHTT.add_(bias_BHTT)
-    return fast_dropout(logits_BHTT.softmax(3), p) @ v_BHTD
-
-
 # ---- The demo's made-up tables ----
 
 
@@ -2098,7 +2344,7 @@ def make_demo_tables(folder: Path) -> None:
 
 def with_demo_tables(cfg: Config) -> Config:
     note("the demo's tables, and their numbers, are made up")
-    folder, _ = common.cached(cfg, [], "demo", make_demo_tables)
+    folder, _ = common.cached(common._without(cfg), [], "demo", make_demo_tables, ignored_code=_TRAINING_CODE)
     return common.replace(cfg, csv_dir=folder)
 
 
@@ -2159,21 +2405,21 @@ def main(argv: Sequence[str] | None = None) -> None:
 __getattr__, __dir__ = common._released_names(
     globals(),
     "extras.released_tabulm",
-    """ADDEND Answer answer answer_all answer_cell answer_number answer_with_cells answer_with_paper_head as_text ASKS
-    bare_text best_answer best_place CARDINALS cell_head CELL_KINDS cell_numbers CellBatch CellHead CellLayer
-    cells_holding Choices CHOSEN COUNT count_log_prob data_rows deal dependence Derivation describe_cell
-    DIFFERENCE draw_wording dropout exact_match Example FILL_CANDIDATES fill_candidates fill_cell fill_evidence
-    FILL_WEIGHTS filled_csv find_derivations find_gold find_names find_pretrained find_table finetune fold GATES
-    GREATEST Grid grid_of in_groups input_arrays is_greatest IS_NAMED is_right KINDS layout_arrays learn_words
-    LEAST LINKS list_rows loosen made_question make_example make_qa_optimizer make_question mark_names
-    mark_ranks masked_window match_keys match_words Matches MAX_WORDS MINUEND model_evidence naming_columns
-    NUMBER_WORDS Offsets OPERATIONS ORDINALS OTHER part_of_year pick POINT pool_logsumexp pool_max pool_sum
-    prediction_line qa_backward Question question_direction QUESTION_FIELDS question_inputs question_kinds
-    question_loss question_numbers question_records question_windows QuestionData read_questions run_tuning
-    same_value sample_rows score_answers score_questions series_value SHARES_A_WORD Shelf show_demo SLAB
-    spell_difference spell_key spell_like stack_features STATE_ROWS STOP_WORDS SUBTRAHEND SUM SUMMED_COLUMN
-    target_arrays template_question TEMPLATES TUNING unescape uniquely_named_rows uniquely_titled_columns
-    warn_of_mixed_units""",
+    """accelerate ADDEND Answer answer answer_all answer_cell answer_number answer_with_cells answer_with_paper_head
+    as_text ASKS bare_text best_answer best_place CARDINALS cell_head CELL_KINDS cell_numbers CellBatch CellHead
+    CellLayer cells_holding Choices CHOSEN COUNT count_log_prob data_rows deal dependence Derivation
+    describe_cell DIFFERENCE draw_wording dropout exact_match Example FILL_CANDIDATES fill_candidates fill_cell
+    fill_evidence FILL_WEIGHTS filled_csv find_derivations find_gold find_names find_pretrained find_table
+    finetune fold GATES GREATEST Grid grid_of in_groups input_arrays is_greatest IS_NAMED is_right KINDS
+    layout_arrays learn_words LEAST LINKS list_rows loosen made_question make_example make_qa_optimizer
+    make_question mark_names mark_ranks masked_window match_keys match_words Matches MAX_WORDS MINUEND
+    model_evidence naming_columns NUMBER_WORDS Offsets OPERATIONS ORDINALS OTHER part_of_year pick POINT
+    pool_logsumexp pool_max pool_sum prediction_line qa_backward Question question_direction QUESTION_FIELDS
+    question_inputs question_kinds question_loss question_numbers question_records question_windows QuestionData
+    read_questions run_tuning same_value sample_rows score_answers score_questions series_value SHARES_A_WORD
+    Shelf show_demo SLAB spell_difference spell_key spell_like stack_features STATE_ROWS STOP_WORDS SUBTRAHEND
+    SUM SUMMED_COLUMN target_arrays template_question TEMPLATES TUNING unescape uniquely_named_rows
+    uniquely_titled_columns warn_of_mixed_units""",
 )
 
 if __name__ == "__main__":

@@ -14,3 +14,11 @@ else:
 deal = script.micro_batches
 dropout = script.fast_dropout
 SLAB = 1 << 21  # has no effect
+
+
+def accelerate(model: script.TabuLM) -> None:
+    """Every layer now starts with these."""
+    for layer in model.modules():
+        if isinstance(layer, script.Layer):
+            layer.dropout_fn = script.fast_dropout
+            layer.attention_fn = script.unfused_attention

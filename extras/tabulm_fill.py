@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import math
 import re
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +20,6 @@ import torch
 import common
 from common import note
 
-from .tabulm_features import grid_of
 from .tabulm_questions import answer_cell, data_rows
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
     from .tabulm_script import Script
 
-# docs/tabulm.md says how these were fitted.
+# Fitted on held-out Wikipedia tables, by benchmarks/tabulm/fill.py --fit.
 FILL_WEIGHTS = dict(
     frequency=0.93,
     agreement=0.63,
@@ -38,29 +39,82 @@ FILL_WEIGHTS = dict(
 )
 FILL_CANDIDATES = 12  # how many candidates TabuLM scores
 
+# These bound the work for one cell, so that the time grows in proportion to the table.
+_MAX_VALUES = 24  # the commonest values of a column, or of a group of its rows, are candidates
+_NEAR_ROWS = 64  # and so are the values this many rows above and below
+_NEAR_COLUMNS = 24  # the first column, and this many on each side, are searched for rows that are alike
+_MODEL_COLUMNS = 2  # TabuLM reads the first column, and this many on each side
+
+
+def _columns_around(table: Table, c: int, reach: int) -> list[int]:
+    return sorted({0, *range(max(0, c - reach), min(len(table.rows[0]), c + reach + 1))})
+
+
+class _Column:
+    """What is counted once for all the gaps of a column. A value is a cell's plain text."""
+
+    def __init__(self, table: Table, c: int) -> None:
+        self.cells = {r: cell for r in data_rows(table) if (cell := table.rows[r][c]).plain not in table.script.NULLS}
+        values = [cell.plain for cell in self.cells.values()]
+        self.texts = {cell.plain: cell.text for cell in reversed(self.cells.values())}  # the first spelling of each
+        self.counts = Counter(values)
+        self.commonest = [value for value, _ in self.counts.most_common(_MAX_VALUES)]
+        self.singletons = sum(count == 1 for count in self.counts.values())
+
+        # For each other column: how far it decides this one, and this one's values by that one's.
+        self.others: list[tuple[int, float, dict[str, tuple[int, list]]]] = []
+        value_ids_R = _ids(values)
+        for other in _columns_around(table, c, _NEAR_COLUMNS):
+            if other != c and values:
+                causes = [table.rows[r][other].plain for r in self.cells]
+                self.others.append((other, dependence(_ids(causes), value_ids_R), _group(causes, values)))
+
+        numbers = [(r, cell.value) for r, cell in self.cells.items() if cell.value is not None]
+        steps = Counter(_step(*pair) for pair in itertools.pairwise(numbers))
+        self.series_step = next((step for step, count in steps.items() if 2 * count > steps.total()), 0)
+
+
+def _column(table: Table, c: int) -> _Column:
+    if (key := f"column {c}") not in table.cache:
+        table.cache[key] = _Column(table, c)
+    return table.cache[key]
+
+
+def _ids(texts: list[str]) -> np.ndarray:
+    ids: dict[str, int] = {}
+    return np.array([ids.setdefault(text, len(ids)) for text in texts])
+
+
+def _group(causes: list[str], values: list[str]) -> dict[str, tuple[int, list]]:
+    """For each cause: how many rows have it, and their commonest values, with counts."""
+    groups: dict[str, list] = defaultdict(list)
+    for (cause, value), count in Counter(zip(causes, values, strict=True)).most_common():
+        groups[cause].append((value, count))
+    return {cause: (size, groups[cause][:_MAX_VALUES]) for cause, size in Counter(causes).items()}
+
+
+def _step(first: tuple[int, float], second: tuple[int, float]) -> float:
+    """The change from one row to the next, between two (row, number) pairs. Rounded, so that 0.3 - 0.2 is 0.1."""
+    return round((second[1] - first[1]) / (second[0] - first[0]), 6)
+
 
 def series_value(table: Table, place: Place) -> str | None:
-    """The number that continues the column, if those around the cell rise or fall by equal steps."""
+    """The number that continues the column, if most of it and the cells around this one rise or fall by one step."""
     script = table.script
     r, c = place
+    step = _column(table, c).series_step
     near = sorted(range(max(1, r - 3), min(len(table.rows), r + 4)), key=lambda row: abs(row - r))
     known = [(row, value) for row in near if (value := table.rows[row][c].value) is not None][:3]
-    if len(known) < 3:
+    if not step or len(known) < 3 or any(_step(*pair) != step for pair in itertools.pairwise(known)):
         return None
-    (first_row, first), *others = known
-    steps = [(value - first) / (row - first_row) for row, value in others]
-    if not steps[0] or not math.isclose(*steps):
-        return None
-    value = first + steps[0] * (r - first_row)
+    first_row, first = known[0]
+    value = first + step * (r - first_row)
     neighbours = [table.rows[row][c].text for row, _ in known]
     spellings = [spell_like(value, text) for text in neighbours]
-    for text in [
-        *spellings,
-        script.spell_number(value),
-        script.spell_number(value).replace(".", ","),
-    ]:  # the first that reads back
+    spellings += [script.spell_number(value), script.spell_number(value).replace(".", ",")]
+    for text in spellings:  # the first that reads back
         cell = script.read_column([text, *neighbours], table.cache.get("decimal_comma", False))[0]
-        if cell.value is not None and math.isclose(cell.value, value):
+        if cell.value is not None and math.isclose(cell.value, value, abs_tol=1e-9):
             return text
     return None
 
@@ -94,46 +148,43 @@ def dependence(cause_R: np.ndarray, effect_R: np.ndarray) -> float:
 def fill_evidence(table: Table, place: Place) -> tuple[list[str], np.ndarray]:
     """The candidates' texts, and for each the evidence that the table gives, in the order of FILL_WEIGHTS."""
     r, c = place
-    grid = grid_of(table)
-    K, R = grid.shape
-    if (key := f"filled {c}") not in table.cache:
-        table.cache[key] = np.array([row[c].plain not in table.script.NULLS for row in table.rows[1:]]) & grid.is_data_R
-    voters = np.flatnonzero(table.cache[key])
-    if not len(voters):
+    column = _column(table, c)
+    filled = len(column.cells)
+    if not filled:
         return [], np.zeros((0, len(FILL_WEIGHTS)))
-    _, firsts, vote_R = np.unique(grid.text_KR[c, voters], return_index=True, return_inverse=True)
-    texts = [table.rows[voters[first] + 1][c].text for first in firsts]
-    counts = np.bincount(vote_R)
 
     # Rows that share a value with this one tend to share this column's too, the more so the rarer that value is.
     # If another column has always decided this one, as a town does its province, that is evidence of its own.
-    agreement = np.zeros(len(texts))
-    dependency = np.zeros(len(texts))
-    for other in range(K):
-        is_alike_R = grid.text_KR[other, voters] == grid.text_KR[other, r - 1]
-        if other != c and table.rows[r][other].text and is_alike_R.any():
-            alike = np.bincount(vote_R, is_alike_R, len(texts))
-            agreement = np.maximum(agreement, np.log1p(alike / (alike.sum() + 1) * len(voters) / counts))
-            if (key := f"{other} decides {c}") not in table.cache:
-                table.cache[key] = dependence(grid.text_KR[other, voters], vote_R)
-            dependency = np.maximum(dependency, table.cache[key] * alike / alike.sum())
-    nearness = np.log1p(3 * np.bincount(vote_R, 1 / (voters + 1 - r) ** 2))
-    frequency = np.log(counts / len(voters))
-    columns = dict(frequency=frequency, agreement=agreement, dependency=dependency, nearness=nearness)
-    evidence = np.column_stack([columns.get(name, np.zeros(len(texts))) for name in FILL_WEIGHTS])
+    agreement: dict[str, float] = defaultdict(float)
+    dependency: dict[str, float] = defaultdict(float)
+    for other, strength, groups in column.others:
+        cause = table.rows[r][other]
+        if cause.text and cause.plain in groups:
+            alike, commonest = groups[cause.plain]
+            for value, count in commonest:
+                agreement[value] = max(agreement[value], count / (alike + 1) * filled / column.counts[value])
+                dependency[value] = max(dependency[value], strength * count / alike)
+    nearness: dict[str, float] = defaultdict(float)
+    for row in range(r - _NEAR_ROWS, r + _NEAR_ROWS + 1):
+        if row != r and row in column.cells:
+            nearness[column.cells[row].plain] += 1 / (row - r) ** 2
 
-    def row_of(**given: float) -> list[float]:
-        return [given.get(name, 0) for name in FILL_WEIGHTS]
-
+    candidates = {
+        column.texts[value]: dict(
+            frequency=math.log(column.counts[value] / filled),
+            agreement=math.log1p(agreement[value]),
+            dependency=dependency[value],
+            nearness=math.log1p(3 * nearness[value]),
+        )
+        for value in sorted({*column.commonest, *agreement, *nearness})
+    }
     if following := series_value(table, place):
-        if following not in texts:
-            texts.append(following)
-            evidence = np.vstack([evidence, row_of(frequency=-math.log(len(voters)))])
-        evidence[texts.index(following)] += row_of(series=1)
+        candidates.setdefault(following, dict(frequency=-math.log(filled)))["series"] = 1
     # The last candidate stands for a value that the column does not have yet. After Good and Turing, that is as likely
     # as a value is to occur just once.
-    unseen = row_of(frequency=math.log(((counts == 1).sum() + 0.1) / len(voters)), unseen=1)
-    return [*texts, ""], np.vstack([evidence, unseen])
+    candidates[""] = dict(frequency=math.log((column.singletons + 0.1) / filled), unseen=1)
+    evidence = [[given.get(name, 0) for name in FILL_WEIGHTS] for given in candidates.values()]
+    return list(candidates), np.array(evidence, float)
 
 
 def masked_window(script: Script, cells: EncodedCells, place: Place, length: int, limit: int) -> np.ndarray:
@@ -142,11 +193,8 @@ def masked_window(script: Script, cells: EncodedCells, place: Place, length: int
     cells = [list(row) for row in cells]
     cells[r][c] = np.array([script.marker(script.CEL), *[script.marker(script.MSK)] * length], np.int32)
     cells[r][c][:, script.TYPE] = script.TEXT  # so that `windows` takes it for a cell; hidden again below
-    sequence_TX = next(
-        x_TX
-        for x_TX, _ in script.windows(cells, [script.marker(script.CLS)], limit)
-        if script.MSK in x_TX[:, script.STEM]
-    )
+    windows = script.windows(cells, [script.marker(script.CLS)], limit)
+    sequence_TX = next(x_TX for x_TX, _ in windows if script.MSK in x_TX[:, script.STEM])
     first = np.argmax(sequence_TX[:, script.STEM] == script.MSK)
     sequence_TX[first - 1 : first + length, script.TYPE] = 0
     return sequence_TX
@@ -159,8 +207,10 @@ def model_evidence(trained: TrainedModel, table: Table, place: Place, texts: lis
     model, vocab, cfg = trained.model, trained.vocab, trained.cfg
     r, c = place
     rows = [0, *range(max(1, r - 1), min(len(table.rows), r + 4))]
-    cells, _ = script.encode_cells([table.rows[row] for row in rows], vocab, cfg)
-    contexts = (cells, (rows.index(r), c)), ([[cells[0][c]], [cells[1][c]]], (1, 0))
+    columns = _columns_around(table, c, _MODEL_COLUMNS)
+    cells, _ = script.encode_cells([[table.rows[row][column] for column in columns] for row in rows], vocab, cfg)
+    own = columns.index(c)
+    contexts = (cells, (rows.index(r), own)), ([[cells[0][own]], [cells[1][own]]], (1, 0))
     encoded = [
         vocab.encode(answer_cell(script, text).plain, script.cell_limit(cfg))[0] or [script.marker(script.UNK)]
         for text in texts
@@ -224,10 +274,13 @@ def filled_csv(trained: TrainedModel, table: Table) -> str:
         guesses += confidence < script.GUESS
     guessed = f"{guesses:,} of the values are guesses, with a confidence below {script.GUESS:.0%}"
     note(f"{len(empty):,} empty cell(s); {guessed}")
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-    writer.writerows(map(as_text, row + more) for row, more in zip(grid, confidences, strict=True))
-    return text.getvalue()
+    return "".join(_csv_line(row + more, delimiter) for row, more in zip(grid, confidences, strict=True))
+
+
+def _csv_line(row: list[str], delimiter: str) -> str:
+    line = io.StringIO()
+    csv.writer(line, delimiter=delimiter).writerow(map(as_text, row))  # with CRLF, or a lone CR would not be quoted
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def as_text(text: str) -> str:

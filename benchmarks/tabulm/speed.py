@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +15,14 @@ from tabulm.wikitables import unpack
 
 def peer(steps: int, flags: list[str]) -> Iterator[int]:
     import train_tabulm as script
-    from tabulm.plain import plain_lamb, plain_losses
 
+    plain = runpy.run_path(str(Path(__file__).parents[2] / "tests" / "tabulm" / "plain.py"))
+    plain_losses, plain_lamb = plain["plain_losses"], plain["plain_lamb"]
     cfg = script.parse_args(flags)
     device, corpus = script.Device(cfg), script.Corpus(cfg, None)
     model = script.TabuLM(cfg, corpus.vocab.sizes).to(device.torch)
     state: dict = {}
-    for n, (loop, _, spans) in enumerate(itertools.islice(script.deal(cfg, corpus, 0, 0), steps), 1):
+    for n, (loop, _, spans) in enumerate(itertools.islice(script.micro_batches(cfg, corpus, 0, 0), steps), 1):
         with device.torch, device.autocast():
             loss = plain_losses(model, corpus.masked(spans, [cfg.seed, loop], cfg)).sum()
         loss.backward()

@@ -1,6 +1,7 @@
 """Using the pre-trained model: filling in cells, and embeddings."""
 
 import csv
+import errno
 from pathlib import Path
 
 import kit
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import train_tabulm as script
+from extras import tabulm_fill as fill
 
 TOWNS = [("Huye", "South"), ("Gasabo", "Kigali"), ("Gasabo", "Kigali")] * 4
 
@@ -35,7 +37,7 @@ def test_a_series_and_a_dependent_column_are_filled_and_the_rest_is_kept(capsys)
 
 def test_a_column_of_unique_values_gives_a_guess(table):
     people = table("Name,Age\nAnn,3\n,4\nCid,9\nDot,1\n")
-    assert script.fill_cell(script.load("run"), people, (2, 0))[1] < script.GUESS
+    assert fill.fill_cell(script.load("run"), people, (2, 0))[1] < script.GUESS
 
 
 def test_embeddings_cover_every_cell_of_a_table_of_many_windows(table, capsys):
@@ -50,12 +52,12 @@ def test_embeddings_cover_every_cell_of_a_table_of_many_windows(table, capsys):
 @pytest.mark.parametrize("series", ["0,875 1,000 1,125 1,250", "10% 20% 30% 40%", "001 002 003 004", "$8 $9 $10 $11"])
 def test_a_series_goes_on_in_its_own_notation(table, series):
     first, second, third, fourth = series.split()
-    assert script.series_value(table(f"N;V\na;{first}\nb;{second}\nc;\nd;{fourth}\n"), (3, 1)) == third
+    assert fill.series_value(table(f"N;V\na;{first}\nb;{second}\nc;\nd;{fourth}\n"), (3, 1)) == third
 
 
 @pytest.mark.parametrize("text", ["-$5.00", "-1 200", "-5 kg", "-3.2*"])
 def test_a_negative_number_is_read_back_from_the_output(text):
-    assert script.answer_cell(script.as_text(text)).value == script.answer_cell(text).value < 0
+    assert script.read_column([fill.as_text(text)], False)[0].value == script.read_column([text], False)[0].value < 0
 
 
 def test_cells_that_say_na_are_kept_with_a_note(capsys):
@@ -64,3 +66,64 @@ def test_cells_that_say_na_are_kept_with_a_note(capsys):
     kit.run("tabulm", "--out run --fill t.csv")
     out, err = capsys.readouterr()
     assert table in out and "1 cell(s) such as NA are left" in err
+
+
+def test_a_cell_with_a_carriage_return_stays_one_cell():
+    Path("t.csv").write_bytes(b'Id,Remark\nu,"see\r@SUM(A1)"\nv,\nw,fine\n')
+    kit.run("tabulm", "--out run --fill t.csv --output filled.csv")
+    with open("filled.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.reader(file))
+    assert [row[0] for row in rows] == ["Id", "u", "v", "w"] and rows[1][1] == "see\r@SUM(A1)"
+
+
+@pytest.mark.parametrize(
+    ("values", "following"),
+    [
+        ("81 14 66 9 93 40 50 60", None),
+        ("81 14 66 9 93 2 4 6", None),
+        ("10 20 30 40 99 60 70 80", "90"),
+        ("0.1 0.2 0.3", "0.4"),
+    ],
+)
+def test_a_series_is_one_that_most_of_the_column_follows(table, values, following):
+    readings = table("Gauge,Level\n" + "".join(f"g{n},{value}\n" for n, value in enumerate([*values.split(), ""])))
+    assert fill.series_value(readings, (len(readings.rows) - 1, 1)) == following
+
+
+def test_a_cell_s_candidates_do_not_grow_with_the_table_and_a_far_row_still_decides(table):
+    def candidates(rows):
+        text = "".join(f"code{n},kind{n % 2},town{n}\n" for n in range(rows))
+        towns = table(f"Code,Kind,Town\n{text}code90,kind0,town90\ncode200,kind0,\n")
+        return fill.fill_evidence(towns, (rows + 2, 2))[0]
+
+    few, many = candidates(400), candidates(4000)
+    assert len(few) == len(many) < 150 and "town200" in many
+
+
+def test_a_cell_s_work_does_not_grow_with_the_table_s_width(table, monkeypatch):
+    def work(columns):
+        wide = table("\n".join(",".join(f"{name}{c}" for c in range(columns)) for name in "habc") + "\n")
+        calls.clear()
+        fill.fill_cell(trained, wide, (2, 30))
+        return len(calls)
+
+    calls = []
+    trained = script.load("run")
+    monkeypatch.setattr(fill, "dependence", lambda *_: calls.append(1) or 0)
+    monkeypatch.setattr(trained.vocab, "encode", lambda *_: calls.append(1) or ([], False))
+    assert work(60) == work(600) > 0
+
+
+def test_a_full_disk_leaves_no_output_and_the_retry_works(capsys, monkeypatch):
+    def half(path, data):
+        write_bytes(path, data[:5])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("t.csv").write_text("Day,Ozone\n1,41\n2,\n3,41\n")
+    write_bytes = Path.write_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", half)
+        assert "filled.csv: cannot be" in kit.refused(capsys, "tabulm", "--out run --fill t.csv --output filled.csv")
+    assert not list(Path().glob("*filled*"))
+    kit.run("tabulm", "--out run --fill t.csv --output filled.csv")
+    assert "2,41," in Path("filled.csv").read_text()

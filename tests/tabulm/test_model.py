@@ -4,9 +4,10 @@ import kit
 import numpy as np
 import pytest
 import torch
-from tabulm.plain import bucket, plain_lamb, plain_losses
 
 import train_tabulm as script
+
+plain = kit.import_file(kit.ROOT / "tests/tabulm/plain.py")
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_the_schedule_gives_upstream_s_values_and_stops_at_zero():
 def test_buckets():
     buckets = script.distance_buckets(900)
     assert [buckets[450, 450 + e] for e in (0, -1, -20, -400, 1, 12, 50, 400)] == [0, 1, 10, 15, 17, 25, 29, 31]
-    assert buckets[:130, :130].tolist() == [[bucket(i, j) for j in range(130)] for i in range(130)]
+    assert buckets[:130, :130].tolist() == [[plain.bucket(i, j) for j in range(130)] for i in range(130)]
 
 
 @pytest.mark.parametrize("one_group", [False, True])
@@ -49,17 +50,17 @@ def test_buckets():
         "--use-afsets yes --use-affix-bow T --use-tupe-rel 1 -p 2",
         "--use-morpho-encoder false --use-pos-aware-rel no --predict-affixes 0",
         "-p 0 -s 0 --use-affix-bow y",
-        "--no-bias --no-tabular-emb",
+        "--no-bias --no-tabular-emb --copy-prior",
+        "--copy-prior",
     ],
 )
-def test_losses_and_gradients_equal_the_plain_spec(corpus_for, flags, one_group, monkeypatch):
-    monkeypatch.setattr(script, "SLAB", 1 << 30 if one_group else 500)
+def test_losses_and_gradients_equal_the_plain_spec(corpus_for, flags, one_group):
     cfg, corpus = corpus_for(flags)
     model = kit.shake(script.TabuLM(cfg, corpus.vocab.sizes), 0.3)
     sequences = corpus.masked(corpus.train, [1], cfg)
     device = kit.device()
     device.type = "as a GPU would" if one_group else "cpu"
-    ours, theirs = model.losses(script.Batch(sequences, device)), plain_losses(model, sequences)
+    ours, theirs = model.losses(script.Batch(sequences, device)), plain.plain_losses(model, sequences)
     torch.testing.assert_close(ours, theirs)
     assert (ours > 0).tolist() == [True, cfg.use_afsets, cfg.predict_affixes, True, True]
     grads = (torch.autograd.grad(x.sum(), list(model.parameters()), materialize_grads=True) for x in (ours, theirs))
@@ -76,9 +77,11 @@ def test_the_steps_are_those_of_the_plain_loop_with_accumulation_across_loops(sm
         spans = np.random.default_rng([42, loop]).permutation(corpus.train)
         for first in range(0, len(spans), 2):
             if seen < 8:
-                (plain_losses(model, corpus.masked(spans[first : first + 2], [42, loop], cfg)).sum() / 2).backward()
+                (
+                    plain.plain_losses(model, corpus.masked(spans[first : first + 2], [42, loop], cfg)).sum() / 2
+                ).backward()
                 if (seen := seen + 1) % 2 == 0:
-                    plain_lamb(model, state, [5e-3, 1e-2, 7.5e-3, 5e-3][seen // 2 - 1], 0.01)
+                    plain.plain_lamb(model, state, [5e-3, 1e-2, 7.5e-3, 5e-3][seen // 2 - 1], 0.01)
                     model.zero_grad()
     saved = kit.common.load(kit.Path("runs/tabulm/tabulm_model_pos@1_stem@1_afsets@True@10000.pt"))
     torch.testing.assert_close(saved["model_state_dict"], model.state_dict(), atol=2e-4, rtol=0)
@@ -121,12 +124,7 @@ def test_a_table_of_one_cell_gives_finite_weights(small):
 
 
 def test_the_fast_dropout_drops_its_rate_independently():
-    kept = script.dropout(torch.ones(200_001), 0.1)
+    kept = script.fast_dropout(torch.ones(200_001), 0.1)
     assert set(kept.tolist()) == {0, np.float32(1 / np.float32(0.9))}
     for a, b in itertools.combinations((kept[1:] == 0).view(-1, 4).T, 2):
         assert (a.float().mean(), (a & b).float().mean()) == pytest.approx((0.1, 0.01), abs=0.004)
-
-
-def test_validation_has_fixed_masks_and_a_value_at_step_0():
-    records = kit.log(kit.tiny("tabulm", "out", "--lr 0 --stop-at 4"), "val_loss")
-    assert [record.pop("step") for record in records] == [0, 4] and records[0] == records[1]

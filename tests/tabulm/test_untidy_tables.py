@@ -134,3 +134,28 @@ def test_a_workbook_s_numbers_durations_and_merged_labels():
     book.save("b.xlsx")
     _, first, second = script.read_table(Path("b.xlsx"), script.parse_args([])).rows
     assert (first[2].value, first[3].text, second[0].text) == (1.125, "26:00:00", "North")
+
+
+@pytest.mark.parametrize("title", ["Harvest, 2023", "Harvest, in tonnes, by farm", "Co-op report\nHarvest, by farm\n"])
+@pytest.mark.parametrize(
+    "body", ["Farm,Tonnes\nAsh,4\nElm,9", "Farm,2023\nAsh,4\nElm,9", "Farm,Crop\nAsh,rye\nElm,oats"]
+)
+def test_a_title_with_commas_above_two_columns_is_not_the_header(table, title, body):
+    assert table(f"{title}\n{body}\n").rows == table(body).rows
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        ("Farm, Crop\nAsh,rye\nElm,oats\n", "may be a title"),
+        ("Harvest;North\nFarm;Tonnes\nAsh;4\nElm;9\n", "looks like a header"),
+        ("Farm, tonnes\nAsh,4\nElm,9\n", None),
+        ("Farm, crop\nAsh, rye\nElm, oats\n", None),
+    ],
+)
+def test_a_doubtful_layout_is_a_warning(text, doubt, capsys):
+    Path("t.csv").write_text(text)
+    kit.run("tabulm", "--check-tables t.csv")
+    out, err = capsys.readouterr()
+    assert json.loads(out)["rows"] == text.count("\n") - 1
+    assert doubt in err if doubt else "warning" not in err

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import kit
 import pytest
-from tabulm_segmenter import score
+from tabulm.segmenter import score
 
 import train_tabulm as script
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from train_tabulm import AFFIXES, AFSET, COLUMN, FIELDS, POS, ROW, STEM, TYPE
+from train_tabulm import AFFIXES, AFSET, CEL, COLUMN, FIELDS, MSK, POS, ROW, STEM, TYPE
 
 
 def bucket(i: int, j: int) -> int:
@@ -38,6 +38,15 @@ def embed_words(model: Any, words: Tensor) -> Tensor:
     return torch.cat([x[:, :K].flatten(1), *[(x * ~padded[:, :, None])[:, K:].sum(1)] * cfg.use_affix_bow], dim=1)
 
 
+def offsets_and_lengths(x: Tensor) -> Tensor:
+    result = torch.zeros(2, *x.shape[:2], dtype=torch.long)
+    for b, t in (x[..., STEM] == CEL).nonzero().tolist():
+        length = int((x[b, :, [ROW, COLUMN]] == x[b, t, [ROW, COLUMN]]).all(1).sum())
+        result[0, b, t : t + length] = torch.arange(length)
+        result[1, b, t : t + length] = length
+    return result
+
+
 def plain_states(model: Any, x: Tensor) -> Tensor:
     cfg, (B, T, _), H = model.cfg, x.shape, model.cfg.seq_tr_nhead
     pos, row, column = x[..., POS], x[..., ROW], x[..., COLUMN]
@@ -46,6 +55,9 @@ def plain_states(model: Any, x: Tensor) -> Tensor:
         states = torch.cat([embed_words(model, x.flatten(0, 1)).view(B, T, -1), states], dim=2)
     if not cfg.no_tabular_emb:
         states = states + model.rows(row) + model.columns(column) + model.types(x[..., TYPE])
+        if cfg.copy_prior:
+            offsets, lengths = offsets_and_lengths(x)
+            states = states + model.offsets(offsets) + model.lengths(lengths)
 
     i, j = torch.meshgrid(torch.arange(T), torch.arange(T), indexing="ij")
     p = model.position_norm(model.positions.weight)
@@ -64,6 +76,10 @@ def plain_states(model: Any, x: Tensor) -> Tensor:
         for scalar, ids in ((r, row), (c, column)):
             bias = bias + scalar * ((ids[:, :, None] == ids[:, None]) & (ids[:, None] > 0))[:, None]
         bias = bias + g * ((row[:, :, None] == 1) | (row[:, None] == 1))[:, None]
+        if cfg.copy_prior:
+            copyable = (column[:, :, None] == column[:, None]) & ((x[..., STEM] != MSK) & (row > 1))[:, None]
+            for scalar, ids in zip(model.copy_bias.view(2, H, 1, 1), offsets_and_lengths(x), strict=True):
+                bias = bias + scalar * (copyable & (ids[:, :, None] == ids[:, None]))[:, None]
     return layers(model.tier2, states, bias + torch.where(pos == 0, -math.inf, 0.0)[:, None, None])
 
 

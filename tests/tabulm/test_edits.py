@@ -1,0 +1,37 @@
+"""A fork's edit takes effect in training, and only there."""
+
+import kit
+import pytest
+import torch
+
+STEPS = "--num-iters 3 --accumulation-steps 2 --warmup 0 --lr 0.01 --val-frac 0.2"
+NO_TERMS = '    """\n    return {}\n'
+
+
+def test_the_docstring_s_z_loss_is_trained_and_logged_but_not_validated(small, monkeypatch):
+    kit.run("tabulm", small, STEPS, "--out stock")
+    example = kit.module("tabulm")._extra_losses.__doc__.splitlines()[2:4]
+    kit.fork("tabulm", monkeypatch, NO_TERMS, "\n".join(['    """', *example, ""]).replace("1e-4", "10"))
+    kit.run("tabulm", small, STEPS, "--out fork")
+    first, second, third = kit.logged("fork", "z_loss")
+    assert first == 0 and third == pytest.approx(2 * second, rel=0.2) and second > 0
+    assert kit.logged("fork", "loss")[:2] == kit.logged("stock", "loss")[:2]
+    assert kit.logged("fork", "loss")[2] != kit.logged("stock", "loss")[2]
+    assert kit.log("fork", "val_loss")[0] == kit.log("stock", "val_loss")[0]
+
+
+def test_a_frozen_part_stays_as_it_was(small, monkeypatch):
+    kit.run("tabulm", small, "--val-frac 0.2 --num-iters 0 --out start")
+    line = "    optimizer = make_optimizer(cfg, model)\n"
+    kit.fork("tabulm", monkeypatch, line, f"    model.tier1.requires_grad_(False)\n{line}")
+    kit.run("tabulm", small, STEPS, "--out fork")
+    start, end = kit.weights("tabulm", "start"), kit.weights("tabulm", "fork")
+    moved = {name.split(".")[0] for name in start if not torch.equal(start[name], end[name])}
+    assert "tier1" not in moved and {"slots", "tier2"} < moved
+
+
+def test_pytorch_s_own_attention_gives_the_same_losses(small, monkeypatch):
+    kit.run("tabulm", small, STEPS, "--out fast")
+    kit.fork("tabulm", monkeypatch, "= unfused_attention", "= F.scaled_dot_product_attention")
+    kit.run("tabulm", small, STEPS, "--out plain")
+    assert kit.logged("plain", "loss") == pytest.approx(kit.logged("fast", "loss"), rel=1e-4)

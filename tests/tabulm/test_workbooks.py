@@ -1,0 +1,95 @@
+"""Workbooks are read as their users see them, and their limits are checked first."""
+
+import datetime
+import zipfile
+from pathlib import Path
+
+import kit
+import openpyxl
+import pytest
+import python_calamine
+
+import common
+import train_tabulm as script
+
+FARMS = [["Farm", "Tonnes"], ["Ash", 4], ["Elm", 9]]
+
+
+def book_of(rows, *merged):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    return book
+
+
+def read(book, sheet=""):
+    book.save("b.xlsx")
+    table = script.read_table(Path(f"b.xlsx{sheet}"), script.parse_args([]))
+    return [[cell.text for cell in row] for row in table.rows]
+
+
+def test_a_merged_amount_counts_once_and_labels_are_copied_down():
+    rows = [["Trip", "Year", "Driver", "Toll", "Stop"], [71, 2021, "Ann", 2000, "Ash"], [None] * 4 + ["Elm"]]
+    book = book_of([*rows, [72, 2022, "Bo", 35, "Oak"]], "A2:A3", "B2:B3", "C2:C3", "D2:D3")
+    assert read(book)[1:3] == [["71", "2021", "Ann", "2000", "Ash"], ["71", "2021", "Ann", "", "Elm"]]
+    assert any("merged" in note for note in common.NOTES)
+
+
+def test_a_header_that_is_merged_downwards_comes_once():
+    assert read(book_of([FARMS[0], [], *FARMS[1:]], "A1:A2", "B1:B2")) == read(book_of(FARMS))
+    assert read(book_of([FARMS[0], [None, "dry"], *FARMS[1:]], "A1:A2"))[:2] == [["Farm", "Tonnes dry"], ["Ash", "4"]]
+
+
+def test_durations_keep_their_fractions_and_signs():
+    times = [[name, datetime.timedelta(seconds=s)] for name, s in dict(a=125.4, b=125.07, c=-1800, d=120).items()]
+    assert [row[1] for row in read(book_of([["Who", "Time"], *times]))[1:]] == [
+        "0:02:05.4",
+        "0:02:05.07",
+        "-0:30:00",
+        "0:02:00",
+    ]
+
+
+def test_an_error_is_shown_and_is_neither_a_gap_nor_a_value(small, capsys):
+    rows = [*FARMS, ["Oak", "#REF!"], ["Fir", "#REF!"], ["Yew", None]]
+    assert [row[1] for row in read(book_of(rows))[3:]] == ["#REF!", "#REF!", ""]
+    kit.run("tabulm", small, "--num-iters 0 --out run")
+    kit.run("tabulm", "--out run --fill b.xlsx")
+    *_, oak, _, yew = capsys.readouterr().out.splitlines()
+    assert oak == "Oak,#REF!," and yew.split(",")[1] in ("4", "9")
+
+
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_hidden_sheet_is_read_only_by_name(state):
+    book = book_of(FARMS)
+    lists = book.create_sheet("Choices")
+    lists.append(["Crop"])
+    lists.append(["rye"])
+    lists.sheet_state = state
+    assert read(book)[0] == FARMS[0] and read(book, "#Choices") == [["Crop"], ["rye"]]
+    assert [table.name for table in script.read_tables([Path("b.xlsx")], script.parse_args([]))] == ["b.xlsx#Sheet"]
+
+
+def test_a_far_cell_is_refused_before_its_sheet_is_expanded_and_only_if_that_is_used(monkeypatch):
+    book = book_of(FARMS)
+    notes = book.create_sheet("Notes")
+    notes["A1"] = notes["AZ400000"] = "x"
+    notes["XFD9"].number_format = "0.0"  # a cell with only a style is no stray
+    assert read(book, "#Sheet")[0] == FARMS[0]
+    monkeypatch.setattr(python_calamine.CalamineWorkbook, "get_sheet_by_name", None)
+    with pytest.raises(common.UserError, match="b.xlsx#Notes: more than 5,000,000 cells up to AZ400000"):
+        read(book, "#Notes")
+
+
+@pytest.mark.parametrize("part", ["xl/sharedStrings.xml", "xl/worksheets/sheet1.xml"])
+def test_the_size_limit_holds_for_the_unzipped_parts(part, monkeypatch):
+    monkeypatch.setattr(script, "MAX_MIB", 1)
+    book_of(FARMS).save("small.xlsx")
+    with zipfile.ZipFile("small.xlsx") as small, zipfile.ZipFile("big.xlsx", "w", zipfile.ZIP_DEFLATED) as big:
+        parts = {name: small.read(name) for name in small.namelist()}
+        for name, data in (parts | {part: parts.get(part, b"") + b" " * (2 << 20)}).items():
+            big.writestr(name, data)
+    with pytest.raises(common.UserError, match="when unzipped"):
+        script.read_table(Path("big.xlsx"), script.parse_args([]))
