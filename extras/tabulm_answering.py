@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from train_tabulm import Table, TabuLM, TrainedModel, Vocabulary
 
     from .tabulm_script import Script
+
+ASK_CELLS = 500_000  # of a table that is asked about; the cell head needs about 4 KB for each
 
 
 def answer_all(
@@ -64,10 +68,13 @@ def prediction_line(answered: tuple[Question, Answer]) -> str:
     question, given = answered
     record: Json = dict(table_file=question.table.name, question=question.text, answer=question.answers)
     record.update(prediction=given.text, right=is_right(question, given.text))
-    return (
-        question.table.script.json_line(record | dict(confidence=round(given.confidence, 4), source=given.source))
-        + "\n"
-    )
+    record.update(confidence=round(given.confidence, 4), source=given.source)
+    return question.table.script.json_line(record) + "\n"
+
+
+def check_size(table: Table) -> None:
+    if (cells := len(table.rows) * len(table.rows[0])) > ASK_CELLS:
+        raise UserError(f"{table.name}: has {cells:,} cells, and a question takes at most {ASK_CELLS:,}; split it")
 
 
 def answer(trained: TrainedModel, question: str, path: str | Path) -> Answer:
@@ -76,6 +83,7 @@ def answer(trained: TrainedModel, question: str, path: str | Path) -> Answer:
     if not question.strip():
         raise UserError("the question is empty; ask one")
     table = trained.read(path)
+    check_size(table)
     if totals := table.facts.get("totals"):
         note(f"{path}: {list_rows(totals)} taken as totals, and left out of rankings, counts and sums")
     warn_of_mixed_units(table)
@@ -97,9 +105,14 @@ def score(trained: TrainedModel, path: str, output: Path | None) -> Json:
         questions = [template_question(tables, (cfg.seed, "score", i), *options) for i in range(1000)]
     if seen := len({question.table.name for question in questions} & trained.trained_on):
         note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
-    answered = list(trained.answer_all(common.progress(questions[RANK::WORLD], "answering")))
-    if output:
-        script.write_new(output, "".join(map(prediction_line, answered)))
+    for question in questions:
+        check_size(question.table)
+    if output and os.path.lexists(output):
+        raise UserError(f"{output}: --output never replaces a file; give a new name")
+    with common._output(output) if output else contextlib.nullcontext() as temp:
+        answered = list(trained.answer_all(common.progress(questions[RANK::WORLD], "answering")))
+        if temp:
+            temp.write_text("".join(map(prediction_line, answered)), "utf-8", newline="")
     return score_answers(answered)
 
 

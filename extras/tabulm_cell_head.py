@@ -13,6 +13,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,10 +23,10 @@ from torch import Tensor, nn
 from common import Config, Device
 
 from .tabulm_cell_batch import CellBatch, in_groups
-from .tabulm_derivations import ADDEND, COUNT, OPERATIONS, OTHER, SUMMED_COLUMN, Example, best_answer, count_log_prob
+from .tabulm_derivations import ADDEND, COUNT, OPERATIONS, OTHER, SUMMED_COLUMN, Example, best_answer
 from .tabulm_features import LINKS, Matches, grid_of
 from .tabulm_pooling import count_log_prob, pick, pool_logsumexp, pool_max, pool_sum
-from .tabulm_questions import Answer, Question, answer_cell
+from .tabulm_questions import Answer, Question, TableKey, answer_cell, key_of
 from .tabulm_words import match_words
 
 if TYPE_CHECKING:
@@ -36,8 +37,19 @@ PAD, UNK = 0, 1  # in the head's own vocabulary
 STATE_ROWS = 12  # TabuLM's state for a column is taken over this many first rows
 
 
-# The small constants that scale and shift activations only set their size at the start of training.
 GATES = 8  # soft selections of cells that each layer makes
+NUMBER_OF_CHOICES = ADDEND + 1
+IMPOSSIBLE = -1e4  # a logit
+
+# These only set the size of activations at the start of training. Stored models depend on them.
+FEATURE_GAIN = 2  # features lie between 0 and 1
+STATE_DIVISOR = 4  # TabuLM's states start as a small part of a column's vector
+LINK_DIVISOR = 2
+WORD_PEAK = 1.5  # about the maximum of a question's normalised states
+ROW_PEAK = 1  # and of a row's
+GATE_GAIN, GATE_SHIFT = 3, 2  # a gate starts mostly shut
+COUNT_GAIN, COUNT_SHIFT = 4, 1
+CHOICE_GAIN = 2
 
 
 def learn_words(questions: Iterable[Question]) -> list[str]:
@@ -55,6 +67,23 @@ def learn_words(questions: Iterable[Question]) -> list[str]:
     frequent = {word for word, n in words.items() if n >= min(4, len(by_table))}
     frequent |= {word for word, n in cell_words.items() if n >= 20}
     return ["<PAD>", "<UNK>", *sorted(word for word in frequent if len(word) < 2 or word.isalpha())]
+
+
+class ColumnStates:
+    """The frozen TabuLM's state of each title, beside the mean state of the cells below it. Computed once a table."""
+
+    def __init__(self, model: TabuLM, vocab: Vocabulary, device: Device) -> None:
+        self.cell_states = functools.partial(model.script.cell_states, model, vocab, device=device)
+        self.width = 2 * model.script.model_width(model.cfg)
+        self.by_table: WeakKeyDictionary[TableKey, Tensor] = WeakKeyDictionary()
+
+    def of(self, table: Table) -> Tensor:
+        table = table.whole or table
+        key = key_of(table)
+        if key not in self.by_table:
+            states_RKC = self.cell_states(table.rows[: STATE_ROWS + 1])
+            self.by_table[key] = torch.cat([states_RKC[0], states_RKC[1:].mean(0)], dim=1)
+        return self.by_table[key]
 
 
 class CellLayer(nn.Module):
@@ -89,7 +118,7 @@ class CellLayer(nn.Module):
         from_column_KC = self.from_columns(torch.cat([column_KC, pick(table_BC, inputs.question_K)], dim=1))
 
         # A run's count is the difference of the running sums at its edges.
-        gates_QG = (3 * self.gates(conditioned_QC) - 2).sigmoid()
+        gates_QG = (GATE_GAIN * self.gates(conditioned_QC) - GATE_SHIFT).sigmoid()
         by_row_QG = F.pad(gates_QG.cumsum(0), (0, 0, 1, 0))
         by_value_QG = F.pad(pick(gates_QG, inputs.sorted_Q).cumsum(0), (0, 0, 1, 0))
         top_QG, bottom_QG = pick(by_row_QG, inputs.column_edges_Q2).unbind(1)
@@ -121,7 +150,9 @@ class CellHead(nn.Module):
         self.vocab = vocab
         self.stem_field = script.STEM
         self.word = functools.lru_cache(1 << 18)(self.encode_word)
-        self.cell_states = functools.partial(script.cell_states, model, vocab, device=device)
+        self.ids_by_table: WeakKeyDictionary[TableKey, np.ndarray] = WeakKeyDictionary()
+        self.states = ColumnStates(model, vocab, device)
+        self.cell_states = self.states.cell_states
         self.pretrained_stems = model.stems.forward  # a function, so that those weights are not the head's own
 
         # A tiny example tells how many features there are, so a new one need only be added to its list.
@@ -137,12 +168,12 @@ class CellHead(nn.Module):
         self.convolutions = nn.ModuleList(nn.Linear(3 * C, C) for _ in range(3))
         self.to_question = nn.Linear(2 * C, C)
         self.to_links = nn.Linear(C, LINKS * C)
-        self.from_states = nn.Linear(2 * script.model_width(cfg), C)
+        self.from_states = nn.Linear(self.states.width, C)
         self.to_query = nn.Linear(C, C)
         self.from_attended = nn.Linear(C, C)
         self.from_features = nn.Linear(cell_features, C)
         self.layers = nn.ModuleList(CellLayer(C) for _ in range(cfg.qa_depth))
-        self.to_choices = nn.Linear(C, 5)
+        self.to_choices = nn.Linear(C, NUMBER_OF_CHOICES)
         self.to_counted = nn.Sequential(nn.Linear(C, C), nn.ReLU(), nn.Linear(C, 1))
         self.to_operations = nn.Sequential(nn.Linear(2 * C, C), nn.ReLU(), nn.Linear(C, len(OPERATIONS)))
 
@@ -153,18 +184,14 @@ class CellHead(nn.Module):
 
     def table_words(self, table: Table) -> np.ndarray:
         """The ids of the first four words of each cell, and then of each title."""
-        if "ids" not in table.cache:
+        key = key_of(table)
+        if key not in self.ids_by_table:
             ids = [[self.ids.get(word, UNK) for word in words[:4]] for words in grid_of(table).words]
-            table.cache["ids"] = np.array([(four + [PAD] * 4)[:4] for four in ids])
-        return table.cache["ids"]
+            self.ids_by_table[key] = np.array([(four + [PAD] * 4)[:4] for four in ids])
+        return self.ids_by_table[key]
 
     def column_states(self, table: Table) -> Tensor:
-        """TabuLM's state of each title, beside the mean state of the cells below it."""
-        table = table.whole or table
-        if "states" not in table.cache:
-            states_RKC = self.cell_states(table.rows[: STATE_ROWS + 1])
-            table.cache["states"] = torch.cat([states_RKC[0], states_RKC[1:].mean(0)], dim=1)
-        return table.cache["states"]
+        return self.states.of(table)
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.p, self.training)
@@ -186,21 +213,22 @@ class CellHead(nn.Module):
         words_BTC = F.layer_norm(words_BTC, words_BTC.shape[2:])
         peak_BC = words_BTC.masked_fill(~is_word_BT1, -math.inf).amax(1)
         mean_BC = words_BTC.sum(1) / is_word_BT1.sum(1)
-        return words_BTC, self.to_question(self.drop(torch.cat([peak_BC - 1.5, mean_BC], dim=1)))
+        return words_BTC, self.to_question(self.drop(torch.cat([peak_BC - WORD_PEAK, mean_BC], dim=1)))
 
     def read_cells(self, inputs: Config, words_BTC: Tensor) -> Tensor:
         """Each cell's first vector: its features, its first word, its column, and the words that it is linked to."""
         C = words_BTC.shape[2]
-        links_NC = self.to_links(self.drop(words_BTC)).view(-1, C) / 2
-        column_KC = self.drop(self.words(inputs.titles_K4).sum(1) + self.from_states(self.drop(inputs.states_KC)) / 4)
+        links_NC = self.to_links(self.drop(words_BTC)).view(-1, C) / LINK_DIVISOR
+        titles_KC = self.words(inputs.titles_K4).sum(1)
+        column_KC = self.drop(titles_KC + self.from_states(self.drop(inputs.states_KC)) / STATE_DIVISOR)
         affinity_KT = (pick(words_BTC, inputs.question_K) * self.to_query(column_KC)[:, None]).sum(2)
         is_padding_KT = pick(inputs.words_BT5[..., 0], inputs.question_K) == PAD
         attention_KT = affinity_KT.masked_fill(is_padding_KT, -math.inf).softmax(1)
         attended_KC = (attention_KT[..., None] * pick(words_BTC, inputs.question_K)).sum(1)
-        column_KC = column_KC + self.drop(self.from_attended(attended_KC)) / 2
+        column_KC = column_KC + self.drop(self.from_attended(attended_KC)) / LINK_DIVISOR
         title_links_NC = pick(links_NC, inputs.title_slots) * inputs.title_weights[:, None]
         column_KC = column_KC.index_add(0, inputs.title_links, title_links_NC)
-        x_QC = self.from_features(2 * inputs.features_QF.float()) + pick(column_KC, inputs.column_Q)
+        x_QC = self.from_features(FEATURE_GAIN * inputs.features_QF.float()) + pick(column_KC, inputs.column_Q)
         x_QC = x_QC + pick(self.drop(self.words.weight), inputs.word_Q)
         cell_links_NC = pick(links_NC, inputs.cell_slots) * inputs.cell_weights[:, None]
         return x_QC.index_add(0, inputs.cell_links, cell_links_NC)
@@ -214,14 +242,14 @@ class CellHead(nn.Module):
         x_QC = F.layer_norm(x_QC, x_QC.shape[1:])
 
         B, R, K = len(question_BC), len(inputs.question_R), len(inputs.question_K)
-        row_RC = pool_max(x_QC, inputs.row_Q, R) - 1
+        row_RC = pool_max(x_QC, inputs.row_Q, R) - ROW_PEAK
         table_BC = pool_max(row_RC, inputs.question_R, B)
         operations_BO = self.to_operations(self.drop(torch.cat([question_BC, table_BC], dim=1))).log_softmax(1)
-        counted_R = (4 * self.to_counted(row_RC)[:, 0] - 1).sigmoid() * inputs.is_data_R
+        counted_R = (COUNT_GAIN * self.to_counted(row_RC)[:, 0] - COUNT_SHIFT).sigmoid() * inputs.is_data_R
 
         # Three softmaxes over the cells; one over the columns; and a Bernoulli choice for each cell of a column.
-        logits_Q5 = 2 * self.to_choices(x_QC)
-        no_number_Q1 = -1e4 * ~inputs.has_number_Q[:, None]  # such a cell can be CHOSEN, and nothing else
+        logits_Q5 = CHOICE_GAIN * self.to_choices(x_QC)
+        no_number_Q1 = IMPOSSIBLE * ~inputs.has_number_Q[:, None]  # such a cell can be CHOSEN, and nothing else
         pointers_Q3 = logits_Q5[:, :SUMMED_COLUMN] + F.pad(no_number_Q1.expand(-1, 2), (1, 0))
         pointers_Q3 = pointers_Q3 - pick(pool_logsumexp(pointers_Q3, inputs.question_Q, B), inputs.question_Q)
         column_K1 = pool_max(logits_Q5[:, SUMMED_COLUMN, None] + no_number_Q1, inputs.column_Q, K)
@@ -242,7 +270,8 @@ class CellHead(nn.Module):
         question_D, operation_D = inputs.derivations_D2.unbind(1)
         derivation_N, cell_N, kind_N = inputs.choices_N3.unbind(1)
         log_probs_D = pick(operations_BO.flatten(), question_D * len(OPERATIONS) + operation_D)
-        log_probs_D = log_probs_D.index_add(0, derivation_N, pick(cells_Q5.flatten(), 5 * cell_N + kind_N))
+        choices_N = pick(cells_Q5.flatten(), NUMBER_OF_CHOICES * cell_N + kind_N)
+        log_probs_D = log_probs_D.index_add(0, derivation_N, choices_N)
         return -pool_logsumexp(log_probs_D[:, None], question_D, B).sum()
 
 

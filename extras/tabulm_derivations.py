@@ -19,7 +19,16 @@ from torch import Tensor
 
 from .tabulm_features import Matches, grid_of
 from .tabulm_pooling import count_log_prob
-from .tabulm_questions import CELL_KINDS, KINDS, Answer, Question, answer_cell, cells_holding, describe_cell, list_rows
+from .tabulm_questions import (
+    CELL_KINDS,
+    KINDS,
+    Answer,
+    Question,
+    cells_holding,
+    describe_cell,
+    list_rows,
+    read_as,
+)
 from .tabulm_words import cell_numbers
 
 if TYPE_CHECKING:
@@ -81,7 +90,7 @@ def answer_number(question: Question) -> float:
     """The answer's number, as of '12' or '12 years'; or NaN."""
     for text in question.answers[:1]:
         for spelling in (text, re.sub(r"(?<=\d) [a-z]+$", "", text)):
-            if (value := answer_cell(question.table.script, spelling).value) is not None:
+            if (value := read_as(question.table, spelling).value) is not None:
                 return value
     return math.nan
 

@@ -6,33 +6,49 @@ Shapes: T a question's words, Q cells (column by column), R rows, K columns, M a
 from __future__ import annotations
 
 import itertools
-import re
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .tabulm_questions import Question, data_rows
-from .tabulm_templates import TEMPLATES
 from .tabulm_words import STOP_WORDS, cell_numbers, find_names, match_keys, match_words, question_numbers
 
 if TYPE_CHECKING:
     from train_tabulm import Cell, Table
 
 
+Features = dict[str, np.ndarray]  # a stored model depends on their order
 LINKS = 5  # kinds of link from a cell to a question's word: it has it, its title has it; is above, equal to, below it
+COMPARED_NUMBERS = 4  # of a question
+NUMERIC_SHARE = 0.4  # a column with more numbers than this is sorted by them
+DISTINCT_SHARE = 0.6  # a column with more distinct texts than this can name the rows
+MAX_LOG, TYPICAL_LOG = 20, 8  # of a cell's number
+
+# The phrases for each direction, and whether the limit itself counts. An edit changes what stored models answer.
+DIRECTIONS = {
+    (1, False): "higher|larger|more|greater|bigger|longer|highest|largest|most|greatest|biggest|top|maximum|longest"
+    "|above|over|more than|greater than|higher than|larger than|exceeding"
+    "|nyinshi|nini|iri hejuru|benshi|byinshi|hejuru ya|irenze|iruta|isumba",
+    (-1, False): "lower|smaller|less|fewer|shorter|lowest|smallest|least|fewest|minimum|shortest"
+    "|below|under|less than|fewer than|lower than|smaller than"
+    "|nke|ntoya|nto|iri hasi|bake|bike|munsi ya|itageze kuri|hasi ya",
+    (1, True): "at least|no less than|no fewer than|nibura|byibuze",
+    (-1, True): "at most|no more than|up to|itarenze",
+}
 
 
 def question_direction(words: list[str]) -> tuple[int, bool]:
-    """1 for up, -1 for down, or 0; and whether the limit itself counts. By the longest such phrase of TEMPLATES."""
+    """1 for up, -1 for down, or 0; and whether the limit itself counts. By the longest phrase of DIRECTIONS."""
     text = f" {' '.join(words)} "
     found = [(0, 0, False)]
-    for templates in TEMPLATES.values():
-        for slot, phrases in templates.items():
-            if direction := re.search("(-?1)( or equal)?", slot):
-                lengths = [len(phrase) for phrase in phrases.split("|") if f" {phrase} " in text]
-                found += [(length, int(direction[1]), bool(direction[2])) for length in lengths]
+    for (sign, or_equal), phrases in DIRECTIONS.items():
+        found += [(len(phrase), sign, or_equal) for phrase in phrases.split("|") if f" {phrase} " in text]
     _, sign, or_equal = max(found)
     return sign, or_equal
+
+
+def is_year(numbers: np.ndarray) -> np.ndarray:
+    return (numbers > 1700) & (numbers < 2100)
 
 
 def stack_features(shape: tuple[int, ...], *features: np.ndarray | float) -> np.ndarray:
@@ -52,14 +68,14 @@ class Grid:
 
     def __init__(self, table: Table) -> None:
         script = table.script
-        self.script = script
         columns = list(zip(*table.rows[1:], strict=True))
         cells = list(itertools.chain(*columns))
         self.shape = K, R = len(columns), len(columns[0])
         self.is_data_R = np.isin(np.arange(1, R + 1), data_rows(table))
-        self.number_KR, order_KR, margin_KR = np.array([cell_numbers(script, cell) for cell in cells]).T.reshape(
-            3, K, R
-        )
+        numbers_Q3 = np.array([cell_numbers(script, cell) for cell in cells])
+        self.number_KR, order_KR, margin_KR = numbers_Q3.T.reshape(3, K, R)
+        self.is_null_KR = np.array([cell.plain in script.NULLS for cell in cells]).reshape(K, R)
+        self.types = script.NUMERIC, script.DATE, script.TEXT
         self.order_KR = np.where(self.is_data_R, order_KR, np.nan)  # a total is never the highest
         texts = [cell.plain for cell in cells]
         ids = {text: i for i, text in enumerate(sorted(set(texts)))}
@@ -81,7 +97,7 @@ class Grid:
         Then each cell's smaller, equal and larger cells are runs of `sorted_Q`, whose four edges are in `edges_Q4`.
         """
         K, R = self.shape
-        is_numeric_K1 = np.isfinite(self.order_KR).mean(1, keepdims=True) > 0.4
+        is_numeric_K1 = np.isfinite(self.order_KR).mean(1, keepdims=True) > NUMERIC_SHARE
         key_KR = np.where(is_numeric_K1, self.order_KR, np.where(self.is_data_R, self.text_KR, np.nan))
         sorted_KR = np.argsort(key_KR, axis=1, kind="stable")
         edges_KR4 = np.zeros((K, R, 4), int)
@@ -95,65 +111,64 @@ class Grid:
         self.edges_Q4 = (edges_KR4 + starts_K1[..., None]).reshape(-1, 4)
 
     def describe_cells(self, cells: list[Cell], margin_KR: np.ndarray) -> np.ndarray:
-        script = self.script
         K, R = self.shape
         row_R = np.arange(R)
         column_K1 = np.arange(K)[:, None]
         first_row, last_row = np.flatnonzero(self.is_data_R)[[0, -1]]
         type_KR = np.array([cell.type for cell in cells]).reshape(K, R)
-        is_null_KR = np.array([cell.plain in script.NULLS for cell in cells]).reshape(K, R)
+        is_numeric_KR, is_date_KR, is_text_KR = (type_KR == kind for kind in self.types)
         has_number_KR = np.isfinite(self.number_KR)
-        amount_KR = np.where(type_KR == script.NUMERIC, self.number_KR, np.nan)
+        amount_KR = np.where(is_numeric_KR, self.number_KR, np.nan)
         smaller_KR, equal_KR, larger_KR = np.diff(self.edges_Q4).T.reshape(3, K, R)
         change_KR = np.sign(np.nan_to_num(np.diff(self.order_KR, prepend=np.nan)))
         in_column_KR = self.text_KR * K + column_K1
         _, firsts, which, counts = np.unique(in_column_KR, return_index=True, return_inverse=True, return_counts=True)
-        repeats_KR = np.where(is_null_KR | ~self.is_data_R, np.nan, counts[which])
+        repeats_KR = np.where(self.is_null_KR | ~self.is_data_R, np.nan, counts[which])
         is_first_KR = firsts[which] == column_K1 * R + row_R
-        return stack_features(
-            self.shape,
+        features: Features = dict(
             # What it is.
-            type_KR == script.NUMERIC,
-            type_KR == script.DATE,
-            type_KR == script.TEXT,
-            is_null_KR,
-            has_number_KR,
-            (self.number_KR > 1700) & (self.number_KR < 2100),
-            self.number_KR == 0,
-            self.number_KR == 1,
-            np.log1p(np.nan_to_num(abs(self.number_KR))).clip(max=20) / 8,
-            np.log1p(self.lengths[:-K].reshape(K, R)) / 2,
-            np.sign(np.nan_to_num(margin_KR)),
-            margin_KR == 0,
+            is_numeric=is_numeric_KR,
+            is_date=is_date_KR,
+            is_text=is_text_KR,
+            is_null=self.is_null_KR,
+            has_number=has_number_KR,
+            is_year=is_year(self.number_KR),
+            is_zero=self.number_KR == 0,
+            is_one=self.number_KR == 1,
+            magnitude=np.log1p(np.nan_to_num(abs(self.number_KR))).clip(max=MAX_LOG) / TYPICAL_LOG,
+            length=np.log1p(self.lengths[:-K].reshape(K, R)) / 2,
+            margin_sign=np.sign(np.nan_to_num(margin_KR)),
+            is_draw=margin_KR == 0,
             # Where it is.
-            row_R == first_row,
-            row_R == last_row,
-            row_R / R,
-            ~self.is_data_R,
-            column_K1 == 0,
-            column_K1 == 1,
-            column_K1 == K - 1,
+            in_first_row=row_R == first_row,
+            in_last_row=row_R == last_row,
+            row_position=row_R / R,
+            in_totals=~self.is_data_R,
+            in_first_column=column_K1 == 0,
+            in_second_column=column_K1 == 1,
+            in_last_column=column_K1 == K - 1,
             # How it compares with its column, and with its row.
-            smaller_KR / np.maximum(1, smaller_KR + larger_KR),
-            is_greatest(self.order_KR, 1),
-            is_greatest(-self.order_KR, 1),
-            is_greatest(abs(margin_KR), 1),
-            is_greatest(-abs(margin_KR), 1),
-            is_greatest(repeats_KR, 1) & (repeats_KR > 1),
-            is_greatest(-repeats_KR, 1),
-            repeats_KR == 1,
-            equal_KR / R,
-            is_first_KR,
-            change_KR,
-            np.diff(self.text_KR, prepend=-1) == 0,
-            is_greatest(amount_KR, 0),
-            is_greatest(-amount_KR, 0),
+            quantile=smaller_KR / np.maximum(1, smaller_KR + larger_KR),
+            is_column_max=is_greatest(self.order_KR, 1),
+            is_column_min=is_greatest(-self.order_KR, 1),
+            has_widest_margin=is_greatest(abs(margin_KR), 1),
+            has_narrowest_margin=is_greatest(-abs(margin_KR), 1),
+            is_commonest=is_greatest(repeats_KR, 1) & (repeats_KR > 1),
+            is_rarest=is_greatest(-repeats_KR, 1),
+            is_unique=repeats_KR == 1,
+            frequency=equal_KR / R,
+            is_first_occurrence=is_first_KR,
+            change_from_above=change_KR,
+            repeats_above=np.diff(self.text_KR, prepend=-1) == 0,
+            is_row_max=is_greatest(amount_KR, 0),
+            is_row_min=is_greatest(-amount_KR, 0),
             # What its column is like.
-            is_first_KR.mean(1, keepdims=True),
-            has_number_KR.mean(1, keepdims=True),
-            change_KR.mean(1, keepdims=True),
-            column_K1 == np.argmax((is_first_KR & ~has_number_KR).mean(1) > 0.6),
+            column_distinct_share=is_first_KR.mean(1, keepdims=True),
+            column_number_share=has_number_KR.mean(1, keepdims=True),
+            column_trend=change_KR.mean(1, keepdims=True),
+            column_names_rows=column_K1 == np.argmax((is_first_KR & ~has_number_KR).mean(1) > DISTINCT_SHARE),
         )
+        return stack_features(self.shape, *features.values())
 
 
 def grid_of(table: Table) -> Grid:
@@ -186,7 +201,7 @@ class Matches:
 
         # How each cell compares with the question's numbers, and with the row that matches best.
         number_T = question_numbers(words, question.table)
-        numbered = np.flatnonzero(np.isfinite(number_T))[:4]
+        numbered = np.flatnonzero(np.isfinite(number_T))[:COMPARED_NUMBERS]
         gap_QT = grid.number_KR.reshape(Q, 1) - number_T[numbered]
         relations_3QT = np.array([gap_QT > 0, gap_QT == 0, gap_QT < 0])
         self.relations_3KR = relations_3QT.any(2).reshape(3, K, R)
@@ -201,35 +216,45 @@ class Matches:
         is_option_R = is_named_KR[is_named_KR.sum(1) > 1].any(0)
         directed_KR = (sign or np.nan) * grid.order_KR
         above_KR, equal_KR, below_KR = self.relations_3KR
-        fits_3KR = np.array(
-            [
-                is_greatest(directed_KR, 1),
-                is_greatest(np.where(is_option_R, directed_KR, np.nan), 1),
-                (above_KR & (sign > 0)) | (below_KR & (sign < 0)) | (equal_KR & or_equal),
-            ]
-        )
+        is_furthest_KR = is_greatest(directed_KR, 1)
+        is_further_option_KR = is_greatest(np.where(is_option_R, directed_KR, np.nan), 1)
+        is_beyond_KR = (above_KR & (sign > 0)) | (below_KR & (sign < 0)) | (equal_KR & or_equal)
         is_asked_K = is_greatest(np.where(np.isfinite(grid.order_KR).any(1), strength[Q:], np.nan), None)
 
-        self.features_QF = stack_features(
-            (K, R),
-            *shares[:, :Q].reshape(3, K, R),
-            np.log1p(counts[1, :Q]).reshape(K, R),
-            is_named_KR,
-            is_option_R,
-            *fits_3KR,
-            *(fits_KR[is_asked_K].any(0) for fits_KR in fits_3KR),
-            self.is_best_KR,
-            is_greatest(strength_KR, None),
-            *self.relations_3KR,
-            has_best * (row_strength_R == row_strength_R[best]),
-            has_best * np.sign(np.arange(R) - best),
-            has_best * np.sign(np.nan_to_num(grid.order_KR - grid.order_KR[:, best, None])),
-            has_best * (grid.text_KR == grid.text_KR[:, best, None]),
-            *shares[:, Q:, None],
-            is_named[Q:, None],
-            is_greatest(strength[Q:, None], None),
-            self.share_KR.max(1, keepdims=True),
+        cell_features: Features = dict(
+            # How much of the cell the question has.
+            word_share=shares[0, :Q].reshape(K, R),
+            stem_share=self.share_KR,
+            prefix_share=shares[2, :Q].reshape(K, R),
+            stems_shared=np.log1p(counts[1, :Q]).reshape(K, R),
+            is_named=is_named_KR,
+            row_is_option=is_option_R,
+            # How it lies in the question's direction.
+            is_furthest=is_furthest_KR,
+            is_further_option=is_further_option_KR,
+            is_beyond=is_beyond_KR,
+            row_is_furthest=is_furthest_KR[is_asked_K].any(0),
+            row_is_further_option=is_further_option_KR[is_asked_K].any(0),
+            row_is_beyond=is_beyond_KR[is_asked_K].any(0),
+            # How it compares with other matches, with the question's numbers, and with the best row.
+            is_best_in_column=self.is_best_KR,
+            is_best_in_table=is_greatest(strength_KR, None),
+            is_above_number=above_KR,
+            equals_number=equal_KR,
+            is_below_number=below_KR,
+            in_best_row=has_best * (row_strength_R == row_strength_R[best]),
+            side_of_best_row=has_best * np.sign(np.arange(R) - best),
+            order_against_best_row=has_best * np.sign(np.nan_to_num(grid.order_KR - grid.order_KR[:, best, None])),
+            equals_best_row=has_best * (grid.text_KR == grid.text_KR[:, best, None]),
+            # How its column matches.
+            title_word_share=shares[0, Q:, None],
+            title_stem_share=shares[1, Q:, None],
+            title_prefix_share=shares[2, Q:, None],
+            title_is_named=is_named[Q:, None],
+            title_is_best=is_greatest(strength[Q:, None], None),
+            column_best_share=self.share_KR.max(1, keepdims=True),
         )
+        self.features_QF = stack_features((K, R), *cell_features.values())
 
         # Each link is a cell (or Q + a title's column), a word of the question, a kind, and a weight.
         table_words, question_words = np.nonzero(hits_3MT[1])
@@ -243,6 +268,14 @@ class Matches:
 
         best_shares_2T = np.zeros((2, T))
         np.maximum.at(best_shares_2T, ((owners >= Q).astype(int), question_words), shares[1, owners])
-        is_year_T = (number_T > 1700) & (number_T < 2100)
-        flags = *best_shares_2T, *is_named_T, np.isfinite(number_T), is_year_T, np.arange(T) / T, np.arange(T) == 0
-        self.features_TF = stack_features((T,), *flags)
+        word_features: Features = dict(
+            best_cell_share=best_shares_2T[0],
+            best_title_share=best_shares_2T[1],
+            in_name=is_named_T[0],
+            in_long_name=is_named_T[1],
+            is_number=np.isfinite(number_T),
+            is_year=is_year(number_T),
+            position=np.arange(T) / T,
+            is_first=np.arange(T) == 0,
+        )
+        self.features_TF = stack_features((T,), *word_features.values())

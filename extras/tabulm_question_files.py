@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import io
 import json
 import os
 import re
@@ -28,9 +29,19 @@ QUESTION_FIELDS = {
 }
 
 
+def read_whole(path: Path, encoding: str | None, max_mib: int) -> str:
+    """The file's text. The limits on a line and on the whole are checked while it is unpacked."""
+    text = io.StringIO()
+    for line in common.read_lines(path, encoding):
+        print(line, file=text)
+        if text.tell() > max_mib << 20:
+            raise UserError(f"{path}: larger than {max_mib} MiB; split it")
+    return text.getvalue()
+
+
 def question_records(script: Script, path: Path, encoding: str | None) -> Iterator[tuple[str, object]]:
     """Each record of a JSON list, JSON Lines, TSV or CSV file, with its place."""
-    text = "".join(common.read_text(path, encoding))
+    text = read_whole(path, encoding, script.MAX_MIB)
     if text.lstrip().startswith("["):
         items = common.parse_record(str(path), text)
         yield from ((f"{path}: item {number}", item) for number, item in enumerate(items, 1))
@@ -79,7 +90,7 @@ def read_questions(
         values = item["answer"] if isinstance(item["answer"], list) else [item["answer"]]
         if not all(isinstance(value, str | int | float) and value == value for value in values):  # NaN is not itself
             raise UserError(f"{place}: the answer is not text, a number or a list of those; fix it")
-        answers = tuple(map(str, values))
+        answers = tuple(script.StoredNumber(value) if isinstance(value, float) else str(value) for value in values)
         kind = str(item.get("answer_type") or "")
         gold = find_gold(table, item | {"answer": answers[0]}) if kind != "count" and len(answers) == 1 else None
         questions.append(Question(table, item["question"], kind, gold, answers))
@@ -105,7 +116,7 @@ def find_table(script: Script, place: str, name: str, cfg: Config) -> Table:
 
 def find_gold(table: Table, item: Json) -> Place | None:
     """The cell that holds the answer. If several do, the stated column and row decide, then a row that is named."""
-    places = cells_holding(table, str(item["answer"]))
+    places = cells_holding(table, item["answer"] if isinstance(item["answer"], str) else str(item["answer"]))
     # Where rows are compared, TabQA-kin states the column that is compared, and the answer is the row's name.
     column = "0" if item.get("answer_type") in ("comparison", "aggregation") else str(item.get("answer_col"))
     plain_question = table.script.normalise(item["question"])

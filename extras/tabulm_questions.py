@@ -57,6 +57,14 @@ def naming_columns(table: Table) -> list[int]:
     return table.cache["naming"]
 
 
+class TableKey:
+    """Stands for a table in a WeakKeyDictionary, where a model keeps what it has computed for that table."""
+
+
+def key_of(table: Table) -> TableKey:
+    return table.cache.setdefault("key", TableKey())
+
+
 def list_rows(rows: Sequence[int] | np.ndarray) -> str:
     more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
     return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:10]))}{more}" if len(rows) else "no rows"
@@ -94,31 +102,39 @@ def answer_cell(script: Script, text: str) -> Cell:
     return script.read_column([text], False)[0]
 
 
+def read_as(table: Table, text: str) -> Cell:
+    """Text from outside the table, read by its conventions. They decide what 12.500 and 03/04/2020 mean."""
+    table = table.whole or table
+    script = table.script
+    if "written" not in table.cache:
+        table.cache["written"] = {cell.text: cell for row in table.rows[:0:-1] for cell in row}
+        table.cache["month_first"] = script.date_votes(table.cache["written"]) > 0
+    if isinstance(text, script.StoredNumber):  # computed, or a JSON number
+        return answer_cell(script, text)
+    conventions = table.cache.get("decimal_comma", False), "", table.cache["month_first"]
+    return table.cache["written"].get(text) or script.read_column([text], *conventions)[0]
+
+
 def same_value(a: Cell, b: Cell) -> bool:
     """Numbers are compared as numbers, dates as dates, and the rest as text."""
-    if a.value is not None and b.value is not None and math.isclose(a.value, b.value, rel_tol=1e-12, abs_tol=1e-6):
-        return True
+    if a.value is not None and b.value is not None:
+        return math.isclose(a.value, b.value, rel_tol=1e-12, abs_tol=1e-6)
     return a.plain == b.plain or bare_text(a.text) == bare_text(b.text)
 
 
 def cells_holding(table: Table, answer: str) -> list[Place]:
     """A header is never the answer."""
-    wanted = answer_cell(table.script, answer)
+    wanted = read_as(table, answer)
     return [(r, c) for r, row in enumerate(table.rows) for c, cell in enumerate(row) if r and same_value(cell, wanted)]
 
 
 def is_right(question: Question, text: str) -> bool:
     """A model gives one value, so a question whose answer is a list of several counts as wrong."""
-    script = question.table.script
-    answers = question.answers or [question.table.rows[r][c].text for r, c in filter(None, [question.gold])]
-    written = (cell for row in question.table.rows[1:] for cell in row if cell.text == text)
-    cells = (
-        answer_cell(script, text),
-        next(written, answer_cell(script, text)),
-    )  # only its column tells what 1,234 means
-    return bool(answers) and all(
-        any(same_value(cell, answer_cell(script, answer)) for cell in cells) for answer in answers
-    )
+    table = question.table
+    answers = question.answers or [table.rows[r][c].text for r, c in filter(None, [question.gold])]
+    is_copied = any(cell.text == text for row in table.rows[1:] for cell in row)
+    given = read_as(table, text) if is_copied else answer_cell(table.script, text)  # a computed one has a decimal point
+    return bool(answers) and all(same_value(given, read_as(table, answer)) for answer in answers)
 
 
 def score_answers(answered: Iterable[tuple[Question, Answer]]) -> dict[str, float]:

@@ -24,19 +24,21 @@ if TYPE_CHECKING:
         MONTHS: list[str]
         SCALES: dict[str, float]
         Table = train_tabulm.Table
+        StoredNumber = train_tabulm.StoredNumber
+        date_votes = staticmethod(train_tabulm.date_votes)
         normalise = staticmethod(train_tabulm.normalise)
         read_column = staticmethod(train_tabulm.read_column)
         spell_number = staticmethod(train_tabulm.spell_number)
         split_words = staticmethod(train_tabulm.split_words)
 
         # Files of tables
+        MAX_MIB: int
         READER: int
         WORKBOOK: str
         table_files = staticmethod(train_tabulm.table_files)
         read_table = staticmethod(train_tabulm.read_table)
         read_tables = staticmethod(train_tabulm.read_tables)
         read_rows = staticmethod(train_tabulm.read_rows)
-        read_differently = staticmethod(train_tabulm.read_differently)
         used = staticmethod(train_tabulm.used)
         held_out = staticmethod(train_tabulm.held_out)
 
@@ -68,4 +70,3 @@ if TYPE_CHECKING:
         open_model = staticmethod(train_tabulm.open_model)
         use_model = staticmethod(train_tabulm.use_model)
         json_line = staticmethod(train_tabulm.json_line)
-        write_new = staticmethod(train_tabulm.write_new)

@@ -240,7 +240,8 @@ def make_question(
     elif kind == "count":
         answer = str(count)
     else:
-        answer = script.spell_number(abs(values[x] - values[y]) if kind == "difference" else sum(values.values()))
+        result = abs(values[x] - values[y]) if kind == "difference" else sum(values.values())
+        answer = script.StoredNumber(script.spell_number(result))
 
     direction = f"{sign} or equal" if or_equal else sign
     slots = {name: draw_wording(templates.get(f"{name}{direction}", ""), rng) for name in ("MORE", "MOST", "OVER")}

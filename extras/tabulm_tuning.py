@@ -65,12 +65,7 @@ class QuestionData:
         self.train_names = files.keys() - self.val_names
         content = [[question[1:] for question in asked], sorted(self.val_names)]
         crc = zlib.crc32(repr(content).encode(), crc)
-        affected = (
-            bool(run.resumed)
-            and run.state.get("reader", 1) < script.READER
-            and (bool(asked) or script.read_differently(cfg))
-        )
-        run.check_data(script.READER, affected, data=f"checksum {crc:x}")
+        run.check_data(script.READER, True, data=f"checksum {crc:x}")
 
         self.tables: Sequence[Table] = [table for name, table in with_questions.items() if name in self.train_names]
         if not asked:
@@ -146,16 +141,18 @@ class QuestionData:
 
 
 def make_qa_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
-    """AdamW on the cell head; or on the top --qa-layers and the paper's head. The rest is frozen."""
+    """AdamW on the cell head; or on the top --qa-layers and the paper's head. What a fork has frozen stays frozen."""
+    parts: list[nn.Module]
     if head := cell_head(model):
-        model.requires_grad_(False).eval()
-        head.requires_grad_(True).train()
+        model.eval()
+        parts = [head.train()]
     else:
-        model.requires_grad_(not cfg.qa_layers)
-        model.tier2[-cfg.qa_layers :].requires_grad_(True)
-        model.qa_head.requires_grad_(True)
+        parts = [model.tier2[-cfg.qa_layers :] if cfg.qa_layers else model, model.qa_head]
         if cfg.qa_match or cfg.qa_rank:
-            model.qa_features.requires_grad_(True)
+            parts.append(model.qa_features)
+    tuned = {p for part in parts for p in part.parameters()}
+    for p in set(model.parameters()) - tuned:
+        p.requires_grad = False
     trainable = [p for p in model.parameters() if p.requires_grad]
     return torch.optim.AdamW(trainable, weight_decay=cfg.qa_weight_decay, fused=True)
 
@@ -191,9 +188,8 @@ def finetune(script: Script, cfg: Config, device: Device, run: Run, pretrained: 
         cfg.qa_head = run.state["flags"].get("qa_head", "paper")
     tuning = {name: getattr(cfg, name) for name in TUNING}
     run.check(**tuning)
-    if (
-        pretrained.is_file() or common.saves(pretrained) or any(pretrained.glob(script.PRETRAINED))
-    ):  # or it has been deleted
+    still_exists = pretrained.is_file() or common.saves(pretrained) or any(pretrained.glob(script.PRETRAINED))
+    if still_exists:
         run.check(pretrained_model=f"checksum {common.checksum(common.find_model(pretrained, script.PRETRAINED)):x}")
     model, vocab, saved = script.open_model(cfg, run.resumed or pretrained, "tabulm_*.pt", device, tuning)
     data = QuestionData(script, cfg, run)
@@ -214,8 +210,13 @@ def finetune(script: Script, cfg: Config, device: Device, run: Run, pretrained: 
 
     accum = cfg.qa_batch_size * WORLD
     note(f"{data.per_epoch:,} questions an epoch, {accum} a step; {len(data.val):,} more on held-out tables")
+    if data.val_names:
+        names = sorted(data.val_names)
+        more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+        note(f"held out of tuning: {', '.join(names[:10])}{more}; --val-frac 0 holds out none")
     steps_left = math.ceil((cfg.qa_epochs * data.per_epoch - seen) / accum)
     run.start(run.step + max(0, steps_left))
+    run._announce(cfg.qa_epochs, math.ceil(run.steps / cfg.eval_every) if data.val else 0, cfg.qa_warmup)
     while True:
         if data.val and run.step and run.evaluation_due(cfg.eval_every):
             with run.evaluation():
