@@ -721,7 +721,7 @@ def encode_chats(
     The `part` is "train" or "all", whose conversations share windows; or "val" or "score" (all), each one alone.
     """
 
-    def encoded() -> Iterator[list[int]]:
+    def encoded() -> Iterator:
         first_sides: Json = {}
         for number, turns in enumerate(read_chats(cfg, files), 1):
             side = "val" if number * 0.6180339887 % 1 < cfg.val_frac else "train"  # spread evenly over the file
@@ -830,7 +830,7 @@ class TrainedModel:
 
     def stream(self, prompt: str, **options: float) -> Iterator[str]:
         """The text of `generate`, piece by piece."""
-        if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
+        if unknown := options.keys() - "max_new temperature top_k top_p seed".split():
             raise TypeError(f"unknown option {unknown.pop()}")
         if not isinstance(prompt, str):
             raise TypeError(f"the prompt must be one string, not a {type(prompt).__name__}")
@@ -942,7 +942,7 @@ def _warn_of_held_out_files(cfg: Config) -> None:
             note(f"warning: {file} looks held out, but is trained on; move it, or pick the others with --glob")
 
 
-def read_records(path: Path, encoding: str | None, fields: Sequence[str] | None = None) -> Iterator[tuple[str, Json]]:
+def read_records(path: Path, encoding: str | None, fields: list | None = None) -> Iterator[tuple[str, Json]]:
     """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE). Other Parquet `fields` are None."""
     if suffix_of(path) != ".parquet":
         yield from common.read_jsonl(path, encoding)
@@ -1051,7 +1051,9 @@ def data_path(cfg: Config) -> Path:
     from pydoc_data import topics
 
     english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
-    folder, _ = common.cached(common._without(cfg), [], english, lambda f: common.write(f / "help.txt", english))
+    folder, _ = common.cached(
+        common._without(cfg), [], english, lambda f: common.write(f / "help.txt", english), None, _TRAINING_CODE
+    )
     return folder / "help.txt"
 
 

@@ -1,4 +1,8 @@
 import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side; and bit-exactness holds at one thread count
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -28,3 +32,29 @@ def _clean_start(request, tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=3, help="times that the drill kills each script")
+    parser.addoption("--fork", metavar="MODEL=FILE", help="drill this copy of a script, as in chargclm=train_mine.py")
+    parser.addoption("--fork-flags", default="", help="the fork's own flags, for every run of it")
+
+
+def pytest_configure(config):
+    """With --fork, the fork is copied to where it is imported in the script's place."""
+    if config.getoption("--fork"):
+        import kit
+
+        name, _, file = config.getoption("--fork").partition("=")
+        folder = Path(tempfile.mkdtemp())
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+        shutil.copy(file, folder / f"train_{name}.py")
+        shutil.copy(kit.ROOT / "common.py", folder)
+        shutil.copytree(kit.ROOT / "extras", folder / "extras")
+        sys.modules[f"train_{name}"] = kit.import_file(folder / f"train_{name}.py")
+        kit.TINY[name] += " " + config.getoption("--fork-flags")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --fork, only that model's drills run, less those that edit the stock script or open its stored runs."""
+    if config.getoption("--fork"):
+        name = config.getoption("--fork").partition("=")[0]
+        items[:] = [
+            item for item in items if name in item.name and item.path.stem not in ("test_forks", "test_formats")
+        ]

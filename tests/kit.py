@@ -82,6 +82,11 @@ def module(name):
     return importlib.import_module(f"train_{name}")
 
 
+def source(name):
+    """The script's file: the kit's own, or the copy that --fork made."""
+    return Path(module(name).__file__)
+
+
 def import_file(path):
     """A script from elsewhere. It imports today's common.py, as a fork does."""
     spec = importlib.util.spec_from_file_location(f"imported_{path.stem}", path.resolve())
@@ -118,7 +123,7 @@ def tiny(name, out, *parts):
 
 def command(name, *parts, launcher=()):
     flags = words("--device cpu --precision fp32 --log-every 1", *parts)
-    return [sys.executable, *launcher, str(ROOT / f"train_{name}.py"), *flags]
+    return [sys.executable, *launcher, str(source(name)), *flags]
 
 
 def shell(name, *parts, launcher=(), status=0, **options):
@@ -203,7 +208,10 @@ def write_inputs():
 
 
 def use_from_python(name, path, device="cpu"):
-    trained = module(name).load(path, device=device)
+    return use(name, module(name).load(path, device=device))
+
+
+def use(name, trained):
     if name == "armt":
         return trained.translate(["十二"])
     if name == "voxcpm":

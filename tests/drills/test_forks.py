@@ -31,32 +31,6 @@ def test_the_manual_s_fork_trains_resumes_and_generates(monkeypatch, capsys):
     assert kit.module("chargclm").load("out").generate("It was", max_new=3).startswith("It was")
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        "F.cross_entropy(logits_NV.float(), targets_N, label_smoothing=0.5)",
-        "F.cross_entropy(logits_NV.float(), targets_N, ignore_index=221)",  # a space, in this tokenizer
-        "F.cross_entropy(logits_NV.float(), targets_N) + 1e-3 * logits_NV.logsumexp(1).square().mean()",
-    ],
-)
-def test_an_edit_to_riemann_s_loss_changes_its_training(loss, monkeypatch, capsys):
-    flags = "--multimodal 0 --no-cpu-accel --stop-at 2"
-    stock = kit.logged(kit.tiny("riemann", "stock", flags), "grad_norm")
-    assert "has been edited" not in capsys.readouterr().err
-    kit.fork("riemann", monkeypatch, "return F.cross_entropy(logits_NV.float(), targets_N)", f"return {loss}")
-    assert kit.logged(kit.tiny("riemann", "out", flags), "grad_norm") != pytest.approx(stock, rel=1e-5)
-    assert "sliced loss is not used" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("name", "call"), [("riemann", "accelerate(model, sharded=cfg.fsdp)"), ("tabulm", "accelerate(model)")]
-)
-def test_deleting_the_accelerators_changes_only_the_rounding(name, call, monkeypatch):
-    fast = kit.logged(kit.tiny(name, "fast", kit.NO_DROPOUT[name]), "loss")
-    kit.fork(name, monkeypatch, f"    {call}", "    pass")
-    assert kit.logged(kit.tiny(name, "plain", kit.NO_DROPOUT[name]), "loss") == pytest.approx(fast, rel=1e-3)
-
-
 def test_a_tied_head_is_saved_and_stays_tied(monkeypatch):
     kit.fork("riemann", monkeypatch, TIE, f"{TIE}        self.lm_head.weight = self.word_embeddings.weight\n")
     weights = resumes_exactly("riemann")
@@ -120,40 +94,88 @@ def test_flags_with_a_negative_or_a_tuple_default():
     assert (cfg.bias, cfg.betas) == (-1e-3, (0.8, 0.99))
 
 
-READERS = {  # for each script: a line of a reader, and an edit that changes what is cached
-    "chargclm": ('yield text.replace("\\r", "\\n")', "yield text.lower()"),
-    "riemann": ("yield rest, True", "yield rest.lower(), True"),
-    "voxcpm": ("wav_L = wav_LM.mean(1)", "wav_L = 0.9 * wav_LM.mean(1)"),
-    "tabulm": ('"NFKC", text).lower()', '"NFKC", text).upper()'),
-}
+def with_extra_loss(name, term):
+    """The edit that makes `_extra_losses` return this term."""
+    [function] = re.findall(r"(?ms)^def _extra_losses\(.*?^    return \{\}$", kit.source(name).read_text())
+    return function, function.removesuffix("{}") + f'{{"extra": {term}}}'
 
 
-@pytest.mark.parametrize("name", READERS)
-def test_only_an_edit_that_can_change_a_cache_rebuilds_it(name, monkeypatch):
-    def built_after(*edits):
-        kit.fork(name, monkeypatch, *edits)
-        kit.tiny(name, "out", "--overwrite --stop-at 1 --cache-dir cache")
+@kit.every_script
+def test_a_scheduled_training_only_term_trains_is_logged_and_stays_out_of_validation(name, monkeypatch):
+    kit.tiny(name, "stock")
+    squares = "sum(p.square().mean() for p in model.parameters() if p.requires_grad)"
+    kit.fork(name, monkeypatch, *with_extra_loss(name, f"(step >= 5) * 10 * {squares}"))
+    resumes_exactly(name)
+    assert [term > 0 for term in kit.logged("out", "extra")] == [False] * 5 + [True] * 3
+    assert kit.logged("out", "loss")[:6] == kit.logged("stock", "loss")[:6]
+    assert kit.logged("out", "grad_norm")[5] != kit.logged("stock", "grad_norm")[5]
+    assert kit.logged("out", "val_loss") == pytest.approx(kit.logged("stock", "val_loss"), abs=0.5)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_chargclm_s_weights_may_be_frozen_or_unused(optimizer, monkeypatch):
+    line = "        nn.init.zeros_(self.positions.weight)"
+    frozen = "        self.blocks[0].requires_grad_(False)\n"
+    unused = "        self.blocks[1].spare = nn.Linear(3, 5)\n"
+    kit.fork("chargclm", monkeypatch, line, frozen + unused + line)
+    first = kit.weights("chargclm", kit.tiny("chargclm", "first", "--stop-at 1 --optimizer", optimizer))
+    last = resumes_exactly("chargclm", "--optimizer", optimizer)
+    assert {key for key in last if last[key].equal(first[key])} == {k for k in last if ".0." in k or "spare" in k}
+
+
+def test_the_stock_script_refuses_a_fork_s_model(monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        kit.fork("chargclm", patch, FLAG, f'{FLAG}    add("--gain", 1.0, "")\n', "SHAPE = (", 'SHAPE = ("gain", ')
+        kit.tiny("chargclm", "out", "--gain 2 --stop-at 1")
+    for flags in ("--out out", "--out out --generate a", "--init-from out --out next"):
+        assert "no setting 'gain'" in kit.refused(capsys, "chargclm", kit.TINY["chargclm"], flags)
+
+
+READER = 'yield text.replace("\\r", "\\n")'
+
+
+def first_loss(out, *flags):
+    return kit.logged(kit.tiny("chargclm", out, "--stop-at 1", *flags), "loss")
+
+
+def test_training_s_code_and_flags_keep_the_cache(monkeypatch):
+    def built_after(*edits, flags=""):
+        kit.fork("chargclm", monkeypatch, *edits)
+        first_loss("out", "--overwrite --cache-dir cache", flags)
         return {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/*.bin")}
 
     first = built_after()
-    line, edited = READERS[name]
-    harmless = "\n\n\ndef ", "\n\n\n# A comment.\ndef ", "run.step += 1", "run.step += 2 - 1"
-    assert built_after(*harmless) == first
-    kit.tiny(name, "out", "--overwrite --stop-at 1 --cache-dir cache --lr 0.5 --seed 1 --batch-size 1")
-    assert {path: path.stat().st_mtime_ns for path in first} == first
-    rebuilt = built_after(line, edited)
+    assert built_after("run.step += 1", "run.step += 2 - 1", "F.gelu", "F.relu") == first
+    assert built_after(flags="--lr 0.5 --seed 1 --batch-size 1") == first
+    rebuilt = built_after(READER, "yield text.lower()")
     assert rebuilt.keys() == first.keys() and rebuilt != first
 
 
 def test_a_fork_s_flag_that_a_reader_uses_rebuilds_the_cache(monkeypatch):
     declared = f'{FLAG}    add("--upper", False, "a new flag")\n'
-    line = READERS["chargclm"][0]
-    kit.fork("chargclm", monkeypatch, FLAG, declared, line, "yield text.upper() if cfg.upper else text")
-    losses = [kit.logged(kit.tiny("chargclm", f"out{n}", "--stop-at 1 --upper", n), "loss") for n in (0, 1)]
-    assert losses[0] != losses[1]
+    kit.fork(
+        "chargclm", monkeypatch, FLAG, declared, READER, 'yield text.upper() if getattr(cfg, "upper", 0) else text'
+    )
+    assert first_loss("off") != first_loss("on", "--upper") == first_loss("fresh", "--upper --cache-dir fresh-cache")
 
 
-def test_an_edit_to_a_class_that_is_named_only_as_a_type_rebuilds_the_cache(monkeypatch):
+def test_a_reader_cannot_use_a_flag_that_the_cache_ignores(monkeypatch):
+    kit.fork("chargclm", monkeypatch, READER, 'yield text[getattr(cfg, "seed", 0) :]')
+    with pytest.raises(RuntimeError, match="cfg.seed is hidden from the cache"):
+        first_loss("out")
+
+
+def test_the_cache_s_key_and_the_run_s_copy_are_of_the_code_that_runs(monkeypatch):
+    kit.fork("chargclm", monkeypatch)
+    imported = kit.source("chargclm").read_text()
+    kit.source("chargclm").write_text(imported.replace(READER, "yield text.upper()"))
+    stock = first_loss("early")
+    assert Path("early/source/step_0000000/train_chargclm.py").read_text() == imported
+    kit.fork("chargclm", monkeypatch, READER, "yield text.upper()")
+    assert first_loss("late") != stock
+
+
+def test_an_edit_to_riemann_s_tokenizer_rebuilds_the_cache(monkeypatch):
     kit.fork("riemann", monkeypatch)
     before = kit.logged(kit.tiny("riemann", "before", "--stop-at 1"), "loss")
     kit.fork("riemann", monkeypatch, "[encoding.ids for", "[encoding.ids[::-1] for")

@@ -31,6 +31,12 @@ def test_nor_with_chat_data_or_another_optimizer(name, more, request):
     drill(name, more, request)
 
 
+def best_weights(name):
+    """Those of the checkpoint that is used: the best, where the script keeps one."""
+    state = kit.module(name).load("run", device="cpu").model.state_dict()
+    return {key: tensor.clone() for key, tensor in state.items()}
+
+
 def drill(name, more, request):
     rng, kills = random.Random(name), 0
     flags = kit.TINY[name], more, "--save-minutes 1e-9 --cache-dir cache --out run"
@@ -46,6 +52,7 @@ def drill(name, more, request):
         assert process.exitcode == 0, Path("output.txt").read_text()
     seconds, expected, log = time.monotonic() - began, kit.weights(name, "run"), kit.timeless("run")
     expected = {key: tensor.clone() for key, tensor in expected.items()}
+    best = best_weights(name)
 
     while kills < request.config.getoption("--kills"):
         shutil.rmtree("run")
@@ -69,4 +76,5 @@ def drill(name, more, request):
             kills += process.exitcode == -signal.SIGKILL
         kit.assert_identical(kit.weights(name, "run"), expected)
         assert kit.timeless("run") == log
+        kit.assert_identical(best_weights(name), best)
     assert "damaged" not in Path("output.txt").read_text()

@@ -122,7 +122,7 @@ def test_the_folder_has_logs_curves_and_source(runs):
     assert {tag.split("/")[0] for tag in curves.Tags()["scalars"]} == {"training", "evaluation", "speed"}
     assert len({path.stat().st_mode for path in whole.glob("latest/*")}) == 1
     [source] = whole.glob(f"source/*/train_{name}.py")
-    assert source.read_bytes() == (kit.ROOT / source.name).read_bytes()
+    assert source.read_bytes() == kit.source(name).read_bytes()
 
 
 def test_each_ending_is_said(runs, stopped):

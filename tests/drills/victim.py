@@ -9,7 +9,8 @@ import sys
 import kit
 
 
-def _child(name, flags, fatal_call):
+def _child(name, source, flags, fatal_call):
+    sys.path.insert(0, str(source.parent))
     sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115
     calls = itertools.count(1)
 
@@ -28,6 +29,6 @@ def start(name, *flags, fatal_call=0):
     context.set_forkserver_preload(
         [*modules, "transformers.models.auto.tokenization_auto", "sacrebleu", "av", "pytest"]
     )
-    process = context.Process(target=_child, args=(name, flags, fatal_call))
+    process = context.Process(target=_child, args=(name, kit.source(name), flags, fatal_call))
     process.start()
     return process

@@ -1,0 +1,121 @@
+"""An output is complete or absent, and a loaded model holds all that it needs."""
+
+import os
+import resource
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import kit
+import numpy as np
+import pytest
+import torch
+
+import common
+
+
+@kit.every_script
+def test_an_export_that_fills_the_disk_is_one_line_and_leaves_nothing(name, capsys):
+    kit.tiny(name, "run", "--stop-at 1")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        error = kit.refused(capsys, name, "--out run --export model")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert error.startswith("error: model: cannot be written") and os.listdir() == ["run"]
+    kit.run(name, "--out run --export model")
+
+
+def test_an_export_goes_into_a_folder_that_exists(monkeypatch):
+    run = kit.tiny("chargclm", "run", "--stop-at 1").resolve()
+    Path("model/lost+found").mkdir(parents=True)
+    Path("model").chmod(0o750)
+    before = Path("model").stat()
+    monkeypatch.chdir("model")
+    kit.run("chargclm", "--export . --out", run)
+    assert (Path().stat().st_ino, Path().stat().st_mode) == (before.st_ino, before.st_mode)
+    assert kit.module("chargclm").load(".").generate("a", max_new=1)
+    assert not list(Path().glob(".*"))
+
+
+def test_a_failed_output_leaves_the_earlier_file():
+    Path("a.txt").write_text("earlier")
+    with pytest.raises(common.UserError, match="a.txt: cannot be written"), common._output(Path("a.txt")) as temp:
+        temp.write_text("half")
+        Path("/dev/full").write_text("the rest")
+    assert (os.listdir(), Path("a.txt").read_text()) == (["a.txt"], "earlier")
+
+
+@pytest.mark.parametrize("path", ["folder", "file/a.txt"])
+def test_a_place_that_cannot_be_written_is_refused_before_the_work(path):
+    Path("folder").mkdir()
+    Path("file").touch()
+    with pytest.raises(common.UserError, match=path), common._output(Path(path)):
+        pytest.fail("the work began")
+
+
+def test_what_a_file_manager_leaves_does_not_keep_a_checkpoint_but_another_file_does(capsys):
+    kit.tiny("chargclm", "out", "--stop-at 1")
+    kit.tiny("chargclm", "out", "--stop-at 2")
+    for path in ("step_0000001/.DS_Store", "step_0000001/._vocab_map.pt", "step_0000002/notes.txt"):
+        Path("out", path).touch()
+    kit.tiny("chargclm", "out", "--save-minutes 1e-9")
+    assert not Path("out/step_0000001").exists()
+    assert capsys.readouterr().err.count("out/step_0000002 is kept, as this kit did not write notes.txt") == 1
+    Path("out/step_0000002/notes.txt").rename("out/step_0000002/Thumbs.db")
+    assert len(common.saves(kit.tiny("chargclm", "out", "--overwrite --stop-at 1"))) == 1
+
+
+@kit.every_script
+def test_a_loaded_model_needs_neither_its_folder_nor_the_working_one(name, monkeypatch):
+    kit.write_inputs()
+    expected = kit.use_from_python(name, kit.tiny(name, "run"))
+    trained = kit.module(name).load("run", device="cpu")
+    shutil.rmtree("run")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    kit.write_inputs()
+    assert kit.use(name, trained) == expected
+
+
+@kit.every_script
+def test_loads_in_several_threads_change_nothing_global(name):
+    def process():
+        return torch.get_rng_state().tolist(), dict(vars(torch.nn.init)), torch.get_default_device()
+
+    kit.tiny(name, "run")
+    before = process()
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(lambda _: kit.module(name).load("run", device="cpu").model.state_dict(), range(6))
+    assert process() == before
+    for other in others:
+        kit.assert_identical(other, first)
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabularies"),
+    [("chargclm", ["--charset auto", "--charset auto --data book.txt"]), ("riemann", ["", "--tokenizer bpe:270"])],
+)
+def test_two_models_that_score_one_file_at_once_each_get_their_own_tokens(name, vocabularies, monkeypatch):
+    Path("book.txt").write_text("".join(f"Line {n} of a made-up book.\n" for n in range(30)))
+    first, second = (
+        kit.module(name).load(kit.tiny(name, f"run{n}", flags, "--stop-at 1")) for n, flags in enumerate(vocabularies)
+    )
+    expected = first.score("book.txt")
+    memmap = np.memmap
+    other = threading.Thread(target=second.score, args=["book.txt"])
+
+    def open_after_the_other_model(*args, **options):
+        monkeypatch.setattr(np, "memmap", memmap)
+        other.start()
+        other.join(1)  # it must wait for the lock instead
+        return memmap(*args, **options)
+
+    monkeypatch.setattr(np, "memmap", open_after_the_other_model)
+    assert first.score("book.txt") == expected
+    other.join()
