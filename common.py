@@ -1363,6 +1363,7 @@ class Run(Logger):
 
         With `keep` this one stays too, until `most_kept` later ones are kept; or for ever, if that is 0.
         """
+        began = time.perf_counter()
         folder = self.out / f"step_{self.step:07d}"
         state = self.state
         if best:
@@ -1384,7 +1385,8 @@ class Run(Logger):
             if not state["bad"]:
                 staying = [state["best"], *state["former_bests"], *state["kept"]]
                 discard(*[save for save in saves(self.out)[2:] if save.name not in staying])
-            self.write_notes(f"saved {folder.name}: {sum(file_sizes(folder).values()) / 1e6:,.0f} MB")
+            megabytes = sum(file_sizes(folder).values()) / 1e6
+            self.write_notes(f"saved {folder.name}: {megabytes:,.0f} MB in {time.perf_counter() - began:.2f} s")
         total([0])  # no rank goes on to read a checkpoint that is not there yet
         self.saved_at = self.clock = time.perf_counter()
         self.overdue = self.unsaved = False
