@@ -9,9 +9,11 @@
 With --resume, the same command continues the run. Its folder opens in transformers as a stock GPT-2.
 The manual is docs/riemann.md.
 
-The core comes first: settings, data, model and loss, growth, optimizers, evaluation, checkpoint, the CPU thread,
-training loop. The extras follow the banner: using the model, GPT-2's file layout, tokenizers, reading files, chat data,
-video, the quick start, sharding, memory estimates, CPU accelerators, the demo's data, main.
+The file has three parts. Read `Riemann`, `accumulate` and `train` first.
+
+    The core   settings, data, model and loss, optimizer, evaluation, checkpoint, the CPU thread, training loop
+    Options    trained weights, growth, AdamW and Muon, the quick start, held-out files, chat, sharding, CPU kernels
+    The rest   using the model, GPT-2's file layout, tokenizers, reading files, video, memory, the demo's data, main
 """
 
 # Shapes: B batch, T time, C width, H heads, D head width, V vocabulary, N tokens of a batch or tensors of one shape,
@@ -27,6 +29,7 @@ import json
 import math
 import os
 import re
+import threading
 import time
 import zlib
 from collections import Counter, defaultdict
@@ -35,6 +38,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+__source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
 import numpy as np
 import tokenizers
@@ -130,7 +135,7 @@ ARCHITECTURE = Config(activation="gelu", head_width=HEAD_WIDTH)  # a model from 
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    flags = common.Flags(__file__, __doc__, PRESETS)
+    flags = common.Flags(__file__, __doc__, PRESETS, __source__)
     add = flags.add
     add("--checkpoint-root", None, "short for --out ROOT/STAGE (default: runs/riemann)", Path)
     add("--save-every", 500, "optimizer steps between checkpoints", low=1)
@@ -144,8 +149,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--num-workers", 2, "threads that tokenize")
     add("--shuffle", False, "take the sequences in a new random order each epoch")
     add("--val-data", None, "validate on this file or folder, and train on all of --data-dir", Path)
-    add("--val-frac", 0.0, "without --val-data, the trailing fraction that is held out", high=1)
-    add("--val-batches", 50, "micro-batches in a validation; 0 is all")
+    add("--val-frac", 0.0, "without --val-data, the fraction held out: the text's end, or chats from all over", high=1)
+    add("--val-batches", 50, "micro-batches in a validation, at the run's first --batch-size; 0 is all")
     add("--eval-every", 100, "optimizer steps between validations", low=1)
     flags.group("model")
     add("--stage", "stage0_124m", "the model size, from --list-stages; with --init-from, that model's by default")
@@ -238,8 +243,7 @@ def resolve_settings(cfg: Config, source: Path | None, tokenizer: "Tokenizer") -
         sizes = {name: saved.pop(name) for name in ("width", "layers", "positions")}
         if cfg.init_from and "stage" not in cfg.typed:
             saved |= sizes
-        recorded = common.read_state(source).get("flags", {})
-        saved |= {name: recorded[name] for name in SHAPE if name in recorded}
+        saved |= _read_shape(cfg, source)
         saved["vocab"] = max(saved["vocab"], tokenizer.size)  # a table may have more rows than there are tokens
         common.inherit(cfg, saved, source)
     if "seq_len" not in cfg.typed:
@@ -272,48 +276,15 @@ def tokenize_documents(
             yield [*ids, tokenizer.eos] if ends else ids
 
 
-def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: "Tokenizer") -> tuple[np.ndarray, Json]:
-    """The tokens of the files at `path`, encoded once and cached; and their checksum and size in bytes."""
-    dtype = np.int32 if cfg.chat else np.min_scalar_type(tokenizer.size)
-
-    def build(folder: Path) -> Json:
-        common.show(f"tokenizing {len(files)} file(s)")
-        tally: Counter[str] = Counter()
-        tokenize = tokenize_chats if cfg.chat else tokenize_documents
-        crc = 0
-        with (folder / "tokens.bin").open("wb") as file:
-            for ids in common.progress(tokenize(cfg, files, tokenizer, tally), "tokenizing"):
-                data = np.array(ids, dtype).data
-                file.write(data)
-                crc = zlib.crc32(data, crc)
-            if not file.tell():
-                raise UserError(f"{path}: holds no text; give a file or folder that does")
-        return {"checksum": crc, "bytes": tally["bytes"]}
-
-    if not cfg.chat:
-        cfg = common.replace(cfg, seq_len=None)  # only chat data depends on it
-    # This only names the cache's folder. The files, this code and the settings that it reads decide when to rebuild.
-    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.seq_len, cfg.tokenizer, cfg.init_from, cfg.grow_from
-    folder, facts = common.cached(cfg, files, (tokenizer.checksum, tokenizer.eos), build, slot)
-    return np.memmap(folder / "tokens.bin", dtype, "r"), facts
-
-
-def load_corpus(cfg: Config, files: list[Path], tokenizer: "Tokenizer") -> tuple[np.ndarray, int]:
-    tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer)
-    return tokens, facts["checksum"]
-
-
 def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") -> Data:
     frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
-    tokens, crc = load_corpus(cfg, files, tokenizer)
-    if cfg.val_data:
-        train_tokens = tokens
-        val_tokens, _ = encode_files(cfg, cfg.val_data, list_files(cfg, cfg.val_data), tokenizer)
+    if cfg.chat:
+        train_tokens, val_tokens, facts = _load_chats(cfg, run, files, tokenizer)
     else:
-        split = int(len(tokens) * (1 - cfg.val_frac))
-        if cfg.chat:  # conversations are packed into sequences already
-            split -= split % cfg.seq_len
-        train_tokens, val_tokens = np.split(tokens, [split])
+        tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer)
+        train_tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - _val_frac(cfg)))])
+        if cfg.val_data:
+            val_tokens, _ = encode_files(cfg, cfg.val_data, list_files(cfg, cfg.val_data), tokenizer)
     left_over = len(train_tokens) % cfg.seq_len
     rows_BT = train_tokens[: len(train_tokens) - left_over].reshape(-1, cfg.seq_len)
     accum = cfg.grad_accum * WORLD
@@ -322,18 +293,20 @@ def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") 
         problem = f"{len(train_tokens):,} tokens do not fill a step of {accum} x {cfg.batch_size} x {cfg.seq_len}"
         raise UserError(f"{cfg.data_dir}: {problem}; add text, or lower --grad-accum, --batch-size or --seq-len")
 
-    run.check(tokenizer=f"{tokenizer.size:,} tokens with checksum {tokenizer.checksum:x}", chat=cfg.chat)
-    run.check_data(
-        READER,
-        bool(run.resumed) and read_differently(cfg, files, tokenizer),
-        data=f"{len(tokens):,} tokens with checksum {crc:x}",
-        multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}",
-    )
-    note(f"{rows_BT.size:,} tokens to train on, {len(val_tokens):,} held out, {left_over} left over")
+    run.check(tokenizer=f"{tokenizer.core.get_vocab_size():,} tokens with checksum {tokenizer.checksum:x}")
+    run.check(chat=cfg.chat)
+    identity = f"{facts['tokens']:,} tokens with checksum {facts['checksum']:x}"
+    run.check_data(READER, True, data=identity, multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}")
+    run.state["system_prompts"] = facts.get("system_prompts", 0) > 0  # `generate` then warns of a prompt without one
+    note(f"{rows_BT.size:,} tokens to train on, {np.count_nonzero(val_tokens >= 0):,} held out, {left_over} left over")
     caption_ids = tokenizer.encode(captions)
     if cut := sum(len(ids) > MAX_CAPTION for ids in caption_ids):
         note(f"{cut} caption(s) are cut to {MAX_CAPTION} tokens")
     return Data(tokenizer, rows_BT, val_tokens, frames, [ids[:MAX_CAPTION] for ids in caption_ids])
+
+
+def _val_frac(cfg: Config) -> float:
+    return 0 if cfg.val_data else cfg.val_frac
 
 
 def micro_batches(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray]:
@@ -369,6 +342,11 @@ ACTIVATIONS: Json = {"gelu": F.gelu, "gelu_new": TANH_GELU, "gelu_pytorch_tanh":
 NO_LOSS = -100  # the target that cross_entropy ignores
 
 
+class _Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return fast_linear(self, x)  # nn.Linear's result, faster on some CPUs
+
+
 class Layer(nn.Module):
     """GPT-2's layer: causal self-attention and an MLP, each after a LayerNorm."""
 
@@ -377,14 +355,13 @@ class Layer(nn.Module):
         self.input_layernorm = nn.LayerNorm(C)
         self.post_attention_layernorm = nn.LayerNorm(C)
         # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
-        self.attention = nn.ModuleDict({name: nn.Linear(C, C) for name in ("query", "key", "value", "out")})
-        self.mlp = nn.ModuleDict({"dense_h_to_4h": nn.Linear(C, 4 * C), "dense_4h_to_h": nn.Linear(4 * C, C)})
+        self.attention = nn.ModuleDict({name: _Linear(C, C) for name in ("query", "key", "value", "out")})
+        self.mlp = nn.ModuleDict({"dense_h_to_4h": _Linear(C, 4 * C), "dense_4h_to_h": _Linear(4 * C, C)})
         self.activation = ACTIVATIONS[cfg.activation]
         self.head_width = cfg.head_width
         self.dropout = dropout
-        # On a CPU, `accelerate` swaps in faster equivalents of these two.
-        self.dropout_fn: Callable[..., Tensor] = F.dropout
-        self.attention_fn: Callable[..., Tensor] = F.scaled_dot_product_attention
+        self.dropout_fn: Callable = fast_dropout  # F.dropout, faster on a CPU
+        self.attention_fn: Callable = blocked_attention  # F.scaled_dot_product_attention, likewise
 
     def drop(self, x: Tensor) -> Tensor:
         return self.dropout_fn(x, self.dropout, self.training)
@@ -418,7 +395,7 @@ class Head(nn.Linear):
     """The output layer. It gives the logits; or, with targets, the loss, so that the two are compiled as one."""
 
     def forward(self, x_NC: Tensor, targets_N: Tensor | None = None) -> Tensor:
-        logits_NV = super().forward(x_NC)
+        logits_NV = fast_linear(self, x_NC)
         if targets_N is None:
             return logits_NV
         return F.cross_entropy(logits_NV.float(), targets_N)
@@ -458,15 +435,32 @@ class Riemann(nn.Module):
                 x_BTC = layer(x_BTC, cache, start)
         return self.final_layernorm(x_BTC)
 
-    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
-        """The mean loss of every token that has something before it. Validation and --score call this too."""
+    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None, with_hidden: bool = False) -> Any:
+        """The mean loss of every token that has something before it, and the final states if asked.
+
+        Validation and --score call this too, so a term for training alone belongs in `_extra_losses`.
+        """
         is_prompt_BT = ids_BT < 0  # only in chat data
         inputs_BT = torch.where(is_prompt_BT, ~ids_BT, ids_BT)[:, :-1]
         targets_BT = ids_BT.masked_fill(is_prompt_BT, NO_LOSS)
         if prefix_BC is None:
             targets_BT = targets_BT[:, 1:]
         hidden_BTC = self.hidden(self.embed(inputs_BT, prefix_BC))
-        return self.lm_head(hidden_BTC.flatten(0, 1), targets_BT.flatten())
+        hidden_NC = hidden_BTC.flatten(0, 1)
+        targets_N = targets_BT.flatten()
+        if ids_BT.is_cpu and is_prompt_BT.any():  # prompts need no logits; a GPU would stall to leave them out
+            hidden_NC = hidden_NC[targets_N != NO_LOSS]
+            targets_N = targets_N[targets_N != NO_LOSS]
+        loss = self.lm_head(hidden_NC, targets_N)
+        return (loss, hidden_BTC) if with_hidden else loss
+
+
+def _extra_losses(cfg: Config, model: Riemann, hidden_BTC: Tensor, ids_BT: Tensor, step: int) -> dict[str, Tensor]:
+    """Terms that only training adds to a micro-batch's loss. Each is logged under its key. A z-loss that ramps up:
+
+    return {"z_loss": 1e-4 * min(1, step / 100) * model.lm_head(hidden_BTC).float().logsumexp(-1).square().mean()}
+    """
+    return {}
 
 
 class VideoPrefix(nn.Module):
@@ -498,102 +492,15 @@ def make_adapter(cfg: Config, device: Device) -> nn.Module:
     return adapter
 
 
-def sizes(model: Riemann) -> tuple[int, int, int, int]:
-    """Vocabulary, width, layers and positions."""
-    vocab, width = model.word_embeddings.weight.shape
-    return vocab, width, len(model.layers), len(model.position_embeddings.weight)
-
-
-# ---- Growth ----
-
-
-@torch.no_grad()
-def grow(small: Riemann, big: Riemann) -> None:
-    """Make the newly initialised `big` compute what `small` does (after LEMON, arXiv 2310.07999).
-
-    Its residual stream holds whole copies of the small one's, centred, then zeros. It is scaled to the same variance,
-    so LayerNorm sees no change. New heads, neurons and layers keep their random inputs, and start with zero outputs.
-    """
-    if big.lm_head.weight is big.word_embeddings.weight:
-        raise UserError("--grow-from cannot keep the logits of a model with a tied head; untie it")
-    c = small.word_embeddings.embedding_dim
-    C = big.word_embeddings.embedding_dim
-    copies = C // c
-    filled = copies * c
-    shrink = math.sqrt(filled / C)
-
-    def grow_writer(old: Tensor, new: Tensor) -> None:
-        """A matrix that writes to the stream, which is its last axis."""
-        new[: len(old), :filled] = (old - old.mean(1, keepdim=True)).repeat(1, copies) / shrink
-        new[: len(old), filled:] = 0
-
-    def grow_readers(old: nn.Module, new: nn.Module, norm: str, linears: list[str]) -> None:
-        """A LayerNorm, and the linear layers that read the stream through it."""
-        was = old.state_dict()
-        now = new.state_dict()
-        now[f"{norm}.weight"][:filled] = was[f"{norm}.weight"].repeat(copies) * shrink
-        now[f"{norm}.bias"][:filled] = was[f"{norm}.bias"].repeat(copies)
-        for name in linears:  # the copies' weights add up to the old one but differ, so the copies learn apart
-            old_OI = was[f"{name}.weight"]
-            parts = now[f"{name}.weight"][: len(old_OI), :filled].unflatten(1, (copies, c))
-            parts += old_OI[:, None] / copies - parts.mean(1, keepdim=True)
-            if f"{name}.bias" in was:
-                now[f"{name}.bias"][: len(old_OI)] = was[f"{name}.bias"]
-
-    grow_writer(small.word_embeddings.weight, big.word_embeddings.weight)
-    grow_writer(small.position_embeddings.weight, big.position_embeddings.weight)
-    grow_readers(small, big, "final_layernorm", ["lm_head"])
-    writers = ["attention.out", "mlp.dense_4h_to_h"]
-    for layer, name in itertools.product(big.layers, writers):
-        layer.get_parameter(f"{name}.weight").zero_()
-    for i, old in enumerate(small.layers):
-        new = big.layers[i * len(big.layers) // len(small.layers)]
-        grow_readers(old, new, "input_layernorm", ["attention.query", "attention.key", "attention.value"])
-        grow_readers(old, new, "post_attention_layernorm", ["mlp.dense_h_to_4h"])
-        for name in writers:
-            grow_writer(old.get_parameter(f"{name}.weight").T, new.get_parameter(f"{name}.weight").T)
-            grow_writer(old.get_parameter(f"{name}.bias")[None], new.get_parameter(f"{name}.bias")[None])
-
-
-def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
-    """The model to train: new, loaded from `source`, or grown from that."""
-    wanted = (vocab, cfg.width, cfg.layers, cfg.positions)
-    if cfg.fsdp and RANK:  # rank 0 will send it its shard
-        with torch.device("meta"):
-            return Riemann(*wanted, cfg.dropout, cfg)
-    if source is None:
-        return Riemann(*wanted, cfg.dropout, cfg)
-    model = load_model(source, cfg.dropout, cfg, vocab)
-    if sizes(model) == wanted:
-        return model
-    fits = all(size <= limit for size, limit in zip(sizes(model), wanted, strict=True))
-    if not (cfg.grow_from and fits and cfg.width % cfg.head_width == 0):
-        problem = f"its vocabulary, width, layers and positions are {sizes(model)}, and this run's are {wanted}"
-        raise UserError(f"{source}: {problem}; leave out --stage, or --grow-from a smaller stage")
-    big = Riemann(*wanted, cfg.dropout, cfg)
-    grow(model, big)
-    return big
-
-
-# ---- Optimizers ----
+# ---- Optimizer ----
 
 
 def make_optimizer(cfg: Config, model: Riemann, adapter: nn.Module) -> Optimizer:
     """A group may have an `lr_mult`, by which the training loop multiplies the learning rate."""
     params = [*model.parameters(), *adapter.parameters()]
     if cfg.optimizer == "adafactor":
-        return Adafactor(params, cfg.fsdp)
-    embeddings = [model.word_embeddings.weight, model.position_embeddings.weight]
-    matrices = [p for p in model.layers.parameters() if p.ndim == 2]
-    rest = [p for p in params if not any(p is other for other in embeddings + matrices)]
-    groups = [
-        {"params": matrices, "muon": cfg.optimizer == "muon"},
-        {"params": embeddings, "lr_mult": cfg.embedding_lr_mult},
-        {"params": [p for p in rest if p.ndim > 1], "lr_mult": cfg.head_lr_mult},
-        {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
-    ]
-    kind = Muon if cfg.optimizer == "muon" else torch.optim.AdamW
-    return kind(groups, cfg.lr, betas=(0.9, 0.95), weight_decay=cfg.weight_decay, fused=True)
+        return Adafactor(params, sharded=cfg.fsdp)
+    return _make_adamw_or_muon(cfg, model, params)
 
 
 def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
@@ -677,19 +584,10 @@ class Adafactor(Optimizer):
     def state_dict(self) -> Json:
         """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
         saved = super().state_dict()
-        if self.sharded:
-            for i, state in saved["state"].items():
-                name = "row" if "row" in state else "square"
-                saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
-        return saved
+        return _gather_statistics(saved) if self.sharded else saved
 
     def load_state_dict(self, state_dict: Json) -> None:
-        if self.sharded:
-            for state in state_dict["state"].values():
-                name = "row" if "row" in state else "square"
-                rows = math.ceil(len(state[name]) / WORLD)
-                state[name] = state[name][RANK * rows : (RANK + 1) * rows]
-        super().load_state_dict(state_dict)
+        super().load_state_dict(_shard_statistics(state_dict) if self.sharded else state_dict)
 
 
 def running_mean(states: list[Json], name: str, square: Tensor) -> Tensor:
@@ -704,6 +602,479 @@ def running_mean(states: list[Json], name: str, square: Tensor) -> Tensor:
 
 def stack(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]  # a lone tensor needs no copy
+
+
+# ---- Evaluation ----
+
+
+@torch.no_grad()
+def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> tuple[float, int]:
+    """The mean loss in nats a token, and the number of targets, over the batches of all ranks."""
+    nats = torch.zeros((), device=device.torch)
+    count = 0
+    for ids_BT in batches:
+        if not device.compiling:  # leave out the padding after the last target; but compiled code wants one shape
+            ids_BT = ids_BT[:, : 1 + np.flatnonzero((ids_BT >= 0).any(0)).max(initial=1)]
+        with device.autocast(cache=False):
+            loss = model(device.put(ids_BT.astype(np.int64)))
+        if targets := int((ids_BT[:, 1:] >= 0).sum()):
+            nats += loss * targets
+            count += targets
+    sums = common.total([nats.item(), count])
+    return sums[0] / max(1, sums[1]), int(sums[1])
+
+
+def validate(
+    cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: "Tokenizer", device: Device, run: Run
+) -> float:
+    """Log the held-out loss and a sample. Returns that loss, or infinity if a stop signal came first."""
+    val_loss = math.inf
+    T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
+    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)[: run._val_size("val_batches", "batch_size") or None]
+    batches = [rows_BT[first : first + cfg.batch_size] for first in range(0, len(rows_BT), cfg.batch_size)]
+    batches += [np.full((1, T), ~0)] * (-len(batches) % WORLD)  # sharded ranks must all run as many; these have no loss
+    model.eval()
+    with run.evaluation():
+        val_loss, _ = evaluate(model, run.shard(batches), device)
+        text = "" if cfg.fsdp else preview(cfg, model, rows_BT[0], tokenizer, device)
+        run.log(val_loss=val_loss, sample=text)
+    if cfg.fsdp:
+        model.reshard()  # type: ignore[operator]
+    model.train()
+    return val_loss
+
+
+# ---- Checkpoint ----
+
+
+@dataclass
+class TrainState:
+    """What a resumed run needs beside weights, optimizer and RNG state. A new JSON field is saved and restored too."""
+
+    tokens_seen: int = 0  # the data position, over all epochs
+    clip_cursor: int = 0  # video steps so far
+    trained_len: int = 0  # the most positions ever trained on; later ones are untrained
+    min_val_frac: float = 1.0  # what a larger --val-frac holds out may have been trained on
+    best_val_loss: float | None = None
+    val_setup: str = ""  # what best_val_loss was measured on
+
+    def note_validation(self, step: int, val_loss: float) -> bool:
+        """Whether this is the best validation since step 0."""
+        improved = step > 0 and val_loss < (math.inf if self.best_val_loss is None else self.best_val_loss)
+        if improved:
+            self.best_val_loss = val_loss
+        return improved
+
+
+def save_checkpoint(
+    cfg: Config,
+    run: Run,
+    data: Data,
+    model: Riemann,
+    adapter: nn.Module,
+    optimizer: Optimizer,
+    state: TrainState,
+    best: bool,
+) -> None:
+    optimizer.zero_grad()  # makes room for the copy in GPT-2's layout
+    files = model_files(cfg, model, adapter, data.tokenizer)
+    files["training_state.json"] = {"stage": cfg.stage, "global_step": run.step, **dataclasses.asdict(state)}
+    files["optimizer.pt"] = optimizer.state_dict()
+    run.save(files, best=best)
+
+
+def load_checkpoint(
+    cfg: Config, run: Run, data: Data, source: Path | None, adapter: nn.Module, optimizer: Optimizer
+) -> TrainState:
+    """Give a resumed run its optimizer, adapter and state back. `first_model` has loaded the weights from `source`."""
+    run.check(**{name: getattr(cfg, name) for name in SHAPE}, optimizer=type(optimizer).__name__)
+    saved = common.load_optional(source / "training_state.json") if source else {}
+    state = TrainState(trained_len=saved.get("trained_len", cfg.positions if source else 0))
+    if run.resumed:
+        saved.setdefault("min_val_frac", run.state["flags"]["val_frac"])  # older runs did not record it
+        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
+        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
+        if cfg.multimodal:
+            adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
+
+    if _val_frac(cfg) > state.min_val_frac:
+        note("warning: --val-frac now holds out text that this run may have trained on, so val_loss may be too low")
+    state.min_val_frac = min(state.min_val_frac, _val_frac(cfg))
+    state.trained_len = max(state.trained_len, cfg.seq_len - 1)
+    val_setup = f"{zlib.crc32(data.val_tokens.data)} {cfg.seq_len} {run._val_size('val_batches', 'batch_size')}"
+    if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
+        state.val_setup = val_setup
+        state.best_val_loss = None
+        run._retire_best()
+    return state
+
+
+# ---- The CPU thread ----
+
+
+class CpuThread:
+    """A mirror of the model that takes micro-batches on the CPU, one at a time, while the main device carries on."""
+
+    def __init__(self, model: Riemann) -> None:
+        self.model = model
+        self.mirror = copy.deepcopy(model).cpu()
+        self.generator = torch.Generator()  # for dropout that the main thread can neither disturb nor rewind
+        self.executor = ThreadPoolExecutor(max_workers=1)
+        self.jobs: list[Future[Tensor]] = []
+        self.began = time.monotonic()
+        self.waited = 0.0
+        self.rounds = 0
+
+    def submit(self, ids_BT: Tensor, accum: int, seed: int, loss_fn: Callable | None = None) -> None:
+        """Start a micro-batch, as soon as the one before has ended."""
+        self.wait()
+        self.generator.manual_seed(seed)
+        self.jobs.append(self.executor.submit(self.work, ids_BT, accum, loss_fn))
+
+    def work(self, ids_BT: Tensor, accum: int, loss_fn: Callable | None = None) -> Tensor:
+        _THIS_THREAD.generator = self.generator
+        micro_loss = (loss_fn or self.mirror)(ids_BT) / accum
+        micro_loss.backward()
+        return micro_loss.detach()
+
+    def wait(self) -> float:
+        """The thread's part of this step's loss so far. An error in the thread is raised here."""
+        began = time.monotonic()
+        loss = sum(job.result().item() for job in self.jobs)
+        self.waited += time.monotonic() - began
+        return loss
+
+    def collect(self, device: Device) -> float:
+        """Add the mirror's gradients to the model's, and return its part of the loss."""
+        loss = self.wait()
+        self.jobs = []
+        for p, mirrored in zip(self.model.parameters(), self.mirror.parameters(), strict=True):
+            if mirrored.grad is not None:
+                p.backward(device.scaler.scale(mirrored.grad.to(p.device)))
+        self.mirror.zero_grad()
+        self.rounds += 1
+        if self.rounds == 2:  # by now any compiling is done
+            self.began = time.monotonic()
+            self.waited = 0.0
+        if self.rounds >= 8 and self.waited > (time.monotonic() - self.began) / 2:
+            note("the main device mostly waits for the CPU thread; --no-cpu-accel would be faster")
+        return loss
+
+    def sync(self) -> None:
+        """Copy the updated weights to the mirror."""
+        self.mirror.load_state_dict(self.model.state_dict())
+
+
+def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | None:
+    if cfg.no_cpu_accel or cfg.fsdp or (device.type == "cpu" and not cfg.force_cpu_accel):
+        return None
+    _, need = estimate(common.replace(cfg, grad_checkpointing=False), sizes(model)[0])
+    if need > memory_gib("cpu"):
+        note("warning: the CPU thread's copy of the model may not fit in memory; --no-cpu-accel turns it off")
+    return CpuThread(model)
+
+
+# ---- Training loop ----
+
+
+def build_model(cfg: Config, source: Path | None, data: Data, device: Device) -> tuple[Riemann, CpuThread | None]:
+    """The model on its device, ready to train; and the CPU thread, if there is to be one."""
+    _, need = estimate(cfg, cfg.vocab, WORLD if cfg.fsdp else 1)
+    if need > memory_gib(device.type):
+        note(f"warning: this model needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
+    model = first_model(cfg, source, cfg.vocab)
+    if cfg.quick_start and source is None and not (cfg.fsdp and RANK):
+        quick_start(model, data.rows_BT)
+    note(f"{sum(p.numel() for p in model.parameters()):,} parameters")
+    if cfg.fsdp:
+        shard(model, device)
+    thread = start_thread(cfg, model, device)
+    model.to(device.torch)
+    model.grad_checkpointing = cfg.grad_checkpointing
+    device.compile([*model.layers, model.lm_head])
+    return model, thread
+
+
+def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
+    """Print the size of the job, and return the step at which it ends."""
+    accum = cfg.grad_accum * WORLD
+    sequences = len(data.rows_BT)
+    epoch, used = divmod(state.tokens_seen // cfg.seq_len, sequences)
+    later_epochs = (cfg.epochs - epoch - 1) * math.ceil(sequences / cfg.batch_size)
+    batches_left = max(0, math.ceil((sequences - used) / cfg.batch_size) + later_epochs)
+    last_step = step + batches_left // accum
+    note(f"effective batch: {accum} x {cfg.batch_size} sequences of {cfg.seq_len} tokens")
+    if cfg.max_steps is not None and cfg.max_steps <= last_step:
+        return cfg.max_steps
+    if cfg.max_steps is not None:
+        note(f"warning: the data ends at step {last_step}, before --max-steps {cfg.max_steps}; raise --epochs")
+    if batches_left % accum:
+        note(f"the last {batches_left % accum} micro-batch(es) do not fill a step, and are not used")
+    return last_step
+
+
+def accumulate(
+    cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list[Tensor], logged: Json | None = None
+) -> Tensor:
+    """The forward and backward passes of one step. Returns this rank's part of the loss; `logged` gets every term's."""
+    device = run.device
+    accum = cfg.grad_accum * WORLD  # gradients and logged losses are summed over the ranks
+    sums: Any = Counter()  # of tensors: .item() here would stall a GPU
+    thread_sums: Any = Counter()
+
+    def training_loss(model: Riemann, sums: Counter, ids_BT: Tensor) -> Tensor:
+        loss, hidden_BTC = model(ids_BT, with_hidden=True)
+        terms = _extra_losses(cfg, model, hidden_BTC, ids_BT, run.step)
+        sums.update({name: term.detach() / accum for name, term in dict(loss=loss, **terms).items()})
+        return sum(terms.values(), loss)
+
+    for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
+        if thread and micro_step % cfg.cpu_micro_step_every == 0:
+            seed = hash((cfg.seed, RANK, micro_step)) % 2**32
+            thread.submit(ids_BT, accum, seed, functools.partial(training_loss, thread.mirror, thread_sums))
+            continue
+        with device.autocast(cache=False):  # the cache would hold a half-precision copy of every weight
+            micro_loss = training_loss(model, sums, device.put(ids_BT)) / accum
+        device.scaler.scale(micro_loss * WORLD if cfg.fsdp else micro_loss).backward()  # FSDP averages over the ranks
+    run.count({"cpu_micro_steps": len(thread.jobs) if thread else 0})
+    if thread:
+        thread.collect(device)
+        sums.update({name: term.to(device.torch) for name, term in thread_sums.items()})
+    if logged is not None:
+        logged.update(sums)
+    return sums["loss"]
+
+
+def video_step(
+    cfg: Config, run: Run, data: Data, model: Riemann, adapter: nn.Module, optimizer: Optimizer, clip: int
+) -> None:
+    """One more update, on one captioned clip. Every rank takes the same clip."""
+    device = run.device
+    model.zero_grad()
+    ids_BT = device.put(torch.tensor([data.captions[clip]]))
+    with device.autocast(cache=False), torch.compiler.set_stance("force_eager"):  # each caption has its own length
+        loss = model(ids_BT, adapter(data.frames[clip]))
+        # As in the original loop, it weighs as much as one micro-batch.
+        device.scaler.scale(loss / (cfg.grad_accum * WORLD) / WORLD).backward()
+    device.reduce_and_unscale(optimizer)
+    if device.gradient_norm(optimizer).isfinite():
+        optimizer.step()
+        run.log(multimodal_loss=loss.item())
+    else:
+        note("warning: a non-finite video step is skipped")
+    device.scaler.update()
+    adapter.zero_grad()
+
+
+def log_step(run: Run, step: Step, lr: float) -> None:
+    tokens = sum(ids_BT.numel() for ids_BT in step.batches)
+    run.end_step({"tokens_s": tokens}, lr=lr, cpu_micro_steps=lambda: round(run.window["cpu_micro_steps"]))
+
+
+def train(cfg: Config, device: Device, run: Run) -> None:
+    run.check(stage=cfg.stage)
+    files = _leave_out_held_out_files(cfg, run, corpus_files(cfg))
+    source, tokenizer = find_start(cfg, files, run)
+    resolve_settings(cfg, source, tokenizer)
+    data = load_data(cfg, run, files, tokenizer)
+    model, thread = build_model(cfg, source, data, device)
+    adapter = make_adapter(cfg, device)
+    optimizer = make_optimizer(cfg, model, adapter)
+    state = load_checkpoint(cfg, run, data, source, adapter, optimizer)
+    loader = device.prefetch(step_batches(cfg, data, state.tokens_seen // cfg.seq_len))
+
+    run.start(plan_steps(cfg, data, state, run.step))
+    _announce_plan(cfg, run, data, state)
+    while True:
+        improved = False
+        if len(data.val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
+            val_loss = validate(cfg, model, data.val_tokens, tokenizer, device, run)
+            improved = state.note_validation(run.step, val_loss)
+        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
+        if improved or run.save_due(scheduled=run.step % cfg.save_every == 0):
+            save_checkpoint(cfg, run, data, model, adapter, optimizer, state, best=improved)
+        if run.finished:
+            return
+
+        step = next(loader)
+        model.zero_grad()
+        losses: Json = {}
+        accumulate(cfg, run, model, thread, step.batches, losses)
+
+        lr = learning_rate(cfg, run.step, run.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = None if lr is None else lr * group.get("lr_mult", 1)
+        device.reduce_and_unscale(optimizer)
+        if run.record_if_finite(device.gradient_norm(optimizer), **losses):
+            optimizer.step()
+        device.scaler.update()
+        if lr is None:  # for the log
+            lr = relative_rate(max((own.get("step", 1) for own in optimizer.state.values()), default=1))
+
+        run.step += 1
+        state.tokens_seen = step.seen * cfg.seq_len
+        if cfg.multimodal and run.step % cfg.multimodal_every == 0:
+            video_step(cfg, run, data, model, adapter, optimizer, clip=state.clip_cursor % len(data.captions))
+            state.clip_cursor += 1
+        if thread:
+            thread.sync()
+        log_step(run, step, lr)
+
+
+# ======================================================================================================================
+# Options. The reference's training is all above this line. These change it when a flag or preset asks.
+# ======================================================================================================================
+
+# ---- Starting from trained weights ----
+
+_BUILDING = threading.Lock()  # two threads must not save and restore the global RNG state at once
+
+
+def find_start(cfg: Config, files: list[Path], run: Run) -> tuple[Path | None, "Tokenizer"]:
+    """The folder that the first weights come from, if any; and the tokenizer, which by default is that folder's."""
+    origin = cfg.grow_from or cfg.init_from
+    if not origin and cfg.stage == "stage0_124m" and not cfg.no_pretrained_init:
+        origin = OPENPEER
+    source = run.resumed
+    if origin and not source:
+        if cfg.grow_from and not Path(origin).exists() and (origin.count("/") > 1 or origin.startswith("runs/")):
+            raise UserError(f"{origin}: there is no run to grow from; train that stage first")
+        source = find_weights(origin)
+        note(f"starting from the weights in {source}")
+    if not source:
+        return None, load_tokenizer(cfg, files)
+
+    own = Tokenizer(find_tokenizer(source)) if has_tokenizer(find_tokenizer(source)) else None
+    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
+    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
+    if own and (unchanged or learned or "tokenizer" not in cfg.typed):
+        return source, own
+    tokenizer = load_tokenizer(cfg, files)
+    rows = read_architecture(source)["vocab"]
+    if own:  # a tokenizer that only adds tokens will do
+        matches = own.core.get_vocab().items() <= tokenizer.core.get_vocab().items()
+    else:
+        note(f"warning: {source} has no tokenizer of its own, so it is taken to be {cfg.tokenizer}")
+        matches = tokenizer.size == rows or (tokenizer.size < rows and not learned)
+    if not matches:
+        raise UserError(f"{source}: was trained with another tokenizer than {cfg.tokenizer}; fix or drop --tokenizer")
+    return source, tokenizer
+
+
+def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
+    """The model to train: new, loaded from `source`, or grown from that."""
+    wanted = (vocab, cfg.width, cfg.layers, cfg.positions)
+    if cfg.fsdp and RANK:  # rank 0 will send it its shard
+        with torch.device("meta"):
+            return Riemann(*wanted, cfg.dropout, cfg)
+    if source is None:
+        return Riemann(*wanted, cfg.dropout, cfg)
+    model = load_model(source, cfg.dropout, cfg, vocab)
+    if sizes(model) == wanted:
+        return model
+    fits = all(size <= limit for size, limit in zip(sizes(model), wanted, strict=True))
+    if not (cfg.grow_from and fits and cfg.width % cfg.head_width == 0):
+        problem = f"its vocabulary, width, layers and positions are {sizes(model)}, and this run's are {wanted}"
+        raise UserError(f"{source}: {problem}; leave out --stage, or --grow-from a smaller stage")
+    big = Riemann(*wanted, cfg.dropout, cfg)
+    grow(model, big)
+    return big
+
+
+def sizes(model: Riemann) -> tuple[int, int, int, int]:
+    """Vocabulary, width, layers and positions."""
+    vocab, width = model.word_embeddings.weight.shape
+    return vocab, width, len(model.layers), len(model.position_embeddings.weight)
+
+
+def load_model(folder: Path, dropout: float = 0.0, cfg: Config = ARCHITECTURE, vocab: int = 0) -> Riemann:
+    """The model in a folder of either layout. Up to `vocab`, new tokens start as the mean of the others."""
+    cfg = common.replace(cfg, **read_architecture(folder))
+    with _BUILDING, torch.random.fork_rng([]):  # the initial values are replaced, so they must not change the run
+        model = Riemann(max(vocab, cfg.vocab), cfg.width, cfg.layers, cfg.positions, dropout, cfg)
+    found = read_weights(folder)
+    try:
+        if "wte.weight" in found:
+            found.setdefault("lm_head.weight", found["wte.weight"])  # GPT-2 ties its head; from here on it is free
+            weights = {name: from_gpt2(found, name) for name in model.state_dict()}
+        else:
+            weights = {name: found[name] for name in model.state_dict()}
+    except KeyError as error:
+        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
+    if vocab > cfg.vocab:
+        note(f"the tokenizer has {vocab - cfg.vocab} more token(s) than {folder} has embeddings, so rows are added")
+        for name in ("word_embeddings.weight", "lm_head.weight"):
+            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(vocab - cfg.vocab, -1)])
+    model.load_state_dict(weights)
+    return model
+
+
+# ---- Growth ----
+
+
+@torch.no_grad()
+def grow(small: Riemann, big: Riemann) -> None:
+    """Make the newly initialised `big` compute what `small` does (after LEMON, arXiv 2310.07999).
+
+    Its residual stream holds whole copies of the small one's, centred, then zeros. It is scaled to the same variance,
+    so LayerNorm sees no change. New heads, neurons and layers keep their random inputs, and start with zero outputs.
+    """
+    if big.lm_head.weight is big.word_embeddings.weight:
+        raise UserError("--grow-from cannot keep the logits of a model with a tied head; untie it")
+    c = small.word_embeddings.embedding_dim
+    C = big.word_embeddings.embedding_dim
+    copies = C // c
+    filled = copies * c
+    shrink = math.sqrt(filled / C)
+
+    def grow_writer(old: Tensor, new: Tensor) -> None:
+        """A matrix that writes to the stream, which is its last axis."""
+        new[: len(old), :filled] = (old - old.mean(1, keepdim=True)).repeat(1, copies) / shrink
+        new[: len(old), filled:] = 0
+
+    def grow_readers(old: nn.Module, new: nn.Module, norm: str, linears: list[str]) -> None:
+        """A LayerNorm, and the linear layers that read the stream through it."""
+        was = old.state_dict()
+        now = new.state_dict()
+        now[f"{norm}.weight"][:filled] = was[f"{norm}.weight"].repeat(copies) * shrink
+        now[f"{norm}.bias"][:filled] = was[f"{norm}.bias"].repeat(copies)
+        for name in linears:  # the copies' weights add up to the old one but differ, so the copies learn apart
+            old_OI = was[f"{name}.weight"]
+            parts = now[f"{name}.weight"][: len(old_OI), :filled].unflatten(1, (copies, c))
+            parts += old_OI[:, None] / copies - parts.mean(1, keepdim=True)
+            if f"{name}.bias" in was:
+                now[f"{name}.bias"][: len(old_OI)] = was[f"{name}.bias"]
+
+    grow_writer(small.word_embeddings.weight, big.word_embeddings.weight)
+    grow_writer(small.position_embeddings.weight, big.position_embeddings.weight)
+    grow_readers(small, big, "final_layernorm", ["lm_head"])
+    writers = ["attention.out", "mlp.dense_4h_to_h"]
+    for layer, name in itertools.product(big.layers, writers):
+        layer.get_parameter(f"{name}.weight").zero_()
+    for i, old in enumerate(small.layers):
+        new = big.layers[i * len(big.layers) // len(small.layers)]
+        grow_readers(old, new, "input_layernorm", ["attention.query", "attention.key", "attention.value"])
+        grow_readers(old, new, "post_attention_layernorm", ["mlp.dense_h_to_4h"])
+        for name in writers:
+            grow_writer(old.get_parameter(f"{name}.weight").T, new.get_parameter(f"{name}.weight").T)
+            grow_writer(old.get_parameter(f"{name}.bias")[None], new.get_parameter(f"{name}.bias")[None])
+
+
+# ---- AdamW and Muon ----
+
+
+def _make_adamw_or_muon(cfg: Config, model: Riemann, params: list[nn.Parameter]) -> Optimizer:
+    embeddings = [model.word_embeddings.weight, model.position_embeddings.weight]
+    matrices = [p for p in model.layers.parameters() if p.ndim == 2]
+    rest = [p for p in params if not any(p is other for other in embeddings + matrices)]
+    groups = [
+        {"params": matrices, "muon": cfg.optimizer == "muon"},
+        {"params": embeddings, "lr_mult": cfg.embedding_lr_mult},
+        {"params": [p for p in rest if p.ndim > 1], "lr_mult": cfg.head_lr_mult},
+        {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    kind = Muon if cfg.optimizer == "muon" else torch.optim.AdamW
+    return kind(groups, cfg.lr, betas=(0.9, 0.95), weight_decay=cfg.weight_decay, fused=True)
 
 
 class Muon(torch.optim.AdamW):
@@ -749,327 +1120,374 @@ def orthogonalise(x_NOI: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-# ---- Evaluation ----
+# ---- The quick start ----
+# A new model spends its first few hundred steps on two things that can be written down: which token follows which,
+# and how to attend to the tokens just before. Only the first weights change; the model is still a stock GPT-2.
+
+WAVES = 16  # the first 2 * WAVES channels hold a position's cosines and sines, and the others a token
+COMMON_TOKENS = 2048  # only so many get bigram embeddings, which bounds the memory
 
 
 @torch.no_grad()
-def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> tuple[float, int]:
-    """The mean loss in nats a token, and the number of targets, over the batches of all ranks."""
-    nats = torch.zeros((), device=device.torch)
-    count = 0
-    for ids_BT in batches:
-        with device.autocast(cache=False):
-            loss = model(device.put(ids_BT.astype(np.int64)))
-        if targets := int((ids_BT[:, 1:] >= 0).sum()):
-            nats += loss * targets
-            count += targets
-    sums = common.total([nats.item(), count])
-    return sums[0] / max(1, sums[1]), int(sums[1])
+def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
+    scale = 0.3  # of the embeddings; large, so that the first updates of the layers do not drown them
+    start_from_bigrams(model, rows_BT, scale)
+    frequencies = 1.5 * 0.75 ** torch.arange(WAVES)
+    positions_TC = model.position_embeddings.weight
+    angles = torch.arange(len(positions_TC))[:, None] * frequencies
+    positions_TC.zero_()
+    positions_TC[:, : 2 * WAVES] = 1.4 * scale * torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    for depth, layer in enumerate(model.layers):
+        assert isinstance(layer, Layer)
+        layer.attention["out"].get_parameter("weight").zero_()  # so that each layer starts as the identity
+        layer.mlp["dense_4h_to_h"].get_parameter("weight").zero_()
+        queries_HDC = layer.attention["query"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
+        keys_HDC = layer.attention["key"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
+        for head in range(min(2, len(queries_HDC))):
+            # Turning the query's waves back by `distance` makes them match the key of that earlier position.
+            distance = 1 if head == 0 else 2 + depth % 2
+            cos = (distance * frequencies).cos().diag()
+            sin = (distance * frequencies).sin().diag()
+            turn = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
+            sharpness = 1.5 if head == 0 or depth == 0 else 0.4
+            queries_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * turn
+            keys_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * torch.eye(2 * WAVES)
 
 
-def validate(
-    cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: "Tokenizer", device: Device, run: Run
-) -> float:
-    """Log the held-out loss and a sample. Returns that loss, or infinity if a stop signal came first."""
-    val_loss = math.inf
-    T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
-    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)
-    firsts = range(0, len(rows_BT), cfg.batch_size)[: cfg.val_batches or None]
-    batches = [rows_BT[first : first + cfg.batch_size] for first in firsts]
-    batches += [np.full((1, T), ~0)] * (-len(batches) % WORLD)  # sharded ranks must all run as many; these have no loss
-    model.eval()
-    with run.evaluation():
-        val_loss, _ = evaluate(model, run.shard(batches), device)
-        text = "" if cfg.fsdp else preview(cfg, model, rows_BT[0], tokenizer, device)
-        run.log(val_loss=val_loss, sample=text)
-    if cfg.fsdp:
-        model.reshard()  # type: ignore[operator]
-    model.train()
-    return val_loss
+def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> None:
+    """Set the embeddings and the head so that their product approximates log p(next token | token)."""
+    embeddings_VC = model.word_embeddings.weight
+    V, C = embeddings_VC.shape
+    some_BT = torch.tensor(rows_BT[:: 1 + rows_BT.size // 2_000_000].astype(np.int32))
+    some_BT = torch.where(some_BT < 0, ~some_BT, some_BT)  # chat data marks its prompts so
+    unigram_V = torch.bincount(some_BT.flatten(), minlength=V) + 0.5
+    unigram_V /= unigram_V.sum()
+    unigram_K, ids_K = unigram_V.topk(min(V, COMMON_TOKENS))
+    K = len(ids_K)
+
+    rank_V = torch.full((V,), K, dtype=torch.int32)  # K stands for every rare token
+    rank_V[ids_K] = torch.arange(K, dtype=torch.int32)
+    pairs_N = ((K + 1) * rank_V[some_BT[:, :-1]] + rank_V[some_BT[:, 1:]]).flatten()
+    counts = torch.zeros((K + 1) ** 2).index_add_(0, pairs_N, torch.ones(len(pairs_N)))
+    counts_KK = counts.view(K + 1, K + 1)[:K, :K]
+    # Pointwise mutual information, with Witten-Bell smoothing. A row's constant does not matter to a softmax.
+    smoothing_K1 = 2 * (counts_KK.count_nonzero(1)[:, None] + 1)
+    pmi_KK = counts_KK.div_(unigram_K).add_(smoothing_K1).log_()
+    pmi_KK -= (pmi_KK @ unigram_K / unigram_K.sum())[:, None]
+
+    channels = C - 2 * WAVES - 1  # the last channel is kept for the unigram
+    weight_K1 = unigram_K[:, None] ** 0.4  # the fit matters most for frequent tokens
+    left, singular, right = torch.svd_lowrank(pmi_KK.mul_(weight_K1).mul_(weight_K1.T), min(K, channels))
+    rotation = nn.init.orthogonal_(torch.empty(len(singular), channels))  # spreads the large factors over the channels
+    inputs_KC = (left * singular.sqrt() / weight_K1) @ rotation
+    outputs_KC = (right * singular.sqrt() / weight_K1) @ rotation
+
+    embeddings_VC.normal_(std=scale)
+    embeddings_VC[:, : 2 * WAVES] = 0
+    embeddings_VC[ids_K, 2 * WAVES : -1] = scale * math.sqrt(channels) * F.normalize(inputs_KC, dim=1)
+    embeddings_VC[:, -1] = 0
+    head_VC = model.lm_head.weight
+    head_VC.zero_()
+    usual_norm = inputs_KC.norm(dim=1) @ unigram_K  # the norms are lost to the LayerNorm, so the head makes up for that
+    head_VC[ids_K, 2 * WAVES : -1] = outputs_KC * usual_norm / math.sqrt(channels)
+    # The head has no bias, so the final norm's bias carries the unigram's logits, through that last channel.
+    model.final_layernorm.bias[-1] = 8
+    head_VC[:, -1] = (unigram_V.log() - unigram_V.log().mean()) / 8
 
 
-# ---- Checkpoint ----
+# ---- Learning a tokenizer ----
 
 
-@dataclass
-class TrainState:
-    """What a resumed run needs beside weights, optimizer and RNG state. A new JSON field is saved and restored too."""
+def load_tokenizer(cfg: Config, files: list[Path]) -> "Tokenizer":
+    """The one that --tokenizer names, or one that is learned from the files."""
+    size = re.fullmatch(r"bpe:(\d+)", cfg.tokenizer)
+    if not size:
+        return Tokenizer(fetch(cfg.tokenizer, TOKENIZER_FILES, "give --tokenizer a folder, or bpe:8192"))
 
-    tokens_seen: int = 0  # the data position, over all epochs
-    clip_cursor: int = 0  # video steps so far
-    trained_len: int = 0  # the most positions ever trained on; later ones are untrained
-    min_val_frac: float = 1.0  # text before this trailing fraction may have been trained on
-    best_val_loss: float | None = None
-    val_setup: str = ""  # what best_val_loss was measured on
+    slot = cfg.data_dir.resolve(), cfg.demo, cfg.glob, cfg.text_key, cfg.chat, cfg.tokenizer
+    cfg = common._without(cfg, _NOT_FOR_ENCODING + " seq_len")
 
-    def note_validation(self, step: int, val_loss: float) -> bool:
-        """Whether this is the best validation since step 0."""
-        improved = step > 0 and val_loss < (math.inf if self.best_val_loss is None else self.best_val_loss)
-        if improved:
-            self.best_val_loss = val_loss
-        return improved
+    def learn(folder: Path) -> None:
+        texts = (text for text, _ in passages(files, cfg.encoding, cfg.text_key))
+        if cfg.chat:
+            texts = (chat_turn(role, text) for turns in read_chats(cfg, files) for role, text in turns)
+        bpe = tokenizers.ByteLevelBPETokenizer()
+        bpe.train_from_iterator(leading_texts(texts), int(size[1]), special_tokens=[END_OF_TEXT], show_progress=False)
+        bpe.save(str(folder / "tokenizer.json"))
 
-
-def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tokenizer") -> Json:
-    """The files of a checkpoint or an export, by name: a stock GPT-2, and any video adapter."""
-    files = {
-        "model.safetensors": to_gpt2(model.state_dict()),
-        "config.json": gpt2_config(cfg, tokenizer),
-        "tokenizer.json": tokenizer.source,
-        "tokenizer_config.json": tokenizer.config | ({"chat_template": CHAT_TEMPLATE} if cfg.chat else {}),
-    }
-    if adapter.state_dict():
-        files["adapter.safetensors"] = adapter.state_dict()
-    return files
+    return common.cached(cfg, files, size[1], learn, slot, _TRAINING_CODE, lambda folder, _: Tokenizer(folder))
 
 
-def save_checkpoint(
-    cfg: Config,
-    run: Run,
-    data: Data,
-    model: Riemann,
-    adapter: nn.Module,
-    optimizer: Optimizer,
-    state: TrainState,
-    best: bool,
-) -> None:
-    optimizer.zero_grad()  # makes room for the copy in GPT-2's layout
-    files = model_files(cfg, model, adapter, data.tokenizer)
-    files["training_state.json"] = {"stage": cfg.stage, "global_step": run.step, **dataclasses.asdict(state)}
-    files["optimizer.pt"] = optimizer.state_dict()
-    run.save(files, best=best)
+def leading_texts(texts: Iterable[str]) -> list[str]:
+    """Enough text to learn a tokenizer from. Its memory grows with the distinct words, so those are held to 2 MB."""
+    chosen = []
+    words: set[str] = set()
+    size = 0
+    for text in itertools.islice(texts, 20_000):
+        chosen.append(text)
+        new = set(text.split()) - words
+        words |= new
+        size += len("".join(new).encode())
+        if size > 2_000_000:
+            break
+    return chosen
 
 
-def load_checkpoint(
-    cfg: Config, run: Run, data: Data, source: Path | None, adapter: nn.Module, optimizer: Optimizer
-) -> TrainState:
-    """Give a resumed run its optimizer, adapter and state back. `first_model` has loaded the weights from `source`."""
-    run.check(**{name: getattr(cfg, name) for name in SHAPE}, optimizer=type(optimizer).__name__)
-    saved = common.load_optional(source / "training_state.json") if source else {}
-    state = TrainState(trained_len=saved.get("trained_len", cfg.positions if source else 0))
-    if run.resumed:
-        saved.setdefault("min_val_frac", run.state["flags"]["val_frac"])  # older runs did not record it
-        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
-        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
-        if cfg.multimodal:
-            adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
-
-    val_frac = 0 if cfg.val_data else cfg.val_frac
-    if val_frac > state.min_val_frac:
-        note("warning: --val-frac now holds out text that this run may have trained on, so val_loss may be too low")
-    state.min_val_frac = min(state.min_val_frac, val_frac)
-    state.trained_len = max(state.trained_len, cfg.seq_len - 1)
-    val_setup = f"{zlib.crc32(data.val_tokens.data)} {cfg.seq_len} {cfg.val_batches * cfg.batch_size}"
-    if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
-        state.val_setup = val_setup
-        state.best_val_loss = run.state["best"] = None
-    return state
+# ---- Held-out files ----
 
 
-# ---- The CPU thread ----
+def _leave_out_held_out_files(cfg: Config, run: Run, files: list[Path]) -> list[Path]:
+    """The files less those of --val-data, and less a data set's validation and test splits beside its train split."""
+
+    def named(words: str) -> set[Path]:
+        return {file for file in files if re.search(rf"(^|\.)({words})(?![a-z])", file.name.lower())}
+
+    held_out = {file for file in files if cfg.val_data and file.resolve().is_relative_to(cfg.val_data.resolve())}
+    if named("train"):
+        held_out |= named("val|valid|validation|dev|test") - named("train")
+    problem = f"{len(held_out):,} validation or test file(s), such as {min(held_out, default='')},"
+    if _keeps_released_split(run) or held_out == set(files):
+        if held_out:
+            note(f"warning: {problem} are trained on in this run, so a loss on them is too low")
+        return files
+    if held_out:
+        note(f"{problem} are left out of training")
+    return [file for file in files if file not in held_out]
 
 
-class CpuThread:
-    """A mirror of the model that takes micro-batches on the CPU, one at a time, while the main device carries on."""
-
-    def __init__(self, model: Riemann) -> None:
-        self.model = model
-        self.mirror = copy.deepcopy(model).cpu()
-        self.generator = torch.Generator()  # for dropout that the main thread can neither disturb nor rewind
-        accelerate(self.mirror, self.generator)
-        self.executor = ThreadPoolExecutor(max_workers=1)
-        self.jobs: list[Future[Tensor]] = []
-        self.began = time.monotonic()
-        self.waited = 0.0
-        self.rounds = 0
-
-    def submit(self, ids_BT: Tensor, accum: int, seed: int) -> None:
-        """Start a micro-batch, as soon as the one before has ended."""
-        self.wait()
-        self.generator.manual_seed(seed)
-        self.jobs.append(self.executor.submit(self.work, ids_BT, accum))
-
-    def work(self, ids_BT: Tensor, accum: int) -> Tensor:
-        micro_loss = self.mirror(ids_BT) / accum
-        micro_loss.backward()
-        return micro_loss.detach()
-
-    def wait(self) -> float:
-        """The thread's part of this step's loss so far. An error in the thread is raised here."""
-        began = time.monotonic()
-        loss = sum(job.result().item() for job in self.jobs)
-        self.waited += time.monotonic() - began
-        return loss
-
-    def collect(self, device: Device) -> float:
-        """Add the mirror's gradients to the model's, and return its part of the loss."""
-        loss = self.wait()
-        self.jobs = []
-        for p, mirrored in zip(self.model.parameters(), self.mirror.parameters(), strict=True):
-            if mirrored.grad is not None:
-                grad = device.scaler.scale(mirrored.grad.to(p.device))
-                p.grad = grad if p.grad is None else grad.add_(p.grad)
-                mirrored.grad = None
-        self.rounds += 1
-        if self.rounds == 2:  # by now any compiling is done
-            self.began = time.monotonic()
-            self.waited = 0.0
-        if self.rounds >= 8 and self.waited > (time.monotonic() - self.began) / 2:
-            note("the main device mostly waits for the CPU thread; --no-cpu-accel would be faster")
-        return loss
-
-    def sync(self) -> None:
-        """Copy the updated weights to the mirror."""
-        self.mirror.load_state_dict(self.model.state_dict())
+def _keeps_released_split(run: Run) -> bool:
+    """A run that an earlier release began keeps its files, its rows and its held-out tail."""
+    return run.state.setdefault("tail_split", bool(run.resumed))
 
 
-def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | None:
-    if cfg.no_cpu_accel or cfg.fsdp or (device.type == "cpu" and not cfg.force_cpu_accel):
-        return None
-    _, need = estimate(common.replace(cfg, grad_checkpointing=False), sizes(model)[0])
-    if need > memory_gib("cpu"):
-        note("warning: the CPU thread's copy of the model may not fit in memory; --no-cpu-accel turns it off")
-    return CpuThread(model)
+# ---- Chat ----
+
+REPLY = "Assistant:\n"
+# The same format for transformers, in Jinja.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{% if message.role == 'assistant' %}Assistant:\n{{ message.content }}{{ eos_token }}"
+    "{% else %}{{ message.role | capitalize }}: {{ message.content }}\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
 
 
-# ---- Training loop ----
+def chat_turn(role: str, text: str) -> str:
+    return REPLY + text if role == "assistant" else f"{role.capitalize()}: {text}\n"
 
 
-def build_model(cfg: Config, source: Path | None, data: Data, device: Device) -> tuple[Riemann, CpuThread | None]:
-    """The model on its device, ready to train; and the CPU thread, if there is to be one."""
-    _, need = estimate(cfg, cfg.vocab, WORLD if cfg.fsdp else 1)
-    if need > memory_gib(device.type):
-        note(f"warning: this model needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
-    model = first_model(cfg, source, cfg.vocab)
-    if cfg.quick_start and source is None and not (cfg.fsdp and RANK):
-        quick_start(model, data.rows_BT)
-    note(f"{sum(p.numel() for p in model.parameters()):,} parameters")
-    if cfg.fsdp:
-        shard(model, device)
-    thread = start_thread(cfg, model, device)
-    model.to(device.torch)
-    model.grad_checkpointing = cfg.grad_checkpointing
-    if device.type == "cpu":
-        # Faster equivalents of dropout, attention, nn.Linear, zero_grad and Head.forward. A fork may delete this call.
-        accelerate(model, sharded=cfg.fsdp)
-    device.compile([*model.layers, model.lm_head])
-    return model, thread
+def _load_chats(
+    cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer"
+) -> tuple[np.ndarray, np.ndarray, Json]:
+    """The training rows, the held-out rows, and facts about them."""
+    tail_split = _keeps_released_split(run)
+    val_files = list_files(cfg, cfg.val_data) if cfg.val_data else []
+    options: Json = dict(val_frac=0 if tail_split else _val_frac(cfg), val_files=val_files, cut=tail_split)
+    tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer, **options)
+    tokens, val_tokens = np.split(tokens, [len(tokens) - facts["val_rows"] * cfg.seq_len])
+    facts |= dict(tokens=len(tokens), checksum=zlib.crc32(tokens.data))
+    if tail_split and not val_files:
+        tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - cfg.val_frac)) // cfg.seq_len * cfg.seq_len])
+    return tokens, val_tokens, facts
 
 
-def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
-    """Print the size of the job, and return the step at which it ends."""
-    accum = cfg.grad_accum * WORLD
-    sequences = len(data.rows_BT)
-    epoch, used = divmod(state.tokens_seen // cfg.seq_len, sequences)
-    later_epochs = (cfg.epochs - epoch - 1) * math.ceil(sequences / cfg.batch_size)
-    batches_left = max(0, math.ceil((sequences - used) / cfg.batch_size) + later_epochs)
-    last_step = step + batches_left // accum
-    note(f"effective batch: {accum} x {cfg.batch_size} sequences of {cfg.seq_len} tokens")
-    if cfg.max_steps is not None and cfg.max_steps <= last_step:
-        return cfg.max_steps
-    if cfg.max_steps is not None:
-        note(f"warning: the data ends at step {last_step}, before --max-steps {cfg.max_steps}; raise --epochs")
-    if batches_left % accum:
-        note(f"the last {batches_left % accum} micro-batch(es) do not fill a step, and are not used")
-    return last_step
-
-
-def accumulate(cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list[Tensor]) -> Tensor:
-    """The forward and backward passes of one step. Returns this rank's part of the loss.
-
-    Add a new loss term in Riemann.forward, and not here: the CPU thread calls that too.
-    """
-    device = run.device
-    accum = cfg.grad_accum * WORLD  # gradients and logged losses are summed over the ranks
-    loss = torch.zeros((), device=device.torch)  # summed on the device: .item() here would stall a GPU
-    for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
-        if thread and micro_step % cfg.cpu_micro_step_every == 0:
-            thread.submit(ids_BT, accum, seed=hash((cfg.seed, RANK, micro_step)) % 2**32)
+def _tokenize_chat(turns: list[tuple[str, str]], tokenizer: "Tokenizer", tally: Counter[str]) -> list[int]:
+    """Only the replies and their end tokens are targets; the rest is ~id."""
+    ids = []
+    prompt = ""
+    for role, text in turns:
+        if role != "assistant":
+            prompt += chat_turn(role, text)
             continue
-        with device.autocast(cache=False):  # the cache would hold a half-precision copy of every weight
-            micro_loss = model(device.put(ids_BT)) / accum
-        device.scaler.scale(micro_loss * WORLD if cfg.fsdp else micro_loss).backward()  # FSDP averages over the ranks
-        loss += micro_loss.detach()
-    run.count({"cpu_micro_steps": len(thread.jobs) if thread else 0})
-    return loss + thread.collect(device) if thread else loss
+        prompt_ids, reply_ids = tokenizer.encode([prompt + REPLY, text])
+        ids += [*(~i for i in prompt_ids), *reply_ids, tokenizer.eos]
+        tally["bytes"] += len(text.encode())
+        prompt = ""
+    return ids
 
 
-def video_step(
-    cfg: Config, run: Run, data: Data, model: Riemann, adapter: nn.Module, optimizer: Optimizer, clip: int
-) -> None:
-    """One more update, on one captioned clip. Every rank takes the same clip."""
-    device = run.device
-    model.zero_grad()
-    ids_BT = device.put(torch.tensor([data.captions[clip]]))
-    with device.autocast(cache=False), torch.compiler.set_stance("force_eager"):  # each caption has its own length
-        loss = model(ids_BT, adapter(data.frames[clip]))
-        # As in the original loop, it weighs as much as one micro-batch.
-        device.scaler.scale(loss / (cfg.grad_accum * WORLD) / WORLD).backward()
-    device.reduce_and_unscale(optimizer)
-    if device.gradient_norm(optimizer).isfinite():
-        optimizer.step()
-        run.log(multimodal_loss=loss.item())
-    else:
-        note("warning: a non-finite video step is skipped")
-    device.scaler.update()
-    adapter.zero_grad()
+def tokenize_chats(
+    cfg: Config, files: list[Path], tokenizer: "Tokenizer", tally: Counter[str],
+    val_frac: float = 0, val_files: Sequence[Path] = (), cut: bool = False,
+) -> Iterator[list[int]]:  # fmt: skip
+    """Rows of packed conversations. Then the held-out ones, each alone in a padded row, so that none sees another."""
+    T = cfg.seq_len
+    held_out = list(read_chats(cfg, list(val_files)))
+    trained = set()
+
+    def training_chats() -> Iterator[list[int]]:
+        for number, turns in enumerate(read_chats(cfg, files), 1):
+            tally["system_prompts"] += 1 if turns[0][0] == "system" else -1  # positive if most have one
+            if number * 0.6180339887 % 1 < val_frac:  # the golden ratio spreads these evenly over the file
+                held_out.append(turns)
+            else:
+                trained.add(hash(tuple(turns)))
+                yield _tokenize_chat(turns, tokenizer, tally)
+
+    yield from pack(training_chats(), T, ~tokenizer.eos, cut)
+    if repeats := sum(hash(tuple(turns)) in trained for turns in held_out):
+        note(f"warning: {repeats:,} of {len(held_out):,} held-out conversations also occur in training; remove those")
+    for turns in sorted(held_out, key=common.digest):  # so the first few are a fair sample, whatever the file's order
+        for window in _windows(_tokenize_chat(turns, tokenizer, tally), T):
+            tally["val_rows"] += 1
+            yield window + [~tokenizer.eos] * (T - len(window))
 
 
-def log_step(run: Run, step: Step, lr: float) -> None:
-    tokens = sum(ids_BT.numel() for ids_BT in step.batches)
-    run.end_step({"tokens_s": tokens}, lr=lr, cpu_micro_steps=lambda: round(run.window["cpu_micro_steps"]))
+def pack(chats: Iterable[list[int]], T: int, padding: int, cut: bool = False) -> Iterator[list[int]]:
+    """Rows of T ids. Conversations share a row where they fit whole, and a longer one takes several."""
+    row: list[int] = []
+    too_long = 0
+    for ids in chats:
+        too_long += len(ids) > T
+        for window in _cut_as_released(ids, T, padding) if cut and len(ids) > T else _windows(ids, T):
+            if len(row) + len(window) > T:
+                yield row + [padding] * (T - len(row))
+                row = []
+            row += window
+    if row:
+        yield row + [padding] * (T - len(row))
+    if too_long:
+        problem = f"{too_long:,} conversation(s) are longer than a sequence, so a reply sees only what fits before it"
+        note(f"warning: {problem}; raise --seq-len")
 
 
-def train(cfg: Config, device: Device, run: Run) -> None:
-    run.check(stage=cfg.stage)
-    files = corpus_files(cfg)
-    source, tokenizer = find_start(cfg, files, run)
-    resolve_settings(cfg, source, tokenizer)
-    data = load_data(cfg, run, files, tokenizer)
-    model, thread = build_model(cfg, source, data, device)
-    adapter = make_adapter(cfg, device)
-    optimizer = make_optimizer(cfg, model, adapter)
-    state = load_checkpoint(cfg, run, data, source, adapter, optimizer)
-    loader = device.prefetch(step_batches(cfg, data, state.tokens_seen // cfg.seq_len))
+def _windows(ids: list[int], T: int) -> Iterator[list[int]]:
+    """A conversation in pieces of at most T ids, which hold each target once, after as much context as fits."""
+    if len(ids) <= T:
+        yield ids
+        return
+    start = prompt_start = 0
+    for is_reply, group in itertools.groupby(ids, lambda i: i >= 0):
+        stop = start + len(list(group))
+        if not is_reply:
+            prompt_start = start
+            start = stop
+        while start < stop:  # a long reply leaves up to half of each piece to what precedes it
+            end = min(stop, start + T - min(start - prompt_start, T // 2))
+            yield [min(i, ~i) for i in ids[max(0, end - T) : start]] + ids[start:end]
+            start = end
 
-    run.start(plan_steps(cfg, data, state, run.step))
-    while True:
-        improved = False
-        if len(data.val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
-            val_loss = validate(cfg, model, data.val_tokens, tokenizer, device, run)
-            improved = state.note_validation(run.step, val_loss)
-        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
-        if improved or run.save_due(scheduled=run.step % cfg.save_every == 0):
-            save_checkpoint(cfg, run, data, model, adapter, optimizer, state, best=improved)
-        if run.finished:
-            return
 
-        step = next(loader)
-        model.zero_grad()
-        loss = accumulate(cfg, run, model, thread, step.batches)
+def _cut_as_released(ids: list[int], T: int, padding: int) -> list[list[int]]:
+    """Earlier releases cut a long conversation every T ids. A run that began so keeps its rows."""
+    parts = [ids[start : start + T] for start in range(0, len(ids), T)]
+    return [part + [padding] * (T - len(part)) for part in parts if max(part[1:], default=-1) >= 0]
 
-        lr = learning_rate(cfg, run.step, run.steps)
-        for group in optimizer.param_groups:
-            group["lr"] = None if lr is None else lr * group.get("lr_mult", 1)
-        device.reduce_and_unscale(optimizer)
-        if run.record_if_finite(device.gradient_norm(optimizer), loss=loss):
-            optimizer.step()
-        device.scaler.update()
-        if lr is None:  # for the log
-            lr = relative_rate(optimizer.state.get(model.lm_head.weight, {}).get("step", 1))
 
-        run.step += 1
-        state.tokens_seen = step.seen * cfg.seq_len
-        if cfg.multimodal and run.step % cfg.multimodal_every == 0:
-            video_step(cfg, run, data, model, adapter, optimizer, clip=state.clip_cursor % len(data.captions))
-            state.clip_cursor += 1
-        if thread:
-            thread.sync()
-        log_step(run, step, lr)
+# ---- Sharding ----
+
+
+def shard(model: Riemann, device: Device) -> None:
+    """Spread rank 0's weights over the ranks. A layer is complete only while it runs."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh(device.type, (WORLD,))
+    weights = model.state_dict()
+    for module in (*model.to_empty(device="meta").layers, model):
+        fully_shard(module, mesh=mesh)
+    shards = {}
+    for name, p in model.named_parameters():
+        tensor = torch.empty(p.shape, device=device.torch) if RANK else weights.pop(name).to(device.torch)
+        shards[name] = distribute_tensor(tensor, mesh, p.placements)  # type: ignore[attr-defined]
+    model.load_state_dict(shards, assign=True)
+
+
+def _gather_statistics(saved: Json) -> Json:
+    """Adafactor's state with every rank's rows."""
+    for i, state in saved["state"].items():
+        name = "row" if "row" in state else "square"
+        saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
+    return saved
+
+
+def _shard_statistics(saved: Json) -> Json:
+    """Adafactor's state with only this rank's rows."""
+    for state in saved["state"].values():
+        name = "row" if "row" in state else "square"
+        rows = math.ceil(len(state[name]) / WORLD)
+        state[name] = state[name][RANK * rows : (RANK + 1) * rows]
+    return saved
+
+
+# ---- CPU kernels ----
+# Faster equivalents of F.linear, F.dropout and F.scaled_dot_product_attention. The model calls them by name.
+
+_THIS_THREAD = threading.local()  # holds the CPU thread's own generator
+# PyTorch sends float32 matmuls to MKL. oneDNN is much faster on AMD's CPUs, and slower on Intel's. Only AMD has SSE4a.
+USE_ONEDNN = torch.backends.mkl.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
+
+
+def cpu_fast_path(x: Tensor) -> bool:
+    """These kernels are for eager float32 training on a CPU. Elsewhere, PyTorch's own kernels are faster."""
+    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
+    return x.is_cpu and not plain
+
+
+def matmul(x_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
+    """F.linear. oneDNN's has no gradient, so it serves only where none is recorded."""
+    if USE_ONEDNN and x_NI.dtype == torch.float32 and x_NI.numel() and not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(x_NI, weight_OI, bias_O, "none", [], "")
+    return F.linear(x_NI, weight_OI, bias_O)
+
+
+def fast_linear(linear: nn.Linear, x: Tensor) -> Tensor:
+    function = FastLinear.apply if cpu_fast_path(x) else F.linear
+    return function(x, linear.weight, linear.bias)
+
+
+class FastLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight_OI)
+        return matmul(x, weight_OI, bias_O)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:  # type: ignore[override]
+        x, weight_OI = ctx.saved_tensors
+        x_NI = x.flatten(0, -2)
+        grad_NO = grad.flatten(0, -2)
+        O, I = weight_OI.shape
+        # The first factor is copied if it is transposed, so that should be the narrower one.
+        grad_OI = matmul(grad_NO.T, x_NI.T) if O <= I else matmul(x_NI.T, grad_NO.T).T
+        return matmul(grad, weight_OI.T), grad_OI, grad_NO.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def fast_dropout(x: Tensor, p: float, training: bool = True, generator: torch.Generator | None = None) -> Tensor:
+    """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
+    if not (training and 0 < p < 1 and cpu_fast_path(x)):
+        return F.dropout(x, p, training)
+    generator = generator or getattr(_THIS_THREAD, "generator", None)
+    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * p) - 32768
+    return (x * kept.view(torch.uint8)).div_(1 - p)
+
+
+def blocked_attention(
+    q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *more: Any, generator: torch.Generator | None = None, **options: Any
+) -> Tensor:
+    """No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future."""
+    usual = not more and options.keys() == {"dropout_p", "is_causal"} and options["is_causal"]
+    if not (usual and options["dropout_p"] and q_BHTD.shape == k_BHTD.shape and cpu_fast_path(q_BHTD)):
+        return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, *more, **options)
+    _, _, T, D = q_BHTD.shape
+    q_BHTD = q_BHTD.contiguous() / math.sqrt(D)
+    k_BHTD = k_BHTD.contiguous()
+    v_BHTD = v_BHTD.contiguous()
+    future_TT = torch.full((T, T), -math.inf).triu(1)
+    blocks = []
+    end = 0
+    for block_BHTD in q_BHTD.split(max(64, T // 8), dim=2):
+        start = end
+        end += block_BHTD.shape[2]
+        logits_BHTT = (block_BHTD @ k_BHTD[:, :, :end].mT).add_(future_TT[start:end, :end])
+        probs_BHTT = fast_dropout(logits_BHTT.softmax(3), options["dropout_p"], generator=generator)
+        blocks.append(probs_BHTT @ v_BHTD[:, :, :end])
+    return torch.cat(blocks, dim=2)
 
 
 # ======================================================================================================================
-# Extras. How the model is trained is all above this line.
+# The rest. Nothing below changes the model.
 # ======================================================================================================================
 
 # ---- Using the model ----
@@ -1124,36 +1542,41 @@ class TrainedModel:
     def __init__(self, cfg: Config, path: str | Path) -> None:
         self.folder = folder = find_weights(path)
         self.tokenizer = Tokenizer(find_tokenizer(folder))
-        fixed = read_architecture(folder) | {"chat": self.tokenizer.is_chat}
-        self.cfg = common.replace(cfg, precision="fp32")
+        chat = self.tokenizer.is_chat or ("chat" in cfg.typed and cfg.chat)  # an untuned model can be tried on chats
+        fixed = read_architecture(folder) | _read_shape(cfg, folder) | {"chat": chat}
+        self.cfg = common.replace(cfg, precision="fp32", compile="off")
         common.use_settings(self.cfg, weight_files(folder)[0], fixed)
         self.device = Device(self.cfg, configure_process=False)
         self.model = load_model(folder, cfg=self.cfg).to(self.device.torch).eval()
+        self._adapter = nn.Module()
+        if (folder / "adapter.safetensors").exists():
+            with _BUILDING, torch.random.fork_rng([]):
+                self._adapter = VideoPrefix(self.cfg.width).to(self.device.torch)
+            self._adapter.load_state_dict(common.load(folder / "adapter.safetensors"))
         state = common.load_optional(folder / "training_state.json")
+        self._system_prompts = (state | common.read_state(folder)).get("system_prompts", False)
         self.trained_len: int = state.get("trained_len") or fixed["positions"]
         if self.tokenizer.wrong_eos is not None:
             note("warning: an earlier release taught this model to end with the word None; more training corrects that")
 
     def load_adapter(self) -> nn.Module:
-        if not (self.folder / "adapter.safetensors").exists():
-            return nn.Module()
-        with torch.random.fork_rng([]):
-            adapter = VideoPrefix(self.cfg.width)
-        adapter.load_state_dict(common.load(self.folder / "adapter.safetensors"))
-        return adapter.to(self.device.torch)
+        return self._adapter
 
     @torch.no_grad()
-    def generate(self, prompt: str, frames: np.ndarray | None = None, **options: float) -> str:
-        """The prompt and its continuation, or a chat model's reply. Options are named like the sampling flags."""
+    def generate(self, prompt: str | list[Json], frames: np.ndarray | None = None, **options: float) -> str:
+        """The prompt and its continuation; or a chat model's reply, to a string or to a list of messages.
+
+        Options are named like the sampling flags.
+        """
+        replying = self.cfg.chat and frames is None
         if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
             raise TypeError(f"unknown option {unknown.pop()}")
-        if not isinstance(prompt, str):
-            raise TypeError(f"the prompt must be one string, not a {type(prompt).__name__}")
+        if not isinstance(prompt, str | list if replying else str):
+            raise TypeError(f"the prompt must be one string, or a chat model's messages, not a {type(prompt).__name__}")
         if min(options.values(), default=0) < 0:
             raise ValueError(f"no option can be negative: {options}")
         tokenizer = self.tokenizer
-        replying = self.cfg.chat and frames is None
-        [ids] = tokenizer.encode([chat_turn("user", prompt) + REPLY if replying else prompt])
+        ids = self._chat_prompt(prompt) if replying else tokenizer.encode([str(prompt)])[0]
         prefix_BC = None
         if frames is not None:
             adapter = self.load_adapter()
@@ -1168,17 +1591,28 @@ class TrainedModel:
         cfg = common.replace(self.cfg, **options)
         sampled = sample(self.model, x_BTC, self.trained_len, tokenizer.eos, cfg, tokenizer.size)
         new = list(itertools.takewhile(lambda i: i != tokenizer.wrong_eos, sampled))
+        if replying and len(new) == cfg.max_new:
+            note(f"the reply is cut at {cfg.max_new} tokens; raise --max-new")
         text = tokenizer.core.decode(new if replying else ids + new)
         if frames is not None:  # captions are learned with no end token, so stop with the sentence
             text = text[: len(prompt)] + re.split(r"(?<=[.!?])(?!\d)|\n", text[len(prompt) :])[0]
         return text
 
+    def _chat_prompt(self, prompt: str | list[Json]) -> list[int]:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns = _read_turns("the prompt", [*messages, {"role": "assistant", "content": ""}])
+        if self._system_prompts and turns[0][0] != "system":
+            remedy = 'from Python, give generate() a list of messages that begins with {"role": "system", ...}'
+            note(f"warning: this model was trained with system prompts, and this prompt has none; {remedy}")
+        *ids, _ = _tokenize_chat(turns, self.tokenizer, Counter())  # without the empty reply's end token
+        return [max(i, ~i) for i in ids]
+
     def score(self, path: str | Path) -> Json:
-        """The loss on every token of a file but its first. Of a chat model's file, only the replies count."""
+        """The loss on every token of a file but its first; or on the replies of chats, each conversation alone."""
         if self.cfg.chat:
             note(f"this is a chat model, so {path} is read as conversations")
         cfg = common.replace(self.cfg, seq_len=self.trained_len + 1)
-        tokens, facts = encode_files(cfg, Path(path), list_files(cfg, Path(path)), self.tokenizer)
+        tokens, facts = encode_files(cfg, Path(path), list_files(cfg, Path(path)), self.tokenizer, val_frac=1)
         if not cfg.chat:
             tokens = tokens[:-1]  # the final end token is not in the file
         loss, count = evaluate(self.model, common.progress(self.cover(tokens)[RANK::WORLD], "scoring"), self.device)
@@ -1199,9 +1633,11 @@ class TrainedModel:
 
     def export(self, folder: Path) -> None:
         files = model_files(self.cfg, self.model, self.load_adapter(), self.tokenizer)
-        files["training_state.json"] = {"trained_len": self.trained_len}
+        files["training_state.json"] = {"trained_len": self.trained_len, "system_prompts": self._system_prompts}
         # By default, transformers' pipeline would generate past the positions of a small model.
         files["generation_config.json"] = dict(max_new_tokens=self.trained_len // 2, eos_token_id=self.tokenizer.eos)
+        if SHAPE:
+            note(f"warning: transformers does not know {', '.join(SHAPE)}, and will run this export as a stock GPT-2")
         common.export(self.cfg, folder, files)
 
 
@@ -1308,6 +1744,19 @@ def gpt2_config(cfg: Config, tokenizer: "Tokenizer") -> Json:
     )
 
 
+def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tokenizer") -> Json:
+    """The files of a checkpoint or an export, by name: a stock GPT-2, and any video adapter."""
+    files: Json = {
+        "model.safetensors": to_gpt2(model.state_dict()),
+        "config.json": gpt2_config(cfg, tokenizer) | {"fork_settings": {name: getattr(cfg, name) for name in SHAPE}},
+        "tokenizer.json": tokenizer.source,
+        "tokenizer_config.json": tokenizer.config | ({"chat_template": CHAT_TEMPLATE} if cfg.chat else {}),
+    }
+    if adapter.state_dict():
+        files["adapter.safetensors"] = adapter.state_dict()
+    return files
+
+
 def fetch(name: str | Path, patterns: list[str], advice: str) -> Path:
     """A local folder as it is, or else these files of a Hugging Face repository."""
     if Path(name).expanduser().is_dir():
@@ -1384,62 +1833,22 @@ def read_architecture(folder: Path) -> Json:
     return dict(vocab=vocab, width=width, layers=layers, positions=positions, **architecture)
 
 
-def load_model(folder: Path, dropout: float = 0.0, cfg: Config = ARCHITECTURE, vocab: int = 0) -> Riemann:
-    """The model in a folder of either layout. Up to `vocab`, new tokens start as the mean of the others."""
-    cfg = common.replace(cfg, **read_architecture(folder))
-    with torch.random.fork_rng([]):  # the initial values are replaced, so they must not change the run
-        model = Riemann(max(vocab, cfg.vocab), cfg.width, cfg.layers, cfg.positions, dropout, cfg)
-    found = read_weights(folder)
-    try:
-        if "wte.weight" in found:
-            found.setdefault("lm_head.weight", found["wte.weight"])  # GPT-2 ties its head; from here on it is free
-            weights = {name: from_gpt2(found, name) for name in model.state_dict()}
-        else:
-            weights = {name: found[name] for name in model.state_dict()}
-    except KeyError as error:
-        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
-    if vocab > cfg.vocab:
-        note(f"the tokenizer has {vocab - cfg.vocab} more token(s) than {folder} has embeddings, so rows are added")
-        for name in ("word_embeddings.weight", "lm_head.weight"):
-            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(vocab - cfg.vocab, -1)])
-    model.load_state_dict(weights)
-    return model
-
-
-def find_start(cfg: Config, files: list[Path], run: Run) -> tuple[Path | None, "Tokenizer"]:
-    """The folder that the first weights come from, if any; and the tokenizer, which by default is that folder's."""
-    origin = cfg.grow_from or cfg.init_from
-    if not origin and cfg.stage == "stage0_124m" and not cfg.no_pretrained_init:
-        origin = OPENPEER
-    source = run.resumed
-    if origin and not source:
-        if cfg.grow_from and not Path(origin).exists() and (origin.count("/") > 1 or origin.startswith("runs/")):
-            raise UserError(f"{origin}: there is no run to grow from; train that stage first")
-        source = find_weights(origin)
-        note(f"starting from the weights in {source}")
-    if not source:
-        return None, load_tokenizer(cfg, files)
-
-    own = Tokenizer(find_tokenizer(source)) if has_tokenizer(find_tokenizer(source)) else None
-    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
-    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
-    if own and (unchanged or learned or "tokenizer" not in cfg.typed):
-        return source, own
-    tokenizer = load_tokenizer(cfg, files)
-    rows = read_architecture(source)["vocab"]
-    if own:  # a tokenizer that only adds tokens will do
-        matches = own.core.get_vocab().items() <= tokenizer.core.get_vocab().items()
-    else:
-        note(f"warning: {source} has no tokenizer of its own, so it is taken to be {cfg.tokenizer}")
-        matches = tokenizer.size == rows or (tokenizer.size < rows and not learned)
-    if not matches:
-        raise UserError(f"{source}: was trained with another tokenizer than {cfg.tokenizer}; fix or drop --tokenizer")
-    return source, tokenizer
+def _read_shape(cfg: Config, folder: Path) -> Json:
+    """A saved model's values of the flags in SHAPE. A model from a fork with other such flags is refused."""
+    state = common.read_state(folder)
+    recorded = state.get("flags", {})
+    shape = common.load_optional(folder / "config.json").get("fork_settings")
+    if shape is None:  # earlier releases list them only among the settings that a run or an export fixes
+        shape = {name: recorded[name] for name in recorded if name in state["identity"] and name not in cfg}
+    if unknown := shape.keys() - SHAPE:
+        raise UserError(f"{folder}: has the setting {min(unknown)}, which this script lacks; use the fork that made it")
+    return {name: recorded[name] for name in SHAPE if name in recorded} | shape
 
 
 # ---- Tokenizers ----
 
 TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "config.json"]
+TOKENIZER_FILES += ["added_tokens.json", "chat_template.jinja"]
 END_OF_TEXT = "<|endoftext|>"
 
 
@@ -1448,22 +1857,20 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         try:
-            if (folder / "tokenizer.json").exists():
-                self.source = (folder / "tokenizer.json").read_bytes()
-            else:
-                bpe = tokenizers.ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
-                bpe.add_special_tokens([END_OF_TEXT])
-                self.source = bpe.to_str().encode()
+            self.source = _read_tokenizer(folder)
             self.core = tokenizers.Tokenizer.from_buffer(self.source)
         except Exception:
             raise UserError(f"{folder}: has no readable tokenizer.json; restore it, or name a --tokenizer") from None
         self.core.no_truncation()
         self.core.no_padding()
-        self.size = self.core.get_vocab_size()
+        self.size = 1 + max(self.core.get_vocab().values(), default=0)  # the ids may have gaps
         self.checksum = zlib.crc32(self.source)
 
         config = common.load_optional(folder / "tokenizer_config.json")
-        self.is_chat = config.get("chat_template") == CHAT_TEMPLATE
+        template = folder / "chat_template.jinja"  # where transformers saves it
+        self.is_chat = (
+            template.read_text("utf-8") if template.exists() else config.get("chat_template")
+        ) == CHAT_TEMPLATE
         if not config:
             self.is_chat = common.read_state(folder).get("flags", {}).get("chat", False)
         named = config.get("eos_token") or common.load_optional(folder / "special_tokens_map.json").get("eos_token")
@@ -1488,6 +1895,18 @@ class Tokenizer:
         return [encoding.ids for encoding in self.core.encode_batch_fast(list(texts), add_special_tokens=False)]
 
 
+def _read_tokenizer(folder: Path) -> bytes:
+    """The folder's tokenizer.json. An older layout goes through transformers, which takes seconds to import."""
+    if not has_tokenizer(folder) or (
+        (folder / "tokenizer.json").exists() and not (folder / "added_tokens.json").exists()
+    ):
+        return (folder / "tokenizer.json").read_bytes()
+    from transformers import AutoTokenizer, GPT2Config
+
+    stock: Any = AutoTokenizer.from_pretrained(folder, config=GPT2Config(), trust_remote_code=False)
+    return stock.backend_tokenizer.to_str().encode()
+
+
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
 
@@ -1498,44 +1917,20 @@ def find_tokenizer(folder: Path) -> Path:
     return next(filter(has_tokenizer, [folder, *siblings]), folder)
 
 
-def load_tokenizer(cfg: Config, files: list[Path]) -> Tokenizer:
-    """The one that --tokenizer names, or one that is learned from the files."""
-    size = re.fullmatch(r"bpe:(\d+)", cfg.tokenizer)
-    if not size:
-        return Tokenizer(fetch(cfg.tokenizer, TOKENIZER_FILES, "give --tokenizer a folder, or bpe:8192"))
-
-    def learn(folder: Path) -> None:
-        texts = (text for text, _ in passages(files, cfg.encoding, cfg.text_key))
-        if cfg.chat:
-            texts = (chat_turn(role, text) for turns in read_chats(cfg, files) for role, text in turns)
-        bpe = tokenizers.ByteLevelBPETokenizer()
-        bpe.train_from_iterator(leading_texts(texts), int(size[1]), special_tokens=[END_OF_TEXT], show_progress=False)
-        bpe.save(str(folder / "tokenizer.json"))
-
-    slot = cfg.data_dir.resolve(), cfg.demo, cfg.glob, cfg.text_key, cfg.chat, cfg.tokenizer
-    folder, _ = common.cached(cfg, files, cfg.tokenizer, learn, slot)
-    return Tokenizer(folder)
-
-
-def leading_texts(texts: Iterable[str]) -> list[str]:
-    """Enough text to learn a tokenizer from. Its memory grows with the distinct words, so those are held to 2 MB."""
-    chosen = []
-    words: set[str] = set()
-    size = 0
-    for text in itertools.islice(texts, 20_000):
-        chosen.append(text)
-        new = set(text.split()) - words
-        words |= new
-        size += len("".join(new).encode())
-        if size > 2_000_000:
-            break
-    return chosen
-
-
 # ---- Reading files ----
 
 READER = 2  # raised whenever a correction changes how some files are encoded
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
+_CHAT_FORMAT = 'write {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
+# A cache is rebuilt after a change to any other setting, or an edit to any other code.
+_NOT_FOR_ENCODING = """demo seed precision checkpoint_root save_every cpu_threads data_dir tokenizer num_workers shuffle
+val_data val_frac val_batches eval_every stage list_stages init_from grow_from no_pretrained_init quick_start dropout
+max_steps epochs batch_size grad_accum grad_checkpointing optimizer lr embedding_lr_mult head_lr_mult weight_decay
+schedule warmup fsdp no_cpu_accel force_cpu_accel cpu_micro_step_every multimodal multimodal_every multimodal_data
+generate video num_samples max_new temperature top_k top_p score export vocab width layers positions activation
+head_width"""
+_TRAINING_CODE = """Layer Head Riemann VideoPrefix _extra_losses make_optimizer learning_rate Adafactor Muon
+evaluate validate accumulate video_step train"""
 
 
 def suffix_of(path: Path) -> str:
@@ -1572,18 +1967,59 @@ def corpus_files(cfg: Config) -> list[Path]:
     return list_files(cfg, data_path(cfg))
 
 
-def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Json]]:
-    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE)."""
+def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: Tokenizer, **chat_options: Any) -> tuple:
+    """The tokens of the files at `path`, encoded once and cached; and their count, checksum and size in bytes."""
+    dtype = np.int32 if cfg.chat else np.min_scalar_type(tokenizer.size)
+    if not cfg.chat:  # only chat data depends on these
+        cfg = common.replace(cfg, seq_len=None)
+        chat_options = {}
+    slot = (
+        path.resolve(),
+        cfg.glob,
+        cfg.text_key,
+        cfg.seq_len,
+        cfg.tokenizer,
+        cfg.init_from,
+        cfg.grow_from,
+        chat_options,
+    )
+    cfg = common._without(cfg, _NOT_FOR_ENCODING)
+
+    def build(folder: Path) -> Json:
+        common.show(f"tokenizing {len(files)} file(s)")
+        tally = Counter(bytes=0, val_rows=0)
+        tokenize = tokenize_chats if cfg.chat else tokenize_documents
+        with (folder / "tokens.bin").open("wb") as file:
+            for ids in common.progress(tokenize(cfg, files, tokenizer, tally, **chat_options), "tokenizing"):
+                data = np.array(ids, dtype).data
+                file.write(data)
+                tally["tokens"] += len(ids)
+                tally["checksum"] = zlib.crc32(data, tally["checksum"])
+        if not tally["tokens"]:
+            raise UserError(f"{path}: holds no text; give a file or folder that does")
+        return dict(tally)
+
+    def open_tokens(folder: Path, facts: Json) -> tuple:
+        return np.memmap(folder / "tokens.bin", dtype, "r"), facts
+
+    sources = [*files, *chat_options.get("val_files", ())]
+    return common.cached(cfg, sources, (tokenizer.checksum, tokenizer.eos), build, slot, _TRAINING_CODE, open_tokens)
+
+
+def read_records(path: Path, encoding: str | None, fields: list[str] | None = None) -> Iterator[tuple[str, Json]]:
+    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE). Columns not in `fields` are None."""
     if suffix_of(path) != ".parquet":
         yield from common.read_jsonl(path, encoding)
         return
     import pyarrow.parquet
 
     try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
+        file = pyarrow.parquet.ParquetFile(path)
+        unread = dict.fromkeys(file.schema_arrow.names)
+        rows = (row for batch in file.iter_batches(256, columns=fields) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
-            yield f"{path}:{number}", row
-    except pyarrow.ArrowException as error:
+            yield f"{path}:{number}", unread | row
+    except (pyarrow.ArrowException, ValueError) as error:
         raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
 
 
@@ -1601,7 +2037,8 @@ def passages(files: list[Path], encoding: str | None, text_key: str = "text") ->
     for path in files:
         documents: Iterable[Iterable[str]] = [common.read_text(path, encoding)]
         if suffix_of(path) in RECORD_SUFFIXES or (suffix_of(path) != ".txt" and text_key != "text"):
-            documents = ([text_field(place, row, text_key, remedy)] for place, row in read_records(path, encoding))
+            records = read_records(path, encoding, [text_key])
+            documents = ([text_field(place, record, text_key, remedy)] for place, record in records)
         elif suffix_of(path) == ".json":
             note(f"warning: {path} is read as plain text; if it is JSON Lines, rename it to .jsonl")
         for document in documents:
@@ -1631,95 +2068,33 @@ def in_groups(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, boo
     yield group
 
 
-def read_differently(cfg: Config, files: list[Path], tokenizer: Tokenizer) -> bool:
-    """Whether an earlier READER may have encoded this data otherwise."""
-    if tokenizer.wrong_eos is not None or cfg.multimodal_data:
-        return True
-    return any(
-        path.suffix.lower() in (".gz", ".ndjson", ".parquet") or not common.detect_encoding(path).startswith("utf")
-        for path in files
-    )
-
-
-# ---- Chat data ----
-
-REPLY = "Assistant:\n"
-# The same format for transformers, in Jinja.
-CHAT_TEMPLATE = (
-    "{% for message in messages %}{% if message.role == 'assistant' %}Assistant:\n{{ message.content }}{{ eos_token }}"
-    "{% else %}{{ message.role | capitalize }}: {{ message.content }}\n{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
-
-
-def chat_turn(role: str, text: str) -> str:
-    return REPLY + text if role == "assistant" else f"{role.capitalize()}: {text}\n"
+def _read_turns(place: str, messages: list) -> list[tuple[str, str]]:
+    turns = [
+        (text_field(place, m, "role", _CHAT_FORMAT), text_field(place, m, "content", _CHAT_FORMAT)) for m in messages
+    ]
+    roles = [role for role, _ in turns]
+    if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
+        raise UserError(f"{place}: the roles are {roles}; give system or user messages, and then an assistant's reply")
+    return turns
 
 
 def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]]:
     """Each conversation as (role, text) turns, up to its last reply."""
-    remedy = 'write {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
+    unused: set[str] = set()
     for path in files:
-        for place, record in read_records(path, cfg.encoding):
-            messages = record.get("messages") if isinstance(record, dict) else None
-            if isinstance(messages, list):
-                turns = [
-                    (text_field(place, m, "role", remedy), text_field(place, m, "content", remedy)) for m in messages
-                ]
-            else:
-                turns = [("user", text_field(place, record, "prompt", remedy))]
-                turns.append(("assistant", text_field(place, record, "response", remedy)))
-            roles = [role for role, _ in turns]
-            if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
-                problem = f"the roles are {roles}"
-                raise UserError(f"{place}: {problem}; give system or user messages, and then an assistant's reply")
+        for place, record in read_records(path, cfg.encoding, ["messages", "prompt", "response"]):
+            messages = record.pop("messages", None) if isinstance(record, dict) else None
+            if not isinstance(messages, list):
+                prompt, response = (text_field(place, record, key, _CHAT_FORMAT) for key in ("prompt", "response"))
+                messages = [dict(role="user", content=prompt), dict(role="assistant", content=response)]
+                del record["prompt"], record["response"]
+            turns = _read_turns(place, messages)
+            unused.update(record, *(message.keys() - {"role", "content"} for message in messages))
             while turns[-1][0] != "assistant":
                 turns.pop()
             yield turns
-
-
-def tokenize_chats(cfg: Config, files: list[Path], tokenizer: Tokenizer, tally: Counter[str]) -> Iterator[list[int]]:
-    """Sequences of whole conversations. Only the replies and their end tokens are targets; the rest is ~id."""
-
-    def tokenize(turns: list[tuple[str, str]]) -> list[int]:
-        ids = []
-        prompt = ""
-        for role, text in turns:
-            if role != "assistant":
-                prompt += chat_turn(role, text)
-                continue
-            prompt_ids, reply_ids = tokenizer.encode([prompt + REPLY, text])
-            ids += [*(~i for i in prompt_ids), *reply_ids, tokenizer.eos]
-            tally["bytes"] += len(text.encode())
-            prompt = ""
-        return ids
-
-    return pack(map(tokenize, read_chats(cfg, files)), cfg.seq_len, ~tokenizer.eos)
-
-
-def pack(chats: Iterable[list[int]], T: int, padding: int) -> Iterator[list[int]]:
-    """Rows of T ids. Conversations share a row where they fit whole, and a longer one is split over several."""
-    row: list[int] = []
-    split = dropped = 0
-    for ids in chats:
-        if row and len(row) + len(ids) > T:
-            yield row + [padding] * (T - len(row))
-            row = []
-        if len(ids) <= T:
-            row += ids
-            continue
-        split += 1
-        for start in range(0, len(ids), T):
-            part = ids[start : start + T]
-            if max(part[1:], default=-1) >= 0:
-                yield part + [padding] * (T - len(part))
-            else:
-                dropped += len(part)
-    if row:
-        yield row + [padding] * (T - len(row))
-    if split:
-        problem = f"{split:,} conversation(s) are longer than a sequence and are split, which drops {dropped:,} tokens"
-        note(f"warning: {problem}; raise --seq-len")
+    if unused:
+        note(f"warning: these fields of the conversations are not used: {', '.join(sorted(unused)):.300}")
 
 
 # ---- Video ----
@@ -1771,6 +2146,9 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
             raise UserError(f"{place}: needs a caption and an existing clip ({path}); paths start beside this file")
     captions = [record["prompt"] for _, record in records]
 
+    manifest = cfg.multimodal_data
+    cfg = common._without(cfg, _NOT_FOR_ENCODING + " seq_len chat glob text_key")
+
     def build(folder: Path) -> int:
         crc = zlib.crc32(json.dumps(captions).encode())
         with (folder / "frames.bin").open("wb") as file:
@@ -1780,103 +2158,13 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
                 crc = zlib.crc32(data, crc)
         return crc
 
-    folder, crc = common.cached(cfg, [cfg.multimodal_data, *paths], "frames", build, cfg.multimodal_data.resolve())
-    return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
+    def open_frames(folder: Path, crc: int) -> tuple[np.ndarray, list[str], int]:
+        return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
+
+    return common.cached(cfg, [manifest, *paths], None, build, manifest.resolve(), _TRAINING_CODE, open_frames)
 
 
-# ---- The quick start ----
-# A new model spends its first few hundred steps on two things that can be written down: which token follows which,
-# and how to attend to the tokens just before. Only the first weights change; the model is still a stock GPT-2.
-
-WAVES = 16  # the first 2 * WAVES channels hold a position's cosines and sines, and the others a token
-COMMON_TOKENS = 2048  # only so many get bigram embeddings, which bounds the memory
-
-
-@torch.no_grad()
-def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
-    scale = 0.3  # of the embeddings; large, so that the first updates of the layers do not drown them
-    start_from_bigrams(model, rows_BT, scale)
-    frequencies = 1.5 * 0.75 ** torch.arange(WAVES)
-    positions_TC = model.position_embeddings.weight
-    angles = torch.arange(len(positions_TC))[:, None] * frequencies
-    positions_TC.zero_()
-    positions_TC[:, : 2 * WAVES] = 1.4 * scale * torch.cat([angles.cos(), angles.sin()], dim=1)
-
-    for depth, layer in enumerate(model.layers):
-        assert isinstance(layer, Layer)
-        layer.attention["out"].get_parameter("weight").zero_()  # so that each layer starts as the identity
-        layer.mlp["dense_4h_to_h"].get_parameter("weight").zero_()
-        queries_HDC = layer.attention["query"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
-        keys_HDC = layer.attention["key"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
-        for head in range(min(2, len(queries_HDC))):
-            # Turning the query's waves back by `distance` makes them match the key of that earlier position.
-            distance = 1 if head == 0 else 2 + depth % 2
-            cos = (distance * frequencies).cos().diag()
-            sin = (distance * frequencies).sin().diag()
-            turn = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
-            sharpness = 1.5 if head == 0 or depth == 0 else 0.4
-            queries_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * turn
-            keys_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * torch.eye(2 * WAVES)
-
-
-def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> None:
-    """Set the embeddings and the head so that their product approximates log p(next token | token)."""
-    embeddings_VC = model.word_embeddings.weight
-    V, C = embeddings_VC.shape
-    some_BT = torch.tensor(rows_BT[:: 1 + rows_BT.size // 2_000_000].astype(np.int32))
-    some_BT = torch.where(some_BT < 0, ~some_BT, some_BT)  # chat data marks its prompts so
-    unigram_V = torch.bincount(some_BT.flatten(), minlength=V) + 0.5
-    unigram_V /= unigram_V.sum()
-    unigram_K, ids_K = unigram_V.topk(min(V, COMMON_TOKENS))
-    K = len(ids_K)
-
-    rank_V = torch.full((V,), K, dtype=torch.int32)  # K stands for every rare token
-    rank_V[ids_K] = torch.arange(K, dtype=torch.int32)
-    pairs_N = ((K + 1) * rank_V[some_BT[:, :-1]] + rank_V[some_BT[:, 1:]]).flatten()
-    counts = torch.zeros((K + 1) ** 2).index_add_(0, pairs_N, torch.ones(len(pairs_N)))
-    counts_KK = counts.view(K + 1, K + 1)[:K, :K]
-    # Pointwise mutual information, with Witten-Bell smoothing. A row's constant does not matter to a softmax.
-    smoothing_K1 = 2 * (counts_KK.count_nonzero(1)[:, None] + 1)
-    pmi_KK = counts_KK.div_(unigram_K).add_(smoothing_K1).log_()
-    pmi_KK -= (pmi_KK @ unigram_K / unigram_K.sum())[:, None]
-
-    channels = C - 2 * WAVES - 1  # the last channel is kept for the unigram
-    weight_K1 = unigram_K[:, None] ** 0.4  # the fit matters most for frequent tokens
-    left, singular, right = torch.svd_lowrank(pmi_KK.mul_(weight_K1).mul_(weight_K1.T), min(K, channels))
-    rotation = nn.init.orthogonal_(torch.empty(len(singular), channels))  # spreads the large factors over the channels
-    inputs_KC = (left * singular.sqrt() / weight_K1) @ rotation
-    outputs_KC = (right * singular.sqrt() / weight_K1) @ rotation
-
-    embeddings_VC.normal_(std=scale)
-    embeddings_VC[:, : 2 * WAVES] = 0
-    embeddings_VC[ids_K, 2 * WAVES : -1] = scale * math.sqrt(channels) * F.normalize(inputs_KC, dim=1)
-    embeddings_VC[:, -1] = 0
-    head_VC = model.lm_head.weight
-    head_VC.zero_()
-    usual_norm = inputs_KC.norm(dim=1) @ unigram_K  # the norms are lost to the LayerNorm, so the head makes up for that
-    head_VC[ids_K, 2 * WAVES : -1] = outputs_KC * usual_norm / math.sqrt(channels)
-    # The head has no bias, so the final norm's bias carries the unigram's logits, through that last channel.
-    model.final_layernorm.bias[-1] = 8
-    head_VC[:, -1] = (unigram_V.log() - unigram_V.log().mean()) / 8
-
-
-# ---- Sharding and memory ----
-
-
-def shard(model: Riemann, device: Device) -> None:
-    """Spread rank 0's weights over the ranks. A layer is complete only while it runs."""
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import distribute_tensor, init_device_mesh
-
-    mesh = init_device_mesh(device.type, (WORLD,))
-    weights = model.state_dict()
-    for module in (*model.to_empty(device="meta").layers, model):
-        fully_shard(module, mesh=mesh)
-    shards = {}
-    for name, p in model.named_parameters():
-        tensor = torch.empty(p.shape, device=device.torch) if RANK else weights.pop(name).to(device.torch)
-        shards[name] = distribute_tensor(tensor, mesh, p.placements)  # type: ignore[attr-defined]
-    model.load_state_dict(shards, assign=True)
+# ---- Memory and length of a run ----
 
 
 def estimate(stage: Stage | Config, vocab: int = GPT2_VOCAB, shards: int = 1) -> tuple[int, float]:
@@ -1906,172 +2194,15 @@ def list_stages(device: Device) -> None:
         print(f"{name:12} {stage.width:5} {stage.layers:6} {parameters:16,} {need:7.1f}  {fits}")
 
 
-# ---- CPU accelerators ----
-# Dropout, attention and nn.Linear are swapped for faster equivalents, so an edit to a layer takes effect.
-# The sliced loss stands in for Head.forward, and so it is used only while that makes exactly the stock calls.
-
-SLICE = 1000  # rows of the head at a time, so that their logits stay in a CPU's cache
-# PyTorch sends float32 matmuls to MKL. oneDNN is much faster on AMD's CPUs, and slower on Intel's. Only AMD has SSE4a.
-USE_ONEDNN = torch.backends.mkl.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
-
-
-def accelerate(model: Riemann, generator: torch.Generator | None = None, sharded: bool = False) -> None:
-    """Install the accelerators. Dropout draws from `generator`, or else from the global one."""
-    for layer in model.modules():
-        if isinstance(layer, Layer):
-            layer.dropout_fn = functools.partial(fast_dropout, generator=generator)
-            layer.attention_fn = functools.partial(blocked_attention, generator=generator)
-    if sharded:
+def _announce_plan(cfg: Config, run: Run, data: Data, state: TrainState) -> None:
+    if not run.steps:
         return
-    for linear in model.layers.modules():
-        if type(linear) is nn.Linear:
-            linear.forward = functools.partial(fast_linear, linear)  # type: ignore[method-assign]
-    model.zero_grad = functools.partial(make_gradients, model)  # type: ignore[method-assign]
-    model.word_embeddings.register_forward_pre_hook(use_sparse_gradient)
-    if has_stock_loss(model.lm_head):
-        model.lm_head.forward = functools.partial(sliced_head, model.lm_head)  # type: ignore[method-assign]
-    else:
-        note("Head.forward has been edited, so the CPU's sliced loss is not used")
-
-
-def cpu_fast_path(x: Tensor) -> bool:
-    """The accelerators are for eager float32 training on a CPU. Elsewhere, PyTorch's own kernels are faster."""
-    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
-    return x.is_cpu and not plain
-
-
-def matmul(x_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
-    """F.linear, without a gradient."""
-    if USE_ONEDNN and x_NI.dtype == torch.float32 and x_NI.numel():
-        return torch.ops.mkldnn._linear_pointwise(x_NI, weight_OI, bias_O, "none", [], "")
-    return F.linear(x_NI, weight_OI, bias_O)
-
-
-def fast_linear(linear: nn.Linear, x: Tensor) -> Tensor:
-    function = FastLinear.apply if cpu_fast_path(x) else F.linear
-    return function(x, linear.weight, linear.bias)
-
-
-class FastLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight_OI: Tensor, bias_O: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight_OI)
-        return matmul(x, weight_OI, bias_O)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:  # type: ignore[override]
-        x, weight_OI = ctx.saved_tensors
-        x_NI = x.flatten(0, -2)
-        grad_NO = grad.flatten(0, -2)
-        O, I = weight_OI.shape
-        # The first factor is copied if it is transposed, so that should be the narrower one.
-        grad_OI = matmul(grad_NO.T, x_NI.T) if O <= I else matmul(x_NI.T, grad_NO.T).T
-        return matmul(grad, weight_OI.T), grad_OI, grad_NO.sum(0) if ctx.needs_input_grad[2] else None
-
-
-def fast_dropout(x: Tensor, p: float, training: bool = True, generator: torch.Generator | None = None) -> Tensor:
-    """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
-    if not (training and 0 < p < 1 and cpu_fast_path(x)):
-        return F.dropout(x, p, training)
-    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=generator)
-    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * p) - 32768
-    return (x * kept.view(torch.uint8)).div_(1 - p)
-
-
-def blocked_attention(
-    q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *more: Any, generator: torch.Generator | None, **options: Any
-) -> Tensor:
-    """No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future."""
-    usual = not more and options.keys() == {"dropout_p", "is_causal"} and options["is_causal"]
-    if not (usual and options["dropout_p"] and cpu_fast_path(q_BHTD)):
-        return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, *more, **options)
-    _, _, T, D = q_BHTD.shape
-    q_BHTD = q_BHTD.contiguous() / math.sqrt(D)
-    k_BHTD = k_BHTD.contiguous()
-    v_BHTD = v_BHTD.contiguous()
-    future_TT = torch.full((T, T), -math.inf).triu(1)
-    blocks = []
-    end = 0
-    for block_BHTD in q_BHTD.split(max(64, T // 8), dim=2):
-        start = end
-        end += block_BHTD.shape[2]
-        logits_BHTT = (block_BHTD @ k_BHTD[:, :, :end].mT).add_(future_TT[start:end, :end])
-        probs_BHTT = fast_dropout(logits_BHTT.softmax(3), options["dropout_p"], generator=generator)
-        blocks.append(probs_BHTT @ v_BHTD[:, :, :end])
-    return torch.cat(blocks, dim=2)
-
-
-def make_gradients(model: Riemann, set_to_none: bool = True) -> None:
-    """Stands in for zero_grad. The two largest gradients stay as zeros, which the backward pass adds into."""
-    for p in model.parameters():
-        if p.requires_grad and (p is model.word_embeddings.weight or p is model.lm_head.weight):
-            p.grad = torch.zeros_like(p) if p.grad is None else p.grad.zero_()
-        else:
-            p.grad = None
-
-
-def use_sparse_gradient(table: nn.Embedding, _: object) -> None:
-    """If a dense gradient is there already, only the rows in use are added to it."""
-    table.sparse = table.weight.grad is not None
-
-
-class CallRecorder(torch.overrides.TorchFunctionMode):
-    """Lists the PyTorch calls that are made inside it, with the shapes of their tensors and their other arguments."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[object] = []
-
-    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: Json | None = None) -> object:
-        kwargs = kwargs or {}
-        self.calls.append((func, [getattr(value, "shape", value) for value in (*args, *kwargs.values())]))
-        return func(*args, **kwargs)
-
-
-def has_stock_loss(head: Head) -> bool:
-    x_NC = torch.zeros(2, head.in_features)
-    targets_N = torch.zeros(2, dtype=torch.int64)
-    with torch.random.fork_rng([]), CallRecorder() as actual:
-        head(x_NC, targets_N)
-    with CallRecorder() as stock:
-        F.cross_entropy(F.linear(x_NC, head.weight, None).float(), targets_N)
-    return actual.calls == stock.calls
-
-
-def sliced_head(head: Head, x_NC: Tensor, targets_N: Tensor | None = None) -> Tensor:
-    if targets_N is None or head.weight.grad is None or not cpu_fast_path(x_NC):
-        return type(head).forward(head, x_NC, targets_N)
-    if (targets_N == NO_LOSS).any():
-        x_NC = x_NC[targets_N != NO_LOSS]
-        targets_N = targets_N[targets_N != NO_LOSS]
-    return SlicedHeadLoss.apply(x_NC, head.weight, targets_N)
-
-
-class SlicedHeadLoss(torch.autograd.Function):
-    """The head and its mean cross-entropy, by slices of the vocabulary. It adds into the weight's gradient in place."""
-
-    @staticmethod
-    def forward(ctx: Any, x_NC: Tensor, weight_VC: Tensor, targets_N: Tensor) -> Tensor:
-        slices = [matmul(x_NC, part_VC) for part_VC in weight_VC.split(SLICE)]
-        log_total_N1 = torch.stack([logits_NV.logsumexp(1) for logits_NV in slices]).logsumexp(0)[:, None]
-        ctx.save_for_backward(x_NC, targets_N, log_total_N1, *slices)
-        ctx.weight_VC = weight_VC
-        target_logits_N = (x_NC * weight_VC[targets_N]).sum(1)
-        return (log_total_N1[:, 0] - target_logits_N).mean()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        x_NC, targets_N, log_total_N1, *slices = ctx.saved_tensors
-        weight_VC = ctx.weight_VC
-        scaled_CN = (x_NC * (grad / len(x_NC))).T.contiguous()
-        grad_NC = -weight_VC[targets_N]
-        weight_VC.grad.index_add_(0, targets_N, -scaled_CN.T)
-        parts = zip(slices, weight_VC.split(SLICE), weight_VC.grad.split(SLICE), strict=True)
-        for logits_NV, part_VC, grad_VC in parts:
-            probs_NV = logits_NV.sub_(log_total_N1).exp_()
-            grad_NC += matmul(probs_NV, part_VC.T)
-            grad_VC += matmul(scaled_CN, probs_NV.T).T
-        return grad_NC * (grad / len(x_NC)), None, None
+    sequences = state.tokens_seen / cfg.seq_len + max(0, run.steps - run.step) * cfg.batch_size * cfg.grad_accum * WORLD
+    validations = 1 + math.ceil(run.steps / cfg.eval_every) if len(data.val_tokens) >= 2 else 0
+    relative = learning_rate(cfg, 0, run.steps) is None
+    run._announce(min(cfg.epochs, sequences / len(data.rows_BT)), validations, 0 if relative else cfg.warmup)
+    if relative and run.steps <= 10_000:
+        note("warning: the run ends inside the warm-up of Adafactor's relative step, which is 10,000 steps; set --lr")
 
 
 # ---- The demo's data ----
@@ -2086,6 +2217,7 @@ def demo_text(cfg: Config) -> Path:
     from pydoc_data import topics
 
     english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
+    cfg = common._without(cfg)
     folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
     return folder / "help.txt"
 
@@ -2128,8 +2260,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 # ---- Released names, for programs that use them ----
 
+__getattr__, __dir__ = common._released_names(
+    globals(),
+    "extras.released_riemann",
+    "SLICE CallRecorder SlicedHeadLoss accelerate has_stock_loss load_corpus make_gradients read_differently "
+    "sliced_head use_sparse_gradient",
+)
 deal = micro_batches
-Riemann.make_gradients = lambda self: make_gradients(self)  # type: ignore[attr-defined]
+Riemann.make_gradients = lambda self: __getattr__("make_gradients")(self)  # type: ignore[attr-defined]
 
 
 if __name__ == "__main__":
