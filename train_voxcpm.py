@@ -1,7 +1,7 @@
 """Fine-tune VoxCPM, a text-to-speech model, in full or with LoRA. Releases 0.5B, 1.5 and 2 all load.
 
     python train_voxcpm.py --demo
-    python train_voxcpm.py --pretrained_path openbmb/VoxCPM1.5 --train_manifest clips/ --preset lora --val-frac 0.05
+    python train_voxcpm.py --pretrained_path openbmb/VoxCPM1.5 --train_manifest clips/ --preset lora --val-frac 0.1
     python train_voxcpm.py --config_path voxcpm_finetune_lora.yaml
     python train_voxcpm.py --say "Good morning." --wav morning.wav
     python train_voxcpm.py --score held_out.jsonl --asr openai/whisper-small
@@ -11,9 +11,11 @@ A frozen VAE turns audio into patches of latent frames. Two language models read
 a small diffusion transformer (DiT) generates the next patch. The same command again continues the run.
 The manual is docs/voxcpm.md.
 
-The core comes first: settings, data, model and loss, LoRA, optimizer, evaluation, checkpoint, training loop.
-The extras follow the banner: the audio VAE, loading weights, speaking, scoring, reading and writing audio, encoding
-the clips, data set layouts, transcribing, config files, CPU accelerators, the demo's data, main.
+The file has three parts:
+    The core     settings, data, model and loss, optimizer, evaluation, checkpoint, training loop
+    The options  LoRA, batches in parts
+    The rest     the frozen VAE, loading weights, speaking, scoring, audio files, data sets, --asr, the demo, main
+To see how it trains, read `train`, then `VoxCPM.forward` and `VoxCPM.read`.
 """
 
 # Shapes: B samples, T time, N positions of a whole batch, A patches that are read, K patches that are scored,
@@ -29,12 +31,13 @@ import html
 import itertools
 import json
 import math
+import operator
 import os
 import re
 import sys
 import tempfile
 import threading
-import wave
+import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,6 +45,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+__source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
 import numpy as np
 import tokenizers
@@ -80,26 +85,19 @@ AUDIO_END = 102
 REFERENCE_START = 103
 REFERENCE_END = 104
 MAX_SECONDS = 300  # of one clip
-VAL_BATCHES = 10
+VAL_BATCHES = 10  # a validation takes at most this many times 16 clips, whatever --batch-size is
 # What a full checkpoint takes over from its base, byte for byte.
 COPIED = ["config.json", "audiovae.*", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
 def presets(v2: bool) -> dict[str, Json]:
-    """Upstream's example settings, which differ for release 2."""
-    shared: Json = dict(warmup_steps=100, max_batch_tokens=8192, batch_size=16, num_iters=2000)
+    """Upstream's example settings, which differ for release 2; but with more validations."""
+    shared: Json = dict(warmup_steps=100, max_batch_tokens=8192, batch_size=16, num_iters=2000, valid_interval=25)
     lora = dict(enable_lm=True, enable_dit=True, r=8, alpha=16)
     if v2:
         shared.update(batch_size=2, grad_accum_steps=8, num_iters=1000, max_grad_norm=1.0)
         lora.update(r=32, alpha=32)
-    demo = dict(
-        num_iters=200,
-        batch_size=4,
-        learning_rate=3e-3,
-        warmup_steps=10,
-        val_frac=0.15,
-        valid_interval=100,
-    )
+    demo = dict(num_iters=200, batch_size=4, learning_rate=3e-3, warmup_steps=10, val_frac=0.15, valid_interval=100)
     return {
         "lora": shared | {"learning_rate": 1e-4, "lora": [lora]},
         "full": shared | {"learning_rate": 1e-5},
@@ -108,7 +106,7 @@ def presets(v2: bool) -> dict[str, Json]:
 
 
 def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
-    flags = common.Flags(__file__, __doc__, presets(v2))
+    flags = common.Flags(__file__, __doc__, presets(v2), __source__)
     add = flags.add
     add("--config-path", None, "a YAML file with these flags as its keys; flags override it", Path)
     add("--save-path", None, "another name for --out", Path, dest="out")
@@ -143,7 +141,7 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     add("--max-steps", None, "the step at which the cosine reaches 0 (default: --num-iters)", int, low=-1)
     add("--weight-decay", 0.01, "decoupled weight decay")
     add("--max-grad-norm", 0.0, "the gradient clipping norm; 0 is no clipping")
-    add("--lambdas", {}, "the losses' weights, as in '{loss/stop: 0.5}' (default: 1 each)", mapping)
+    add("--lambdas", {}, "the losses' weights in training, as in '{loss/stop: 0.5}' (default: 1 each)", mapping)
     add("--grad-checkpointing", False, "recompute activations to save memory")
     flags.group("using the model")
     add("--say", None, "speak this with the run in --out, or with --pretrained-path", metavar="TEXT")
@@ -182,74 +180,7 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     return cfg
 
 
-def merge_lora(cfg: Config, of_preset: list[Json]) -> Json:
-    """Each --lora overrides the one before, then --lora_path's settings, then the preset's. {} drops all before it."""
-    if isinstance(cfg.lora, dict):  # a continued run's, which are merged already
-        return cfg.lora
-    layers = [of_preset] if isinstance(of_preset, dict) else list(of_preset)
-    if cfg.lora_path:
-        layers.append(adapter_settings(cfg.lora_path)["lora_config"])
-    if cfg.lora and cfg.lora is not of_preset:
-        layers += cfg.lora
-    lora: Json = {}
-    for layer in layers:
-        lora = lora | layer if layer else {}
-    return lora
-
-
-def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, Config]:
-    """The final settings for training, which never change afterwards; and the base model's config."""
-    if cfg.demo:
-        note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
-        folder, _ = common.cached(cfg, [], "demo", make_demo)
-        cfg.pretrained_path = cfg.pretrained_path or str(folder)
-        cfg.train_manifest = cfg.train_manifest or folder
-    if not cfg.train_manifest or not cfg.train_manifest.exists():
-        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
-    config = read_config(find_training_base(cfg))
-    if config.v2 and cfg.preset and not cfg.demo:
-        cfg = parse_args(argv, v2=True)
-    recorded = common.read_state(cfg.lora_path or config.folder).get("flags", {})
-    saved_shape = {name: recorded[name] for name in SHAPE if name in recorded}
-    common.inherit(cfg, saved_shape, cfg.lora_path or config.folder)
-    if cfg.sample_rate not in (None, config.vae.sample_rate):
-        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
-    if cfg.max_steps < cfg.num_iters:
-        note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
-    return cfg, config
-
-
 # ---- Data ----
-
-
-class Tokenizer:
-    """Adds no BOS or EOS, and spells a Chinese word of the vocabulary by its characters, as upstream does."""
-
-    def __init__(self, folder: Path) -> None:
-        try:
-            self.core = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception:
-            raise UserError(f"{folder}: has no readable tokenizer.json; copy it from the release") from None
-
-    def __call__(self, text: str) -> list[int]:
-        ids = []
-        encoding = self.core.encode(text, add_special_tokens=False)
-        for token, token_id in zip(encoding.tokens, encoding.ids, strict=True):
-            bare = token.replace("▁", "")
-            if re.fullmatch("[\u4e00-\u9fff]{2,}", bare) and self.core.token_to_id(bare) is not None:
-                ids += [self.core.token_to_id(char) or 0 for char in bare]  # 0 is <unk>
-            else:
-                ids.append(token_id)
-        return ids
-
-
-class Clip(NamedTuple):
-    """One entry of a data set."""
-
-    place: str  # FILE:LINE
-    text: str
-    audio: Path
-    reference: Path | None  # another clip of the same voice, for release 2
 
 
 class Sample(NamedTuple):
@@ -273,16 +204,17 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
     if cfg.val_manifest:
         val_clips, val_faults = read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2)
         faults += val_faults
-        warn_of_overlap(clips, val_clips)
+    all_clips = clips + val_clips
     slot = cfg.train_manifest.resolve(), cfg.val_manifest
-    samples, patches_APD, crc = encode_clips(cfg, config, device, clips + val_clips, faults, slot)
+    samples, patches_APD, crc = encode_clips(cfg, config, device, all_clips, faults, slot)
 
-    held_out = set(range(len(clips), len(samples)))
-    if cfg.val_frac and not cfg.val_manifest:
+    is_held_out = np.arange(len(samples)) >= len(clips)
+    if not cfg.val_manifest:
         order = np.random.default_rng(0).permutation(len(clips))
-        held_out = set(order[: math.ceil(cfg.val_frac * len(clips))].tolist())
-    train_samples = [sample for i, sample in enumerate(samples) if sample and i not in held_out]
-    val_samples = [sample for i, sample in enumerate(samples) if sample and i in held_out]
+        is_held_out[order[: math.ceil(cfg.val_frac * len(clips))]] = True
+    warn_of_overlap(itertools.compress(all_clips, ~is_held_out), itertools.compress(all_clips, is_held_out))
+    train_samples = [sample for sample in itertools.compress(samples, ~is_held_out) if sample]
+    val_samples = [sample for sample in itertools.compress(samples, is_held_out) if sample]
     if len(train_samples) < cfg.batch_size:
         problem = f"{len(train_samples)} usable clip(s) do not fill a batch of {cfg.batch_size}"
         raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size or raise --max_batch_tokens")
@@ -304,7 +236,7 @@ class Data:
 def load_data(cfg: Config, run: Run, config: Config, device: Device) -> Data:
     samples, val_samples, patches_APD, crc = load_corpus(cfg, config, device)
     run.check(val_frac=cfg.val_frac, trim_silence=cfg.trim_silence)
-    run.check_data(READER, bool(run.resumed) and read_differently(cfg, config), data=f"checksum {crc:x}")
+    run.check_data(READER, affected=True, data=f"checksum {crc:x}")
     return Data(samples, val_samples, patches_APD, patches_APD, patch_samples(config) / config.vae.sample_rate)
 
 
@@ -367,19 +299,6 @@ def micro_batches(cfg: Config, samples: list[Sample], epoch: int, done: int) -> 
         done = 0
 
 
-def in_parts(samples: list[Sample], budget: int) -> Iterator[tuple[list[Sample], float]]:
-    """A micro-batch in parts within the budget, each with its fraction of the scored patches. The mean loss is kept."""
-    parts: list[list[Sample]] = [[]]
-    for sample in samples:
-        positions = sum(other.positions for other in parts[-1]) + sample.positions
-        if parts[-1] and 0 < budget < positions:
-            parts.append([])
-        parts[-1].append(sample)
-    patches = sum(len(sample.span) for sample in samples)
-    for part in parts:
-        yield part, sum(len(sample.span) for sample in part) / patches
-
-
 class Step(NamedTuple):
     """One optimizer step's data."""
 
@@ -412,7 +331,7 @@ class Linear(nn.Linear):
 
     scale = 0.0  # of the adapter; 0 while there is none
     dropout = 0.0
-    linear_fn: Callable[..., Tensor] = F.linear  # on a CPU, an accelerator may swap in a faster equivalent
+    packed: Tensor | None = None  # set by `accelerate`, for speaking on a CPU
 
     def adapt(self, r: int, alpha: int, dropout: float) -> None:
         self.scale = alpha / r
@@ -420,6 +339,16 @@ class Linear(nn.Linear):
         noise = torch.empty(r, self.in_features).uniform_(-1, 1)
         self.lora_A = nn.Parameter(noise / math.sqrt(self.in_features))
         self.lora_B = nn.Parameter(torch.zeros(self.out_features, r))
+
+    def pack(self) -> None:
+        """Replace the weight with a copy in oneDNN's own layout, which cannot be trained or saved."""
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 10)
+        self.weight = None  # type: ignore[assignment]
+
+    def linear_fn(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.packed is not None:  # the same result, faster
+            return torch.ops.mkldnn._linear_pointwise(x, self.packed, bias, "none", [], "")
+        return F.linear(x, weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.scale:
@@ -444,19 +373,18 @@ class Layer(nn.Module):
         self.scale = scale  # of both residual branches
         q_width = heads * head_width
         kv_width = lm["num_key_value_heads"] * head_width
-        attention = dict(
-            q_proj=(C, q_width),
-            k_proj=(C, kv_width),
-            v_proj=(C, kv_width),
-            o_proj=(q_width, C),
+        linear = functools.partial(Linear, bias=False)
+        self.self_attn = nn.ModuleDict(
+            dict(
+                q_proj=linear(C, q_width),
+                k_proj=linear(C, kv_width),
+                v_proj=linear(C, kv_width),
+                o_proj=linear(q_width, C),
+            )
         )
-        mlp = dict(
-            gate_proj=(C, hidden),
-            up_proj=(C, hidden),
-            down_proj=(hidden, C),
+        self.mlp = nn.ModuleDict(
+            dict(gate_proj=linear(C, hidden), up_proj=linear(C, hidden), down_proj=linear(hidden, C))
         )
-        self.self_attn = nn.ModuleDict({name: Linear(*size, bias=False) for name, size in attention.items()})
-        self.mlp = nn.ModuleDict({name: Linear(*size, bias=False) for name, size in mlp.items()})
         self.input_layernorm = nn.RMSNorm(C, lm["rms_norm_eps"])
         self.post_attention_layernorm = nn.RMSNorm(C, lm["rms_norm_eps"])
 
@@ -468,12 +396,7 @@ class Layer(nn.Module):
         return x_BTC.unflatten(2, (heads, self.head_width)).transpose(1, 2)
 
     def attend(
-        self,
-        x: Tensor,
-        turn_2TC: Tensor | None,
-        wanted: slice,
-        batch: Batch | None,
-        cache: Cache | None,
+        self, x: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
     ) -> Tensor:
         q_BHTC = self.split_heads(self.self_attn["q_proj"](x[:, wanted]), batch)
         k_BHTC = self.split_heads(self.self_attn["k_proj"](x), batch)
@@ -500,12 +423,7 @@ class Layer(nn.Module):
         return self.self_attn["o_proj"](mixed_BTC)
 
     def forward(
-        self,
-        x_BTC: Tensor,
-        turn_2TC: Tensor | None,
-        wanted: slice,
-        batch: Batch | None,
-        cache: Cache | None,
+        self, x_BTC: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
     ) -> Tensor:
         mixed_BTC = self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache)
         x_BTC = x_BTC[:, wanted].add(mixed_BTC, alpha=self.scale)
@@ -556,11 +474,7 @@ class Stack(nn.Module):
         return torch.stack([both_cos, both_sin])
 
     def forward(
-        self,
-        x_BTC: Tensor,
-        wanted: slice = slice(None),
-        batch: Batch | None = None,
-        cache: Cache | None = None,
+        self, x_BTC: Tensor, wanted: slice = slice(None), batch: Batch | None = None, cache: Cache | None = None
     ) -> Tensor:
         """The states of the `wanted` positions. The last layer skips the others."""
         first = self.layers[0]
@@ -700,18 +614,33 @@ class VoxCPM(nn.Module):
         noise_KPD = torch.randn(target_KPD.shape, device=where, generator=generator)
         return keep_K.to(target_KPD), t_K.to(target_KPD), noise_KPD.to(target_KPD)
 
-    def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor) -> Tensor:
-        """The LOSSES, each a mean over the scored patches: flow matching, and the stop head's cross-entropy."""
+    def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor, outputs: Any = None) -> Tensor:
+        """The LOSSES. If `outputs` is a dict, the predictions are put there, for `_extra_losses`."""
         mu_KSW, stop_K2 = self.read(batch.ids_N, batch.audio_A, batch.heard_A, batch.before_K, batch=batch)
         noisy_KPD = batch.target_KPD.lerp(noise_KPD, t_K[:, None, None])
-        mu_KSW = mu_KSW * keep_K[:, None, None]  # dropped at times, for classifier-free guidance
-        velocity_KPD = self.dit(noisy_KPD, mu_KSW, self.dit.embed_time(t_K), batch.previous_KPD)
-        diffusion_loss = F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD)
-        stop_loss = F.cross_entropy(stop_K2, batch.last_K)
-        return torch.stack([diffusion_loss, stop_loss])
+        kept_KSW = mu_KSW * keep_K[:, None, None]  # dropped at times, for classifier-free guidance
+        velocity_KPD = self.dit(noisy_KPD, kept_KSW, self.dit.embed_time(t_K), batch.previous_KPD)
+        if outputs is not None:
+            outputs.update(mu_KSW=mu_KSW, stop_K2=stop_K2, velocity_KPD=velocity_KPD, t_K=t_K, noise_KPD=noise_KPD)
+        return _losses(batch, noise_KPD, velocity_KPD, stop_K2)
 
 
-LOSSES = ("loss/diff", "loss/stop")  # their names in the log and in --lambdas, in the order of VoxCPM.forward
+LOSSES = ("loss/diff", "loss/stop")  # their names in the log and in --lambdas, in the order of `_losses`
+
+
+def _losses(batch: Batch, noise_KPD: Tensor, velocity_KPD: Tensor, stop_K2: Tensor) -> Tensor:
+    """Flow matching, and the stop head's cross-entropy. Each is a mean over the scored patches."""
+    diffusion_loss = F.mse_loss(velocity_KPD, noise_KPD - batch.target_KPD)
+    stop_loss = F.cross_entropy(stop_K2, batch.last_K)
+    return torch.stack([diffusion_loss, stop_loss])
+
+
+def _extra_losses(cfg: Config, model: VoxCPM, outputs: Json, batch: Batch, step: int) -> dict[str, Tensor]:
+    """Terms that only training adds to the loss. Each is logged under its key. For example:
+
+    return {"z_loss": 1e-4 * min(1, step / 100) * outputs["stop_K2"].logsumexp(1).square().mean()}
+    """
+    return {}
 
 
 def loss_weights(cfg: Config, device: Device) -> Tensor:
@@ -727,7 +656,232 @@ def build_model(cfg: Config, config: Config, folder: Path, frozen_dtype: torch.d
     return load_module(VoxCPM, common.replace(config, flags=cfg), weights_file(folder), frozen_dtype)
 
 
-# ---- LoRA ----
+# ---- Optimizer ----
+
+
+def make_optimizer(cfg: Config, model: VoxCPM) -> Optimizer:
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    return torch.optim.AdamW(trainable, cfg.learning_rate, weight_decay=cfg.weight_decay, fused=True)
+
+
+def learning_rate(cfg: Config, step: int) -> float:
+    """The learning rate of the update that follows `step` finished ones. Past --max-steps it stays at 0."""
+    if step < cfg.warmup_steps:
+        return cfg.learning_rate * step / cfg.warmup_steps
+    progress = (step - cfg.warmup_steps) / max(1, cfg.max_steps - cfg.warmup_steps)
+    return cfg.learning_rate * (1 + math.cos(math.pi * min(1, progress))) / 2
+
+
+# ---- Evaluation ----
+
+ToBatch = Callable[[list[Sample]], Batch]
+
+
+def _clip_seed(sample: Sample) -> int:
+    """A number that follows from the clip's text and length, and not from its place in a file or a batch."""
+    return zlib.crc32(repr((sample.ids, len(sample.span))).encode())
+
+
+@torch.no_grad()
+def evaluate(
+    cfg: Config, model: VoxCPM, samples: list[Sample], firsts: Iterable[int], to_batch: ToBatch, device: Device
+) -> dict[str, float]:
+    """The losses of the micro-batches that start at `firsts`, as means over the scored patches of all ranks.
+
+    Each clip has its own fixed noise and keeps its condition, and --lambdas do not apply, so any two can be compared.
+    """
+    sums = torch.zeros(len(LOSSES), device=device.torch)
+    count = 0
+    for first in firsts:
+        for part, _ in in_parts(samples[first : first + cfg.batch_size], cfg.max_batch_tokens):
+            batch = to_batch(part)
+            targets = batch.target_KPD.split([len(sample.span) for sample in part])
+            generators = [torch.Generator().manual_seed(_clip_seed(sample)) for sample in part]
+            keep_K, t_K, noise_KPD = map(torch.cat, zip(*map(model.draw, targets, generators), strict=True))
+            with device.autocast():
+                sums += len(t_K) * model(batch, torch.ones_like(keep_K), t_K, noise_KPD)
+            count += len(t_K)
+    *totals, patches = common.total([*sums.tolist(), count])
+    losses = {f"val_{name}": total / patches for name, total in zip(LOSSES, totals, strict=True)}
+    return {"val_loss": sum(losses.values()), **losses}
+
+
+def validate(cfg: Config, model: VoxCPM, samples: list[Sample], to_batch: ToBatch, device: Device, run: Run) -> float:
+    """Log the held-out losses and a spoken sample. Returns val_loss, or infinity if a stop signal came first."""
+    val_loss = math.inf
+    last_seed = sorted(map(_clip_seed, samples))[: 16 * VAL_BATCHES][-1]  # a fair choice, whatever their order
+    chosen = [sample for sample in samples if _clip_seed(sample) <= last_seed]
+    speech_due = run.step % 250 < cfg.valid_interval or run.step == run.steps  # speaking is slow
+    model.eval()
+    with run.evaluation():
+        losses = evaluate(cfg, model, chosen, run.shard(range(0, len(chosen), cfg.batch_size)), to_batch, device)
+        run.log(**losses)
+        val_loss = losses["val_loss"]
+        if speech_due and run.board and not run.caught:
+            log_speech(cfg, model, samples[0], device, run)
+    model.train()
+    return val_loss
+
+
+# ---- Checkpoint ----
+
+
+@dataclass
+class TrainState:
+    """What a resumed run needs beside weights, optimizer and RNG state. A new JSON field is saved and restored too."""
+
+    epoch: int = 0
+    done: int = 0  # clips, in this epoch
+    untuned_val_loss: float | None = None  # at step 0
+    best_val_loss: float | None = None  # of the later steps
+    val_setup_hash: int = 0  # of the clips that those two were measured on
+
+    def note_validation(self, step: int, val_loss: float) -> bool:
+        """Whether this is the best validation since step 0."""
+        if not math.isfinite(val_loss):
+            return False
+        if step == 0:
+            self.untuned_val_loss = val_loss
+            return False
+        improved = self.best_val_loss is None or val_loss < self.best_val_loss
+        if improved:
+            self.best_val_loss = val_loss
+        return improved
+
+
+def _model_files(model: VoxCPM) -> Json:
+    return base_files(model.config.folder) | {"model.safetensors": model.state_dict()}
+
+
+def save_checkpoint(
+    cfg: Config, run: Run, model: VoxCPM, optimizer: Optimizer, state: TrainState, best: bool, keep: bool
+) -> None:
+    """Upstream's files: an adapter under LoRA, and else a complete model."""
+    files = _adapter_files(cfg, run, model) if cfg.lora else _model_files(model)
+    files["training_state.json"] = {"step": run.step, **dataclasses.asdict(state)}
+    files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
+    files["optimizer.pth"] = optimizer.state_dict()
+    run.save(files, best=best, keep=keep, most_kept=cfg.keep)
+
+
+def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
+    """The model to train: resumed, or the base with a new adapter or that of --lora_path."""
+    if cfg.lora:
+        model = _lora_model(cfg, run, config, device)
+    else:
+        model = build_model(cfg, config, run.resumed or config.folder)
+    for module in model.modules():
+        if isinstance(module, Stack):
+            module.recompute = cfg.grad_checkpointing
+    protect_base(cfg, config.folder)
+    return model.to(device.torch)
+
+
+def load_checkpoint(cfg: Config, run: Run, data: Data, optimizer: Optimizer) -> TrainState:
+    """Give a resumed run its optimizer and state back. `first_model` has loaded the weights."""
+    run.check(optimizer=type(optimizer).__name__)
+    state = TrainState()
+    if run.resumed:
+        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
+        saved = common.load(run.resumed / "training_state.json")
+        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
+    val_setup_hash = sum(map(_clip_seed, data.val_samples))
+    if state.val_setup_hash != val_setup_hash:
+        run._retire_best()
+        state = dataclasses.replace(state, untuned_val_loss=None, best_val_loss=None, val_setup_hash=val_setup_hash)
+    return state
+
+
+# ---- Training loop ----
+
+
+def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
+    check_model(cfg, run, config)
+    data = load_data(cfg, run, config, device)
+    model = first_model(cfg, run, config, device)
+    if cfg.lora:
+        data.inputs_A = cache_encoder(cfg, model, data.patches_APD, device)
+    optimizer = make_optimizer(cfg, model)
+    state = load_checkpoint(cfg, run, data, optimizer)
+    device.compile(model.dit.decoder.layers, dynamic=True)
+    loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.done))
+    describe(cfg, model, data)
+
+    accum = cfg.grad_accum_steps * WORLD  # gradients and logged losses are summed over the ranks
+    lambdas = loss_weights(cfg, device)
+    run.start(cfg.num_iters, curves=cfg.tensorboard)
+    passes = cfg.num_iters * accum * cfg.batch_size / len(data.samples)
+    validations = 1 + math.ceil(cfg.num_iters / cfg.valid_interval) if data.val_samples else 0
+    run._announce(passes, validations, cfg.warmup_steps)
+    while True:
+        improved = False
+        if data.val_samples and run.evaluation_due(cfg.valid_interval):
+            to_batch = functools.partial(data.batch, device=device)
+            val_loss = validate(cfg, model, data.val_samples, to_batch, device, run)
+            improved = state.note_validation(run.step, val_loss)
+        scheduled = run.step > 0 and run.step % cfg.save_interval == 0
+        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
+        if improved or run.save_due(scheduled):
+            save_checkpoint(cfg, run, model, optimizer, state, best=improved, keep=scheduled)
+        if run.finished:
+            return
+
+        step = next(loader)
+        losses = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
+        extra_sums: Json = defaultdict(float)
+        for batch, weight in step.batches:
+            outputs: Json = {}
+            with device.autocast():
+                keep_K, t_K, noise_KPD = model.draw(batch.target_KPD)
+                micro_losses = model(batch, keep_K, t_K, noise_KPD, outputs) * weight / accum
+                extra_losses = _extra_losses(cfg, model, outputs, batch, run.step)
+            extra_loss = sum(extra_losses.values()) * weight / accum
+            device.scaler.scale(micro_losses @ lambdas + extra_loss).backward()
+            losses += micro_losses.detach()
+            for name, term in extra_losses.items():
+                extra_sums[name] += term.detach() * weight / accum
+
+        lr = learning_rate(cfg, run.step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        device.reduce_and_unscale(optimizer)
+        grad_norm = device.gradient_norm(optimizer)
+        named_losses = dict(zip(LOSSES, losses, strict=True))
+        if run.record_if_finite(grad_norm, loss=losses @ lambdas, **named_losses, **extra_sums):
+            if cfg.max_grad_norm:
+                nn.utils.clip_grads_with_norm_(model.parameters(), cfg.max_grad_norm, grad_norm)
+            optimizer.step()
+        device.scaler.update()
+        optimizer.zero_grad()
+
+        run.step += 1
+        state.epoch = step.epoch
+        state.done = step.done
+        seconds = data.patch_seconds * sum(len(batch.target_KPD) for batch, _ in step.batches)
+        epochs_done = state.epoch + state.done / len(data.samples)
+        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=epochs_done)
+
+
+# ======================================================================================================================
+# Options. The reference's training is all above this line. These change it when a flag or preset asks.
+# ======================================================================================================================
+
+# ---- LoRA (--lora, --preset lora) ----
+
+
+def merge_lora(cfg: Config, of_preset: list[Json]) -> Json:
+    """Each --lora overrides the one before, then --lora_path's settings, then the preset's. {} drops all before it."""
+    if isinstance(cfg.lora, dict):  # a continued run's, which are merged already
+        return cfg.lora
+    layers = [of_preset] if isinstance(of_preset, dict) else list(of_preset)
+    if cfg.lora_path:
+        layers.append(adapter_settings(cfg.lora_path)["lora_config"])
+    if cfg.lora and cfg.lora is not of_preset:
+        layers += cfg.lora
+    lora: Json = {}
+    for layer in layers:
+        lora = lora | layer if layer else {}
+    return lora
 
 
 def lora_settings(given: Json, v2: bool) -> Json:
@@ -769,276 +923,97 @@ def add_lora(model: VoxCPM, lora: Json, weights_from: Path | None) -> None:
     if weights_from:
         folder = common.find_model(weights_from, "lora_weights.*").parent
         path = first_file(folder, "lora_weights.safetensors", "lora_weights.ckpt")
-        model.load_state_dict(read_tensors(path, adapter(model)), strict=False)
+        weights = {name: tensor.float().clone() for name, tensor in read_tensors(path, adapter(model)).items()}
+        model.load_state_dict(weights, strict=False, assign=True)
+
+
+def _lora_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
+    frozen_dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32  # as autocast would round them
+    model = build_model(cfg, config, config.folder, frozen_dtype)
+    frozen = [layer for layer in model.modules() if isinstance(layer, Linear) and not layer.weight.requires_grad]
+    add_lora(model, lora_settings(cfg.lora, config.v2), run.resumed or cfg.lora_path)
+    for layer in frozen:  # a fork has frozen it, so its adapter does not train either
+        layer.requires_grad_(False)
+    return model
 
 
 def adapter(model: VoxCPM) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if ".lora_" in name}
 
 
+def _adapter_files(cfg: Config, run: Run, model: VoxCPM) -> Json:
+    if any(p.requires_grad and ".lora_" not in name for name, p in model.named_parameters()):
+        note("warning: weights outside the adapter are trained, but only the adapter is saved; use a full tune")
+    origin = str(model.config.folder.resolve()) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
+    info = {
+        "base_model": cfg.hf_model_id if cfg.distribute else origin,
+        "base_checksum": run.state["identity"]["base_weights"],
+        "lora_config": lora_settings(cfg.lora, model.config.v2),
+    }
+    return {"lora_weights.safetensors": adapter(model), "lora_config.json": info}
+
+
 def cache_encoder(cfg: Config, model: VoxCPM, patches_APD: np.memmap, device: Device) -> np.ndarray:
     """Under LoRA the local encoder is frozen, so it too runs only once for each patch."""
+    cfg = common._without(cfg, _NOT_FOR_ENCODING)
+    model.feat_encoder.eval()
 
     @torch.no_grad()
     def build(folder: Path) -> None:
-        with (folder / "encoded.bin").open("wb") as file, device.autocast():
+        with (folder / "floats.bin").open("wb") as file, device.autocast():
             for first in common.progress(range(0, len(patches_APD), 256), "running the local encoder"):
                 encoded_AE = model.feat_encoder(device.put(np.array(patches_APD[first : first + 256])))
                 file.write(encoded_AE.float().cpu().numpy().tobytes())
 
-    patches_file = Path(str(patches_APD.filename))
-    sources = [patches_file, weights_file(model.config.folder), model.config.folder / "config.json"]
-    folder, _ = common.cached(cfg, sources, device.precision, build)
-    return np.memmap(folder / "encoded.bin", np.float32, "r").reshape(len(patches_APD), -1)
+    sources = [weights_file(model.config.folder), model.config.folder / "config.json"]
+    key = zlib.crc32(patches_APD.data), device.precision
+    slot = patches_APD.filename, sources[0].resolve(), device.precision
+    states, _ = common.cached(cfg, sources, key, build, slot, f"{_TRAINING_CODE} parse_args", _open_floats)
+    return states.reshape(len(patches_APD), -1)
 
 
-# ---- Optimizer ----
+# ---- Batches in parts (--max-batch-tokens) ----
 
 
-def make_optimizer(cfg: Config, model: VoxCPM) -> Optimizer:
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    return torch.optim.AdamW(trainable, cfg.learning_rate, weight_decay=cfg.weight_decay, fused=True)
-
-
-def learning_rate(cfg: Config, step: int) -> float:
-    """The learning rate of the update that follows `step` finished ones. Past --max-steps it stays at 0."""
-    if step < cfg.warmup_steps:
-        return cfg.learning_rate * step / cfg.warmup_steps
-    progress = (step - cfg.warmup_steps) / max(1, cfg.max_steps - cfg.warmup_steps)
-    return cfg.learning_rate * (1 + math.cos(math.pi * min(1, progress))) / 2
-
-
-# ---- Evaluation ----
-
-ToBatch = Callable[[list[Sample]], Batch]
-
-
-@torch.no_grad()
-def evaluate(
-    cfg: Config,
-    model: VoxCPM,
-    samples: list[Sample],
-    firsts: Iterable[int],
-    to_batch: ToBatch,
-    device: Device,
-) -> dict[str, float]:
-    """The mean losses of the micro-batches that start at `firsts`, over all ranks.
-
-    Each has its own fixed noise and keeps its condition, so that two evaluations can be compared.
-    """
-    sums = torch.zeros(len(LOSSES), device=device.torch)
-    count = 0
-    for first in firsts:
-        generator = torch.Generator().manual_seed(first)
-        for part, weight in in_parts(samples[first : first + cfg.batch_size], cfg.max_batch_tokens):
-            batch = to_batch(part)
-            keep_K, t_K, noise_KPD = model.draw(batch.target_KPD, generator)
-            with device.autocast():
-                sums += weight * model(batch, torch.ones_like(keep_K), t_K, noise_KPD)
-        count += 1
-    *totals, batches = common.total([*sums.tolist(), count])
-    means = torch.tensor(totals) / batches
-    losses = {f"val_{name}": mean for name, mean in zip(LOSSES, means.tolist(), strict=True)}
-    return {"val_loss": float(means @ loss_weights(cfg, device).cpu()), **losses}
-
-
-def validate(cfg: Config, model: VoxCPM, samples: list[Sample], to_batch: ToBatch, device: Device, run: Run) -> float:
-    """Log the held-out losses and a spoken sample. Returns val_loss, or infinity if a stop signal came first."""
-    val_loss = math.inf
-    firsts = range(0, len(samples), cfg.batch_size)[:VAL_BATCHES]
-    model.eval()
-    with run.evaluation():
-        losses = evaluate(cfg, model, samples, run.shard(firsts), to_batch, device)
-        run.log(**losses)
-        val_loss = losses["val_loss"]
-        if run.board and not run.caught:
-            log_speech(cfg, model, samples[0], device, run)
-    model.train()
-    return val_loss
-
-
-# ---- Checkpoint ----
-
-
-@dataclass
-class TrainState:
-    """What a resumed run needs beside weights, optimizer and RNG state. A new JSON field is saved and restored too."""
-
-    epoch: int = 0
-    done: int = 0  # clips, in this epoch
-    untuned_val_loss: float | None = None  # at step 0
-    best_val_loss: float | None = None  # of the later steps
-    val_setup_hash: int = 0  # what those two were measured on
-
-    def note_validation(self, step: int, val_loss: float) -> bool:
-        """Whether this is the best validation since step 0."""
-        if not math.isfinite(val_loss):
-            return False
-        if step == 0:
-            self.untuned_val_loss = val_loss
-            return False
-        improved = self.best_val_loss is None or val_loss < self.best_val_loss
-        if improved:
-            self.best_val_loss = val_loss
-        if improved and self.untuned_val_loss is not None and val_loss > self.untuned_val_loss:
-            change = f"val_loss was {self.untuned_val_loss:.4g} at step 0, and its best since is {val_loss:.4g}"
-            note(f"warning: tuning has made the model worse: {change}; try a lower --learning_rate")
-        return improved
-
-
-def save_checkpoint(
-    cfg: Config,
-    run: Run,
-    model: VoxCPM,
-    optimizer: Optimizer,
-    state: TrainState,
-    best: bool,
-    keep: bool,
-) -> None:
-    """Upstream's files: an adapter under LoRA, and else a complete model."""
-    base = model.config.folder
-    if cfg.lora:
-        origin = str(base.resolve()) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
-        info = {
-            "base_model": cfg.hf_model_id if cfg.distribute else origin,
-            "base_checksum": run.state["identity"]["base_weights"],
-            "lora_config": lora_settings(cfg.lora, model.config.v2),
-        }
-        files = {"lora_weights.safetensors": adapter(model), "lora_config.json": info}
-    else:
-        files = base_files(base) | {"model.safetensors": model.state_dict()}
-    files["training_state.json"] = {"step": run.step, **dataclasses.asdict(state)}
-    files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
-    files["optimizer.pth"] = optimizer.state_dict()
-    run.save(files, best=best, keep=keep, most_kept=cfg.keep)
-
-
-def check_model(cfg: Config, run: Run, config: Config) -> None:
-    """Name whatever is missing or misnamed, before the slow work of encoding the clips."""
-    base = config.folder
-    weights = weights_file(base)
-    Tokenizer(base)
-    lora = lora_settings(cfg.lora, config.v2) if cfg.lora else {}
-    if lora:
-        with torch.device("meta"):
-            add_lora(VoxCPM(common.replace(config, flags=cfg)), lora, None)
-    lora_identity = {f"lora {key}": lora[key] for key in lora if key != "dropout"}
-    run.check(tuning="LoRA" if lora else "full", **lora_identity)
-    run.check(**{name: getattr(cfg, name) for name in SHAPE})
-    run.check(base_model=base_checksum(base, with_weights=bool(lora)))
-    if lora:
-        run.check(base_weights=f"checksum {common.checksum(weights):x}")
-
-
-def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
-    """The model to train: resumed, or the base with a new adapter or that of --lora_path."""
-    if cfg.lora:
-        frozen_dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32  # as autocast would round them
-        model = build_model(cfg, config, config.folder, frozen_dtype)
-        add_lora(model, lora_settings(cfg.lora, config.v2), run.resumed or cfg.lora_path)
-        accelerate_frozen(model, device)  # a fork may delete this
-    else:
-        model = build_model(cfg, config, run.resumed or config.folder)
-    for module in model.modules():
-        if isinstance(module, Stack):
-            module.recompute = cfg.grad_checkpointing
-    protect_base(cfg, config.folder)
-    return model.to(device.torch)
-
-
-def load_checkpoint(cfg: Config, run: Run, data: Data, optimizer: Optimizer) -> TrainState:
-    """Give a resumed run its optimizer and state back. `first_model` has loaded the weights."""
-    run.check(optimizer=type(optimizer).__name__)
-    state = TrainState()
-    if run.resumed:
-        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
-        saved = common.load(run.resumed / "training_state.json")
-        saved.setdefault("val_setup_hash", saved.get("yardstick"))  # its name in older runs
-        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
-    val_setup = [[sample[1:] for sample in data.val_samples], cfg.batch_size, cfg.lambdas]
-    val_setup_hash = zlib.crc32(repr(val_setup).encode())
-    if state.val_setup_hash != val_setup_hash:
-        if state.best_val_loss is not None:
-            note("what val_loss measures has changed, so the next validation becomes the best")
-        state = dataclasses.replace(state, untuned_val_loss=None, best_val_loss=None, val_setup_hash=val_setup_hash)
-    return state
-
-
-# ---- Training loop ----
-
-
-def describe(cfg: Config, model: VoxCPM, data: Data) -> None:
-    parameters = sum(p.numel() for p in model.parameters())
-    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    minutes = sum(len(sample.span) for sample in data.samples) * data.patch_seconds / 60
-    note(f"{parameters:,} parameters, {trainable:,} trainable")
-    note(f"{len(data.samples):,} clips ({minutes:.1f} minutes) to train on, {len(data.val_samples):,} held out")
-    note(f"effective batch: {cfg.grad_accum_steps * WORLD} x {cfg.batch_size} clips")
-
-
-def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
-    check_model(cfg, run, config)
-    data = load_data(cfg, run, config, device)
-    model = first_model(cfg, run, config, device)
-    if cfg.lora:
-        data.inputs_A = cache_encoder(cfg, model, data.patches_APD, device)
-    optimizer = make_optimizer(cfg, model)
-    state = load_checkpoint(cfg, run, data, optimizer)
-    device.compile(model.dit.decoder.layers, dynamic=True)
-    loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.done))
-    describe(cfg, model, data)
-
-    accum = cfg.grad_accum_steps * WORLD  # gradients and logged losses are summed over the ranks
-    lambdas = loss_weights(cfg, device)
-    run.start(cfg.num_iters, curves=cfg.tensorboard)
-    while True:
-        improved = False
-        if data.val_samples and run.evaluation_due(cfg.valid_interval):
-            to_batch = functools.partial(data.batch, device=device)
-            val_loss = validate(cfg, model, data.val_samples, to_batch, device, run)
-            improved = state.note_validation(run.step, val_loss)
-        scheduled = run.step > 0 and run.step % cfg.save_interval == 0
-        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
-        if improved or run.save_due(scheduled):
-            save_checkpoint(cfg, run, model, optimizer, state, best=improved, keep=scheduled)
-        if run.finished:
-            return
-
-        step = next(loader)
-        losses = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
-        for batch, weight in step.batches:
-            with device.autocast():
-                keep_K, t_K, noise_KPD = model.draw(batch.target_KPD)
-                micro_losses = model(batch, keep_K, t_K, noise_KPD) * weight / accum
-            device.scaler.scale(micro_losses @ lambdas).backward()
-            losses += micro_losses.detach()
-
-        lr = learning_rate(cfg, run.step)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        device.reduce_and_unscale(optimizer)
-        grad_norm = device.gradient_norm(optimizer)
-        named_losses = dict(zip(LOSSES, losses, strict=True))
-        if run.record_if_finite(grad_norm, loss=losses @ lambdas, **named_losses):
-            if cfg.max_grad_norm:
-                nn.utils.clip_grads_with_norm_(model.parameters(), cfg.max_grad_norm, grad_norm)
-            optimizer.step()
-        device.scaler.update()
-        optimizer.zero_grad()
-
-        run.step += 1
-        state.epoch = step.epoch
-        state.done = step.done
-        seconds = data.patch_seconds * sum(len(batch.target_KPD) for batch, _ in step.batches)
-        epochs_done = state.epoch + state.done / len(data.samples)
-        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=epochs_done)
+def in_parts(samples: list[Sample], budget: int) -> Iterator[tuple[list[Sample], float]]:
+    """A micro-batch in parts within the budget, each with its fraction of the scored patches. The mean loss is kept."""
+    parts: list[list[Sample]] = [[]]
+    for sample in samples:
+        positions = sum(other.positions for other in parts[-1]) + sample.positions
+        if parts[-1] and 0 < budget < positions:
+            parts.append([])
+        parts[-1].append(sample)
+    patches = sum(len(sample.span) for sample in samples)
+    for part in parts:
+        yield part, sum(len(sample.span) for sample in part) / patches
 
 
 # ======================================================================================================================
-# Extras. How the model is trained is all above this line.
+# The rest. Nothing below changes the model.
 # ======================================================================================================================
 
-# ---- The audio VAE, which is never trained ----
+# ---- The tokenizer and the audio VAE, which are never trained ----
+
+
+class Tokenizer:
+    """Adds no BOS or EOS, and spells a Chinese word of the vocabulary by its characters, as upstream does."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.core = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception:
+            raise UserError(f"{folder}: has no readable tokenizer.json; copy it from the release") from None
+
+    def __call__(self, text: str) -> list[int]:
+        ids = []
+        encoding = self.core.encode(text, add_special_tokens=False)
+        for token, token_id in zip(encoding.tokens, encoding.ids, strict=True):
+            bare = token.replace("▁", "")
+            if re.fullmatch("[\u4e00-\u9fff]{2,}", bare) and self.core.token_to_id(bare) is not None:
+                ids += [self.core.token_to_id(char) or 0 for char in bare]  # 0 is <unk>
+            else:
+                ids.append(token_id)
+        return ids
 
 
 class Conv(nn.Module):
@@ -1185,6 +1160,7 @@ def vae_device(device: Device) -> torch.device:
 # ---- Finding and loading weights ----
 
 Module = TypeVar("Module", bound=nn.Module)
+_BUILDING = threading.Lock()  # fork_rng is safe in only one thread at a time
 WEIGHTS = "*model.[sb]*"  # model.safetensors or pytorch_model.bin
 
 
@@ -1195,12 +1171,7 @@ def read_config(folder: Path) -> Config:
     architecture = str(raw.get("architecture", "voxcpm")).lower()
     v2 = architecture == "voxcpm2"
     model = dict(patch_size=2, max_length=4096, residual_lm_num_layers=6, scalar_quantization_latent_dim=256)
-    vae: Json = dict(
-        sample_rate=16000,
-        encoder_dim=128,
-        encoder_rates=[2, 5, 8, 8],
-        latent_dim=64,
-    )
+    vae: Json = dict(sample_rate=16000, encoder_dim=128, encoder_rates=[2, 5, 8, 8], latent_dim=64)
     vae.update(decoder_dim=1536, decoder_rates=[8, 8, 5, 2])
     if v2:
         model = dict(patch_size=4, max_length=8192, residual_lm_num_layers=8, scalar_quantization_latent_dim=512)
@@ -1256,10 +1227,7 @@ def read_tensors(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def load_module(
-    kind: Callable[[Config], Module],
-    config: Config,
-    path: Path,
-    frozen_dtype: torch.dtype = torch.float32,
+    kind: Callable[[Config], Module], config: Config, path: Path, frozen_dtype: torch.dtype = torch.float32
 ) -> Module:
     """Build a module without initialising it, and give it the file's weights. Matrices get `frozen_dtype`."""
     try:
@@ -1278,13 +1246,16 @@ def load_module(
             note(f"warning: {path}: {name} is tied to another weight here, so its own values are not used")
         found[name] = loaded[id(placeholder)]
     module.load_state_dict(found, assign=True)
+    unsaved = [*module.buffers(), *(value for part in module.modules() for value in vars(part).values())]
+    if any(isinstance(value, Tensor) and value.is_meta for value in unsaved):  # a fork's, such as a rotary table
+        with _BUILDING, torch.random.fork_rng([]):
+            module = kind(config)
+        module.load_state_dict(found, assign=True)
     return module
 
 
 def adapter_settings(folder: Path) -> Json:
     """An adapter's lora_config.json. If that is lost, its run's record serves; and else upstream's usual settings."""
-    if not folder.exists():
-        raise UserError(f"{folder}: no such adapter; fix --lora_path")
     path = common.find_model(folder, "lora_weights.*").with_name("lora_config.json")
     state = common.read_state(path.parent)
     if state and "lora_config" not in common.load_optional(path):
@@ -1378,6 +1349,15 @@ def find_weights(cfg: Config) -> Path:
     return common.find_model(path, WEIGHTS, "config.json", "tokenizer.json")
 
 
+def _check_shape(cfg: Config, folder: Path) -> None:
+    """Refuse a model that a fork made with a SHAPE flag which this script does not have."""
+    state = common.read_state(folder)
+    identity = state.get("identity")
+    fixed = identity if isinstance(identity, dict) else common.load_optional(folder / "shape.json")  # or an export's
+    if unknown := (fixed.keys() & state.get("flags", ())) - vars(cfg).keys():
+        raise UserError(f"{folder}: has the setting {min(unknown)}, which this script lacks; use the one that made it")
+
+
 def open_model(cfg: Config) -> VoxCPM:
     """The model to use, with the settings that trained it. An adapter is folded into its base."""
     file = find_weights(cfg)
@@ -1385,13 +1365,15 @@ def open_model(cfg: Config) -> VoxCPM:
     if cfg.merge and not is_adapter:
         raise UserError(f"{file.parent}: holds no adapter; give the folder of a LoRA run, or use --export")
     base = find_adapter_base(cfg, file.parent) if is_adapter else file.parent
+    _check_shape(cfg, file.parent)
     cfg = common.replace(cfg)
     common.use_settings(cfg, file, {})
     config = read_config(base)
+    config.tokenizer = Tokenizer(base)  # now, as the folder may be gone when the model speaks
     model = build_model(cfg, config, base).requires_grad_(False)
     if is_adapter:
         note(f"that is an adapter, on the base model in {base}")
-        with torch.random.fork_rng([]):
+        with torch.device("meta"):  # so that no random numbers are drawn
             add_lora(model, lora_settings(adapter_settings(file.parent)["lora_config"], config.v2), file.parent)
     for layer in model.modules():
         if isinstance(layer, Linear) and layer.scale:
@@ -1403,16 +1385,16 @@ def open_model(cfg: Config) -> VoxCPM:
 
 def export(cfg: Config) -> None:
     model = open_model(cfg)
-    files = base_files(model.config.folder) | {"model.safetensors": model.state_dict()}
+    files = _model_files(model)
+    if shape := {name: getattr(model.config.flags, name) for name in SHAPE}:
+        note(f"warning: upstream's package does not know {shape}, so it will run this model without that")
+        files["shape.json"] = shape
     common.export(model.config.flags, cfg.merge or cfg.export, files)
 
 
 # ---- Speaking ----
 
 Schedule = list[tuple[Tensor, Tensor]]  # for each Euler step: the embedded time, and the step's size
-SENTENCE_END = re.compile(
-    r"""[。！？]+[」』）”]*\s*|(?<!\b[A-Z])(?<!Mr|Ms|Dr|St)(?<!Mrs)[.!?…؟।]+["'”’)]*\s+|\n\s*\n"""
-)
 
 
 def draw_patch(
@@ -1479,9 +1461,10 @@ def log_speech(cfg: Config, model: VoxCPM, clip: Sample, device: Device, run: Ru
 
 def split_text(text: str, tokenizer: Tokenizer, most: int) -> list[str]:
     """Parts of at most `most` tokens, cut at sentence ends; or, inside a longer sentence, at a comma or a space."""
-    ends = [0, *(match.end() for match in SENTENCE_END.finditer(text)), len(text)]
-    spans = itertools.pairwise(ends)
-    pending = [re.sub(r"\s+", " ", text[start:end]) for start, end in spans][::-1]
+    import sentencex
+
+    # Other languages' rules differ only in their abbreviations.
+    pending = [re.sub(r"\s+", " ", sentence) for sentence in sentencex.segment("en", text)][::-1]
     parts = [""]
     while pending:
         sentence = pending.pop()
@@ -1492,7 +1475,7 @@ def split_text(text: str, tokenizer: Tokenizer, most: int) -> list[str]:
         else:
             quarter = len(sentence) // 4
             middle = sentence[quarter : len(sentence) - quarter - 1]
-            gap = re.search("[,;:、，；] ?", middle) or re.search(" ", middle)
+            gap = re.search(r"[,;:、，；](?!\d) ?", middle) or re.search(" ", middle)
             cut = quarter + gap.end() if gap else len(sentence) // 2
             pending += [sentence[cut:], sentence[:cut]]
     return [part.strip() for part in parts if part.strip()]
@@ -1505,7 +1488,7 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
         raise UserError("there is nothing to say; give a text")
     if cfg.ref_audio and not config.v2:
         raise UserError("only release 2 can use --ref_audio; try --prompt_audio")
-    tokenizer = Tokenizer(config.folder)
+    tokenizer = getattr(config, "tokenizer", None) or Tokenizer(config.folder)
     part_tokens = min(48, config.max_length // 16)  # a part and its speech must fit twice: once as the prompt
     parts = [re.sub(r"\s+", " ", text)]
     if len(tokenizer(parts[0])) > 2 * part_tokens:
@@ -1522,18 +1505,18 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
     prompt_APD = vae.encode(sounds[1], left=True).to(device.torch) if cfg.prompt_audio else nothing_APD
 
     prompt_text = cfg.prompt_text
-    speech = []
+    speech = bytearray()  # it grows in place, where joining the parts would hold every sample twice
     for part in common.progress(parts, "speaking") if len(parts) > 1 else parts:
         ids = prefix(tokenizer(prompt_text + part), len(reference_APD), len(prompt_APD))
         inputs_APD = torch.cat([reference_APD, prompt_APD])
         patches_APD = sample_with_retries(cfg, model, device, ids, inputs_APD, usual=6 * len(tokenizer(part)))
         context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
         context = len(context_APD) * config.patch_size * math.prod(config.vae.decoder_rates)
-        speech.append(vae.decode(torch.cat([context_APD, patches_APD]))[context:])
+        speech += vae.decode(torch.cat([context_APD, patches_APD]))[context:].astype(np.float32).tobytes()
         if not (prompt_text or cfg.ref_audio):  # the first part sets the voice for the rest
             prompt_text = part + " "
             prompt_APD = patches_APD
-    return np.concatenate(speech)
+    return np.frombuffer(speech, np.float32)
 
 
 def sample_with_retries(
@@ -1551,6 +1534,18 @@ def sample_with_retries(
     if not ended:
         note(f"warning: the model did not stop; the speech is cut at the cap of {limit} patches")
     return patches_APD
+
+
+def onednn_is_faster(device: Device) -> bool:
+    return device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available()
+
+
+def accelerate(model: VoxCPM, device: Device) -> None:
+    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is faster."""
+    if onednn_is_faster(device):
+        for layer in model.modules():
+            if isinstance(layer, Linear):
+                layer.pack()
 
 
 def open_speaker(cfg: Config, device: Device) -> tuple[VoxCPM, AudioVAE]:
@@ -1590,14 +1585,37 @@ def check_output(cfg: Config, path: Path) -> None:
     for source in (cfg.prompt_audio, cfg.ref_audio, cfg.say_file, cfg.say_lines):
         if source and source.exists() and path.exists() and path.samefile(source):
             raise UserError(f"{path}: is also an input, and would be replaced; give --wav another name")
-    transcript = path.with_suffix(".txt")
-    if path.exists() and transcript.exists() and transcript != cfg.say_file:
-        raise UserError(f"{path}: is a recording with a transcript, and would be replaced; give --wav another name")
+    if path.is_file() and _fingerprint(path).name not in common.written(path.parent):
+        for text in _texts_of(cfg, path.resolve()):
+            raise UserError(f"{path}: is a recording with a text in {text}; give --wav another name")
+
+
+def _texts_of(cfg: Config, audio: Path) -> Iterator[Path]:
+    """The files that make it part of a data set: its transcript, and the run's or nearby manifests that name it."""
+    yield from filter(None, [text_beside(audio)])
+    flags = common.read_state(cfg.checkpoint or cfg.out).get("flags", {})
+    manifests = [Path(flags.get(name) or "") for name in ("train_manifest", "val_manifest")]
+    for folder in audio.parents[:3]:
+        manifests += common.matches(folder, ["*.jsonl", "*.[ct]sv"])
+    spellings = audio.name, json.dumps(audio.name)[1:-1], f"{audio.stem}|"
+    pattern = rf"(?<![\w-])({'|'.join(map(re.escape, spellings))})"
+    for manifest in manifests:
+        with contextlib.suppress(OSError), manifest.open(encoding="utf-8", errors="ignore") as file:
+            if re.search(pattern, file.read(1 << 26).replace("\0", "")):
+                yield manifest
+
+
+def _fingerprint(audio: Path) -> Path:
+    """The name under which speech is recorded as the kit's own. A file that takes its place has another."""
+    return Path(f"{audio} {common.checksum(audio):x}")
 
 
 def say(cfg: Config, device: Device, text: str) -> None:
     check_output(cfg, cfg.wav)
-    write_audio(cfg.wav, *TrainedModel(cfg).say(text))
+    with common._output(cfg.wav) as temp:
+        write_audio(temp, *TrainedModel(cfg).say(text))
+    if text_beside(cfg.wav):  # as book.mp3 is beside book.txt, and the same command may replace it
+        common.record(_fingerprint(cfg.wav))
     print(cfg.wav)
 
 
@@ -1612,9 +1630,9 @@ def say_lines(cfg: Config) -> None:
     common.refuse_foreign(*texts)
     trained = TrainedModel(cfg)
     for path, text in common.progress(texts.items(), "speaking"):
-        speech = trained.say(text)
-        common.record(path)
-        write_audio(path, *speech)
+        with common._output(path) as temp:
+            write_audio(temp, *trained.say(text))
+            common.record(path)
         print(path, flush=True)
 
 
@@ -1624,34 +1642,34 @@ def say_lines(cfg: Config) -> None:
 def score(cfg: Config, device: Device) -> Json:
     """The base and the tuned model on the same clips: their losses and, with --asr, their word error rates."""
     file = find_weights(cfg)
-    tuned_cfg = common.replace(cfg, checkpoint=file.parent)
-    base = common.read_state(file.parent).get("flags", {}).get("pretrained_path")
+    flags = common.read_state(file.parent).get("flags", {})
+    base = flags.get("pretrained_path")
     if file.stem == "lora_weights":
         base = find_adapter_base(cfg, file.parent)
     elif base := cfg.pretrained_path or base:
         base = find_base(base)
-    models = {"tuned": tuned_cfg}
-    if base and base != file.parent:
-        models = {"base": common.replace(cfg, checkpoint=base), "tuned": tuned_cfg}
-    elif base:
-        models = {"base": tuned_cfg}
+    models = {"base": base} if base else {}
+    if base != file.parent:
+        models["tuned"] = file.parent
 
     config = read_config(base or file.parent)
     clips, faults = read_manifest(cfg.score, cfg.encoding, config.v2)
+    with contextlib.suppress(KeyError, UserError, OSError):  # an export records no data, and a run's may have moved
+        warn_of_overlap(read_manifest(Path(flags["train_manifest"]), cfg.encoding, config.v2)[0], clips)
     recogniser = Recogniser(cfg, device) if cfg.asr else None
     encoded, patches_APD, _ = encode_clips(cfg, config, device, clips, faults, cfg.score.resolve())
     samples = [sample for sample in encoded if sample]
     if not samples:
-        raise UserError(f"{cfg.score}: every clip is too long for the model; give shorter ones")
+        raise UserError(f"{cfg.score}: every clip is dropped, as the warnings say; give others")
     to_batch = functools.partial(collate, patches_APD=patches_APD, heard_A=patches_APD, device=device)
     result: Json = {"clips": len(samples)}
-    for name, model_cfg in models.items():
-        trained = TrainedModel(model_cfg)
+    for name, folder in models.items():
+        trained = TrainedModel(common.replace(cfg, checkpoint=folder))
         own_firsts = range(0, len(samples), cfg.batch_size)[RANK::WORLD]
         firsts = common.progress(own_firsts, f"scoring the {name} model")
         result[name] = evaluate(cfg, trained.model, samples, firsts, to_batch, device)
         if recogniser:
-            spoken = (resample(*trained.say(clip.text, seed=cfg.seed + i), ASR_RATE) for i, clip in enumerate(clips))
+            spoken = (resample(*trained.say(clip.text), ASR_RATE) for clip in clips)
             result[name]["wer"] = recogniser.word_error_rate(clips, spoken)
         del trained
     if recogniser:
@@ -1694,9 +1712,10 @@ def decode_audio(path: Path, rate: int) -> Iterator[np.ndarray]:
     seconds = 0.0
     emitted = 0
     channels = 0
+    frame_kind = operator.attrgetter("sample_rate", "layout.name", "format.name")
     try:
         with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
-            for (frame_rate, *_), frames in itertools.groupby(decode_frames(path, container), frame_format):
+            for (frame_rate, *_), frames in itertools.groupby(decode_frames(path, container), frame_kind):
                 if not 1000 <= frame_rate <= 768_000:
                     raise ValueError(f"its sample rate is {frame_rate}")
                 resampler = av.AudioResampler("flt", rate=rate)
@@ -1717,21 +1736,32 @@ def decode_audio(path: Path, rate: int) -> Iterator[np.ndarray]:
     yield np.zeros((missing, channels or 1), np.float32)
 
 
-def frame_format(frame: "av.AudioFrame") -> tuple[int, str, str]:
-    return frame.sample_rate, frame.layout.name, frame.format.name
-
-
 def decode_frames(path: Path, container: "av.container.InputContainer") -> Iterator["av.AudioFrame"]:
     import av
 
     skipped = 0
+    end = math.inf  # of the frame before, on the container's clock
     for packet in container.demux(container.streams.audio[0]):
         try:
-            yield from packet.decode()
+            for frame in packet.decode():
+                if (frame.time or 0) > end + 0.2:
+                    note(f"warning: {path}: its sound has gaps, which are closed up; subtitles after one will not fit")
+                end = (frame.time or 0) + frame.samples / frame.sample_rate
+                yield frame
         except av.InvalidDataError:
             skipped += 1
     if skipped:
         note(f"warning: {path}: {skipped} packet(s) cannot be decoded, and are skipped")
+
+
+def _audio_delay(path: Path) -> float:
+    """The seconds by which a video's sound starts after the video itself."""
+    import av
+
+    with contextlib.suppress(av.FFmpegError, IndexError, TypeError), av.open(str(path.resolve())) as container:
+        stream: Any = container.streams.audio[0]
+        return round(stream.start_time * stream.time_base - container.start_time / av.time_base, 3)
+    return 0  # it has no clock; or it cannot be read, which decoding will report
 
 
 def to_mono(path: Path, wav_LM: np.ndarray) -> np.ndarray:
@@ -1811,30 +1841,16 @@ def resample(wav_L: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     return np.concatenate([part.to_ndarray()[0] for part in frames])
 
 
-def to_pcm(wav_L: np.ndarray) -> np.ndarray:
-    return np.clip(np.round(wav_L * 32768), -32768, 32767).astype("<i2")
-
-
-def write_wav(path: Path, wav_L: np.ndarray, rate: int) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as raw, wave.open(raw, "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes(to_pcm(wav_L).tobytes())
-
-
 def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
-    """In the format that the suffix names."""
-    if path.suffix.lower() in ("", ".wav"):
-        return write_wav(path, wav_L, rate)
+    """In the format that the suffix names, or else as WAV."""
     import av
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    codec = CODECS[path.suffix.lower()]
-    with av.open(str(path.resolve()), "w") as file:
-        stream = file.add_stream(codec, rate=48000 if codec == "libopus" else rate, layout="mono")
-        assert isinstance(stream, av.AudioStream)
+    codec = CODECS[path.suffix.lower() or ".wav"]
+    with av.open(str(path.absolute()), "w", None if path.suffix else "wav", {"fflags": "bitexact"}) as file:
+        stream: Any = file.add_stream(codec, rate=48000 if codec == "libopus" else rate, layout="mono")
         for first in range(0, len(wav_L), rate):
-            frame = av.AudioFrame.from_ndarray(to_pcm(wav_L[None, first : first + rate]), "s16", "mono")
+            frame = av.AudioFrame.from_ndarray(wav_L[None, first : first + rate].astype(float), "dbl", "mono")
             frame.sample_rate = rate
             frame.pts = first
             file.mux(stream.encode(frame))
@@ -1843,13 +1859,43 @@ def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
 
 # ---- Encoding the clips ----
 
-READER = 2  # raised whenever a correction changes how some data sets are read
+READER = 3  # raised whenever a correction changes how some data sets are read
+
+# The encoded audio and the local encoder's states are cached. Any flag and any edit rebuilds them, except these.
+_NOT_FOR_ENCODING = """demo seed precision config_path tensorboard save_interval keep asr asr_language train_manifest
+val_manifest val_frac valid_interval sample_rate out_sample_rate num_workers max_batch_tokens pretrained_path lora
+lora_path hf_model_id distribute num_iters batch_size grad_accum_steps learning_rate warmup_steps max_steps
+weight_decay max_grad_norm lambdas grad_checkpointing say say_file say_lines wav prompt_audio prompt_text ref_audio
+cfg_value inference_timesteps max_len min_len retries score export merge allow_other_base"""
+_TRAINING_CODE = """presets draw _losses _extra_losses loss_weights make_optimizer learning_rate evaluate validate
+TrainState save_checkpoint load_checkpoint train"""
+_MODEL_CODE = "Linear rotate Layer Stack LocalEncoder DiT VoxCPM"  # only the audio survives an edit to this
 
 
-class Segment(Clip):
+class Clip(NamedTuple):
+    """One entry of a data set."""
+
+    place: str  # FILE:LINE
+    text: str
+    audio: Path
+    reference: Path | None  # another clip of the same voice, for release 2
+
+
+class _TimedClip(NamedTuple):
+    place: str
+    text: str
+    audio: Path
+    reference: Path | None
+    start: float = 0.0  # seconds
+    end: float | None = None
+
+
+class Segment(_TimedClip, Clip):  # type: ignore[misc]
     """A clip that is only a part of its file."""
 
-    sound: Sound
+    @functools.cached_property
+    def sound(self) -> Sound:
+        return Sound(self.audio, self.start, self.end)
 
 
 def sound_of(clip: Clip) -> Sound:
@@ -1863,9 +1909,7 @@ def make_clip(place: str, text: str, sound: Sound, reference: Path | None = None
         return Clip(place, text, sound.path, reference)
     if not 0 <= sound.start < sound.end:
         raise UserError(f"{place}: the segment runs from {sound.start} to {sound.end} s; fix its start and end")
-    segment = Segment(place, text, sound.path, reference)
-    segment.sound = sound
-    return segment
+    return Segment(place, text, sound.path, reference, sound.start, sound.end)
 
 
 def note_some(messages: list[str], what: str) -> None:
@@ -1912,22 +1956,21 @@ def check_sounds(
     return times, spooled
 
 
+def _open_floats(folder: Path, facts: Json) -> tuple[np.memmap, Json]:
+    return np.memmap(folder / "floats.bin", np.float32, "r"), facts
+
+
 def encode_sounds(
-    cfg: Config,
-    config: Config,
-    device: Device,
-    places: dict[Sound, str],
-    faults: list[str],
-    slot: object,
-    workers: int,
+    cfg: Config, config: Config, device: Device, places: dict[Sound, str], faults: list[str], slot: object, workers: int
 ) -> tuple[Path, Json]:
-    """The file of every sound's patches, which is cached; and each sound's patch count, length and silences."""
+    """The file of every sound's patches, which is cached; its memory map; and each sound's patch count and times."""
+    cfg = common._without(cfg, _NOT_FOR_ENCODING)
     rate = config.vae.sample_rate
     files = list(dict.fromkeys(sound.path for sound in places))
 
     def build(folder: Path) -> Json:
         sizes = []
-        with tempfile.TemporaryFile(dir=folder) as spool, (folder / "patches.bin").open("wb") as file:
+        with tempfile.TemporaryFile(dir=folder) as spool, (folder / "floats.bin").open("wb") as file:
             times, spooled = check_sounds(places, faults, rate, spool, workers)
             common.show(f"encoding {len(places):,} clips")
             vae = load_vae(config).to(vae_device(device))
@@ -1950,28 +1993,24 @@ def encode_sounds(
         return {"patches": sizes, "times": [times[sound] for sound in places], "checksum": common.checksum(*files)}
 
     vae_files = sorted(config.folder.glob("audiovae.*"))
-    cuts = [sound[1:] for sound in places]
+    cuts = [(sound.path.name, sound.start, sound.end) for sound in places]
     key = vars(config.vae), config.v2, config.patch_size, cuts, faults
     slot = slot, [path.resolve() for path in vae_files], cfg.trim_silence
-    folder, facts = common.cached(cfg, [*vae_files, *files], key, build, slot)
-    return folder / "patches.bin", facts
+    ignored_code = f"{_TRAINING_CODE} {_MODEL_CODE} parse_args"
+    floats, facts = common.cached(cfg, [*vae_files, *files], key, build, slot, ignored_code, _open_floats)
+    return floats.filename, facts | {"memmap": floats}
 
 
 def encode_clips(
-    cfg: Config,
-    config: Config,
-    device: Device,
-    clips: list[Clip],
-    faults: list[str],
-    slot: object,
+    cfg: Config, config: Config, device: Device, clips: list[Clip], faults: list[str], slot: object
 ) -> tuple[list[Sample | None], np.memmap, int]:
-    """Each clip's sample, or None if it is too long; all their patches; and a checksum. Doubtful clips are named."""
+    """Each clip's sample, or None if it is dropped; all their patches; and a checksum. Doubtful clips are named."""
     places = {}
     for clip in clips:
         places[sound_of(clip)] = clip.place
         if clip.reference:
             places[Sound(clip.reference)] = clip.place
-    file, facts = encode_sounds(cfg, config, device, places, faults, slot, cfg.num_workers)
+    _, facts = encode_sounds(cfg, config, device, places, faults, slot, cfg.num_workers)
     ends = itertools.pairwise(itertools.accumulate(facts["patches"], initial=0))
     spans = dict(zip(places, itertools.starmap(range, ends), strict=True))
     times = dict(zip(places, facts["times"], strict=True))
@@ -1982,13 +2021,14 @@ def encode_clips(
     remarks = defaultdict(list)
     for clip in clips:
         reference = spans[Sound(clip.reference)] if clip.reference else range(0)
-        sample = Sample(clip.place, tokenizer(clip.text), spans[sound_of(clip)], reference)
-        samples.append(sample if sample.positions <= limit else None)
+        ids = tokenizer(clip.text[:100_000])  # no clip can hold so long a text
+        sample = Sample(clip.place, ids, spans[sound_of(clip)], reference)
         doubts = find_doubts(clip.text, *times[sound_of(clip)])
         if sample.positions > limit:
             doubts["are dropped"] = f"is dropped: its {sample.positions} positions are over {limit}"
         elif 0 < cfg.max_batch_tokens < sample.positions * cfg.batch_size:
             doubts["are long"] = f"is long ({sample.positions} positions), so its batch may run in parts"
+        samples.append(None if "are dropped" in doubts else sample)
         for kind, doubt in doubts.items():
             remarks[kind].append(f"warning: {clip.place}: {clip.audio.name} {doubt}")
     for kind, messages in remarks.items():
@@ -1997,7 +2037,7 @@ def encode_clips(
     contents = [(clip.text, spans[sound_of(clip)], bool(clip.reference)) for clip in clips]
     segments = [clip.sound[1:] for clip in clips if isinstance(clip, Segment)]
     crc = zlib.crc32(repr(contents + segments).encode(), facts["checksum"])
-    return samples, np.memmap(file, np.float32, "r").reshape(-1, config.patch_size, config.feat_dim), crc  # type: ignore[return-value]
+    return samples, facts["memmap"].reshape(-1, config.patch_size, config.feat_dim), crc
 
 
 def find_doubts(text: str, seconds: float, speech_start: float, speech_end: float) -> dict[str, str]:
@@ -2011,23 +2051,18 @@ def find_doubts(text: str, seconds: float, speech_start: float, speech_end: floa
         doubts["start with silence"] = f"starts with {speech_start:.1f} s of silence; add --trim-silence"
     # People say 10 to 20 letters a second. A Chinese, Japanese or Korean character takes as long as three.
     letters = len(text) + 2 * len(re.findall("[\u3040-\u9fff\uac00-\ud7af]", text))
-    if letters > 8 + 28 * seconds or speech_end - speech_start > 1.5 + 0.4 * letters:
+    if letters > 60 * seconds:
+        doubts["are dropped"] = f"lasts {seconds:.2f} s, which cannot hold {len(text)} characters, so it is dropped"
+    elif letters > 8 + 28 * seconds or speech_end - speech_start > 1.5 + 0.4 * letters:
         problem = f"lasts {seconds:.1f} s, which does not fit its text of {len(text)} characters"
         doubts["do not fit their texts"] = f"{problem}; check that neither is cut short"
     return doubts
 
 
-def warn_of_overlap(clips: list[Clip], val_clips: list[Clip]) -> None:
+def warn_of_overlap(clips: Iterable[Clip], val_clips: Iterable[Clip]) -> None:
     trained, validated = ({(c.audio.resolve(), *sound_of(c)[1:]) for c in part} for part in (clips, val_clips))
     if both := len(trained & validated):
-        note(f"warning: {both} validation clip(s) are also trained on, so val_loss will be too low")
-
-
-def read_differently(cfg: Config, config: Config) -> bool:
-    """Whether an earlier READER may have read these data sets otherwise: it knew no segments, and few encodings."""
-    paths = [Path(path) for path in (cfg.train_manifest, cfg.val_manifest) if path]
-    clips = [clip for path in paths for clip in read_manifest(path, cfg.encoding, config.v2)[0]]
-    return any(isinstance(clip, Segment) or not clip.text.isascii() for clip in clips)
+        note(f"warning: {both} validation clip(s) are also in the training data, so val_loss will be too low")
 
 
 # ---- Data set layouts ----
@@ -2037,6 +2072,18 @@ AUDIO_KEYS = ("audio", "file_name", "path", "audio_filepath", "audio_file")
 TEXT_KEYS = ("text", "transcription", "sentence", "transcript", "normalized_text")
 LISTS = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "train.tsv", "validated.tsv", "train.jsonl")
 TIMESTAMP = r"(?:(\d+):)?(\d+):(\d+[.,]\d+)"
+_OTHER_KEYS = "start,end,offset,duration,ref_audio,ref_duration,is_prompt,dataset_id,extra cells".split(",")
+_MARKUP = re.compile(
+    r"""</?(?:[bicsuv]|em|font|lang|span|strong)\b[^<>]*> | <[\d:.]+> | \{\\[^{}]*\}  # tags
+    | \[[^\[\]]*\]  # [a sound]
+    | \n\n(?:NOTE|STYLE|REGION)\b.*  # WebVTT's other blocks
+    | \n\n[^\n]+\n\Z | \n\n\d+\s*\Z | \n\d+\n\Z  # the next cue's name or number""",
+    re.VERBOSE | re.DOTALL,
+)
+# Lyrics, a line break, a change of speaker; and at a line's start: a dash, a NAME: or (a sound).
+_UNSPOKEN = re.compile(
+    r"[♪♫][^♪♫]*[♪♫]?|<br ?/?>|^(?:>>+ ?|- ?(?!\d)|[A-Z][A-Z .]+: ?|\([^()]*\) ?)+|>>+", re.MULTILINE
+)
 
 
 def read_manifest(path: Path, encoding: str | None, v2: bool) -> tuple[list[Clip], list[str]]:
@@ -2057,10 +2104,19 @@ def read_manifest(path: Path, encoding: str | None, v2: bool) -> tuple[list[Clip
         except UserError as error:
             faults.append(str(error))
     if None in clips:
-        note(f"{path}: {clips.count(None)} entries are skipped: is_prompt lines, or subtitles without words")
+        note(f"{path}: {clips.count(None)} entries are skipped: is_prompt lines, or subtitles with no new words")
     if not (any(clips) or faults):
         faults.append(f"{path}: holds no clips; add some")
     return list(filter(None, clips)), faults
+
+
+def _read_whole(path: Path, encoding: str | None, limit: int = 10_000_000) -> str:
+    text = ""
+    for piece in common.read_text(path, encoding):
+        text += piece
+        if len(text) > limit:
+            raise UserError(f"{path}: has more than {limit:,} characters; is it the right file?")
+    return text
 
 
 def find_recordings(folder: Path) -> list[Path]:
@@ -2092,6 +2148,9 @@ def folder_entries(folder: Path, encoding: str | None, v2: bool) -> Iterable[Ent
         entries = list(list_entries(listing, encoding, v2))
         note(f"{folder}: has {len(recordings):,} audio file(s); reading the {len(entries):,} entries of {listing.name}")
         return entries
+    subfolders = {name for path in recordings for name in path.relative_to(folder).parts}
+    if splits := subfolders & {"dev", "test", "val", "valid", "validation"}:
+        note(f"warning: {folder}: the clips in {', '.join(sorted(splits))} are read too; give one split's folder")
     stems = {path.with_suffix("") for path in recordings}
     texts = [path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".txt"]
     if lonely := sum(path.with_suffix("") not in stems for path in texts):
@@ -2104,12 +2163,9 @@ def text_beside(recording: Path) -> Path | None:
     for suffix in (".srt", ".SRT", ".vtt", ".VTT", ".txt", ".TXT"):
         if recording.with_suffix(suffix).exists():
             return recording.with_suffix(suffix)
-    tagged = [path for path in subtitles_in(recording.parent) if path.with_suffix("").stem == recording.stem]
+    subtitles = list_subtitles(recording.parent, recording.parent.stat().st_mtime_ns)
+    tagged = [path for path in subtitles if path.with_suffix("").stem == recording.stem]
     return tagged[0] if len(tagged) == 1 else None
-
-
-def subtitles_in(folder: Path) -> list[Path]:
-    return list_subtitles(folder, folder.stat().st_mtime_ns)
 
 
 @functools.lru_cache(16)
@@ -2131,7 +2187,7 @@ def recording_entries(recordings: list[Path], transcribed: Path, encoding: str |
     def with_transcript(recording: Path, transcript: Path | None) -> Clip:
         if not transcript:
             raise UserError(f"{recording}: has no .txt, .srt or .vtt beside it; write its words there, or use --asr")
-        text = " ".join("".join(common.read_text(transcript, encoding)).split())
+        text = " ".join(_read_whole(transcript, encoding).split())
         return make_clip(str(recording), text, Sound(recording))
 
     untranscribed = 0
@@ -2153,31 +2209,49 @@ def recording_entries(recordings: list[Path], transcribed: Path, encoding: str |
         yield from entries
 
 
-def subtitle_entries(path: Path, recording: Path, encoding: str | None) -> Iterator[Entry]:
-    """Each cue of an SRT or WebVTT file, without its markup and its descriptions of sounds."""
+def _read_cues(path: Path, encoding: str | None) -> dict[tuple[str, str], list[str]]:
+    """Each cue's lines without their markup, by its place and its line of times."""
+    lines = [line.strip() for line in _read_whole(path, encoding).split("\n")]
+    starts = [i for i, line in enumerate(lines) if "-->" in line]
+    cues = {}
+    for start, following in itertools.pairwise([*starts, len(lines)]):
+        body = "\n".join(["", *lines[start + 1 : following], ""])
+        shown = html.unescape(_MARKUP.sub("", body))
+        cues[f"{path}:{start + 1}", lines[start]] = [" ".join(line.split()) for line in shown.strip().split("\n")]
 
-    def from_cue(place: str, timing: str, lines: list[str]) -> Clip | None:
+    # Automatic captions roll: most cues show the line before them again, and then a new one.
+    pairs = list(itertools.pairwise([[], *cues.values()]))
+    if sum(cue[0] in before and cue[-1] not in before for before, cue in pairs) <= len(cues) / 5:
+        return cues
+    note(f"{path}: these captions roll, so only the new lines of each cue are read")
+    return {key: [line for line in cue if line not in before] for key, (before, cue) in zip(cues, pairs, strict=True)}
+
+
+def subtitle_entries(path: Path, recording: Path, encoding: str | None) -> Iterator[Entry]:
+    """What is spoken in each cue of an SRT or WebVTT file. Cues are on the container's clock."""
+    delay = _audio_delay(recording)
+
+    def from_cue(place: str, timing: str, text: str) -> Clip | None:
         times = re.findall(TIMESTAMP, timing)
         if len(times) < 2:
             raise UserError(f"{place}: cannot read these times; write them as in 00:01:02,500 --> 00:01:04,000")
-        start, end = (3600 * int(h or 0) + 60 * int(m) + float(s.replace(",", ".")) for h, m, s in times[:2])
-        text = html.unescape(re.sub(r"<[^<>]*>|\{\\[^{}]*\}|\[[^\[\]]*\]", "", " ".join(lines)))
-        if not re.search(r"\w", text):
-            return None
-        return make_clip(place, " ".join(text.split()), Sound(recording, start, end))
+        start, end = (3600 * int(h or 0) + 60 * int(m) + float(s.replace(",", ".")) - delay for h, m, s in times[:2])
+        return make_clip(place, text, Sound(recording, start, end)) if start >= 0 and re.search(r"\w", text) else None
 
-    lines = list(common.read_lines(path, encoding))
-    starts = [i for i, line in enumerate(lines) if "-->" in line]
-    for start, following in itertools.pairwise([*starts, len(lines)]):
-        cue = list(itertools.takewhile(str.strip, lines[start + 1 : following]))
-        if cue and start + 1 + len(cue) == following < len(lines) and cue[-1].strip().isdigit():
-            cue.pop()  # the next cue's number, with no blank line before it
-        yield functools.partial(from_cue, f"{path}:{start + 1}", lines[start], cue)
+    doubts = []
+    for (place, timing), lines in _read_cues(path, encoding).items():
+        text = " ".join(_UNSPOKEN.sub(" ", "\n".join(lines)).split())
+        if text != " ".join(lines) or re.search(r"[(<>]|^\w+:", text):
+            doubts.append(f"warning: {place}: check that only this is spoken: {text!r:.200}, of {lines!r:.200}")
+        yield functools.partial(from_cue, place, timing, text)
+    note_some(doubts, "cues to check")
 
 
 def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
     """The entries of JSON Lines, of LJ Speech's id|text lines, or of a CSV or TSV file with a header."""
-    lines = list(common.read_lines(path, encoding))
+    lines = list(itertools.islice(common.read_lines(path, encoding), 5_000_001))
+    if len(lines) > 5_000_000:
+        raise UserError(f"{path}: has more than 5,000,000 lines; split it")
     numbered = [(f"{path}:{number}", line) for number, line in enumerate(lines, 1) if line.strip()]
     first_line = numbered[0][1] if numbered else "{"
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -2204,7 +2278,7 @@ def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
     for place, line in numbered:  # id|text, and perhaps |the text with its numbers spelled out
         name, *texts = line.split("|")
         transcript = next((text for text in texts[1::-1] if text.strip()), "")
-        record = {"audio": name.strip(), "text": transcript}
+        record = {"audio": name.strip(), "text": transcript, "a fourth cell": any(texts[2:])}
         yield functools.partial(from_record, path, place, record, v2)
 
 
@@ -2224,6 +2298,9 @@ def from_record(listing: Path, place: str, record: Json, v2: bool) -> Clip | Non
 
     audio = field(AUDIO_KEYS)
     text = field(TEXT_KEYS)
+    for key in record:
+        if record[key] and key not in (*AUDIO_KEYS, *TEXT_KEYS, *_OTHER_KEYS):
+            note(f"warning: {listing}: {key!r} is not used")
     if record.get("extra cells"):
         raise UserError(f"{place}: has more cells than the header; put the text in quotes")
     if record.get("ref_audio") and not v2:
@@ -2279,21 +2356,31 @@ class Recogniser:
             self.options = {"task": "transcribe", "language": cfg.asr_language}
 
     def transcribe(self, sounds: Iterable[np.ndarray]) -> Iterator[str]:
-        """The text of each sound. Whisper reads 30 s at a time."""
-        for wav_L in sounds:
-            windows = np.array_split(wav_L, math.ceil(len(wav_L) / (30 * ASR_RATE)))
-            features = self.processor(windows, sampling_rate=ASR_RATE, return_tensors="pt").input_features
-            most = 20 + round(12 * len(windows[0]) / ASR_RATE)  # so that it cannot repeat itself for long
-            ids = self.model.generate(features.to(self.where), max_new_tokens=most, **self.options)
-            parts = self.processor.batch_decode(ids.tolist(), skip_special_tokens=True)
-            yield " ".join(" ".join(parts).split())
+        return map(self._text_of, sounds)
+
+    def _text_of(self, wav_L: np.ndarray) -> str:
+        """Whisper reads at most 30 s and writes at most 448 tokens. A sound that needs more is split at a pause."""
+        seconds = len(wav_L) / ASR_RATE
+        if seconds <= 30:
+            features = self.processor(wav_L, sampling_rate=ASR_RATE, return_tensors="pt").input_features
+            most = min(440, 20 + round(70 * seconds))  # a letter of Telugu or Khmer takes three tokens
+            try:
+                [ids] = self.model.generate(features.to(self.where), max_new_tokens=most, **self.options)
+            except ValueError as error:
+                raise UserError(f"--asr: {error!s:.60}...; --asr-language takes a code such as en") from None
+            if len(ids) < most or seconds < 4:
+                return " ".join(self.processor.decode(ids, skip_special_tokens=True).split())
+        cut = _find_pause(wav_L, seconds / 4, seconds * 3 / 4)
+        return " ".join(self.transcribe([wav_L[:cut], wav_L[cut:]])).strip()
 
     def words(self, text: str, english: bool) -> list[str]:
         """Without case or punctuation. In English, Whisper's normaliser also gives numbers one spelling."""
         tokenizer = self.processor.tokenizer
         if english and tokenizer.english_spelling_normalizer:
             text = tokenizer.normalize(text)
-        return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text.lower())
+        text = unicodedata.normalize("NFC", text.lower())
+        text = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)  # M: vowel signs
+        return re.findall(r"[\u3040-\u9fff]|[^ \u3040-\u9fff]+", text)
 
     def word_error_rate(self, clips: list[Clip], sounds: Iterable[np.ndarray]) -> float:
         errors = total = 0
@@ -2305,8 +2392,15 @@ class Recogniser:
         return errors / max(1, total)
 
 
+def _find_pause(wav_L: np.ndarray, earliest: float, latest: float) -> int:
+    """The sample in the middle of the quietest 0.3 s between these two times."""
+    levels = np.convolve(loudness(wav_L, ASR_RATE), np.ones(15), "same")  # 50 a second
+    first = round(50 * earliest)
+    return (first + int(levels[first : round(50 * latest)].argmin())) * ASR_RATE // 50
+
+
 def split_at_pauses(path: Path) -> Iterator[tuple[float, np.ndarray]]:
-    """A recording in pieces of at most 15 s, each with its start. A cut falls in the quietest 0.3 s after 4 s."""
+    """A recording in pieces of at most 15 s, each with its start."""
     blocks = decode_audio(path, ASR_RATE)
     held: list[np.ndarray] = []
     start = 0
@@ -2319,8 +2413,7 @@ def split_at_pauses(path: Path) -> Iterator[tuple[float, np.ndarray]]:
         if size < 15 * ASR_RATE:
             yield start / ASR_RATE, wav_L
             return
-        levels = np.convolve(loudness(wav_L, ASR_RATE), np.ones(15), "same")  # 50 a second
-        cut = (200 + int(levels[200:700].argmin())) * ASR_RATE // 50
+        cut = _find_pause(wav_L, 4, 14)
         yield start / ASR_RATE, wav_L[:cut]
         held = [np.concatenate(held)[cut:]]
         start += cut
@@ -2343,28 +2436,33 @@ def transcribe(cfg: Config, device: Device, path: Path) -> None:
         return note(f"{manifest} exists, and is kept as it is; move it away to transcribe again")
 
     recogniser = Recogniser(cfg, device)
-    records = []
+    journal = manifest.with_name(f".{manifest.name}.trainkit.partial")  # each text at once, for a second attempt
+    lines = []
     wordless = 0
-    pieces = ((recording, *piece) for recording in recordings for piece in split_at_pauses(recording))
-    for recording, offset, wav_L in common.progress(pieces, "transcribing"):
-        start, end = find_speech(wav_L, ASR_RATE)
-        start = max(0, start - 0.15)
-        end = min(len(wav_L) / ASR_RATE, end + 0.25) if end else 0
-        speech_L = wav_L[round(start * ASR_RATE) : round(end * ASR_RATE)]
-        audible = np.abs(speech_L).max(initial=0) > 1e-3
-        text = next(recogniser.transcribe([speech_L])) if audible else ""
-        if not re.search(r"\w", text):
-            wordless += 1
-            continue
-        name = recording.relative_to(manifest.parent).as_posix()
-        start_seconds = round(offset + start, 2)
-        end_seconds = round(offset + end, 2)
-        records.append(dict(audio=name, start=start_seconds, end=end_seconds, text=text))
-    if not records:
-        raise UserError(f"{path}: {cfg.asr} found no words in it; check the recordings")
-    with manifest.open("x", encoding="utf-8") as file:
-        file.write("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
-    note(f"wrote {len(records):,} clips, and left out {wordless:,} without words; check their texts in {manifest}")
+    with common._output(manifest) as temp, journal.open("a+", encoding="utf-8", errors="ignore") as file:
+        file.seek(0)
+        texts = dict(re.findall(r"\n(\w+)\t(.*)\t", file.read()))  # a line that was cut short has no second tab
+        pieces = ((recording, *piece) for recording in recordings for piece in split_at_pauses(recording))
+        for recording, offset, wav_L in common.progress(pieces, "transcribing"):
+            start, end = find_speech(wav_L, ASR_RATE)
+            start = max(0, start - 0.15)
+            end = min(len(wav_L) / ASR_RATE, end + 0.25) if end else 0
+            speech_L = wav_L[round(start * ASR_RATE) : round(end * ASR_RATE)]
+            key = common.digest(cfg.asr, cfg.asr_language, speech_L.tobytes())
+            if key not in texts and np.abs(speech_L).max(initial=0) > 1e-3:
+                [texts[key]] = recogniser.transcribe([speech_L])
+                print(f"\n{key}\t{texts[key]}", end="\t", file=file, flush=True)
+            if not re.search(r"\w", texts.get(key, "")):
+                wordless += 1
+                continue
+            name = recording.relative_to(manifest.parent).as_posix()
+            record = dict(audio=name, start=round(offset + start, 2), end=round(offset + end, 2), text=texts[key])
+            lines.append(json.dumps(record, ensure_ascii=False))
+        if not lines:
+            raise UserError(f"{path}: {cfg.asr} found no words in it; check the recordings")
+        temp.write_text("\n".join([*lines, ""]), "utf-8")
+    journal.unlink()
+    note(f"wrote {len(lines):,} clips, and left out {wordless:,} without words; check their texts in {manifest}")
 
 
 # ---- Config files ----
@@ -2383,7 +2481,7 @@ def nearest(word: object, known: Iterable[str]) -> str:
 
 def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[str]:
     """A config file's keys as flags, so that they are checked like flags. A key with no value is left out."""
-    text = "".join(common.read_text(path, encoding))
+    text = _read_whole(path, encoding, 100_000)
     try:
         for token in yaml.scan(text):
             if isinstance(token, yaml.AliasToken) and text.count("&") > 4:  # nested, a few lines spell gigabytes
@@ -2403,81 +2501,85 @@ def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[s
     return words
 
 
-# ---- CPU accelerators ----
+# ---- Before the first step ----
 
 
-def onednn_is_faster(device: Device) -> bool:
-    """PyTorch sends float32 matmuls to MKL, which on AMD's CPUs is much slower than oneDNN."""
-    return device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available()
+def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, Config]:
+    """The final settings for training, which never change afterwards; and the base model's config."""
+    if cfg.demo:
+        note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
+        folder, _ = common.cached(common._without(cfg), [], "demo", make_demo, ignored_code=_TRAINING_CODE)
+        cfg.pretrained_path = cfg.pretrained_path or str(folder)
+        cfg.train_manifest = cfg.train_manifest or folder
+    if not cfg.train_manifest or not cfg.train_manifest.exists():
+        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
+    config = read_config(find_training_base(cfg))
+    if config.v2 and cfg.preset and not cfg.demo:
+        cfg = parse_args(argv, v2=True)
+    for folder in filter(None, [config.folder, cfg.lora_path, not cfg.overwrite and cfg.out]):
+        _check_shape(cfg, folder)
+    recorded = common.read_state(cfg.lora_path or config.folder).get("flags", {})
+    saved_shape = {name: recorded[name] for name in SHAPE if name in recorded}
+    common.inherit(cfg, saved_shape, cfg.lora_path or config.folder)
+    if cfg.sample_rate not in (None, config.vae.sample_rate):
+        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
+    if cfg.max_steps < cfg.num_iters:
+        note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
+    return cfg, config
 
 
-def accelerate_frozen(model: VoxCPM, device: Device) -> None:
-    """For LoRA on an x86 CPU, where the frozen layers are most of a step."""
-    if onednn_is_faster(device) and not device.compiling:
-        for layer in model.modules():
-            if isinstance(layer, Linear):
-                layer.linear_fn = frozen_linear
+def check_model(cfg: Config, run: Run, config: Config) -> None:
+    """Name whatever is missing or misnamed, before the slow work of encoding the clips."""
+    base = config.folder
+    weights = weights_file(base)
+    Tokenizer(base)
+    lora = lora_settings(cfg.lora, config.v2) if cfg.lora else {}
+    if lora:
+        with torch.device("meta"):
+            add_lora(VoxCPM(common.replace(config, flags=cfg)), lora, None)
+    lora_identity = {f"lora {key}": lora[key] for key in lora if key != "dropout"}
+    run.check(tuning="LoRA" if lora else "full", **lora_identity)
+    run.check(**{name: getattr(cfg, name) for name in SHAPE})
+    run.check(base_model=base_checksum(base, with_weights=bool(lora)))
+    if lora:
+        run.check(base_weights=f"checksum {common.checksum(weights):x}")
 
 
-def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.requires_grad or bias is not None or not x.numel():
-        return F.linear(x, weight, bias)
-    return FrozenMatmul.apply(x, weight)
-
-
-class FrozenMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return torch.ops.mkldnn._linear_pointwise(grad, ctx.weight.T, None, "none", [], ""), None
-
-
-def accelerate(model: VoxCPM, device: Device) -> None:
-    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is twice as fast."""
-    if onednn_is_faster(device):
-        for layer in model.modules():
-            if isinstance(layer, Linear):
-                pack(layer)
-
-
-def pack(layer: Linear) -> None:
-    packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 10)
-    layer.linear_fn = lambda x, weight, bias: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-    layer.packed = packed
-    layer.weight = None  # type: ignore[assignment]
+def describe(cfg: Config, model: VoxCPM, data: Data) -> None:
+    parameters = sum(p.numel() for p in model.parameters())
+    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    minutes = sum(len(sample.span) for sample in data.samples) * data.patch_seconds / 60
+    note(f"{parameters:,} parameters, {trainable:,} trainable")
+    note(f"{len(data.samples):,} clips ({minutes:.1f} minutes) to train on, {len(data.val_samples):,} held out")
+    note(f"effective batch: {cfg.grad_accum_steps * WORLD} x {cfg.batch_size} clips")
+    if cfg.preset and not data.val_samples:
+        note("warning: no clips are held out, so the best checkpoint cannot be found; add --val-frac 0.1")
 
 
 # ---- The demo's made-up checkpoint and clips ----
+
+_DEMO_CONFIG = """
+lm_config: {hidden_size: 64, intermediate_size: 128, num_hidden_layers: 2, num_attention_heads: 4,
+  num_key_value_heads: 2, vocab_size: 128, rms_norm_eps: 1.0e-5, rope_theta: 10000,
+  rope_scaling: {long_factor: &ones [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0], short_factor: *ones,
+    original_max_position_embeddings: 512, type: longrope},
+  max_position_embeddings: 512, use_mup: false, scale_emb: 1, scale_depth: 1, dim_model_base: 64,
+  bos_token_id: 1, eos_token_id: 2}
+encoder_config: {hidden_dim: 64, ffn_dim: 128, num_heads: 4, num_layers: 1}
+dit_config: {hidden_dim: 64, ffn_dim: 128, num_heads: 4, num_layers: 1, cfm_config: {}}
+dtype: float32
+feat_dim: 8
+residual_lm_num_layers: 1
+scalar_quantization_latent_dim: 16
+max_length: 512
+audio_vae_config: {encoder_dim: 4, decoder_dim: 32, latent_dim: 8}
+"""
 
 
 def make_demo(folder: Path) -> None:
     """A tiny random model, and clips in which each word is a tone."""
     pitches = {"do": 262, "re": 294, "mi": 330, "fa": 349, "sol": 392}
-    rope = dict(
-        long_factor=[1.0] * 8,
-        short_factor=[1.0] * 8,
-        original_max_position_embeddings=512,
-        type="longrope",
-    )
-    lm: Json = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4)
-    lm.update(num_key_value_heads=2, vocab_size=128, rms_norm_eps=1e-5, rope_theta=10000, rope_scaling=rope)
-    lm.update(max_position_embeddings=512, use_mup=False, scale_emb=1, scale_depth=1, dim_model_base=64)
-    lm.update(bos_token_id=1, eos_token_id=2)
-    local = dict(hidden_dim=64, ffn_dim=128, num_heads=4, num_layers=1)
-    parts = dict(
-        lm_config=lm,
-        encoder_config=local,
-        dit_config=local | {"cfm_config": {}},
-        dtype="float32",
-    )
-    sizes = dict(feat_dim=8, residual_lm_num_layers=1, scalar_quantization_latent_dim=16, max_length=512)
-    vae = dict(encoder_dim=4, decoder_dim=32, latent_dim=8)
-    common.write(folder / "config.json", {**parts, **sizes, "audio_vae_config": vae})
-
+    common.write(folder / "config.json", mapping(_DEMO_CONFIG))
     vocab = {word: i for i, word in enumerate(["<unk>", *pitches])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -2490,7 +2592,7 @@ def make_demo(folder: Path) -> None:
         common.write(folder / "audiovae.pth", {"state_dict": AudioVAE(config).state_dict()})
     for words in itertools.product(pitches, repeat=2):
         tones = [0.5 * np.sin(2 * np.pi * pitches[word] * np.arange(5120) / 16000) for word in words]
-        write_wav(folder / f"{'-'.join(words)}.wav", np.concatenate(tones), 16000)
+        write_audio(folder / f"{'-'.join(words)}.wav", np.concatenate(tones), 16000)
         common.write(folder / f"{'-'.join(words)}.txt", " ".join(words).encode())
 
 
@@ -2503,6 +2605,9 @@ def show_demo(cfg: Config, device: Device) -> None:
     say(cfg, device, "do mi")
 
 
+# ---- Main ----
+
+
 @common.user_errors("--max_batch_tokens or --batch_size, or add --grad_checkpointing or --preset lora")
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
@@ -2512,12 +2617,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.say is not None:
         return say(cfg, device, cfg.say)
     if cfg.say_file:
-        script = "".join(common.read_text(cfg.say_file, cfg.encoding))
-        return say(cfg, device, script.strip())
+        return say(cfg, device, _read_whole(cfg.say_file, cfg.encoding).strip())
     if cfg.say_lines:
         return say_lines(cfg)
     if cfg.score:
-        return print(json.dumps(score(cfg, device)))
+        scores = json.dumps(score(cfg, device))
+        return print(scores) if RANK == 0 else None
     if cfg.asr and cfg.train_manifest and cfg.train_manifest.exists():
         if RANK == 0:
             transcribe(cfg, device, cfg.train_manifest)
@@ -2532,13 +2637,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         show_demo(cfg, device)
 
 
-# ---- Released names, for programs that use them ----
-
-deal = micro_batches
-merge = export
-Linear.pack = lambda self: pack(self)  # type: ignore[attr-defined]
-Linear.packed = None  # type: ignore[attr-defined]
-
+_RELEASED = """SENTENCE_END FrozenMatmul accelerate_frozen deal frame_format frozen_linear merge pack read_differently
+subtitles_in to_pcm write_wav"""
+__getattr__, __dir__ = common._released_names(globals(), "extras.released_voxcpm", _RELEASED)
 
 if __name__ == "__main__":
     main()

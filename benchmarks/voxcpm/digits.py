@@ -103,7 +103,7 @@ def digits_right(recogniser: script.Recogniser, sounds: list[tuple[str, np.ndarr
         wav_L = np.concatenate(
             [part for i in group for part in (0.5 * sounds[i][1] / abs(sounds[i][1]).max(), pause_L)]
         )
-        script.write_wav(name / f"{number}.wav", wav_L, RATE)
+        script.write_audio(name / f"{number}.wav", wav_L, RATE)
         heard = next(recogniser.transcribe([script.resample(wav_L, RATE, script.ASR_RATE)])).lower()
         for digit, word in enumerate(DIGITS):
             heard = heard.replace(str(digit), f" {word} ")

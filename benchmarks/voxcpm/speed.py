@@ -68,7 +68,7 @@ def set_up(speech: str, name: str) -> None:
     folder, rows = Path(name), [json.loads(line) for line in Path(speech, "train.jsonl").read_text().splitlines()]
     random_checkpoint(folder / "model", model_config(512, 12, 2, 3), [row["text"] for row in rows])
     for i, row in enumerate(rows[:CLIPS]):
-        ours.write_wav(folder / f"{i}.wav", ours.read_audio(Path(speech, row["audio"]), 16000), 16000)
+        ours.write_audio(folder / f"{i}.wav", ours.read_audio(Path(speech, row["audio"]), 16000), 16000)
         row["audio"] = str(folder / f"{i}.wav")
     (folder / "clips.jsonl").write_text("\n".join(map(json.dumps, rows[:CLIPS])))
 
@@ -119,7 +119,7 @@ def set_up_noise(name: str, size: str, clips: str) -> None:
     folder, texts, rng = Path(name), made_up.sentences(int(clips), 1000), np.random.default_rng(0)
     random_checkpoint(folder, config | {"patch_size": 4, "audio_vae_config": vae | widths}, texts)
     for i, text in enumerate(texts):
-        ours.write_wav(folder / f"{i}.wav", rng.uniform(-0.5, 0.5, int(44100 * rng.uniform(2, 10))), 44100)
+        ours.write_audio(folder / f"{i}.wav", rng.uniform(-0.5, 0.5, int(44100 * rng.uniform(2, 10))), 44100)
         (folder / f"{i}.txt").write_text(text)
 
 

@@ -43,10 +43,11 @@ def test_doubtful_clips_are_named_and_silence_is_trimmed(base, capsys):
         "noisy": (np.concatenate([TONE, room]), "do re mi"),
         "late": (np.concatenate([0 * room, TONE]), "do re mi"),
         "cut": (TONE[:4000], "do re mi fa sol do re mi fa sol"),
+        "rushed": (TONE, "do re mi fa sol " * 3),
         "terse": (np.tile(TONE, 6), "do"),
     }
     for name, (wav_L, text) in clips.items():
-        script.write_wav(Path(f"set/{name}.wav"), wav_L, 16000)
+        script.write_audio(Path(f"set/{name}.wav"), wav_L, 16000)
         Path(f"set/{name}.txt").write_text(text)
     kit.run("voxcpm", "--pretrained_path base --data set --num_iters 1")
     err = capsys.readouterr().err
@@ -54,15 +55,15 @@ def test_doubtful_clips_are_named_and_silence_is_trimmed(base, capsys):
         warning in err
         for warning in ("noisy.wav ends in 3.0", "late.wav starts with 3.0", "cut.wav lasts 0.2", "terse.wav lasts 6.0")
     )
-    assert "fine.wav" not in err
+    assert "fine.wav" not in err and "rushed.wav lasts 1.0 s, which does not fit" in err
     cfg = script.parse_args(["--data", "set", "--trim-silence"])
     samples, *_ = script.load_corpus(cfg, script.read_config(base), kit.device())
-    assert [len(sample.span) for sample in samples] == [4, 13, 14, 15, 75]  # cut, fine, late, noisy, terse
+    assert [len(sample.span) for sample in samples] == [13, 14, 15, 13, 75]  # all but cut, which cannot hold its text
 
 
 def test_a_tuning_that_makes_the_model_worse_says_so(base, capsys):
     kit.run("voxcpm", "--pretrained_path base --data base --val-frac 0.1 --num_iters 2 --warmup_steps 0 --lr 1")
-    assert "tuning has made the model worse" in capsys.readouterr().err
+    assert "the model got worse" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", sorted(script.CODECS))
@@ -92,7 +93,7 @@ def test_many_lines_go_into_many_files(base, capsys):
 
 
 def test_a_prompt_that_is_too_long_is_refused_before_it_is_encoded(base, monkeypatch, capsys):
-    script.write_wav(Path("long.wav"), np.tile(TONE, 60), 16000)
+    script.write_audio(Path("long.wav"), np.tile(TONE, 60), 16000)
     monkeypatch.delattr(script.AudioVAE, "encode")
     flags = "--pretrained_path base --say do --prompt_audio long.wav --prompt_text re"
     assert "positions; shorten them" in kit.refused(capsys, "voxcpm", flags)

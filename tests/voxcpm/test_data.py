@@ -50,7 +50,7 @@ def test_any_format_rate_and_channel_count_gives_the_same_tone(name, codec, rate
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, 60), st.binary(max_size=8), st.integers(0, 400))
 def test_a_damaged_clip_gives_sound_or_a_clear_error(at, junk, length):
-    script.write_wav(Path("a.wav"), tone(0.01), 16000)
+    script.write_audio(Path("a.wav"), tone(0.01), 16000)
     data = Path("a.wav").read_bytes()
     Path("a.wav").write_bytes((data[:at] + junk + data[at + len(junk) :])[:length])
     try:
@@ -61,8 +61,8 @@ def test_a_damaged_clip_gives_sound_or_a_clear_error(at, junk, length):
 
 def test_every_fault_is_listed_by_line_before_the_weights_load(base, capsys):
     for path in ("set/beside.wav", "here.wav"):
-        script.write_wav(Path(path), tone(1), 16000)
-    script.write_wav(Path("set/empty.wav"), tone(0), 16000)
+        script.write_audio(Path(path), tone(1), 16000)
+    script.write_audio(Path("set/empty.wav"), tone(0), 16000)
     (base / "model.safetensors").write_bytes(b"never read")
     lines = [{"audio": name, "text": "do"} for name in ("beside.wav", "gone.wav", "empty.wav", "here.wav")]
     flags = manifest("{broken", {"audio": "beside.wav"}, *lines, lines[0] | {"ref_audio": "here.wav"})
@@ -75,7 +75,7 @@ def test_every_fault_is_listed_by_line_before_the_weights_load(base, capsys):
 def test_long_and_trailing_clips_are_named_before_the_first_step(base, capsys):
     clips = {"short": tone(1), "long": tone(30), "trailing": np.concatenate([tone(1), 0 * tone(3)])}
     for name, wav_L in clips.items():
-        script.write_wav(Path(f"set/{name}.wav"), wav_L, 16000)
+        script.write_audio(Path(f"set/{name}.wav"), wav_L, 16000)
     flags = manifest(*({"audio": f"{name}.wav", "text": "do"} for name in clips))
     kit.run("voxcpm", flags, "--max_batch_tokens 100")
     before = capsys.readouterr().err.split("step 1/")[0]
@@ -88,10 +88,10 @@ def test_long_and_trailing_clips_are_named_before_the_first_step(base, capsys):
 
 
 @given(st.integers(1, 20), st.integers(1, 5), st.integers(0, 30))
-def test_an_epoch_deals_whole_batches_of_distinct_clips_and_resumes_anywhere(extra, size, stop):
+def test_an_epoch_yields_whole_batches_of_distinct_clips_and_resumes_anywhere(extra, size, stop):
     cfg, clips = script.Config(seed=1, batch_size=size), list(range(size + extra))
-    stream = script.deal(cfg, clips, 0, 0)
-    dealt = [next(stream) for _ in range(40)]
-    first = [clip for epoch, _, batch in dealt if epoch == 0 for clip in batch]
+    stream = script.micro_batches(cfg, clips, 0, 0)
+    drawn = [next(stream) for _ in range(40)]
+    first = [clip for epoch, _, batch in drawn if epoch == 0 for clip in batch]
     assert len(set(first)) == len(first) == len(clips) // size * size
-    assert next(script.deal(cfg, clips, *dealt[stop][:2])) == dealt[stop + 1]
+    assert next(script.micro_batches(cfg, clips, *drawn[stop][:2])) == drawn[stop + 1]

@@ -8,6 +8,7 @@ import kit
 import numpy as np
 import pytest
 
+import common
 import train_voxcpm as script
 
 TEXTS = ['She said "do", twice.', "re mi", "fa; sol"]
@@ -20,7 +21,7 @@ def sound(number):
 
 def write_clips(folder):
     for number in range(3):
-        script.write_wav(Path(folder, f"c{number}.wav"), sound(number), 16000)
+        script.write_audio(Path(folder, f"c{number}.wav"), sound(number), 16000)
 
 
 def write_layouts():
@@ -41,7 +42,7 @@ def write_layouts():
     gap = np.zeros(8000)
     times = [(0.5, 1.5), (2.0, 2.5), (3.0, 4.25)]
     for folder in ("srt", "vtt", "times"):
-        script.write_wav(
+        script.write_audio(
             Path(folder, "talk.wav"), np.concatenate([x for n in range(3) for x in (gap, sound(n))]), 16000
         )
     cues = list(zip(times, TEXTS, strict=True))
@@ -91,49 +92,11 @@ def test_overlapping_segments_are_cut_and_one_past_the_end_is_named():
 
 def test_an_unknown_layout_gives_a_few_errors_and_a_count(base, capsys):
     for n in range(30):
-        script.write_wav(Path(f"set/{n}.wav"), sound(1), 16000)
+        script.write_audio(Path(f"set/{n}.wav"), sound(1), 16000)
     with pytest.raises(SystemExit):
         kit.run("voxcpm", "--pretrained_path base --data set")
     err = capsys.readouterr().err
     assert err.count("has no .txt") == 6 and "30 problems in all" in err
-
-
-class FakeRecogniser(script.Recogniser):
-    def __init__(self, *_):
-        pass
-
-    def transcribe(self, sounds):
-        return ("do re" for _ in sounds)
-
-    def words(self, text, english):
-        return text.split()
-
-
-def test_asr_cuts_at_pauses_writes_a_manifest_once_and_trains_on_the_corrected_one(base, monkeypatch):
-    monkeypatch.setattr(script, "Recogniser", FakeRecogniser)
-    speech_L = np.concatenate([0.5 * np.sin(np.arange(16000 * 9) / 7), np.zeros(16000)] * 4)
-    script.write_wav(Path("talk.wav"), speech_L, 16000)
-    kit.run("voxcpm", "--data talk.wav --asr whisper")
-    records = [json.loads(line) for line in Path("talk.jsonl").read_text().splitlines()]
-    times = [time for record in records for time in (record["start"], record["end"])]
-    assert times == pytest.approx([0, 9, 10, 19, 20, 29, 30, 39], abs=0.3)
-    Path("talk.jsonl").write_text(corrected := json.dumps(records[0] | {"text": "mi"}))
-    kit.run("voxcpm", "--data talk.wav --asr whisper --pretrained_path base --num_iters 1")
-    assert Path("talk.jsonl").read_text() == corrected and kit.logged("runs/voxcpm", "loss")
-
-
-def test_the_score_has_the_base_the_tuned_model_and_the_recordings(base, monkeypatch, capsys):
-    monkeypatch.setattr(script, "Recogniser", FakeRecogniser)
-    Path("val.jsonl").write_text(json.dumps({"audio": "base/do-mi.wav", "text": "do mi"}))
-    kit.run("voxcpm", "--pretrained_path base --data base --val_manifest val.jsonl --num_iters 2 --warmup_steps 0")
-    capsys.readouterr()
-    kit.run("voxcpm", "--score val.jsonl --asr whisper", kit.SPEAK)
-    scores = json.loads(capsys.readouterr().out)
-    assert [scores[name]["val_loss"] for name in ("base", "tuned")] == pytest.approx(
-        kit.logged("runs/voxcpm", "val_loss")
-    )
-    assert [scores[name]["wer"] for name in ("base", "tuned", "recordings")] == [0.5] * 3
-    assert script.edit_distance("kitten", "sitting") == 3
 
 
 def test_spaces_round_cells_and_on_blank_lines_are_not_content():
@@ -141,3 +104,35 @@ def test_spaces_round_cells_and_on_blank_lines_are_not_content():
     Path("hf/metadata.csv").write_text("file_name, text\nc0.wav, do\n   \nc1.wav, re mi\n")
     clips, faults = script.read_manifest(Path("hf"), None, False)
     assert ([clip.text for clip in clips], faults) == (["do", "re mi"], [])
+
+
+def test_a_field_that_is_not_used_is_named(capsys):
+    write_clips("set")
+    Path("set/a.jsonl").write_text(json.dumps(dict(audio="c0.wav", text="do", duration=1, start_time=0.5)))
+    Path("set/b.list").write_text("c0.wav|ann|en|do\n")
+    for name in ("a.jsonl", "b.list"):
+        script.read_manifest(Path("set", name), None, False)
+    err = capsys.readouterr().err
+    assert "'start_time' is not used" in err and "b.list: 'a fourth cell'" in err and "duration" not in err
+
+
+def test_a_test_split_inside_the_folder_is_named(capsys):
+    for split in ("train", "test"):
+        script.write_audio(Path("splits", split, "a.wav"), sound(0), 16000)
+        Path("splits", split, "a.txt").write_text("do")
+    script.read_manifest(Path("splits/test"), None, False)
+    assert not capsys.readouterr().err
+    script.read_manifest(Path("splits"), None, False)
+    assert "the clips in test are read too" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.srt", "list.jsonl.gz"])
+def test_an_enormous_text_file_is_refused(name):
+    script.write_audio(Path("set/a.wav"), sound(0), 16000)
+    with common.opener(path := Path("set", name))(path, "wt") as file:
+        file.write("\n" * 11_000_000)
+    try:
+        _, [fault] = script.read_manifest(path if "gz" in name else path.parent, "utf-8", False)
+    except script.UserError as error:
+        fault = str(error)
+    assert f"{name}: has more than" in fault

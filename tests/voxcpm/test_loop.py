@@ -102,7 +102,7 @@ def test_a_batch_in_parts_takes_the_whole_batch_s_step(base, monkeypatch):
     monkeypatch.setattr(
         script.VoxCPM, "draw", lambda _, x_KPD: (1 + 0 * x_KPD[:, 0, 0], x_KPD[:, 0, 0].sigmoid(), x_KPD.cos())
     )
-    script.write_wav(base / "do-do.wav", np.sin(np.arange(30000)), 16000)
+    script.write_audio(base / "do-do.wav", np.sin(np.arange(30000)), 16000)
     for out, budget in (("whole", 0), ("parts", 40)):
         kit.run("voxcpm", DATA, "--num_iters 2 --batch_size 25 --max_batch_tokens", budget, "--out", out)
     for key in ("loss", "grad_norm"):
@@ -133,24 +133,10 @@ def test_speech_that_never_stops_is_tried_again_then_cut_and_says_so(base, capsy
     assert err.count("ran on") == 2 and "cap of 16" in err
 
 
-def test_packed_weights_speak_as_plain_ones_do():
-    script.make_demo(Path("base"))
+def test_packed_weights_speak_as_plain_ones_do(base):
     cfg, device = script.parse_args(kit.words("--pretrained_path base --max_len 4")), kit.device()
     (packed, vae), plain = script.open_speaker(cfg, device), script.open_model(cfg)
     assert (packed.stop_head.packed is not None) == torch.backends.mkl.is_available()
     torch.testing.assert_close(
         *(script.speak(cfg, m, vae, device, "do mi") for m in (packed, plain)), atol=1e-4, rtol=0
     )
-
-
-def test_frozen_layers_give_the_plain_outputs_and_gradients():
-    layer = kit.shake(script.Linear(24, 40, bias=False)).requires_grad_(False)
-    layer.adapt(2, 4, 0.0)
-    x = kit.shake(layer).weight.new_empty(3, 7, 24).normal_().requires_grad_()
-    results = []
-    for _ in ("plain", "fast"):
-        y = layer(x[:, 1:])
-        results.append((y, *torch.autograd.grad(y.sin().sum(), (x, layer.lora_A, layer.lora_B))))
-        script.accelerate_frozen(layer, kit.device())
-    assert (layer.linear_fn is script.frozen_linear) == torch.backends.mkl.is_available()
-    torch.testing.assert_close(*results)

@@ -29,7 +29,8 @@ def ref(request):
     )
     ref.tensors = common.load(folder / "expected.safetensors")
     for i in range(3):
-        script.write_wav(kit.Path(f"wav.{i}"), ref.tensors[f"wav.{i}"].numpy(), 16000)
+        script.write_audio(kit.Path("a.wav"), ref.tensors[f"wav.{i}"].numpy(), 16000)
+        kit.Path("a.wav").rename(f"wav.{i}")
     kit.Path("clips.jsonl").write_text("\n".join(map(json.dumps, ref.cases["batch"])))
     ref.flags = kit.words("--pretrained_path", folder / "model", "--train_manifest clips.jsonl --batch_size 2")
     ref.scored = ref.tensors["batch.loss_mask"].flatten() > 0

@@ -1,0 +1,125 @@
+"""What is spoken in a cue, and when."""
+
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+
+import common
+import train_voxcpm as script
+
+ROLLING = """WEBVTT
+
+00:00:00.100 --> 00:00:01.990 align:start
+\x20
+open<00:00:00.500><c> the</c><00:00:00.900><c> gate</c>
+
+00:00:01.990 --> 00:00:02.000
+open the gate
+\x20
+
+00:00:02.000 --> 00:00:03.990
+open the gate
+and<00:00:02.500><c> wait</c>
+
+00:00:03.990 --> 00:00:04.000
+and wait
+\x20
+
+00:00:04.000 --> 00:00:06.000
+and wait
+outside
+"""
+
+
+@pytest.fixture(autouse=True)
+def _recording(_clean_start):
+    common.NOTES.clear()
+    script.write_audio(Path("talk.wav"), np.zeros(160), 16000)
+
+
+def read(text, name="talk.srt"):
+    Path(name).write_text(text, "utf-8")
+    clips, faults = script.read_manifest(Path(name), None, False)
+    assert not faults
+    return clips
+
+
+def srt(*texts):
+    return "".join(f"{n}\n00:00:0{n},000 --> 00:00:0{n + 1},000\n{text}\n\n" for n, text in enumerate(texts, 1))
+
+
+def test_rolling_captions_give_each_line_once():
+    clips = [(clip.start, clip.end, clip.text) for clip in read(ROLLING, "talk.en.vtt")]
+    assert clips == [(0.1, 1.99, "open the gate"), (2, 3.99, "and wait"), (4, 6, "outside")]
+
+
+def test_captions_that_roll_in_three_lines_do_too():
+    assert [clip.text for clip in read(srt("a", "a\nb", "a\nb\nc", "b\nc\nd"))] == list("abcd")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\n\n", " \n"])
+def test_repeated_words_numbers_and_markup_draw_no_warning(newline, capsys):
+    texts = ["No.", "No.", "42", "-5 at night", "At 9:30 I left."]
+    clips = read(srt(*texts, '{\\an8}<font color="red"><i>Tom &amp; I</i></font> [sighs]').replace("\n", newline))
+    assert [clip.text for clip in clips] == [*texts, "Tom & I"]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cue", "spoken"),
+    [
+        ("(phone rings)", None),
+        ("♪ happy birthday ♪", None),
+        ("DR. LEE: (softly) Sit down.", "Sit down."),
+        ("- Ready?\n- Yes.", "Ready? Yes."),
+        ("&gt;&gt; Take a < 1 and b > 2.", "Take a < 1 and b > 2."),
+        ("one<br/>two", "one two"),
+        ("Anna: Hello.", "Anna: Hello."),
+        ("It costs less (a bit).", "It costs less (a bit)."),
+    ],
+)
+def test_what_is_not_spoken_goes_and_any_doubt_is_shown(cue, spoken, capsys):
+    assert [clip.text for clip in read(srt(cue, "fine"))] == [*filter(None, [spoken]), "fine"]
+    assert "talk.srt:2: check that only this is spoken" in capsys.readouterr().err
+
+
+def write_video(starts):
+    """Second N of its sound has the level N / 10, and begins at starts[N] on the container's clock."""
+    Path("talk.wav").unlink()
+    with av.open("talk.mkv", "w") as file:
+        video = file.add_stream("mpeg4", rate=1, width=16, height=16)
+        audio = file.add_stream("pcm_f32le", rate=16000, layout="mono")
+        file.mux([*video.encode(av.VideoFrame(16, 16, "yuv420p")), *video.encode()])
+        for second, start in enumerate(starts):
+            frame = av.AudioFrame.from_ndarray(np.full((1, 16000), second / 10, np.float32), "flt", "mono")
+            frame.sample_rate, frame.pts = 16000, 16000 * start
+            file.mux(audio.encode(frame))
+
+
+def level(clip):
+    [(_, wav_L)] = script.read_sounds(clip.audio, 16000, [script.sound_of(clip)])
+    return wav_L.mean()
+
+
+def test_cues_are_on_the_container_s_clock_and_a_manifest_on_the_sound_s():
+    write_video([2, 3, 4, 5])
+    clips = read(srt("before the sound", "zero", "one", "two"))
+    assert {clip.text: level(clip) for clip in clips} == pytest.approx({"zero": 0, "one": 0.1, "two": 0.2})
+    [clip] = read(json.dumps(dict(audio="talk.mkv", text="three", start=3, end=4)), "list.jsonl")
+    assert level(clip) == pytest.approx(0.3)
+
+
+def test_a_gap_in_the_sound_is_named(capsys):
+    write_video([0, 1, 4, 5])
+    script.read_audio(Path("talk.mkv"), 16000)
+    assert "talk.mkv: its sound has gaps" in capsys.readouterr().err
+
+
+def test_a_segment_s_times_are_ordinary_fields():
+    first, second = (clip._replace(place="") for clip in read(srt("same", "same")))
+    assert first != second and isinstance(first, script.Clip)
+    assert script.sound_of(first._replace(text="other")) == (Path("talk.wav"), 1, 2)
+    assert script.sound_of(first._replace(end=1.5)).end == 1.5

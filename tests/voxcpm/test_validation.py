@@ -1,0 +1,66 @@
+"""The validation loss and the score depend on the weights and the held-out clips alone."""
+
+import json
+from pathlib import Path
+
+import kit
+import numpy as np
+import pytest
+
+import common
+import train_voxcpm as script
+
+TRAIN = "--pretrained_path base --data train.jsonl --warmup_steps 0"
+
+
+@pytest.fixture(autouse=True)
+def _manifests(base):
+    records = []
+    for n in range(20):
+        script.write_audio(Path(f"{n}.wav"), 0.5 * np.sin(np.arange(4000 + 1500 * (n % 7)) * (n + 1) / 30), 16000)
+        records.append(json.dumps({"audio": f"{n}.wav", "text": ["do", "re mi", "fa do re"][n % 3]}))
+    for name, lines in dict(train=records[:2], val=records[2:], reversed=records[:1:-1]).items():
+        Path(f"{name}.jsonl").write_text("\n".join(lines))
+
+
+def score(capsys, *flags):
+    capsys.readouterr()
+    kit.run("voxcpm", "--pretrained_path base --score", *flags)
+    return json.loads(capsys.readouterr().out)["base"]
+
+
+def test_the_score_is_the_same_for_any_batch_size_order_and_lambdas(capsys):
+    expected = score(capsys, "val.jsonl")
+    for flags in ("reversed.jsonl --batch_size 5 --lambdas '{loss/stop: 0}'", "val.jsonl --batch_size 16 --seed 1"):
+        assert score(capsys, flags, "--max_batch_tokens 50") == pytest.approx(expected, rel=1e-4)
+    kit.run("voxcpm", TRAIN, "--val_manifest val.jsonl --num_iters 0 --out run")
+    assert kit.logged("run", "val_loss") == pytest.approx([expected["val_loss"]], rel=1e-4)
+
+
+def test_a_large_held_out_set_gives_the_same_sample_in_any_order(monkeypatch):
+    monkeypatch.setattr(script, "VAL_BATCHES", 1)
+    evaluate, sizes = script.evaluate, []
+    monkeypatch.setattr(script, "evaluate", lambda *args: sizes.append(len(args[2])) or evaluate(*args))
+    for size, name in enumerate(["val", "reversed"], 1):
+        kit.run("voxcpm", TRAIN, f"--val_manifest {name}.jsonl --num_iters 0 --batch_size {size} --out {name}")
+    assert sizes == [16, 16]
+    assert kit.logged("val", "val_loss") == pytest.approx(kit.logged("reversed", "val_loss"), rel=1e-4)
+
+
+def test_the_best_stays_the_best_when_the_batch_size_is_halved():
+    kit.run("voxcpm", TRAIN, "--val_manifest val.jsonl --steps 5 --batch_size 2 --eval-every 1 --stop-at 1 --out run")
+    kit.run("voxcpm", "--continue run --batch_size 1 --lr 1 --save_interval 1 --keep 1")
+    assert common.find_model(Path("run"), "config.json").parent.name == "step_0000001"
+
+
+def test_scoring_clips_that_were_trained_on_warns(capsys):
+    kit.run("voxcpm", TRAIN, "--num_iters 1")
+    for name, warned in (("val", False), ("train", True)):
+        capsys.readouterr()
+        kit.run("voxcpm", f"--score {name}.jsonl")
+        assert ("2 validation clip(s) are also in the training data" in capsys.readouterr().err) == warned
+
+
+def test_a_preset_announces_its_passes_and_validations(capsys):
+    kit.run("voxcpm", "--pretrained_path base --data val.jsonl --preset lora --val-frac 0.1 --stop-at 1")
+    assert "2,000 steps, 2,000 passes over the data, 81 validations" in capsys.readouterr().err
