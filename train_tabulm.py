@@ -107,6 +107,7 @@ LAPTOP = dict(
     num_iters=1500,
     warmup_iter=50,
     peak_lr=1e-2,
+    qa_head="auto",
     qa_questions=2500,
     qa_extra_questions=2000,
     qa_rows=30,
@@ -1340,10 +1341,11 @@ def _add_tuning_and_use_flags(flags: common.Flags) -> None:
     flags.group("tuning for questions")
     optional_file: Json = dict(kind=os.path.expanduser, nargs="?", const="", metavar="FILE")
     add("--finetune-qa", None, "tune the model in --out on these questions, or on template ones", **optional_file)
-    add("--qa-head", "paper", "`cells` also counts and adds, on a frozen TabuLM", choices=["paper", "cells"])
-    add("--qa-width", 64, "the cell head's width", low=1)
+    heads = ["paper", "cells", "query", "auto"]
+    add("--qa-head", "paper", "`auto` is `query` for English with no file of questions, else `cells`", choices=heads)
+    add("--qa-width", 64, "the cell or query head's width", low=1)
     add("--qa-depth", 4, "the cell head's layers", low=1)
-    add("--qa-dropout", 0.2, "the cell head's dropout", high=1)
+    add("--qa-dropout", 0.2, "the cell or query head's dropout", high=1)
     add("--qa-weight-decay", 0.01, "AdamW's weight decay")
     add("--qa-questions", 2000, "template questions in each epoch", low=1)
     add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's")
@@ -1515,10 +1517,10 @@ def open_model(
     vocab = Vocabulary(saved["vocabulary"])
     model = build_model(cfg, vocab, device)
     weights = saved.pop("model_state_dict")
-    if saved.get("qa_words") and cfg.qa_head == "cells":
-        model.cell_head = _extra("cell_head").CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
-    else:
-        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("cell_head.")}
+    if saved.get("qa_words"):
+        _extra("answering").add_head(model, vocab, saved["qa_words"], device)
+    unused_heads = tuple(name for name in ("cell_head", "query_head") if not hasattr(model, name))
+    weights = {name: tensor for name, tensor in weights.items() if not name.startswith(unused_heads)}
     model.load_state_dict(weights)
     return model, vocab, saved
 
@@ -1611,12 +1613,6 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
 def json_line(record: Json) -> str:
     """JSON that keeps other scripts readable, and sends no commands to a terminal."""
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(record, ensure_ascii=False))
-
-
-def write_new(path: Path, text: str, encoding: str = "utf-8") -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x", encoding=encoding, newline="") as file:
-        file.write(text)
 
 
 def use_model(cfg: Config, device: Device) -> None:
@@ -2085,7 +2081,25 @@ def _open_workbook(path: Path, modified: int) -> Any:
         with zipfile.ZipFile(path) as archive:
             if sum(part.file_size for part in archive.filelist if "worksheets/" not in part.filename) > MAX_MIB << 20:
                 raise UserError(f"{path}: larger than {MAX_MIB} MiB when unzipped; split it")
+            if path.suffix.lower() == ".ods":
+                _scan_ods(path, archive.read("content.xml"))
     return python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
+
+
+def _scan_ods(path: Path, xml: bytes) -> None:
+    """Refuse a far cell. Calamine expands every sheet of an .ods file as it opens it."""
+    row = column = width = 0
+    for tag in re.finditer(rb"<table:(table|table-row|table-cell)(?!-)([^<>]*)>", xml):
+        repeats = int(found[1]) if (found := re.search(rb'-repeated="(\d+)', tag[2])) else 1
+        if tag[1] == b"table":
+            row = width = 0
+        elif tag[1] == b"table-row":
+            row += repeats
+            column = 0
+        else:
+            column += repeats
+            if b"value-type" in tag[2] and row * (width := max(width, column)) > MAX_CELLS:
+                raise UserError(f"{path}: more than {MAX_CELLS:,} cells up to row {row:,}; clear that row, or split it")
 
 
 def _sheet_xml(path: Path, name: str) -> bytes:
@@ -2305,26 +2319,6 @@ def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
         note(f"{bad} of {good + bad} tables could not be read")
 
 
-def read_differently(cfg: Config) -> bool:
-    """Whether an earlier READER may have read these tables otherwise. It knew only plain numbers and plain files."""
-    for table in read_tables(table_files(cfg.csv_dir, cfg.glob), cfg):
-        path = Path(table.facts["file"])
-        if path.suffix.lower() == ".gz" or not str(table.facts["encoding"]).startswith("utf"):
-            return True
-        lines, delimiter = read_rows(path, table.facts["encoding"], cfg)
-        is_trimmed = lines[0][1] != table.facts["header"] or re.match(SOURCE_NOTE, "".join(lines[-1][1]))
-        has_rule = any(any(cells) and is_rule(cells) for _, cells in lines)
-        if is_trimmed or has_rule or (delimiter == "\t" and b'"' in path.read_bytes()):
-            return True
-        for cell in itertools.chain(*table.rows[1:]):
-            is_marked = (cell.value is not None) != bool(NUMBER.fullmatch(normalise(cell.text)))
-            is_escaped_or_date = re.match(r"'[-+=@]|\d\d?[-/.]\d\d?[-/.]", cell.text)
-            looks_like_year = cell.type == NUMERIC and re.fullmatch(YEAR, cell.plain)
-            if is_marked or is_escaped_or_date or looks_like_year:
-                return True
-    return False
-
-
 # ---- The demo's made-up tables ----
 
 
@@ -2416,10 +2410,10 @@ __getattr__, __dir__ = common._released_names(
     model_evidence naming_columns NUMBER_WORDS Offsets OPERATIONS ORDINALS OTHER part_of_year pick POINT
     pool_logsumexp pool_max pool_sum prediction_line qa_backward Question question_direction QUESTION_FIELDS
     question_inputs question_kinds question_loss question_numbers question_records question_windows QuestionData
-    read_questions run_tuning same_value sample_rows score_answers score_questions series_value SHARES_A_WORD
-    Shelf show_demo SLAB spell_difference spell_key spell_like stack_features STATE_ROWS STOP_WORDS SUBTRAHEND
-    SUM SUMMED_COLUMN target_arrays template_question TEMPLATES TUNING unescape uniquely_named_rows
-    uniquely_titled_columns warn_of_mixed_units""",
+    read_differently read_questions run_tuning same_value sample_rows score_answers score_questions series_value
+    SHARES_A_WORD Shelf show_demo SLAB spell_difference spell_key spell_like stack_features STATE_ROWS STOP_WORDS
+    SUBTRAHEND SUM SUMMED_COLUMN target_arrays template_question TEMPLATES TUNING unescape uniquely_named_rows
+    uniquely_titled_columns warn_of_mixed_units write_new""",
 )
 
 if __name__ == "__main__":

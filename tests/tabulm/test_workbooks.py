@@ -93,3 +93,29 @@ def test_the_size_limit_holds_for_the_unzipped_parts(part, monkeypatch):
             big.writestr(name, data)
     with pytest.raises(common.UserError, match="when unzipped"):
         script.read_table(Path("big.xlsx"), script.parse_args([]))
+
+
+def write_ods(path, blank_rows):
+    """Two rows, and one far cell after the blank ones. Office programs pad rows and sheets as this does."""
+
+    def row(*texts, skip=0):
+        cells = [f'<table:table-cell office:value-type="string"><text:p>{x}</text:p></table:table-cell>' for x in texts]
+        blanks = [f'<table:table-cell table:number-columns-repeated="{n}"/>' if n else "" for n in (skip, 1000)]
+        return f"<table:table-row>{blanks[0]}{''.join(cells)}{blanks[1]}</table:table-row>"
+
+    gap = '<table:table-row table:number-rows-repeated="{}"><table:table-cell/></table:table-row>'
+    rows = row("Farm", "Crop") + row("Ash", "rye") + gap.format(blank_rows) + row("oats", skip=1) + gap.format(10**6)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        sheet = f'<table:table table:name="S">{rows}</table:table>'
+        archive.writestr("content.xml", f"<office:spreadsheet>{sheet}</office:spreadsheet>")
+
+
+def test_a_far_cell_of_an_ods_file_is_refused_and_its_padding_is_not(monkeypatch):
+    monkeypatch.setattr(script, "MAX_CELLS", 500)
+    write_ods("near.ods", 1)
+    write_ods("far.ods", 300)
+    assert script.read_table(Path("near.ods"), script.parse_args([])).facts["header"] == ["Farm", "Crop"]
+    with pytest.raises(common.UserError, match="up to row 303"):
+        script.read_table(Path("far.ods"), script.parse_args([]))

@@ -1,5 +1,7 @@
 """A fork's edit takes effect in training, and only there."""
 
+from pathlib import Path
+
 import kit
 import pytest
 import torch
@@ -35,3 +37,25 @@ def test_pytorch_s_own_attention_gives_the_same_losses(small, monkeypatch):
     kit.fork("tabulm", monkeypatch, "= unfused_attention", "= F.scaled_dot_product_attention")
     kit.run("tabulm", small, STEPS, "--out plain")
     assert kit.logged("plain", "loss") == pytest.approx(kit.logged("fast", "loss"), rel=1e-4)
+
+
+def test_an_edit_to_a_reader_encodes_again_and_one_to_the_loss_or_a_rate_does_not(small, monkeypatch):
+    def built_after(flags, *edits):
+        kit.fork("tabulm", monkeypatch, *edits)
+        kit.run("tabulm", small, "--num-iters 0 --overwrite --cache-dir cache", flags)
+        [path] = Path("cache").glob("*/windows.bin")
+        return path.stat().st_mtime_ns, path.read_bytes()
+
+    first = built_after("")
+    assert built_after("--lr 0.5 --no-mcr", "x_NX[:, LABEL] - 1)", "x_NX[:, LABEL] - 1, label_smoothing=0.1)") == first
+    assert built_after("", '"NFKC", text).lower()', '"NFKC", text).upper()')[1] != first[1]
+
+
+def test_a_new_flag_that_a_reader_takes_is_never_stale(small, monkeypatch):
+    flag = '    flags.group("words")\n'
+    line = "    limit = cell_limit(cfg)\n"
+    edits = flag, f'{flag}    add("--keep", 9, "")\n', line, '    limit = getattr(cfg, "keep", 9)\n'
+    kit.fork("tabulm", monkeypatch, *edits)
+    fork = kit.module("tabulm")
+    long, short = (len(fork.Corpus(fork.parse_args(kit.words(small, "--keep", n)), None).positions_NX) for n in (9, 1))
+    assert short < long
