@@ -2,7 +2,10 @@ import functools
 import tarfile
 
 import pytest
-from archives import ARCHIVES
+
+pytest.register_assert_rewrite("records")
+
+from records import ARCHIVES, KINDS  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +25,10 @@ def unpacked(tmp_path_factory):
 @pytest.fixture(scope="session", params=ARCHIVES)
 def release(request, unpacked):
     return unpacked(request.param)
+
+
+@pytest.fixture
+def kind(request, unpacked):
+    """One row of a release's table of kinds, and the release's folder. See `records.each`."""
+    release, _ = request.param
+    return KINDS[request.param] | {"folder": unpacked(release)}

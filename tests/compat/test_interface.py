@@ -12,6 +12,7 @@ from pathlib import Path
 
 import kit
 import pytest
+from records import tiny
 
 import common
 
@@ -77,7 +78,7 @@ def class_breaks(old, new):
                 yield f"{name} is gone"
         elif is_method:
             yield from (f"{name}: {fault}" for fault in signature_breaks(getattr(old, name), getattr(new, name)))
-        elif inspect.isfunction(getattr(new, name)):
+        elif inspect.isfunction(getattr(new, name)) and not callable(was):
             yield f"{name} has become a method"
     for name in sorted(assigned_attributes(old) - assigned_attributes(new) - set(fields(new))):
         if not name.startswith("_") and not hasattr(new, name) and f"{old.__name__}.{name}" not in DROPPED:
@@ -151,13 +152,6 @@ def test_the_common_flags(release, name):
     new = common.Flags("train_x.py", None, {})
     assert old.defaults.items() <= new.defaults.items()
     assert old.defaults.keys() <= vars(kit.module(name).parse_args(["--demo"])).keys()
-
-
-def tiny(release, name, out, *more):
-    """Run the release's own tiny demo. The first release's archive does not hold its flags."""
-    flags = common.load_optional(release / "tiny.json") or kit.TINY
-    kit.run(name, flags[name], "--out", out, *more)
-    return Path(out)
 
 
 @pytest.mark.slow

@@ -1,73 +1,33 @@
-"""A release's runs and exports, of every kind, give what they gave under that release, and the runs resume.
+"""A release's runs and exports, of every kind, give what they gave under that release, and the runs resume."""
 
-The records come from another CPU, so floats are compared within a tolerance.
-"""
-
-import re
-import shutil
 import sys
 from pathlib import Path
 
 import kit
 import observe
 import pytest
-from archives import ARCHIVES, stored_kinds
+from records import KINDS, assert_as_recorded, assert_same_output, copy_inputs, each
 
-KINDS = {(release, out): kind for release in ARCHIVES for out, kind in stored_kinds(release).items()}
 WITH_BEST = [key for key, kind in KINDS.items() if kind["script"] != "tabulm"]
 WITH_START = [key for key, kind in KINDS.items() if kind["start"]]
-CONFIDENCE = r"(?<=confidence )[\d.]+|\d+(?=%)"
 
 
-@pytest.fixture
-def kind(request, unpacked):
-    """One row of a release's table. The working directory holds a copy of the release's files."""
-    release, out = request.param
-    others = [name for _, name in KINDS if name != out]
-    others += [f"{name}-export" for name in others]
-    ignore = shutil.ignore_patterns(*others)
-    shutil.copytree(unpacked(release), ".", symlinks=True, dirs_exist_ok=True, ignore=ignore)
-    return KINDS[release, out] | {"source": unpacked(release) / "source"}
-
-
-def each(keys):
-    return pytest.mark.parametrize("kind", keys, ids="-".join, indirect=True)
-
-
-def assert_same_output(now, then):
-    if isinstance(then, str):
-        assert re.sub(CONFIDENCE, "", now) == re.sub(CONFIDENCE, "", then)
-        for ours, theirs in zip(re.findall(CONFIDENCE, now), re.findall(CONFIDENCE, then), strict=True):
-            assert float(ours) == pytest.approx(float(theirs), abs=0.011 if "." in theirs else 1)  # the last digit
-    elif "samples" in then:
-        assert now["length"] == then["length"]
-        assert now["samples"] == pytest.approx(then["samples"], abs=3)  # of 16 bits
-    else:
-        assert {key: now[key] for key in then} == pytest.approx(then, rel=1e-3)
-
-
-def assert_as_recorded(kind, capsys):
-    for folder, outputs in kind["outputs"].items():
-        for use, then in outputs.items():
-            assert_same_output(observe.output(kind["script"], folder, use), then)
-    now, then = observe.resumed(kind), kind["resumed"]
-    assert "resuming from" in capsys.readouterr().err
-    assert set(then["log_keys"]) <= set(now["log_keys"])
-    assert now["losses"] == pytest.approx(then["losses"], rel=5e-3)
-    assert now["distance"] == pytest.approx(then["distance"], rel=2e-2)
+@pytest.fixture(autouse=True)
+def _copy(_clean_start, kind):
+    copy_inputs(kind)
 
 
 @each(KINDS)
-def test_the_run_and_its_exports_give_the_same_and_the_run_goes_on_as_it_did(kind, capsys):
-    assert_as_recorded(kind, capsys)
+def test_the_run_and_its_exports_give_the_same_and_the_run_goes_on_as_it_did(kind):
+    assert_as_recorded(kind)
 
 
 @pytest.mark.slow
 @each(KINDS)
-def test_so_they_do_under_the_release_s_script_beside_today_s_common(kind, capsys, monkeypatch):
+def test_so_they_do_under_the_release_s_script_beside_today_s_common(kind, monkeypatch):
     name = f"train_{kind['script']}"
-    monkeypatch.setitem(sys.modules, name, kit.import_file(kind["source"] / f"{name}.py"))
-    assert_as_recorded(kind, capsys)
+    monkeypatch.setitem(sys.modules, name, kit.import_file(kind["folder"] / f"source/{name}.py"))
+    assert_as_recorded(kind)
 
 
 @pytest.mark.slow
