@@ -1,14 +1,17 @@
-"""./run with a pip that only keeps count; and the package's commands, laid out as the wheel has them."""
+"""./run with a pip that only keeps count; and the package, installed by pip from its wheel and from git."""
 
 import os
+import re
 import shutil
 import subprocess
-import sys
+import sysconfig
 import tomllib
+import venv
 from pathlib import Path
 
 import kit
 import pytest
+from packaging.requirements import Requirement
 
 import common
 
@@ -57,13 +60,96 @@ def test_run_says_what_to_do_about_an_old_python(run):
     assert (done.returncode, installs) == (2, 0) and "3.11 or newer" in done.stderr
 
 
-def test_the_commands_run_beside_another_package_s_common():
-    project = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())
-    wheel, commands = project["tool"]["hatch"]["build"]["targets"]["wheel"], project["project"]["scripts"]
-    for source, name in ({name: name for name in wheel["only-include"]} | wheel["force-include"]).items():
-        common.write(Path("site/trainkit", name), kit.ROOT / source)
-    common.write(Path("site/common.py"), b"raise RuntimeError('not ours')")
-    calls = [(commands[f"train-{name}"], kit.words(flags, "--stop-at 1")) for name, flags in kit.TINY.items()]
-    code = f"import pkgutil\nfor command, flags in {calls}: pkgutil.resolve_name(command)(flags)"
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": "site"}, check=True)
-    assert all(common.saves(Path("runs", f"{name}-demo")) for name in kit.TINY)
+def test_each_dependency_is_tested_at_a_version_in_its_range():
+    project = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]
+    pins = dict(line.split("==") for line in (kit.ROOT / "requirements.txt").read_text().splitlines() if "==" in line)
+    for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["parquet"]):
+        assert pins[needed.name] in needed.specifier, needed
+
+
+def call(*words):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")}
+    done = subprocess.run(kit.words(*words), env=env, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def site_packages(folder):
+    return Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, tmp_path_factory):
+    """An environment with the kit, and with other packages called `common` and `extras`.
+
+    It borrows this one's dependencies, so nothing is downloaded. The source is deleted once it is installed.
+    """
+    folder = tmp_path_factory.mktemp("install")
+    source, env = folder / "source", folder / "env"
+    ignored = [line.strip("/") for line in (kit.ROOT / ".gitignore").read_text().split()]
+    shutil.copytree(kit.ROOT, source, ignore=shutil.ignore_patterns(".git", *ignored))
+    venv.create(env, symlinks=True)
+    common.write(site_packages(env) / "dependencies.pth", sysconfig.get_path("purelib").encode())
+    for name in ("common.py", "extras/__init__.py"):
+        common.write(site_packages(env) / name, b"OWNER = 'another package'")
+
+    python, offline = env / "bin/python", "--no-deps --no-index --no-build-isolation --no-cache-dir"
+    if request.param == "wheel":
+        call(python, "-m pip wheel", offline, "--wheel-dir", folder, source)
+        [package] = folder.glob("*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            call("git -C", source, command)
+        package = f"git+{source.as_uri()}"
+    call(python, "-m pip install", offline, package)
+    shutil.rmtree(source)
+    return env
+
+
+@pytest.mark.slow
+def test_it_installs_every_source_file_into_one_package(installed):
+    site = site_packages(installed)
+    files = {path.relative_to(site).as_posix() for path in site.rglob("*.py")}
+    ours = [path.relative_to(kit.ROOT).as_posix() for path in [*kit.ROOT.glob("*.py"), *kit.ROOT.glob("extras/*.py")]]
+    assert files == {"common.py", "extras/__init__.py", "trainkit/__init__.py", *(f"trainkit/{name}" for name in ours)}
+    assert "another package" in (site / "extras/__init__.py").read_text()
+
+
+@pytest.mark.slow
+@kit.every_script
+def test_each_command_runs_its_demo(installed, name):
+    command = installed / f"bin/train-{name}"
+    assert call(command, kit.TINY[name], "--device cpu --log-every 1").strip()  # each ends by using its model
+    assert len(kit.logged(f"runs/{name}-demo", "loss")) == 8
+    if name == "tabulm":
+        Path("cows.csv").write_text("Akarere,Inka\nHuye,3\nNyanza,7\n")
+        answer = call(command, "--out runs/tabulm-demo --ask 'Vuga Inka ya Huye.' --table cows.csv")
+        assert re.fullmatch(r".+\t.+\tconfidence [01]\.\d\d\n", answer)
+
+
+RELEASED_PROGRAM = """
+import ast, importlib, sys, tarfile
+import extras
+
+with tarfile.open(sys.argv[1]) as archive:
+    archive.extractall(filter="data")
+for file in ("common", "train_chargclm", "train_riemann", "train_armt", "train_voxcpm", "train_tabulm"):
+    module = importlib.import_module(f"trainkit.{file}")
+    for node in ast.parse(open(f"source/{file}.py", "rb").read()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            assert callable(getattr(module, node.name)), node.name
+
+from trainkit import train_tabulm
+
+for head in ("paper", "cells"):
+    print(train_tabulm.load(f"tabulm-{head}-export", "cpu").ask("Vuga Inka ya Huye.", "tables/0.csv"))
+assert extras.OWNER == "another package" and sys.modules["extras"] is extras
+assert not [name for name in sys.modules if name.startswith(("train_", "extras."))]
+"""
+
+
+@pytest.mark.slow
+def test_released_names_and_a_released_tabulm_work_from_the_package(installed):
+    Path("program.py").write_text(RELEASED_PROGRAM)
+    answers = call(installed / "bin/python", "program.py", kit.ROOT / "tests/compat/releases/f89af17.tar.xz")
+    assert answers == "10\n10\n"
