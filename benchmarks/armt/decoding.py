@@ -37,7 +37,8 @@ def ours(mode: str, lengths_file: Path, flags: list[str]) -> float:
     import train_armt as script
 
     device = script.Device(cfg := script.parse_args(flags))
-    model, source, target = script.open_model(cfg, device)
+    trained = script.TrainedModel(cfg, cfg.out)
+    model, source, target = trained.model, trained.source, trained.target
     srcs = sorted_sources(cfg, source, target)
     work = functools.partial(script.search_all, model, srcs, source, target, device, cfg.beam)
     if mode == "time":
@@ -54,7 +55,8 @@ def peer(mode: str, lengths_file: Path, flags: list[str]) -> float:
     import train_armt as script
 
     device = script.Device(cfg := script.parse_args(flags))
-    source, target = script.open_run(cfg, cfg.out)[1:]
+    trained = script.TrainedModel(cfg, cfg.out)
+    cfg, source, target = trained.cfg, trained.source, trained.target
     srcs, wanted = sorted_sources(cfg, source, target), json.loads(lengths_file.read_text())
     bart, cores = equal_bart(cfg, source.config, len(target.ids)), torch.get_num_threads()
     workers = math.gcd(cores, 4) if mode == "threads" else 1

@@ -1,4 +1,4 @@
-"""ARMT's forward pass as the description reads, on the script's own weights: the yardstick for tests and speed."""
+"""ARMT's forward pass as the description reads, on the script's own weights: the baseline for speed."""
 
 import math
 from typing import Any

@@ -87,12 +87,103 @@ def test_quotes_are_removed_only_where_a_spreadsheet_put_them():
         ("ids.tsv", "1\t猫\t2\tcat\n"),
         ("a.jsonl", '{"id": "a", "ja": "猫", "en": "cat"}'),
         ("a.csv", "id,ja,en\n1,猫,cat"),
+        ("a.csv", "7,Hund.,Dog.\n8,Katze.,Cat."),
+        ("a.tsv", "Hund.\tdoc-7\tDog.\nKatze.\tdoc-8\tCat."),
+        ("pandas.csv", ",de,en\n0,Hund.,Dog.\n1,Katze.,Cat."),
     ],
 )
 def test_unclear_columns_are_refused(name, text):
     Path(name).write_text(text)
     with pytest.raises(common.UserError, match="--columns"):
         read(name)
+
+
+@pytest.mark.parametrize("header", ["Wolof,French", "wo,fr", "Haitian Creole,English", "日本語,english", "wo-SN,en-US"])
+def test_one_known_name_makes_a_header(header):
+    Path("a.csv").write_text(f"{header}\nJërëjëf.,Merci.\n")
+    assert read("a.csv") == [("Jërëjëf.", "Merci.")]
+
+
+@pytest.mark.parametrize("first", [("Salut", "Hi"), ("Parlez-vous anglais ?", "English"), ("Wolof", "Bambara")])
+def test_any_other_first_line_is_a_pair_and_is_shown(first, capsys):
+    write_table("a.csv", [first, ("b", "c")])
+    common.NOTES.clear()
+    assert read("a.csv") == [first, ("b", "c")]
+    assert f"{first[0]!r} -> {first[1]!r}" in capsys.readouterr().err
+
+
+def test_a_field_that_is_not_used_is_named(capsys):
+    Path("a.jsonl").write_text(json.dumps({"source": "a", "target": "b", "context": "c"}))
+    assert read("a.jsonl") == [("a", "b")]
+    assert "context" in capsys.readouterr().err
+
+
+def write_tmx(path, segment, srclang="fr", french="fr"):
+    unit = f'<tuv xml:lang="it"><seg>Ciao</seg></tuv><tuv xml:lang="{french}"><seg>{segment}</seg></tuv>'
+    data = f'<tmx><header srclang="{srclang}"/><body><tu>{unit}</tu></body></tmx>'.encode()
+    Path(path).write_bytes(gzip.compress(data, 1) if path.endswith(".gz") else data)
+
+
+@pytest.mark.parametrize(
+    ("segment", "text"),
+    [
+        ('Bon<ph type="lb"/>jour', "Bon jour"),
+        ("Oui.<ph>&lt;br/&gt;</ph><ph>&lt;br/&gt;</ph>Non", "Oui. Non"),
+        ("Note<ph>{1}</ph>.", "Note."),
+        ("猫<ph>{1}</ph>です", "猫です"),
+        ('<bpt i="1">b</bpt>B<ept i="1">/b</ept>on', "Bon"),
+    ],
+)
+def test_a_tmx_code_between_two_words_is_a_space(segment, text):
+    write_tmx("a.tmx", segment)
+    assert read("a.tmx") == [(text, "Ciao")]
+
+
+@pytest.mark.parametrize(("srclang", "french"), [("fr", "fr-CA"), ("FR-ca", "fr"), ("fr_FR", "fr-CA")])
+def test_a_tmx_starts_from_its_srclang_in_any_region(srclang, french):
+    write_tmx("a.tmx", "Salut", srclang, french)
+    assert read("a.tmx") == [("Salut", "Ciao")]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_parquet_columns_that_are_not_used_are_not_read(nested):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    pairs = {"translation": [{"ja": "猫", "en": "cat"}]} if nested else {"ja": ["猫"], "en": ["cat"]}
+    unused = {"when": arrow.array([1], arrow.timestamp("ns")), "page": ["x" * 9 * script.MAX_LINE]}
+    parquet.write_table(arrow.table(unused | pairs), "a.parquet")
+    assert read("a.parquet", "ja,en") == [("猫", "cat")]
+    assert nested or read("a.parquet", "4,3") == [("cat", "猫")]
+
+
+@pytest.mark.parametrize("size", [script.MAX_LINE + 1, 10 * script.MAX_LINE])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.tsv", "a.csv", "a.tmx.gz", "a.parquet", "a.txt,a.txt"])
+def test_the_limit_on_a_sentence_holds_in_every_format(name, size):
+    text = "a" * size
+    if name == "a.tmx.gz":
+        write_tmx(name, text)
+    elif name == "a.parquet":
+        table = pytest.importorskip("pyarrow").table({"src": [text], "tgt": ["b"]})
+        pytest.importorskip("pyarrow.parquet").write_table(table, name)
+    else:
+        Path(name.split(",")[0]).write_text(json.dumps({"src": text, "tgt": "b"}) if "json" in name else f"{text}\tb")
+    with pytest.raises(common.UserError, match="longer than 1,048,576 characters"):
+        list(script.read_pairs(common.Config(encoding="utf-8"), name))
+
+
+def test_an_endless_tmx_segment_is_refused_after_a_few_million_characters(monkeypatch):
+    pieces = iter(["<tmx><body><tu><tuv><seg>", *["a" * 2**20] * 50])
+    monkeypatch.setattr(common, "read_text", lambda *_: pieces)
+    with pytest.raises(common.UserError, match="unit 1"):
+        read("a.tmx")
+    assert len(list(pieces)) > 44
+
+
+def test_deep_tags_are_refused_and_a_run_of_spaces_is_read():
+    write_tmx("a.tmx", "<hi>" * 3000 + "a" + "</hi>" * 3000)
+    with pytest.raises(common.UserError, match="nested"):
+        read("a.tmx")
+    spaces = " " * 500_000  # minutes of work for a pattern that backtracks
+    assert script.cell_text("here", f"a{spaces}b \n\n c") == f"a{spaces}b c"
 
 
 def test_no_held_out_source_is_trained_on_and_a_dev_that_overlaps_is_counted(parts, capsys):
@@ -118,4 +209,5 @@ def test_the_model_can_write_every_character_of_its_references(parts):
 
 
 def test_very_long_lines_are_encoded_a_few_at_a_time():
-    assert max(map(len, script.in_chunks_of_text([("a" * 60_000, "b" * 60_000)] * 50))) == 2
+    assert max(map(len, script._chunks([("a" * 60_000, "b" * 60_000)] * 50))) == 2
+    assert list(map(len, script._chunks(["a"] * 3000))) == [2048, 952]

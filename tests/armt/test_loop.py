@@ -8,10 +8,11 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from armt.plain import plain_loss
 
 import common
 import train_armt as script
+
+spec = kit.import_file(kit.ROOT / "tests/armt/plain.py")
 
 
 def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
@@ -37,7 +38,7 @@ def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
             group["lr"] = lr * 0.5 * min(1, max(0, step - 3) / 3) if group["name"].startswith("encoder.") else lr
         for _ in range(2):
             batch = script.fetch_batch(next(sampler), sources, source, target, device, step < 4)
-            (plain_loss(model, batch, 0.1, step < 4)[0] / 2).backward()
+            (spec.plain_loss(model, batch, 0.1, step < 4)[0] / 2).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
@@ -45,7 +46,7 @@ def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
     assert kit.logged("out", "stage") == [*"AAAABBBB"]
     keys = "step stage loss nll lr enc_lr grad_norm tgt_tok_s rows_s rows_per_step mix epochs gamma_abs depth_entropy"
     assert set(kit.log("out", "loss")[0]) == set(keys.split())
-    assert set(kit.log("out")[-1]) == {"step", "dev_nll", "dev_chrf", "examples"}
+    assert set(kit.log("out")[-1]) == {"step", "val_loss", "dev_nll", "dev_chrf", "examples"}
 
 
 def test_a_sparse_gradient_takes_adamw_s_dense_steps():
@@ -59,7 +60,9 @@ def test_a_sparse_gradient_takes_adamw_s_dense_steps():
             torch.nn.functional.embedding(ids.repeat(2), table, sparse=table is ours).sin().sum().backward()
             norm = kit.device().gradient_norm(optimizer)
             torch.nn.utils.clip_grads_with_norm_([table], 0.5, norm)
+            grad = table.grad
             optimizer.step()
+            assert table.grad is grad
             optimizer.zero_grad()
         torch.testing.assert_close((ours, optimizers[0].state[ours]), (theirs, optimizers[1].state[theirs]))
 
@@ -125,9 +128,10 @@ def test_a_run_translates_and_adapts_with_nothing_beside_it(capsys, monkeypatch)
     kit.assert_identical(kit.weights("armt", "next"), common.load(Path("out/best.pt"))["model"])
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_translation_after_the_batches_that_have_begun():
     kit.tiny("armt", "out", "--stop-at 1")
-    Path("lines").write_text("".join(f"{n}\n" for n in range(2000)))  # sixteen batches
+    Path("lines").write_text("".join(f"{n}\n" for n in range(2000)))  # eight batches or more
     slow = "lambda *_: (print('batch', flush=True), os.kill(os.getpid(), signal.SIGTERM), time.sleep(1))"
     code = f"import os, signal, time, train_armt as s; s.torch.set_num_threads(2); s.search = {slow}; s.main()"
     flags = "--device", "cpu", "--out", Path("out").resolve(), "--translate", Path("lines").resolve()

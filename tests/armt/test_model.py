@@ -5,9 +5,10 @@ import kit
 import pytest
 import torch
 import torch.nn.functional as F
-from armt.plain import plain_logits, plain_loss
 
 import train_armt as script
+
+spec = kit.import_file(kit.ROOT / "tests/armt/plain.py")
 
 SRCS, TGTS = [[2, 5, 3], [2, 9, 8, 7, 6, 5, 3], [2, 11, 12, 3]], [[1, 270, 271, 272, 2], [1, 265, 2], [1, 2]]
 
@@ -23,7 +24,7 @@ def make(parts, **changes):
 def test_loss_and_gradients_equal_the_plain_spec(parts, changes):
     model, collate = make(parts, **changes)
     batch, params = collate(SRCS, TGTS), list(model.parameters())
-    ours, theirs = model.loss(batch, *model.memories(batch, False), 0.1), plain_loss(model, batch, 0.1, False)
+    ours, theirs = model.loss(batch, *model.memories(batch, False), 0.1), spec.plain_loss(model, batch, 0.1, False)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(x[0], params) for x in (ours, theirs)), atol=2e-5, rtol=1e-3)
 
@@ -55,7 +56,7 @@ def test_cached_batched_search_equals_a_plain_one(parts, K):
         for _ in range(model.pos.num_embeddings):
             longer = [beam for beam in beams if beam[1][-1] == 2]
             for score, ids in (beam for beam in beams if beam[1][-1] != 2):
-                logits_V = plain_logits(model, collate([src], [[*ids, 2]]), True)[0, -1]
+                logits_V = spec.plain_logits(model, collate([src], [[*ids, 2]]), True)[0, -1]
                 logits_V[[0, 1, 3]] = -math.inf
                 longer += [(score + x, [*ids, i]) for i, x in enumerate(F.log_softmax(logits_V, 0).tolist())]
             beams = sorted(longer, reverse=True)[:K]

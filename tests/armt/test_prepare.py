@@ -1,4 +1,6 @@
+import re
 from pathlib import Path
+from unittest import mock
 
 import kit
 import numpy as np
@@ -76,10 +78,38 @@ def test_a_language_that_the_encoder_does_not_know_gets_a_warning(flags, capsys)
     assert "unknown to the encoder" in capsys.readouterr().err
 
 
-def test_long_pairs_are_reported_at_the_start_and_one_over_the_budget_is_dealt_alone(flags, capsys):
+def test_long_pairs_are_reported_at_the_start_and_one_over_the_budget_is_a_batch(flags, capsys):
     Path("long.tsv").write_text(f"一\tone\n{'二' * 200}\ttwo\n三\t{'three ' * 40}\n")
     kit.run("armt", flags, "--prepare a=long.tsv --dev long.tsv")
     kit.run("armt", flags, "--steps 2 --max-tokens 64 --max-tgt 20 --pool 2 --ffn 8")
     err = capsys.readouterr().err
     assert "a: dropped 1 pair" in err and "dev: dropped 1 pair" in err and "1 pair(s) are over --max-tokens" in err
     assert kit.logged("runs/armt", "rows_per_step") == [1, 1]
+
+
+@pytest.mark.parametrize("dev", ["", "--dev a.ja,a.en"])
+def test_a_source_that_is_never_validated_draws_a_warning(flags, capsys, dev):
+    def warns(*words):
+        kit.run("armt", flags, *words)
+        return re.findall(r"warning: (\w+) has no pair in the dev set", capsys.readouterr().err)
+
+    Path("b.tsv").write_text("".join(f"{n}\tnumber {n}\n" for n in range(50)))
+    train = "--steps 1 --ffn 8 --pool 4 --eval-n 1 --max-tgt 24 --overwrite"
+    assert warns(dev, "--prepare a=a.ja,a.en") == []
+    assert warns("--prepare b=b.tsv") == warns(train) == ["b"]
+    assert warns(train, "--mix a:1,b:0") == []
+    assert warns(dev, "--data both --prepare a=a.ja,a.en --prepare b=b.tsv") == []
+
+
+def test_the_first_pairs_of_a_large_dev_set_come_from_all_of_it(flags):
+    Path("dev.tsv").write_text("".join(f"{n}\t{'early' if n < 500 else 'late'}\n" for n in range(1000)))
+    kit.run("armt", flags, "--prepare a=a.ja,a.en --dev dev.tsv")
+    assert 200 < sum(row["reference"] == "late" for row in script.read_dev(Path("data/armt"))[:500]) < 300
+
+
+def test_a_full_disk_is_named_and_changes_nothing(flags, capsys, monkeypatch):
+    kit.run("armt", flags, "--prepare a=a.ja,a.en")
+    before = files("data/armt")
+    monkeypatch.setattr(np, "save", mock.Mock(side_effect=OSError(28, "No space left on device")))
+    assert "data/armt: No space" in kit.refused(capsys, "armt", flags, "--prepare a=a.en,a.ja")
+    assert files("data/armt") == before

@@ -1,11 +1,16 @@
 """Translating: the fast paths, long lines, pipes and scores."""
 
+import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import kit
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import common
 import train_armt as script
@@ -60,6 +65,90 @@ def test_a_long_line_is_translated_sentence_by_sentence_and_nothing_is_cut(run):
     assert "".join(parts) == "七" * 2000 and max(map(len, trained.encode(parts))) <= trained.source.limit
 
 
+def test_two_short_sentences_are_both_translated(run, monkeypatch):
+    trained = script.load(run)
+    monkeypatch.setattr(script, "search_all", lambda model, srcs, *_: [[len(src)] for src in srcs])
+    monkeypatch.setattr(trained.target, "decode", str)
+    assert trained.translate(["一。十二。", "", "七"]) == ["[4] [5]", "", "[3]"]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Prof. Ito left at 6 a.m. on bus No. 4. ", "She took fruit, e.g. figs, dates etc. and tea. ", "Why?"],
+        ["मैं आया। ", "वह गया।"],
+        ["我来了。", "他走了！"],
+        ["he came . ", "she left ! !"],
+        ["2. Stir well. ", "Serve."],
+    ],
+)
+def test_where_sentences_end(sentences):
+    assert script._sentences("".join(sentences)) == [sentence.strip() for sentence in sentences]
+
+
+@given(st.text(st.sampled_from("aB1 .!?。「」()\"'\t\r…猫é")) | st.text())
+def test_splitting_loses_no_character(text):
+    assert "".join("".join(script._sentences(text)).split()) == "".join(text.split())
+
+
+def test_scoring_pairs_that_were_trained_on_draws_a_warning(run, capsys):
+    Path("seen.tsv").write_text("十二\ttwelve\n十七\tseventeen\n")  # the demo holds 17 out
+    kit.run("armt", "--score seen.tsv --out", run)
+    assert "1 of the 2 scored pairs" in capsys.readouterr().err
+    Path("ja").write_text("十二\n")
+    kit.run("armt", "--translate ja --reference ja --out", run)
+    assert "1 of the 1 scored pairs" in capsys.readouterr().err
+    Path("unseen.tsv").write_text("十七\tseventeen\n")
+    kit.run("armt", "--score unseen.tsv --out", run)
+    assert "trained on" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("engines", [["qnnpack", "none"], ["none"]])
+def test_int8_where_pytorch_has_selected_no_engine(run, engines, monkeypatch):
+    backend = SimpleNamespace(engine="none", supported_engines=engines)
+    trained = script.load(run, int8=True)
+    monkeypatch.setattr(torch.backends, "quantized", backend)
+    assert len(trained.translate(["十二"])) == 1
+    assert backend.engine == engines[0]
+    assert isinstance(trained.model.layers[0].qkv, script.Int8Linear) == (backend.engine == "qnnpack")
+
+
+def test_loads_in_threads_change_nothing_global_and_need_no_folder(run, monkeypatch):
+    import transformers
+
+    def process_state():
+        return dict(vars(torch.nn.init)), torch.get_rng_state().tolist(), transformers.logging.get_verbosity()
+
+    expected = script.load(run).translate(["十二"])
+    shutil.copytree(run, "copy", symlinks=True)
+    transformers.logging.set_verbosity_warning()
+    before = process_state()
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(script.load, ["copy"] * 4))
+    assert process_state() == before
+    shutil.rmtree("copy")
+    monkeypatch.chdir("..")
+    assert [trained.translate(["十二"]) for trained in models] == [expected] * 4
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert", "xlm-roberta", "distilbert", "deberta-v2", "roformer", "mpnet"])
+def test_an_empty_encoder_with_its_weights_is_the_plain_one(kind):
+    import transformers
+
+    sizes = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
+    config = transformers.AutoConfig.for_model(kind, pad_token_id=0, **sizes)
+    plain, empty = transformers.AutoModel.from_config(config), script._empty_encoder(config, {})
+    empty.load_state_dict(plain.state_dict(), assign=True)
+    kit.assert_identical(*(model.eval()(torch.tensor([[3, 5, 4]]))[0] for model in (plain, empty)))
+
+
+@pytest.mark.parametrize("precision", ["auto", "bf16"])
+def test_a_tiny_model_trains_and_translates_in_other_precisions(precision, capsys):
+    kit.tiny("armt", "out", "--steps 2 --stage-a 1 --precision", precision)
+    assert None not in kit.logged("out", "loss") and len(capsys.readouterr().out.splitlines()) == 8
+
+
+@pytest.mark.slow
 def test_each_line_of_a_pipe_is_answered_as_it_arrives(run):
     command = kit.command("armt", "--translate - --out", run)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
