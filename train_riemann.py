@@ -9,7 +9,7 @@
 With --resume, the same command continues the run. Its folder opens in transformers as a stock GPT-2.
 The manual is docs/riemann.md.
 
-The file has three parts. Read `Riemann`, `accumulate` and `train` first.
+The file has three parts. Read `Riemann` and `train` first.
 
     The core   settings, data, model and loss, optimizer, evaluation, checkpoint, the CPU thread, training loop
     Options    trained weights, growth, AdamW and Muon, the quick start, held-out files, chat, sharding, CPU kernels
@@ -21,7 +21,6 @@ The file has three parts. Read `Riemann`, `accumulate` and `train` first.
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import glob
 import itertools
@@ -206,35 +205,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     return cfg
 
 
-def stage_name(text: str) -> str:
-    name = f"stage{text}" if text.isdigit() else text
-    name = "stage0_124m" if name == "stage0" else name
-    if name not in LADDER:
-        raise UserError(f"--stage {text}: no such stage; choose one of {', '.join(LADDER)}")
-    return name
-
-
-def settle_conflicts(cfg: Config) -> None:
-    """Let one flag imply another, and refuse those that exclude each other."""
-    if cfg.force_cpu_accel and "force_cpu_accel" in cfg.typed and "no_cpu_accel" not in cfg.typed:
-        cfg.no_cpu_accel = False
-    if cfg.multimodal_data and "multimodal" not in cfg.given:
-        cfg.multimodal = True
-    if cfg.optimizer != "adafactor" and "lr" not in cfg.given:
-        cfg.lr = 3e-4
-    if cfg.video and cfg.generate is None:
-        cfg.generate = ""
-    if cfg.init_from and cfg.grow_from:
-        raise UserError("--init-from and --grow-from both set the initial weights; give only one")
-    if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
-        raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
-    if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel or cfg.precision == "fp16"):
-        raise UserError("--fsdp excludes --multimodal, --force-cpu-accel and --precision fp16; leave one out")
-    if cfg.fsdp and cfg.optimizer != "adafactor":
-        raise UserError(f"--fsdp cannot shard --optimizer {cfg.optimizer}; use adafactor")
-    cfg.fsdp = cfg.fsdp and WORLD > 1  # a single process has nothing to shard
-
-
 def resolve_settings(cfg: Config, source: Path | None, tokenizer: "Tokenizer") -> None:
     """Fill in what depends on the first weights. After this, the settings never change."""
     cfg.vocab = tokenizer.size
@@ -270,7 +240,8 @@ def tokenize_documents(
     cfg: Config, files: list[Path], tokenizer: "Tokenizer", tally: Counter[str]
 ) -> Iterator[list[int]]:
     """The tokens of all the documents, piece by piece. The end token follows each document."""
-    for group in in_groups(passages(files, cfg.encoding, cfg.text_key)):
+    texts = passages(files, cfg.encoding, cfg.text_key)
+    while group := list(itertools.islice(texts, 16)):  # a tokenizer needs over 100 times the memory of its input
         for ids, (text, ends) in zip(tokenizer.encode([text for text, _ in group]), group, strict=True):
             tally["bytes"] += len(text.encode())
             yield [*ids, tokenizer.eos] if ends else ids
@@ -279,12 +250,15 @@ def tokenize_documents(
 def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") -> Data:
     frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
     if cfg.chat:
-        train_tokens, val_tokens, facts = _load_chats(cfg, run, files, tokenizer)
+        tokens, val_tokens, facts = _load_chats(cfg, run, files, tokenizer)
     else:
         tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer)
-        train_tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - _val_frac(cfg)))])
         if cfg.val_data:
             val_tokens, _ = encode_files(cfg, cfg.val_data, list_files(cfg, cfg.val_data), tokenizer)
+    train_tokens = tokens
+    if not cfg.val_data and (not cfg.chat or run.state.get("tail_split")):
+        split = int(len(tokens) * (1 - cfg.val_frac))
+        train_tokens, val_tokens = np.split(tokens, [split - split % cfg.seq_len if cfg.chat else split])
     left_over = len(train_tokens) % cfg.seq_len
     rows_BT = train_tokens[: len(train_tokens) - left_over].reshape(-1, cfg.seq_len)
     accum = cfg.grad_accum * WORLD
@@ -294,8 +268,7 @@ def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") 
         raise UserError(f"{cfg.data_dir}: {problem}; add text, or lower --grad-accum, --batch-size or --seq-len")
 
     run.check(tokenizer=f"{tokenizer.core.get_vocab_size():,} tokens with checksum {tokenizer.checksum:x}")
-    run.check(chat=cfg.chat)
-    identity = f"{facts['tokens']:,} tokens with checksum {facts['checksum']:x}"
+    identity = f"{len(tokens):,} tokens with checksum {facts['checksum']:x}"
     run.check_data(READER, True, data=identity, multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}")
     run.state["system_prompts"] = facts.get("system_prompts", 0) > 0  # `generate` then warns of a prompt without one
     note(f"{rows_BT.size:,} tokens to train on, {np.count_nonzero(val_tokens >= 0):,} held out, {left_over} left over")
@@ -303,10 +276,6 @@ def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") 
     if cut := sum(len(ids) > MAX_CAPTION for ids in caption_ids):
         note(f"{cut} caption(s) are cut to {MAX_CAPTION} tokens")
     return Data(tokenizer, rows_BT, val_tokens, frames, [ids[:MAX_CAPTION] for ids in caption_ids])
-
-
-def _val_frac(cfg: Config) -> float:
-    return 0 if cfg.val_data else cfg.val_frac
 
 
 def micro_batches(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray]:
@@ -456,7 +425,7 @@ class Riemann(nn.Module):
 
 
 def _extra_losses(cfg: Config, model: Riemann, hidden_BTC: Tensor, ids_BT: Tensor, step: int) -> dict[str, Tensor]:
-    """Terms that only training adds to a micro-batch's loss. Each is logged under its key. A z-loss that ramps up:
+    """Terms that only training adds to a text micro-batch's loss, on any thread. Each is logged by its name. Example:
 
     return {"z_loss": 1e-4 * min(1, step / 100) * model.lm_head(hidden_BTC).float().logsumexp(-1).square().mean()}
     """
@@ -557,9 +526,7 @@ class Adafactor(Optimizer):
             grad *= running_mean(states, "square", grad.square()).rsqrt()
         else:  # a matrix's second moment is estimated from the means of its rows and of its columns
             O, I = shape[-2:]
-            slabs = grad.split(max(1, (1 << 20) // I) if grad.is_cpu else O, dim=-2)  # their squares stay in the cache
-            column_sums_NI = self.sum_over_ranks(torch.stack([slab.square().sum(-2) for slab in slabs]).sum(0))
-            column_NI = running_mean(states, "column", column_sums_NI / O)
+            column_NI = running_mean(states, "column", self.sum_over_ranks(grad.square().sum(-2)) / O)
             row_NO = running_mean(states, "row", grad.norm(dim=-1).square() / I)
             mean_N1 = self.sum_over_ranks(row_NO.sum(-1, keepdim=True)) / O
             grad *= (row_NO / mean_N1).rsqrt()[..., None]
@@ -584,10 +551,19 @@ class Adafactor(Optimizer):
     def state_dict(self) -> Json:
         """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
         saved = super().state_dict()
-        return _gather_statistics(saved) if self.sharded else saved
+        if self.sharded:
+            for i, state in saved["state"].items():
+                name = "row" if "row" in state else "square"
+                saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
+        return saved
 
     def load_state_dict(self, state_dict: Json) -> None:
-        super().load_state_dict(_shard_statistics(state_dict) if self.sharded else state_dict)
+        if self.sharded:
+            for state in state_dict["state"].values():
+                name = "row" if "row" in state else "square"
+                rows = math.ceil(len(state[name]) / WORLD)
+                state[name] = state[name][RANK * rows : (RANK + 1) * rows]
+        super().load_state_dict(state_dict)
 
 
 def running_mean(states: list[Json], name: str, square: Tensor) -> Tensor:
@@ -610,18 +586,17 @@ def stack(tensors: list[Tensor]) -> Tensor:
 @torch.no_grad()
 def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> tuple[float, int]:
     """The mean loss in nats a token, and the number of targets, over the batches of all ranks."""
-    nats = torch.zeros((), device=device.torch)
-    count = 0
+    nats = count = 0.0
     for ids_BT in batches:
         if not device.compiling:  # leave out the padding after the last target; but compiled code wants one shape
             ids_BT = ids_BT[:, : 1 + np.flatnonzero((ids_BT >= 0).any(0)).max(initial=1)]
         with device.autocast(cache=False):
             loss = model(device.put(ids_BT.astype(np.int64)))
         if targets := int((ids_BT[:, 1:] >= 0).sum()):
-            nats += loss * targets
+            nats += loss.item() * targets
             count += targets
-    sums = common.total([nats.item(), count])
-    return sums[0] / max(1, sums[1]), int(sums[1])
+    nats, count = common.total([nats, count])
+    return nats / max(1, count), int(count)
 
 
 def validate(
@@ -678,7 +653,7 @@ def save_checkpoint(
 ) -> None:
     optimizer.zero_grad()  # makes room for the copy in GPT-2's layout
     files = model_files(cfg, model, adapter, data.tokenizer)
-    files["training_state.json"] = {"stage": cfg.stage, "global_step": run.step, **dataclasses.asdict(state)}
+    files["training_state.json"] = {"stage": cfg.stage, "global_step": run.step, **vars(state)}
     files["optimizer.pt"] = optimizer.state_dict()
     run.save(files, best=best)
 
@@ -697,9 +672,10 @@ def load_checkpoint(
         if cfg.multimodal:
             adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
 
-    if _val_frac(cfg) > state.min_val_frac:
+    val_frac = 0 if cfg.val_data else cfg.val_frac
+    if val_frac > state.min_val_frac:
         note("warning: --val-frac now holds out text that this run may have trained on, so val_loss may be too low")
-    state.min_val_frac = min(state.min_val_frac, _val_frac(cfg))
+    state.min_val_frac = min(state.min_val_frac, val_frac)
     state.trained_len = max(state.trained_len, cfg.seq_len - 1)
     val_setup = f"{zlib.crc32(data.val_tokens.data)} {cfg.seq_len} {run._val_size('val_batches', 'batch_size')}"
     if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
@@ -813,10 +789,8 @@ def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
     return last_step
 
 
-def accumulate(
-    cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list[Tensor], logged: Json | None = None
-) -> Tensor:
-    """The forward and backward passes of one step. Returns this rank's part of the loss; `logged` gets every term's."""
+def _forward_and_backward(cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list) -> Json:
+    """Accumulate one step's gradients. Returns this rank's part of the loss and of any extra terms, by name."""
     device = run.device
     accum = cfg.grad_accum * WORLD  # gradients and logged losses are summed over the ranks
     sums: Any = Counter()  # of tensors: .item() here would stall a GPU
@@ -840,9 +814,7 @@ def accumulate(
     if thread:
         thread.collect(device)
         sums.update({name: term.to(device.torch) for name, term in thread_sums.items()})
-    if logged is not None:
-        logged.update(sums)
-    return sums["loss"]
+    return sums
 
 
 def video_step(
@@ -872,7 +844,7 @@ def log_step(run: Run, step: Step, lr: float) -> None:
 
 
 def train(cfg: Config, device: Device, run: Run) -> None:
-    run.check(stage=cfg.stage)
+    run.check(stage=cfg.stage, chat=cfg.chat)
     files = _leave_out_held_out_files(cfg, run, corpus_files(cfg))
     source, tokenizer = find_start(cfg, files, run)
     resolve_settings(cfg, source, tokenizer)
@@ -884,7 +856,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     loader = device.prefetch(step_batches(cfg, data, state.tokens_seen // cfg.seq_len))
 
     run.start(plan_steps(cfg, data, state, run.step))
-    _announce_plan(cfg, run, data, state)
+    _announce_plan(cfg, run, data)
     while True:
         improved = False
         if len(data.val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
@@ -898,8 +870,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
         step = next(loader)
         model.zero_grad()
-        losses: Json = {}
-        accumulate(cfg, run, model, thread, step.batches, losses)
+        losses = _forward_and_backward(cfg, run, model, thread, step.batches)
 
         lr = learning_rate(cfg, run.step, run.steps)
         for group in optimizer.param_groups:
@@ -925,7 +896,37 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 # Options. The reference's training is all above this line. These change it when a flag or preset asks.
 # ======================================================================================================================
 
-# ---- Starting from trained weights ----
+
+def stage_name(text: str) -> str:
+    name = f"stage{text}" if text.isdigit() else text
+    name = "stage0_124m" if name == "stage0" else name
+    if name not in LADDER:
+        raise UserError(f"--stage {text}: no such stage; choose one of {', '.join(LADDER)}")
+    return name
+
+
+def settle_conflicts(cfg: Config) -> None:
+    """Let one flag imply another, and refuse those that exclude each other."""
+    if cfg.force_cpu_accel and "force_cpu_accel" in cfg.typed and "no_cpu_accel" not in cfg.typed:
+        cfg.no_cpu_accel = False
+    if cfg.multimodal_data and "multimodal" not in cfg.given:
+        cfg.multimodal = True
+    if cfg.optimizer != "adafactor" and "lr" not in cfg.given:
+        cfg.lr = 3e-4
+    if cfg.video and cfg.generate is None:
+        cfg.generate = ""
+    if cfg.init_from and cfg.grow_from:
+        raise UserError("--init-from and --grow-from both set the initial weights; give only one")
+    if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
+        raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
+    if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel or cfg.precision == "fp16"):
+        raise UserError("--fsdp excludes --multimodal, --force-cpu-accel and --precision fp16; leave one out")
+    if cfg.fsdp and cfg.optimizer != "adafactor":
+        raise UserError(f"--fsdp cannot shard --optimizer {cfg.optimizer}; use adafactor")
+    cfg.fsdp = cfg.fsdp and WORLD > 1  # a single process has nothing to shard
+
+
+# ---- Starting from trained weights, and growth ----
 
 _BUILDING = threading.Lock()  # two threads must not save and restore the global RNG state at once
 
@@ -1007,9 +1008,6 @@ def load_model(folder: Path, dropout: float = 0.0, cfg: Config = ARCHITECTURE, v
             weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(vocab - cfg.vocab, -1)])
     model.load_state_dict(weights)
     return model
-
-
-# ---- Growth ----
 
 
 @torch.no_grad()
@@ -1196,7 +1194,7 @@ def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> Non
     head_VC[:, -1] = (unigram_V.log() - unigram_V.log().mean()) / 8
 
 
-# ---- Learning a tokenizer ----
+# ---- A learned tokenizer, and held-out files ----
 
 
 def load_tokenizer(cfg: Config, files: list[Path]) -> "Tokenizer":
@@ -1206,7 +1204,7 @@ def load_tokenizer(cfg: Config, files: list[Path]) -> "Tokenizer":
         return Tokenizer(fetch(cfg.tokenizer, TOKENIZER_FILES, "give --tokenizer a folder, or bpe:8192"))
 
     slot = cfg.data_dir.resolve(), cfg.demo, cfg.glob, cfg.text_key, cfg.chat, cfg.tokenizer
-    cfg = common._without(cfg, _NOT_FOR_ENCODING + " seq_len")
+    cfg = common._without(cfg, f"{_NOT_FOR_ENCODING} seq_len")
 
     def learn(folder: Path) -> None:
         texts = (text for text, _ in passages(files, cfg.encoding, cfg.text_key))
@@ -1234,31 +1232,17 @@ def leading_texts(texts: Iterable[str]) -> list[str]:
     return chosen
 
 
-# ---- Held-out files ----
-
-
 def _leave_out_held_out_files(cfg: Config, run: Run, files: list[Path]) -> list[Path]:
     """The files less those of --val-data, and less a data set's validation and test splits beside its train split."""
-
-    def named(words: str) -> set[Path]:
-        return {file for file in files if re.search(rf"(^|\.)({words})(?![a-z])", file.name.lower())}
-
     held_out = {file for file in files if cfg.val_data and file.resolve().is_relative_to(cfg.val_data.resolve())}
-    if named("train"):
-        held_out |= named("val|valid|validation|dev|test") - named("train")
-    problem = f"{len(held_out):,} validation or test file(s), such as {min(held_out, default='')},"
-    if _keeps_released_split(run) or held_out == set(files):
-        if held_out:
-            note(f"warning: {problem} are trained on in this run, so a loss on them is too low")
-        return files
+    if any(re.search(r"(?i)(^|\.)train(?![a-z])", file.name) for file in files):
+        held_out |= {file for file in files if re.search(r"(?i)(^|\.)(val(id(ation)?)?|dev|test)(?![a-z])", file.name)}
+    # A run that an earlier release began keeps its files, its rows and its held-out tail.
+    keeps_all = run.state.setdefault("tail_split", bool(run.resumed)) or held_out == set(files)
     if held_out:
-        note(f"{problem} are left out of training")
-    return [file for file in files if file not in held_out]
-
-
-def _keeps_released_split(run: Run) -> bool:
-    """A run that an earlier release began keeps its files, its rows and its held-out tail."""
-    return run.state.setdefault("tail_split", bool(run.resumed))
+        problem = f"{len(held_out):,} validation or test file(s), such as {min(held_out)},"
+        note(f"warning: {problem} are trained on in this run" if keeps_all else f"{problem} are left out of training")
+    return [file for file in files if keeps_all or file not in held_out]
 
 
 # ---- Chat ----
@@ -1276,19 +1260,14 @@ def chat_turn(role: str, text: str) -> str:
     return REPLY + text if role == "assistant" else f"{role.capitalize()}: {text}\n"
 
 
-def _load_chats(
-    cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer"
-) -> tuple[np.ndarray, np.ndarray, Json]:
+def _load_chats(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") -> tuple:
     """The training rows, the held-out rows, and facts about them."""
-    tail_split = _keeps_released_split(run)
+    tail_split = run.state.get("tail_split")  # if so, `load_data` splits the rows
     val_files = list_files(cfg, cfg.val_data) if cfg.val_data else []
-    options: Json = dict(val_frac=0 if tail_split else _val_frac(cfg), val_files=val_files, cut=tail_split)
+    options: Json = dict(val_frac=0 if tail_split or val_files else cfg.val_frac, val_files=val_files, cut=tail_split)
     tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer, **options)
     tokens, val_tokens = np.split(tokens, [len(tokens) - facts["val_rows"] * cfg.seq_len])
-    facts |= dict(tokens=len(tokens), checksum=zlib.crc32(tokens.data))
-    if tail_split and not val_files:
-        tokens, val_tokens = np.split(tokens, [int(len(tokens) * (1 - cfg.val_frac)) // cfg.seq_len * cfg.seq_len])
-    return tokens, val_tokens, facts
+    return tokens, val_tokens, facts | {"checksum": zlib.crc32(tokens.data)}
 
 
 def _tokenize_chat(turns: list[tuple[str, str]], tokenizer: "Tokenizer", tally: Counter[str]) -> list[int]:
@@ -1312,7 +1291,9 @@ def tokenize_chats(
 ) -> Iterator[list[int]]:  # fmt: skip
     """Rows of packed conversations. Then the held-out ones, each alone in a padded row, so that none sees another."""
     T = cfg.seq_len
-    held_out = list(read_chats(cfg, list(val_files)))
+    held_out = list(read_chats(cfg, val_files))
+    if val_files and not held_out:
+        raise UserError(f"{val_files[0]}: holds no conversations; give a file or folder that does")
     trained = set()
 
     def training_chats() -> Iterator[list[int]]:
@@ -1339,7 +1320,10 @@ def pack(chats: Iterable[list[int]], T: int, padding: int, cut: bool = False) ->
     too_long = 0
     for ids in chats:
         too_long += len(ids) > T
-        for window in _cut_as_released(ids, T, padding) if cut and len(ids) > T else _windows(ids, T):
+        windows = _windows(ids, T)
+        if cut and len(ids) > T:  # for a run that an earlier release began
+            windows = common._import_own("extras.released_riemann")._cut_as_released(ids, T, padding)
+        for window in windows:
             if len(row) + len(window) > T:
                 yield row + [padding] * (T - len(row))
                 row = []
@@ -1356,22 +1340,12 @@ def _windows(ids: list[int], T: int) -> Iterator[list[int]]:
     if len(ids) <= T:
         yield ids
         return
-    start = prompt_start = 0
-    for is_reply, group in itertools.groupby(ids, lambda i: i >= 0):
-        stop = start + len(list(group))
-        if not is_reply:
-            prompt_start = start
-            start = stop
+    for turn in re.finditer(b"\0*(\1+)", bytes(i >= 0 for i in ids)):  # a prompt, and its reply
+        start, stop = turn.span(1)
         while start < stop:  # a long reply leaves up to half of each piece to what precedes it
-            end = min(stop, start + T - min(start - prompt_start, T // 2))
+            end = min(stop, start + T - min(start - turn.start(), T // 2))
             yield [min(i, ~i) for i in ids[max(0, end - T) : start]] + ids[start:end]
             start = end
-
-
-def _cut_as_released(ids: list[int], T: int, padding: int) -> list[list[int]]:
-    """Earlier releases cut a long conversation every T ids. A run that began so keeps its rows."""
-    parts = [ids[start : start + T] for start in range(0, len(ids), T)]
-    return [part + [padding] * (T - len(part)) for part in parts if max(part[1:], default=-1) >= 0]
 
 
 # ---- Sharding ----
@@ -1393,29 +1367,12 @@ def shard(model: Riemann, device: Device) -> None:
     model.load_state_dict(shards, assign=True)
 
 
-def _gather_statistics(saved: Json) -> Json:
-    """Adafactor's state with every rank's rows."""
-    for i, state in saved["state"].items():
-        name = "row" if "row" in state else "square"
-        saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
-    return saved
-
-
-def _shard_statistics(saved: Json) -> Json:
-    """Adafactor's state with only this rank's rows."""
-    for state in saved["state"].values():
-        name = "row" if "row" in state else "square"
-        rows = math.ceil(len(state[name]) / WORLD)
-        state[name] = state[name][RANK * rows : (RANK + 1) * rows]
-    return saved
-
-
 # ---- CPU kernels ----
 # Faster equivalents of F.linear, F.dropout and F.scaled_dot_product_attention. The model calls them by name.
 
 _THIS_THREAD = threading.local()  # holds the CPU thread's own generator
-# PyTorch sends float32 matmuls to MKL. oneDNN is much faster on AMD's CPUs, and slower on Intel's. Only AMD has SSE4a.
-USE_ONEDNN = torch.backends.mkl.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
+# PyTorch sends float32 matmuls to MKL, which is as fast as oneDNN except on AMD's CPUs (SSE4a) with AVX-512.
+USE_ONEDNN = torch.backends.mkl.is_available() and all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
 
 
 def cpu_fast_path(x: Tensor) -> bool:
@@ -1432,7 +1389,7 @@ def matmul(x_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Ten
 
 
 def fast_linear(linear: nn.Linear, x: Tensor) -> Tensor:
-    function = FastLinear.apply if cpu_fast_path(x) else F.linear
+    function = FastLinear.apply if USE_ONEDNN and cpu_fast_path(x) else F.linear
     return function(x, linear.weight, linear.bias)
 
 
@@ -1529,7 +1486,7 @@ def sample(
 
 def preview(cfg: Config, model: Riemann, row_T: np.ndarray, tokenizer: "Tokenizer", device: Device) -> str:
     """A few tokens for the log. They follow the sequence's first token, or in chat data its first prompt."""
-    prompt = [int(i if i >= 0 else ~i) for i in row_T[: np.argmax(row_T >= 0) or 1]]
+    prompt = [max(i, ~i) for i in row_T[: np.argmax(row_T >= 0) or 1].tolist()]
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         x_BTC = model.embed(device.put(np.array([prompt])))
         new = sample(model, x_BTC, cfg.seq_len - 1, tokenizer.eos, common.replace(cfg, max_new=24), tokenizer.size)
@@ -1571,8 +1528,8 @@ class TrainedModel:
         replying = self.cfg.chat and frames is None
         if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
             raise TypeError(f"unknown option {unknown.pop()}")
-        if not isinstance(prompt, str | list if replying else str):
-            raise TypeError(f"the prompt must be one string, or a chat model's messages, not a {type(prompt).__name__}")
+        if not replying and not isinstance(prompt, str):
+            raise TypeError(f"the prompt must be one string, not a {type(prompt).__name__}; only chats take messages")
         if min(options.values(), default=0) < 0:
             raise ValueError(f"no option can be negative: {options}")
         tokenizer = self.tokenizer
@@ -1609,8 +1566,6 @@ class TrainedModel:
 
     def score(self, path: str | Path) -> Json:
         """The loss on every token of a file but its first; or on the replies of chats, each conversation alone."""
-        if self.cfg.chat:
-            note(f"this is a chat model, so {path} is read as conversations")
         cfg = common.replace(self.cfg, seq_len=self.trained_len + 1)
         tokens, facts = encode_files(cfg, Path(path), list_files(cfg, Path(path)), self.tokenizer, val_frac=1)
         if not cfg.chat:
@@ -1847,8 +1802,7 @@ def _read_shape(cfg: Config, folder: Path) -> Json:
 
 # ---- Tokenizers ----
 
-TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "config.json"]
-TOKENIZER_FILES += ["added_tokens.json", "chat_template.jinja"]
+TOKENIZER_FILES = "tokenizer*.json *_tokens*.json vocab.json merges.txt config.json chat_template.jinja".split()
 END_OF_TEXT = "<|endoftext|>"
 
 
@@ -1857,7 +1811,13 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         try:
-            self.source = _read_tokenizer(folder)
+            if (folder / "tokenizer.json").exists() or not has_tokenizer(folder):
+                self.source = (folder / "tokenizer.json").read_bytes()
+            else:  # the older layout; transformers takes seconds to import, so it reads only that
+                from transformers import AutoTokenizer, GPT2Config
+
+                stock: Any = AutoTokenizer.from_pretrained(folder, config=GPT2Config(), trust_remote_code=False)
+                self.source = stock.backend_tokenizer.to_str().encode()
             self.core = tokenizers.Tokenizer.from_buffer(self.source)
         except Exception:
             raise UserError(f"{folder}: has no readable tokenizer.json; restore it, or name a --tokenizer") from None
@@ -1895,18 +1855,6 @@ class Tokenizer:
         return [encoding.ids for encoding in self.core.encode_batch_fast(list(texts), add_special_tokens=False)]
 
 
-def _read_tokenizer(folder: Path) -> bytes:
-    """The folder's tokenizer.json. An older layout goes through transformers, which takes seconds to import."""
-    if not has_tokenizer(folder) or (
-        (folder / "tokenizer.json").exists() and not (folder / "added_tokens.json").exists()
-    ):
-        return (folder / "tokenizer.json").read_bytes()
-    from transformers import AutoTokenizer, GPT2Config
-
-    stock: Any = AutoTokenizer.from_pretrained(folder, config=GPT2Config(), trust_remote_code=False)
-    return stock.backend_tokenizer.to_str().encode()
-
-
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
 
@@ -1921,7 +1869,7 @@ def find_tokenizer(folder: Path) -> Path:
 
 READER = 2  # raised whenever a correction changes how some files are encoded
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
-_CHAT_FORMAT = 'write {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
+_CHAT_FORMAT = 'a chat is {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
 # A cache is rebuilt after a change to any other setting, or an edit to any other code.
 _NOT_FOR_ENCODING = """demo seed precision checkpoint_root save_every cpu_threads data_dir tokenizer num_workers shuffle
 val_data val_frac val_batches eval_every stage list_stages init_from grow_from no_pretrained_init quick_start dropout
@@ -1930,7 +1878,7 @@ schedule warmup fsdp no_cpu_accel force_cpu_accel cpu_micro_step_every multimoda
 generate video num_samples max_new temperature top_k top_p score export vocab width layers positions activation
 head_width"""
 _TRAINING_CODE = """Layer Head Riemann VideoPrefix _extra_losses make_optimizer learning_rate Adafactor Muon
-evaluate validate accumulate video_step train"""
+evaluate validate _forward_and_backward video_step train"""
 
 
 def suffix_of(path: Path) -> str:
@@ -1968,7 +1916,7 @@ def corpus_files(cfg: Config) -> list[Path]:
 
 
 def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: Tokenizer, **chat_options: Any) -> tuple:
-    """The tokens of the files at `path`, encoded once and cached; and their count, checksum and size in bytes."""
+    """The tokens of the files at `path`, encoded once and cached; and their checksum and size in bytes."""
     dtype = np.int32 if cfg.chat else np.min_scalar_type(tokenizer.size)
     if not cfg.chat:  # only chat data depends on these
         cfg = common.replace(cfg, seq_len=None)
@@ -1993,16 +1941,15 @@ def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: Tokenize
             for ids in common.progress(tokenize(cfg, files, tokenizer, tally, **chat_options), "tokenizing"):
                 data = np.array(ids, dtype).data
                 file.write(data)
-                tally["tokens"] += len(ids)
                 tally["checksum"] = zlib.crc32(data, tally["checksum"])
-        if not tally["tokens"]:
-            raise UserError(f"{path}: holds no text; give a file or folder that does")
-        return dict(tally)
+            if not file.tell():
+                raise UserError(f"{path}: holds no text; give a file or folder that does")
+        return tally
 
     def open_tokens(folder: Path, facts: Json) -> tuple:
         return np.memmap(folder / "tokens.bin", dtype, "r"), facts
 
-    sources = [*files, *chat_options.get("val_files", ())]
+    sources = files + chat_options.get("val_files", [])
     return common.cached(cfg, sources, (tokenizer.checksum, tokenizer.eos), build, slot, _TRAINING_CODE, open_tokens)
 
 
@@ -2023,7 +1970,7 @@ def read_records(path: Path, encoding: str | None, fields: list[str] | None = No
         raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
 
 
-def text_field(place: str, record: object, key: str, remedy: str) -> str:
+def text_field(place: str, record: object, key: str, remedy: str = _CHAT_FORMAT) -> str:
     text = record.get(key) if isinstance(record, dict) else None
     if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
         raise UserError(f'{place}: the field "{key}" is missing, or is not text; {remedy}')
@@ -2054,38 +2001,22 @@ def passages(files: list[Path], encoding: str | None, text_key: str = "text") ->
                 yield rest, True
 
 
-def in_groups(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
-    """Groups of about half a million bytes. A tokenizer needs over 100 times that, so this bounds its memory."""
-    group = []
-    size = 0
-    for item in texts:
-        group.append(item)
-        size += len(item[0].encode()) + 10
-        if size > 1 << 19:
-            yield group
-            group = []
-            size = 0
-    yield group
-
-
 def _read_turns(place: str, messages: list) -> list[tuple[str, str]]:
-    turns = [
-        (text_field(place, m, "role", _CHAT_FORMAT), text_field(place, m, "content", _CHAT_FORMAT)) for m in messages
-    ]
+    turns = [(text_field(place, m, "role"), text_field(place, m, "content")) for m in messages]
     roles = [role for role, _ in turns]
     if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
         raise UserError(f"{place}: the roles are {roles}; give system or user messages, and then an assistant's reply")
     return turns
 
 
-def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]]:
+def read_chats(cfg: Config, files: Sequence[Path]) -> Iterator[list[tuple[str, str]]]:
     """Each conversation as (role, text) turns, up to its last reply."""
     unused: set[str] = set()
     for path in files:
         for place, record in read_records(path, cfg.encoding, ["messages", "prompt", "response"]):
             messages = record.pop("messages", None) if isinstance(record, dict) else None
             if not isinstance(messages, list):
-                prompt, response = (text_field(place, record, key, _CHAT_FORMAT) for key in ("prompt", "response"))
+                prompt, response = (text_field(place, record, key) for key in ("prompt", "response"))
                 messages = [dict(role="user", content=prompt), dict(role="assistant", content=response)]
                 del record["prompt"], record["response"]
             turns = _read_turns(place, messages)
@@ -2135,19 +2066,19 @@ def frames_on_screen(timings: list) -> list[int]:
 
 def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
     """Every clip's frames, which are cached; their captions; and a checksum of both."""
-    if not cfg.multimodal_data:
+    manifest = cfg.multimodal_data
+    if not manifest:
         return demo_clips()
-    records = list(common.read_jsonl(cfg.multimodal_data, cfg.encoding, video=str, prompt=str))
+    records = list(common.read_jsonl(manifest, cfg.encoding, video=str, prompt=str))
     if not records:
-        raise UserError(f"{cfg.multimodal_data}: lists no clips; add some")
-    paths = [cfg.multimodal_data.parent / os.path.expanduser(record["video"]) for _, record in records]
+        raise UserError(f"{manifest}: lists no clips; add some")
+    paths = [manifest.parent / os.path.expanduser(record["video"]) for _, record in records]
     for (place, record), path in zip(records, paths, strict=True):
         if not os.path.isfile(path) or not record["prompt"].strip():
             raise UserError(f"{place}: needs a caption and an existing clip ({path}); paths start beside this file")
     captions = [record["prompt"] for _, record in records]
 
-    manifest = cfg.multimodal_data
-    cfg = common._without(cfg, _NOT_FOR_ENCODING + " seq_len chat glob text_key")
+    cfg = common._without(cfg, f"{_NOT_FOR_ENCODING} seq_len chat glob text_key")
 
     def build(folder: Path) -> int:
         crc = zlib.crc32(json.dumps(captions).encode())
@@ -2158,10 +2089,8 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
                 crc = zlib.crc32(data, crc)
         return crc
 
-    def open_frames(folder: Path, crc: int) -> tuple[np.ndarray, list[str], int]:
-        return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
-
-    return common.cached(cfg, [manifest, *paths], None, build, manifest.resolve(), _TRAINING_CODE, open_frames)
+    folder, crc = common.cached(cfg, [manifest, *paths], "frames", build, manifest.resolve(), _TRAINING_CODE)
+    return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
 
 
 # ---- Memory and length of a run ----
@@ -2194,14 +2123,11 @@ def list_stages(device: Device) -> None:
         print(f"{name:12} {stage.width:5} {stage.layers:6} {parameters:16,} {need:7.1f}  {fits}")
 
 
-def _announce_plan(cfg: Config, run: Run, data: Data, state: TrainState) -> None:
-    if not run.steps:
-        return
-    sequences = state.tokens_seen / cfg.seq_len + max(0, run.steps - run.step) * cfg.batch_size * cfg.grad_accum * WORLD
+def _announce_plan(cfg: Config, run: Run, data: Data) -> None:
+    passes = min(cfg.epochs, run.steps * cfg.batch_size * cfg.grad_accum * WORLD / len(data.rows_BT))
     validations = 1 + math.ceil(run.steps / cfg.eval_every) if len(data.val_tokens) >= 2 else 0
-    relative = learning_rate(cfg, 0, run.steps) is None
-    run._announce(min(cfg.epochs, sequences / len(data.rows_BT)), validations, 0 if relative else cfg.warmup)
-    if relative and run.steps <= 10_000:
+    run._announce(passes, validations, cfg.warmup if cfg.lr else 0)
+    if not cfg.lr and 0 < run.steps <= 10_000:
         note("warning: the run ends inside the warm-up of Adafactor's relative step, which is 10,000 steps; set --lr")
 
 
@@ -2218,7 +2144,7 @@ def demo_text(cfg: Config) -> Path:
 
     english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
     cfg = common._without(cfg)
-    folder, _ = common.cached(cfg, [Path(topics.__file__)], "demo", lambda f: common.write(f / "help.txt", english))
+    folder, _ = common.cached(cfg, [], english, lambda f: common.write(f / "help.txt", english), None, _TRAINING_CODE)
     return folder / "help.txt"
 
 
@@ -2250,23 +2176,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         return print(json.dumps(TrainedModel(cfg, model_to_use(cfg)).score(cfg.score)))
     if cfg.export:
         return TrainedModel(cfg, model_to_use(cfg)).export(cfg.export)
-    shown = ["model.safetensors", "adapter.safetensors", "config.json", "training_state.json"]
-    shown += ["tokenizer.json", "tokenizer_config.json"]
-    with Run(cfg, device, shown, starts_from=[cfg.init_from, cfg.grow_from]) as run:
+    shown = "model.safetensors adapter.safetensors config.json training_state.json tokenizer.json tokenizer_config.json"
+    with Run(cfg, device, shown.split(), starts_from=[cfg.init_from, cfg.grow_from]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
         show_demo(cfg, device)
 
 
-# ---- Released names, for programs that use them ----
-
-__getattr__, __dir__ = common._released_names(
-    globals(),
-    "extras.released_riemann",
-    "SLICE CallRecorder SlicedHeadLoss accelerate has_stock_loss load_corpus make_gradients read_differently "
-    "sliced_head use_sparse_gradient",
-)
-deal = micro_batches
+# Released names, for programs that use them.
+_RELEASED = """SLICE CallRecorder SlicedHeadLoss accelerate accumulate deal has_stock_loss in_groups load_corpus
+make_gradients read_differently sliced_head use_sparse_gradient"""
+__getattr__, __dir__ = common._released_names(globals(), "extras.released_riemann", _RELEASED)
 Riemann.make_gradients = lambda self: __getattr__("make_gradients")(self)  # type: ignore[attr-defined]
 
 

@@ -1,7 +1,7 @@
 """Released names that train_riemann.py no longer uses. They can still be imported from it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +19,40 @@ else:
     script = common._import_own("train_riemann")
 
 SLICE = 1000  # rows of the head at a time, so that their logits stay in a CPU's cache
+deal = script.micro_batches
 
 
 def load_corpus(cfg: Config, files: list[Path], tokenizer: script.Tokenizer) -> tuple[np.ndarray, int]:
     tokens, facts = script.encode_files(cfg, script.data_path(cfg), files, tokenizer)
     return tokens, facts["checksum"]
+
+
+def in_groups(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    """Groups of about half a million bytes. A tokenizer needs over 100 times that, so this bounds its memory."""
+    group = []
+    size = 0
+    for item in texts:
+        group.append(item)
+        size += len(item[0].encode()) + 10
+        if size > 1 << 19:
+            yield group
+            group = []
+            size = 0
+    yield group
+
+
+def _cut_as_released(ids: list[int], T: int, padding: int) -> list[list[int]]:
+    """Earlier releases cut a long conversation every T ids. A run that began so keeps its rows."""
+    parts = [ids[start : start + T] for start in range(0, len(ids), T)]
+    return [part + [padding] * (T - len(part)) for part in parts if max(part[1:], default=-1) >= 0]
+
+
+def accumulate(
+    cfg: Config, run: common.Run, model: script.Riemann, thread: script.CpuThread | None, batches: list[Tensor]
+) -> Tensor:
+    """The forward and backward passes of one step. Returns this rank's part of the loss."""
+    losses = script._forward_and_backward(cfg, run, model, thread, batches)
+    return losses.get("loss", torch.zeros((), device=run.device.torch))
 
 
 def read_differently(cfg: Config, files: list[Path], tokenizer: script.Tokenizer) -> bool:

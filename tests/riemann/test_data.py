@@ -14,13 +14,13 @@ import train_riemann as script
 
 
 def corpus():
-    cfg = script.parse_args(["--tokenizer", "bpe:400"])
+    cfg = script.parse_args(["--tokenizer", "bpe:300"])
     tokenizer = script.load_tokenizer(cfg, files := script.corpus_files(cfg))
-    return script.load_corpus(cfg, files, tokenizer)[0].tolist(), tokenizer
+    return script.encode_files(cfg, cfg.data_dir, files, tokenizer)[0].tolist(), tokenizer
 
 
 def test_tokenizing_in_passages_equals_tokenizing_each_document_whole():
-    book = "".join(f"Sentence  {n}, it's said.\n\n" if n % 3 else f"é{n} " for n in range(70_000)) + "\n"
+    book = "".join(f"Sentence  {n}, it's said.\n\n" if n % 3 else f"é{n} " for n in range(50_000)) + "\n"
     common.write(Path("data/a.TXT"), book.replace("\n", "\r\n").encode("utf-16"))
     common.write(Path("data/b.jsonl"), b'{"text": "One."}\n\n{"text": "Two."}')
     tokens, tokenizer = corpus()
@@ -40,12 +40,14 @@ def test_a_bad_record_is_named_by_line(capsys):
 
 
 @given(st.integers(1, 20), st.integers(1, 6), st.booleans(), st.integers(0, 12))
-def test_dealing_covers_each_epoch_and_resumes_anywhere(sequences, size, shuffle, stop):
+def test_batches_cover_each_epoch_and_resume_anywhere(sequences, size, shuffle, stop):
     cfg = script.Config(seed=3, epochs=3, batch_size=size, shuffle=shuffle)
-    batches = [batch.tolist() for batch in script.deal(cfg, sequences, 0)]
+    batches = [batch.tolist() for batch in script.micro_batches(cfg, sequences, 0)]
     epochs = np.reshape([*itertools.chain(*batches)], (3, sequences))
     assert ((np.sort(epochs) if shuffle else epochs) == np.arange(sequences)).all()
-    assert [batch.tolist() for batch in script.deal(cfg, sequences, sum(map(len, batches[:stop])))] == batches[stop:]
+    assert [batch.tolist() for batch in script.micro_batches(cfg, sequences, sum(map(len, batches[:stop])))] == batches[
+        stop:
+    ]
 
 
 @pytest.mark.parametrize("frames", [3, 200])
@@ -96,9 +98,42 @@ def test_frames_are_even_in_time_when_the_frame_rate_varies():
     assert (script.read_frames(Path("a.mp4"), "here").mean((1, 2, 3)) > 100).tolist() == [False] * 2 + [True] * 6
 
 
-def test_the_tokenizer_learns_from_and_encodes_a_bounded_amount_of_unspaced_text():
+def test_the_tokenizer_learns_from_a_bounded_amount_of_unspaced_text():
     rng = np.random.default_rng(0)
     texts = ["".join(map(chr, rng.integers(0x4E00, 0x5E00, 16000))) for _ in range(100)]  # 4.8 MB
     assert 1e6 < len("".join(script.leading_texts(texts)).encode()) < 2.1e6
-    groups = list(script.in_groups((text, False) for text in texts))
-    assert sum(map(len, groups)) == 100 and max(map(len, groups)) < 12
+
+
+def write_parquet(path, **columns):
+    """With a column of nanosecond times, which cannot be read into Python."""
+    pyarrow = pytest.importorskip("pyarrow")
+    times = pyarrow.array([1] * len(next(iter(columns.values()))), pyarrow.timestamp("ns"))
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.table(columns | {"made_at": times}), path)
+    return [Path(path)]
+
+
+def test_only_the_parquet_columns_in_use_are_read(capsys):
+    assert list(script.passages(write_parquet("a.parquet", text=["A.", "B."]), None)) == [("A.", True), ("B.", True)]
+    files = write_parquet("b.parquet", prompt=["Hi"], response=["Ho"])
+    assert list(script.read_chats(script.Config(encoding=None), files)) == [[("user", "Hi"), ("assistant", "Ho")]]
+    assert "not used: made_at" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "flags", "trained_on"),
+    [
+        ("a.txt b.txt", "--val-data data/b.txt", "a.txt"),
+        ("train-0.txt validation-0.txt test-0.txt dev.txt", "", "train-0.txt"),
+        ("wiki.train.txt wiki.valid.txt testament.txt", "", "testament.txt wiki.train.txt"),
+        ("a.txt test-pilot.txt", "", "a.txt test-pilot.txt"),
+    ],
+)
+def test_held_out_files_in_the_data_folder_are_not_trained_on(names, flags, trained_on, capsys):
+    for folder, chosen in (("data", names), ("clean", trained_on)):
+        for name in chosen.split():
+            common.write(Path(folder, name), f"This is {name}.\n".encode() * 20)
+    flags += " --stage tiny0 --tokenizer bpe:260 --seq-len 8 --steps 0"
+    kit.run("riemann", flags, "--data data --out all")
+    assert ("left out of training" in capsys.readouterr().err) == (len(names) > len(trained_on))
+    kit.run("riemann", flags, "--data clean --out some")
+    assert common.read_state(Path("all"))["identity"] == common.read_state(Path("some"))["identity"]

@@ -46,7 +46,9 @@ def test_documents_end_with_the_end_token_and_the_saved_tokenizer_keeps_the_word
     ids = saved.encode("if x is None: return")
     assert ids == bpe.encode("if x is None: return").ids
     assert saved.decode([*ids, end], skip_special_tokens=True) == "if x is None: return"
-    tokens, _ = script.load_corpus(script.parse_args([]), [Path("documents.jsonl")], script.Tokenizer(Path("gpt2")))
+    tokens, _ = script.encode_files(
+        script.parse_args([]), Path(), [Path("documents.jsonl")], script.Tokenizer(Path("gpt2"))
+    )
     assert tokens[-1] == end and (tokens == end).sum() == 40
 
 
@@ -119,3 +121,53 @@ def test_the_score_is_transformers_own_loss(lines, capsys):
         loss=loss, perplexity=2.718282**loss, bits_per_byte=nats / 0.693147 / len(text), tokens=len(ids) - 1
     )
     assert json.loads(capsys.readouterr().out) == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_untuned_gpt2_is_scored_on_chats_and_replies(capsys):
+    stock, bpe = make_gpt2()
+    Path("chat.jsonl").write_text(json.dumps({"prompt": "if x", "response": "return None"}))
+    prompt = bpe.encode("User: if x\nAssistant:\n").ids
+    reply = bpe.encode("return None<|endoftext|>").ids
+    expected = stock(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss.item()
+    kit.run("riemann", "--init-from gpt2 --chat --score chat.jsonl")
+    score = json.loads(capsys.readouterr().out)
+    assert (score["loss"], score["tokens"]) == pytest.approx((expected, len(reply)), rel=1e-4)
+    kit.run("riemann", "--init-from gpt2 --chat --generate 'if x' --max-new 3 --temperature 0")
+    greedy = stock.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)[0, len(prompt) :]
+    assert capsys.readouterr().out == common.printable(bpe.decode(greedy.tolist())) + "\n"
+
+
+def test_a_tokenizer_whose_ids_have_a_gap_trains():
+    vocab = {"<|endoftext|>": 0, "if": 1, "None": 300}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<|endoftext|>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    source = json.loads(words.to_str())
+    source["model"]["vocab"] = vocab
+    common.write(Path("gappy/tokenizer.json"), source)
+    Path("a.txt").write_text(TEXT)
+    kit.run("riemann", "--data a.txt --stage tiny0 --tokenizer gappy --seq-len 8 --steps 1 --out run")
+    assert common.load(Path("run/config.json"))["vocab_size"] == 301
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_the_older_tokenizer_layout_is_read_as_transformers_reads_it(added):
+    _, bpe = make_gpt2()
+    Path("old").mkdir()
+    bpe.save_model("old")
+    if added:
+        size = bpe.get_vocab_size(with_added_tokens=False)
+        common.write(Path("old/added_tokens.json"), {"<pad>": size, "<stop>": size + 1})
+        common.write(Path("old/special_tokens_map.json"), {"eos_token": "<stop>"})
+    ours, theirs = script.Tokenizer(Path("old")), transformers.GPT2Tokenizer.from_pretrained("old")
+    text = "if x<pad> is None<stop><|endoftext|>"
+    assert ours.encode([text]) == [theirs.encode(text)] and ours.eos == theirs.eos_token_id
+    assert ours.core.id_to_token(ours.eos) == ("<stop>" if added else "<|endoftext|>")
+
+
+def test_a_chat_export_that_transformers_saved_again_is_a_chat_model():
+    Path("chat.jsonl").write_text(json.dumps({"prompt": "a", "response": "b"}))
+    kit.run("riemann", "--chat --data chat.jsonl --stage tiny0 --tokenizer bpe:257 --seq-len 32 --steps 0 --out run")
+    for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
+        kind.from_pretrained("run").save_pretrained("again")
+    assert script.load("again").generate("a", max_new=5) == script.load("run").generate("a", max_new=5)
+    assert script.load("again").cfg.chat

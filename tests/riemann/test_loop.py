@@ -69,11 +69,11 @@ def test_a_run_with_the_thread_equals_one_without_and_resumes_exactly(every, acc
 def test_the_two_threads_overlap(monkeypatch):
     meeting, forward, names = threading.Barrier(2, timeout=20), script.Riemann.forward, []
 
-    def waiting(model, ids_BT):
+    def waiting(model, ids_BT, **options):
         names.append(threading.current_thread().name)
         if len(names) in (2, 3):  # neither can pass unless the other is inside its own micro-batch
             meeting.wait()
-        return forward(model, ids_BT)
+        return forward(model, ids_BT, **options)
 
     monkeypatch.setattr(script.Riemann, "forward", waiting)
     train("out", "--force-cpu-accel --cpu-micro-step-every 2 --grad-accum 3 --max-steps 1")
@@ -81,7 +81,7 @@ def test_the_two_threads_overlap(monkeypatch):
 
 
 def test_an_error_in_the_thread_ends_the_run(monkeypatch):
-    monkeypatch.setattr(script.Riemann, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(script.Riemann, "forward", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("out", "--force-cpu-accel --cpu-micro-step-every 1")
 
@@ -125,3 +125,16 @@ def test_the_ladder_is_listed(capsys):
     kit.run("riemann", "--list-stages")
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 13 and lines[1].endswith("yes") and lines[-1].endswith("no")
+
+
+def test_a_short_run_with_the_relative_step_is_told_to_set_a_learning_rate(capsys):
+    train("relative", "--max-steps 1")
+    assert "inside the warm-up of Adafactor's relative step" in capsys.readouterr().err
+    train("fixed", "--max-steps 1 --lr 1e-3")
+    assert "warm-up" not in capsys.readouterr().err
+
+
+def test_bf16_takes_nearly_the_same_steps():
+    for precision in ("fp32", "bf16"):
+        train(precision, VIDEO, "--max-steps 3 --lr 1e-3 --val-frac 0.1 --precision", precision)
+    assert kit.logged("bf16", "val_loss") == pytest.approx(kit.logged("fp32", "val_loss"), rel=0.02)

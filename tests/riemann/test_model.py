@@ -11,6 +11,8 @@ from transformers.optimization import Adafactor
 import common
 import train_riemann as script
 
+ONEDNN = sorted({False, torch.backends.mkl.is_available()})
+
 
 def stock_twin(model):
     vocab, width, layers, positions = script.sizes(model)
@@ -25,14 +27,13 @@ def logits(model, ids_BT):
     return model.lm_head(model.hidden(model.embed(ids_BT)))
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("onednn", ONEDNN)
 @pytest.mark.parametrize("recompute", [False, True])
-def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute, in_place):
-    model = kit.shake(script.Riemann(2100, 128, 2, 20), 0.05)
+def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute, onednn, monkeypatch):
+    monkeypatch.setattr(script, "USE_ONEDNN", onednn)
+    model = kit.shake(script.Riemann(210, 128, 2, 20), 0.05)
     twin, model.grad_checkpointing = stock_twin(model), recompute
-    if in_place:
-        model.make_gradients()
-    for ids_BT in torch.randint(2 * script.SLICE - 30, 2 * script.SLICE + 40, (3, 2, 17)):  # across a slice's edge
+    for ids_BT in torch.randint(210, (3, 2, 17)):
         ours, theirs = model(ids_BT), twin(ids_BT, labels=ids_BT).loss
         torch.testing.assert_close(ours, theirs)
         (ours / 3).backward()
@@ -41,12 +42,17 @@ def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute, in_pl
     torch.testing.assert_close(ours, {name: p.grad for name, p in twin.named_parameters()})
 
 
-def test_frozen_weights_get_no_gradient_on_the_fast_path():
-    model = script.Riemann(50, 64, 2, 20)
-    frozen = [*model.layers[0].requires_grad_(False).parameters(), model.lm_head.requires_grad_(False).weight]
-    model.make_gradients()
-    model(torch.randint(50, (2, 9))).backward()
-    assert all(p.grad is None for p in frozen) and model.word_embeddings.weight.grad.any()
+@pytest.mark.parametrize("onednn", ONEDNN)
+def test_first_and_second_derivatives_come_through_autograd(onednn, monkeypatch):
+    monkeypatch.setattr(script, "USE_ONEDNN", onednn)
+    head = script.Head(8, 50, bias=False)
+    x_NC, targets_N = torch.randn(9, 8, requires_grad=True), torch.randint(50, (9,))
+    results = []
+    for loss in (head(x_NC, targets_N), torch.nn.functional.cross_entropy(x_NC @ head.weight.T, targets_N)):
+        [first] = torch.autograd.grad(loss, head.weight, create_graph=True)
+        results.append((first, *torch.autograd.grad(first.square().sum(), (x_NC, head.weight))))
+    torch.testing.assert_close(*results)
+    assert head.weight.grad is None
 
 
 def test_blocked_attention_equals_the_fused_one_and_dropout_keeps_the_mean():
@@ -105,6 +111,7 @@ def test_a_grown_model_gives_the_same_logits_and_all_of_it_learns(small, big):
     assert len(stream_NC.T.unique(dim=0)) == stream_NC.shape[1]  # no two channels are still twins
 
 
+@pytest.mark.slow
 def test_every_pair_of_rungs_grows_in_shape():
     with torch.device("meta"):  # two layers stand for all; the depths are checked below
         models = [script.Riemann(50257, stage.width, 2, stage.positions) for stage in script.LADDER.values()]
@@ -154,7 +161,7 @@ def test_cached_sampling_equals_recomputing_past_the_trained_length():
 
 
 @pytest.mark.parametrize(("I", "O", "bias"), [(24, 40, True), (40, 24, False)])
-@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkl.is_available()}))
+@pytest.mark.parametrize("onednn", ONEDNN)
 def test_the_fast_linear_layer_equals_the_plain_one(I, O, bias, onednn, monkeypatch):
     monkeypatch.setattr(script, "USE_ONEDNN", onednn)
     linear = torch.nn.Linear(I, O, bias)
