@@ -39,7 +39,7 @@ import tempfile
 import threading
 import unicodedata
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -178,6 +178,30 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
     if bool(cfg.prompt_audio) != bool(cfg.prompt_text):
         raise UserError("--prompt_audio and --prompt_text go together; give both")
     return cfg
+
+
+def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, Config]:
+    """The final settings for training, which never change afterwards; and the base model's config."""
+    if cfg.demo:
+        note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
+        folder, _ = common.cached(common._without(cfg), [], "demo", make_demo, ignored_code=_TRAINING_CODE)
+        cfg.pretrained_path = cfg.pretrained_path or str(folder)
+        cfg.train_manifest = cfg.train_manifest or folder
+    if not cfg.train_manifest or not cfg.train_manifest.exists():
+        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
+    config = read_config(find_training_base(cfg))
+    if config.v2 and cfg.preset and not cfg.demo:
+        cfg = parse_args(argv, v2=True)
+    for folder in filter(None, [config.folder, cfg.lora_path, None if cfg.overwrite else cfg.out]):
+        _check_shape(cfg, folder)
+    recorded = common.read_state(cfg.lora_path or config.folder).get("flags", {})
+    saved_shape = {name: recorded[name] for name in SHAPE if name in recorded}
+    common.inherit(cfg, saved_shape, cfg.lora_path or config.folder)
+    if cfg.sample_rate not in (None, config.vae.sample_rate):
+        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
+    if cfg.max_steps < cfg.num_iters:
+        note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
+    return cfg, config
 
 
 # ---- Data ----
@@ -331,6 +355,7 @@ class Linear(nn.Linear):
 
     scale = 0.0  # of the adapter; 0 while there is none
     dropout = 0.0
+    linear_fn: Callable[..., Tensor] = F.linear
     packed: Tensor | None = None  # set by `accelerate`, for speaking on a CPU
 
     def adapt(self, r: int, alpha: int, dropout: float) -> None:
@@ -345,17 +370,13 @@ class Linear(nn.Linear):
         self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 10)
         self.weight = None  # type: ignore[assignment]
 
-    def linear_fn(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.packed is not None:  # the same result, faster
-            return torch.ops.mkldnn._linear_pointwise(x, self.packed, bias, "none", [], "")
-        return F.linear(x, weight, bias)
-
     def forward(self, x: Tensor) -> Tensor:
-        if not self.scale:
-            return self.linear_fn(x, self.weight, self.bias)
-        update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B)
-        frozen = self.linear_fn(x, self.weight, self.bias)
-        return frozen + F.dropout(update, self.dropout, self.training)
+        update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.scale else None
+        if self.packed is not None:  # the same result, faster
+            y = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+        else:
+            y = self.linear_fn(x, self.weight, self.bias)
+        return y if update is None else y + F.dropout(update, self.dropout, self.training)
 
 
 def rotate(x_BHTC: Tensor, turn_2TC: Tensor) -> Tensor:
@@ -738,12 +759,9 @@ class TrainState:
 
     def note_validation(self, step: int, val_loss: float) -> bool:
         """Whether this is the best validation since step 0."""
-        if not math.isfinite(val_loss):
-            return False
         if step == 0:
             self.untuned_val_loss = val_loss
-            return False
-        improved = self.best_val_loss is None or val_loss < self.best_val_loss
+        improved = step > 0 and val_loss < (math.inf if self.best_val_loss is None else self.best_val_loss)
         if improved:
             self.best_val_loss = val_loss
         return improved
@@ -810,9 +828,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     accum = cfg.grad_accum_steps * WORLD  # gradients and logged losses are summed over the ranks
     lambdas = loss_weights(cfg, device)
     run.start(cfg.num_iters, curves=cfg.tensorboard)
-    passes = cfg.num_iters * accum * cfg.batch_size / len(data.samples)
-    validations = 1 + math.ceil(cfg.num_iters / cfg.valid_interval) if data.val_samples else 0
-    run._announce(passes, validations, cfg.warmup_steps)
+    _announce_plan(cfg, run, data)
     while True:
         improved = False
         if data.val_samples and run.evaluation_due(cfg.valid_interval):
@@ -828,18 +844,16 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
 
         step = next(loader)
         losses = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
-        extra_sums: Json = defaultdict(float)
+        extra_sums: Any = Counter()
         for batch, weight in step.batches:
             outputs: Json = {}
             with device.autocast():
                 keep_K, t_K, noise_KPD = model.draw(batch.target_KPD)
                 micro_losses = model(batch, keep_K, t_K, noise_KPD, outputs) * weight / accum
                 extra_losses = _extra_losses(cfg, model, outputs, batch, run.step)
-            extra_loss = sum(extra_losses.values()) * weight / accum
-            device.scaler.scale(micro_losses @ lambdas + extra_loss).backward()
+            device.scaler.scale(micro_losses @ lambdas + sum(extra_losses.values()) * weight / accum).backward()
             losses += micro_losses.detach()
-            for name, term in extra_losses.items():
-                extra_sums[name] += term.detach() * weight / accum
+            extra_sums.update({name: term.detach() * weight / accum for name, term in extra_losses.items()})
 
         lr = learning_rate(cfg, run.step)
         for group in optimizer.param_groups:
@@ -858,8 +872,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         state.epoch = step.epoch
         state.done = step.done
         seconds = data.patch_seconds * sum(len(batch.target_KPD) for batch, _ in step.batches)
-        epochs_done = state.epoch + state.done / len(data.samples)
-        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=epochs_done)
+        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=state.epoch + state.done / len(data.samples))
 
 
 # ======================================================================================================================
@@ -1451,9 +1464,7 @@ def log_speech(cfg: Config, model: VoxCPM, clip: Sample, device: Device, run: Ru
     config = model.config
     nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
     with device.autocast(), torch.compiler.set_stance("force_eager"):
-        text_ids = prefix(clip.ids, 0, 0)
-        limit = min(len(clip.span), 25)
-        patches_APD, _ = sample(model, text_ids, nothing_APD, limit, 0, cfg)
+        patches_APD, _ = sample(model, prefix(clip.ids, 0, 0), nothing_APD, min(len(clip.span), 25), 0, cfg)
     wav_L = load_vae(config).to(vae_device(device)).decode(patches_APD)
     run.show_sample(Tokenizer(config.folder).core.decode(clip.ids))
     run.board.add_audio("speech", np.nan_to_num(wav_L), run.step, config.vae.out_sample_rate)
@@ -1586,16 +1597,16 @@ def check_output(cfg: Config, path: Path) -> None:
         if source and source.exists() and path.exists() and path.samefile(source):
             raise UserError(f"{path}: is also an input, and would be replaced; give --wav another name")
     if path.is_file() and _fingerprint(path).name not in common.written(path.parent):
-        for text in _texts_of(cfg, path.resolve()):
+        for text in _texts_of(cfg, path):
             raise UserError(f"{path}: is a recording with a text in {text}; give --wav another name")
 
 
 def _texts_of(cfg: Config, audio: Path) -> Iterator[Path]:
     """The files that make it part of a data set: its transcript, and the run's or nearby manifests that name it."""
-    yield from filter(None, [text_beside(audio)])
+    yield from filter(None, [text_beside(audio), text_beside(audio.resolve())])
     flags = common.read_state(cfg.checkpoint or cfg.out).get("flags", {})
     manifests = [Path(flags.get(name) or "") for name in ("train_manifest", "val_manifest")]
-    for folder in audio.parents[:3]:
+    for folder in audio.resolve().parents[:3]:
         manifests += common.matches(folder, ["*.jsonl", "*.[ct]sv"])
     spellings = audio.name, json.dumps(audio.name)[1:-1], f"{audio.stem}|"
     pattern = rf"(?<![\w-])({'|'.join(map(re.escape, spellings))})"
@@ -1832,13 +1843,8 @@ def find_speech(wav_L: np.ndarray, rate: int) -> tuple[float, float]:
 
 
 def resample(wav_L: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
-    import av
-
-    frame = av.AudioFrame.from_ndarray(wav_L[None].astype(np.float32), "flt", "mono")
-    frame.sample_rate = rate
-    resampler = av.AudioResampler("flt", rate=new_rate)
-    frames = resampler.resample(frame) + resampler.resample(None)
-    return np.concatenate([part.to_ndarray()[0] for part in frames])
+    spectrum = np.fft.rfft(wav_L, norm="forward")
+    return np.fft.irfft(spectrum, round(len(wav_L) * new_rate / rate), norm="forward").astype(np.float32)
 
 
 def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
@@ -2221,7 +2227,7 @@ def _read_cues(path: Path, encoding: str | None) -> dict[tuple[str, str], list[s
 
     # Automatic captions roll: most cues show the line before them again, and then a new one.
     pairs = list(itertools.pairwise([[], *cues.values()]))
-    if sum(cue[0] in before and cue[-1] not in before for before, cue in pairs) <= len(cues) / 5:
+    if sum(cue[0] in before and cue[-1] not in before for before, cue in pairs) <= len(cues) / 10:
         return cues
     note(f"{path}: these captions roll, so only the new lines of each cue are read")
     return {key: [line for line in cue if line not in before] for key, (before, cue) in zip(cues, pairs, strict=True)}
@@ -2277,7 +2283,7 @@ def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
         raise UserError(f"{numbered[0][0]}: no known layout; start it with a header such as file_name,text")
     for place, line in numbered:  # id|text, and perhaps |the text with its numbers spelled out
         name, *texts = line.split("|")
-        transcript = next((text for text in texts[1::-1] if text.strip()), "")
+        transcript = next(filter(None, map(str.strip, texts[1::-1])), "")
         record = {"audio": name.strip(), "text": transcript, "a fourth cell": any(texts[2:])}
         yield functools.partial(from_record, path, place, record, v2)
 
@@ -2363,7 +2369,7 @@ class Recogniser:
         seconds = len(wav_L) / ASR_RATE
         if seconds <= 30:
             features = self.processor(wav_L, sampling_rate=ASR_RATE, return_tensors="pt").input_features
-            most = min(440, 20 + round(70 * seconds))  # a letter of Telugu or Khmer takes three tokens
+            most = min(440, 20 + round(70 * seconds))  # a letter of Bengali or Khmer takes about two tokens
             try:
                 [ids] = self.model.generate(features.to(self.where), max_new_tokens=most, **self.options)
             except ValueError as error:
@@ -2504,30 +2510,6 @@ def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[s
 # ---- Before the first step ----
 
 
-def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, Config]:
-    """The final settings for training, which never change afterwards; and the base model's config."""
-    if cfg.demo:
-        note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
-        folder, _ = common.cached(common._without(cfg), [], "demo", make_demo, ignored_code=_TRAINING_CODE)
-        cfg.pretrained_path = cfg.pretrained_path or str(folder)
-        cfg.train_manifest = cfg.train_manifest or folder
-    if not cfg.train_manifest or not cfg.train_manifest.exists():
-        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
-    config = read_config(find_training_base(cfg))
-    if config.v2 and cfg.preset and not cfg.demo:
-        cfg = parse_args(argv, v2=True)
-    for folder in filter(None, [config.folder, cfg.lora_path, not cfg.overwrite and cfg.out]):
-        _check_shape(cfg, folder)
-    recorded = common.read_state(cfg.lora_path or config.folder).get("flags", {})
-    saved_shape = {name: recorded[name] for name in SHAPE if name in recorded}
-    common.inherit(cfg, saved_shape, cfg.lora_path or config.folder)
-    if cfg.sample_rate not in (None, config.vae.sample_rate):
-        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
-    if cfg.max_steps < cfg.num_iters:
-        note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
-    return cfg, config
-
-
 def check_model(cfg: Config, run: Run, config: Config) -> None:
     """Name whatever is missing or misnamed, before the slow work of encoding the clips."""
     base = config.folder
@@ -2552,6 +2534,12 @@ def describe(cfg: Config, model: VoxCPM, data: Data) -> None:
     note(f"{parameters:,} parameters, {trainable:,} trainable")
     note(f"{len(data.samples):,} clips ({minutes:.1f} minutes) to train on, {len(data.val_samples):,} held out")
     note(f"effective batch: {cfg.grad_accum_steps * WORLD} x {cfg.batch_size} clips")
+
+
+def _announce_plan(cfg: Config, run: Run, data: Data) -> None:
+    passes = cfg.num_iters * cfg.grad_accum_steps * WORLD * cfg.batch_size / len(data.samples)
+    validations = 1 + math.ceil(cfg.num_iters / cfg.valid_interval) if data.val_samples else 0
+    run._announce(passes, validations, cfg.warmup_steps)
     if cfg.preset and not data.val_samples:
         note("warning: no clips are held out, so the best checkpoint cannot be found; add --val-frac 0.1")
 

@@ -42,7 +42,7 @@ def accelerate_frozen(model: script.VoxCPM, device: common.Device) -> None:
     if script.onednn_is_faster(device) and not device.compiling:
         for layer in model.modules():
             if isinstance(layer, script.Linear):
-                layer.linear_fn = frozen_linear  # type: ignore[method-assign]
+                layer.linear_fn = frozen_linear
 
 
 def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -73,37 +73,51 @@ def set_up(speech: str, name: str) -> None:
     (folder / "clips.jsonl").write_text("\n".join(map(json.dumps, rows[:CLIPS])))
 
 
+def tune(folder: Path, out: Path, tuning: str, precision: str, voxcpm_python: str) -> dict[str, tuple[Speed, Speed]]:
+    """One round of tuning on what `set_up` wrote: by title, our speed and upstream's."""
+    model, clips, per_epoch = folder / "model", folder / "clips.jsonl", CLIPS // BATCH
+    audio = sum(json.loads(line)["duration"] for line in clips.read_text().splitlines())
+    theirs = python(UPSTREAM, precision, "train", model, clips, BATCH, tuning, executable=voxcpm_python)
+    flags = our_flags(folder, out, tuning, precision)
+    ours = script("voxcpm", *flags, "--num_iters", 2 * per_epoch, "--log-every", per_epoch)
+    cached = max(path.stat().st_mtime for path in out.glob("cache/*/.cache.json"))  # written last
+    encoding = cached - (out / ".lock").stat().st_mtime
+    first, later = logged(out, "audio_seconds_s")
+    their_rate = audio / sum(theirs.json.values())
+    rates = {
+        "from the second epoch": (later, their_rate),
+        "first epoch": (audio / (audio / first + encoding), their_rate),
+        "without the VAE": (later, audio / theirs.json["rest"]),
+    }
+    return {
+        f"{tuning}, {title}": (Speed(our, ours.peak_gib), Speed(their, theirs.peak_gib))
+        for title, (our, their) in rates.items()
+    }
+
+
+def our_flags(folder: Path, out: Path, tuning: str, precision: str) -> list[object]:
+    data = "--pretrained_path", folder / "model", "--train_manifest", folder / "clips.jsonl", "--batch_size", BATCH
+    places = "--out", out, "--cache-dir", out / "cache"
+    return [*data, *places, "--preset", tuning, "--device", "cpu", "--precision", precision]
+
+
 def compare(args: argparse.Namespace, folder: Path) -> None:
     if not args.voxcpm_python:
         return print("voxcpm: skipped, as --voxcpm-python is not given")
     python(__file__, "set_up", args.data / "speech" / "ljspeech", folder)
-    model, clips, per_epoch = folder / "model", folder / "clips.jsonl", CLIPS // BATCH
-    audio = sum(json.loads(line)["duration"] for line in clips.read_text().splitlines())
-    flags = ["--pretrained_path", model, "--train_manifest", clips, "--batch_size", BATCH, *args.common]
     rounds: dict[str, list] = defaultdict(list)
-
-    def upstream(*words: object) -> Any:
-        return python(UPSTREAM, args.precision, *words, executable=args.voxcpm_python)
-
-    def add(title: str, our_rate: float, their_rate: float) -> None:
-        rounds[title].append((Speed(our_rate, ours.peak_gib), Speed(their_rate, theirs.peak_gib)))
-
     for number in range(args.rounds):
         for tuning in ("lora", "full"):
-            theirs = upstream("train", model, clips, BATCH, tuning)
             out = folder / f"{tuning}-{number}"
-            places = "--preset", tuning, "--out", out, "--cache-dir", out / "cache"
-            ours = script("voxcpm", *flags, *places, "--num_iters", 2 * per_epoch, "--log-every", per_epoch)
-            cached = max(path.stat().st_mtime for path in out.glob("cache/*/.cache.json"))  # written last
-            encoding = cached - (out / ".lock").stat().st_mtime
-            first, later = logged(out, "audio_seconds_s")
-            add(f"{tuning}, from the second epoch", later, audio / sum(theirs.json.values()))
-            add(f"{tuning}, first epoch", audio / (audio / first + encoding), audio / sum(theirs.json.values()))
-            add(f"{tuning}, without the VAE", later, audio / theirs.json["rest"])
-        theirs = upstream("say", model, "-", TEXT, 0, PATCHES, folder / "wav.npy")
-        ours = python(__file__, "say", "--pretrained_path", model, *args.common)
-        add("speaking", ours.json, len(np.load(folder / "wav.npy")) / 16000 / theirs.json)
-    flops = {"full, from the second epoch": our_flops("voxcpm", [*flags, *places], 1, per_epoch + 1)}
+            for title, pair in tune(folder, out, tuning, args.precision, args.voxcpm_python).items():
+                rounds[title].append(pair)
+        words = args.precision, "say", folder / "model", "-", TEXT, 0, PATCHES, folder / "wav.npy"
+        theirs = python(UPSTREAM, *words, executable=args.voxcpm_python)
+        ours = python(__file__, "say", "--pretrained_path", folder / "model", *args.common)
+        their_rate = len(np.load(folder / "wav.npy")) / 16000 / theirs.json
+        rounds["speaking"].append((Speed(ours.json, ours.peak_gib), Speed(their_rate, theirs.peak_gib)))
+    flags = our_flags(folder, out, "full", args.precision)
+    flops = {"full, from the second epoch": our_flops("voxcpm", flags, 1, CLIPS // BATCH + 1)}
     for title, pairs in rounds.items():
         our_speeds, their_speeds = zip(*pairs, strict=True)
         report(args, f"voxcpm {title}, seconds of audio a second", our_speeds, their_speeds, flops.get(title, 0))

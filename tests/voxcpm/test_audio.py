@@ -102,3 +102,9 @@ def test_a_prompt_that_is_too_long_is_refused_before_it_is_encoded(base, monkeyp
 def test_from_python_a_prompt_needs_its_transcript(base):
     with pytest.raises(script.UserError, match="give both"):
         script.load(base).say("do", prompt_audio=base / "do-re.wav")
+
+
+def test_resampling_keeps_a_tone_and_removes_what_is_too_high():
+    time_L = np.arange(44100) / 44100
+    wav_L = 0.5 * np.sin(2 * np.pi * 440 * time_L) + 0.3 * np.sin(2 * np.pi * 12000 * time_L)
+    assert np.allclose(script.resample(wav_L, 44100, 16000), TONE, atol=1e-4)

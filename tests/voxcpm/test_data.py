@@ -72,6 +72,7 @@ def test_every_fault_is_listed_by_line_before_the_weights_load(base, capsys):
     assert [n for n in range(1, 8) if f"list.jsonl:{n}:" in err] == [1, 2, 4, 5, 7]
 
 
+@pytest.mark.slow
 def test_long_and_trailing_clips_are_named_before_the_first_step(base, capsys):
     clips = {"short": tone(1), "long": tone(30), "trailing": np.concatenate([tone(1), 0 * tone(3)])}
     for name, wav_L in clips.items():

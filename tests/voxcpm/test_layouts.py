@@ -26,7 +26,7 @@ def write_clips(folder):
 
 def write_layouts():
     write_clips("lj/wavs")
-    Path("lj/metadata.csv").write_text("".join(f'c{n}|"raw|{text}\n' for n, text in enumerate(TEXTS)))
+    Path("lj/metadata.csv").write_text("".join(f'c{n}|"raw| {text}\n' for n, text in enumerate(TEXTS)))
     write_clips("hf/data")
     with open("hf/metadata.csv", "w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file).writerows(

@@ -89,6 +89,7 @@ def test_an_adapter_speaks_alike_from_its_run_its_folder_and_merged(base):
     assert len(common.load(Path("run/latest/lora_config.json"))["lora_config"]) == 9
 
 
+@pytest.mark.slow
 def test_a_full_tune_resumes_exactly_and_is_a_checkpoint_itself(base):
     flags = DATA, "--num_iters 4 --batch_size 8 --grad_checkpointing --max_grad_norm 0.1"
     for more in ("--out whole", "--out run --stop-at 2", "--out run"):
@@ -109,12 +110,14 @@ def test_a_batch_in_parts_takes_the_whole_batch_s_step(base, monkeypatch):
         assert kit.logged("parts", key) == pytest.approx(kit.logged("whole", key), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_validation_has_fixed_noise_and_a_value_at_step_0(base):
     kit.run("voxcpm", DATA, "--num_iters 2 --valid_interval 1 --val-frac 0.1 --learning_rate 0 --out run")
     assert [record["step"] for record in kit.log("run", "val_loss")] == [0, 1, 2]
     assert len(set(kit.logged("run", "val_loss"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep", "steps"), [(0, [8, 7, 6, 4, 2, 1]), (2, [8, 7, 6, 1])])
 def test_scheduled_saves_stay_unless_pruned_and_the_best_always(base, keep, steps, monkeypatch):
     monkeypatch.setattr(script, "validate", lambda *args: args[-1].step)  # so the first step is the best

@@ -13,6 +13,7 @@ import train_voxcpm as script
 PYTHON = os.environ.get("VOXCPM_PYTHON")
 
 
+@pytest.mark.slow
 @kit.needs_shared("reference/voxcpm", "data/speech/ljspeech/mp3.jsonl")
 @pytest.mark.skipif(not PYTHON, reason="set VOXCPM_PYTHON to the Python of an environment with the voxcpm package")
 @pytest.mark.parametrize("version", ["v1", "v2"])
