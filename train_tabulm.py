@@ -104,9 +104,9 @@ LAPTOP = dict(
     seq_tr_nlayers=3,
     seq_tr_dim_feedforward=256,
     bpe_size=4000,
-    num_iters=1500,
+    num_iters=1450,
     warmup_iter=50,
-    peak_lr=1e-2,
+    peak_lr=2e-2,
     qa_head="auto",
     qa_questions=2500,
     qa_extra_questions=2000,
@@ -1345,7 +1345,7 @@ def _add_tuning_and_use_flags(flags: common.Flags) -> None:
     add("--qa-head", "paper", "`auto` is `query` for English with no file of questions, else `cells`", choices=heads)
     add("--qa-width", 64, "the cell or query head's width", low=1)
     add("--qa-depth", 4, "the cell head's layers", low=1)
-    add("--qa-dropout", 0.2, "the cell or query head's dropout", high=1)
+    add("--qa-dropout", 0.2, "the cell head's dropout", high=1)
     add("--qa-weight-decay", 0.01, "AdamW's weight decay")
     add("--qa-questions", 2000, "template questions in each epoch", low=1)
     add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's")

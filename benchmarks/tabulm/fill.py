@@ -16,6 +16,8 @@ import numpy as np
 import torch
 
 import train_tabulm as script
+from extras import tabulm_fill as fill
+from extras.tabulm_questions import data_rows
 
 CELLS = 2000
 
@@ -25,10 +27,10 @@ def hidden_cells(tables: list[script.Table]) -> Iterator[tuple[script.Table, scr
     rng = random.Random(0)
     for _ in range(CELLS):
         table = rng.choice(tables)
-        filled = [(r, c) for r in script.data_rows(table) for c, cell in enumerate(table.rows[r]) if cell.text]
+        filled = [(r, c) for r in data_rows(table) for c, cell in enumerate(table.rows[r]) if cell.text]
         r, c = rng.choice(filled)
         rows = [list(row) for row in table.rows]
-        rows[r][c] = script.answer_cell("")
+        rows[r][c] = script.read_column([""], False)[0]
         yield script.Table(table.name, rows, table.facts), (r, c), table.rows[r][c].text
 
 
@@ -50,7 +52,7 @@ def main(run: Path, folder: Path, fitting: bool) -> None:
     cfg = script.common.replace(trained.cfg, csv_dir=folder)
     tables = list(script.read_tables(script.table_files(folder, ["**/*.csv"]), cfg))
     tables = [table for table in tables if table.name not in trained.trained_on]
-    weights = np.array(list(script.FILL_WEIGHTS.values()))
+    weights = np.array(list(fill.FILL_WEIGHTS.values()))
     right: Counter[str] = Counter()
     confident = []
     cases = []
@@ -58,20 +60,18 @@ def main(run: Path, folder: Path, fitting: bool) -> None:
         column = Counter(row[c].text for row in table.rows[1:] if row[c].text)
         right["the commonest value"] += [text for text, _ in column.most_common(1)] == [truth]
         right["the cell above"] += r > 1 and table.rows[r - 1][c].text == truth
-        text, confidence = script.fill_cell(trained, table, (r, c))
+        text, confidence = fill.fill_cell(trained, table, (r, c))
         right["--fill"] += text == truth
         if confidence >= script.GUESS:
             confident.append(text == truth)
-        texts, evidence = (
-            script.fill_candidates(trained, table, (r, c)) if fitting else script.fill_evidence(table, (r, c))
-        )
+        texts, evidence = fill.fill_candidates(trained, table, (r, c)) if fitting else fill.fill_evidence(table, (r, c))
         if texts:
             right["--fill without TabuLM"] += texts[np.argmax(evidence[:-1, :-1] @ weights[:-1])] == truth
             cases.append((evidence, texts.index(truth) if truth in texts else len(texts) - 1))
     print(f"{len(tables)} tables: " + "; ".join(f"{name} {n / CELLS:.1%}" for name, n in right.items()))
     print(f"{len(confident) / CELLS:.1%} are not marked as guesses, and {np.mean(confident):.1%} of those are right")
     if fitting:
-        print(dict(zip(script.FILL_WEIGHTS, fit(cases), strict=True)))
+        print(dict(zip(fill.FILL_WEIGHTS, fit(cases), strict=True)))
 
 
 if __name__ == "__main__":

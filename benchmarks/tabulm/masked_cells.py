@@ -94,8 +94,7 @@ def main(training_tables: Path, test_tables: Path, *runs: Path) -> None:
         is_rare_copy = is_copy & (unigram < RARE)
         print(f"{name} tables: {len(unigram):,} masked tokens, {is_copy.sum():,} copies, {is_rare_copy.sum():,} rare")
         print(f"  unigrams: {-np.log(unigram).mean():.3f} nats")
-        print(f"  the counter with smoothing weights of 1: {counter_nats(counts, 1, 1):.3f} nats")
-        print(f"  the counter with fitted ones: {counter_nats(counts, *weights):.3f} nats")
+        print(f"  the counter: {counter_nats(counts, *weights):.3f} nats")
         for run, trained in zip(runs, models, strict=True):
             nats, right = model_scores(trained, windows)
             copies = f"{right[is_copy].mean():.0%} of the copies, {right[is_rare_copy].mean():.0%} of the rare ones"
