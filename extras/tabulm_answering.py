@@ -14,8 +14,10 @@ from common import RANK, WORLD, Config, Device, Json, UserError, note
 
 from .tabulm_cell_head import CellHead, answer_with_cells
 from .tabulm_paper_head import answer_with_paper_head
+from .tabulm_query_examples import held_out_question
+from .tabulm_query_head import QueryHead
 from .tabulm_question_files import read_questions
-from .tabulm_questions import CELL_KINDS, KINDS, Answer, Question, is_right, list_rows, score_answers
+from .tabulm_questions import CELL_KINDS, KINDS, Answer, Question, is_right_reply, list_rows, score_answers
 from .tabulm_templates import template_question
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
     from .tabulm_script import Script
 
+TEMPLATE_SCORES = "qa_em is measured on template questions; expect less on people's, as docs/tabulm_questions.md shows"
 ASK_CELLS = 500_000  # of a table that is asked about; the cell head needs about 4 KB for each
 
 
@@ -30,6 +33,8 @@ def answer_all(
     model: TabuLM, questions: Iterable[Question], vocab: Vocabulary, device: Device
 ) -> Iterator[tuple[Question, Answer]]:
     """By whichever head the model has."""
+    if queries := query_head(model):
+        return queries.answer_all(questions)
     if head := cell_head(model):
         return answer_with_cells(head, questions, device)
     return ((question, answer_with_paper_head(model, question, vocab, device)) for question in questions)
@@ -39,8 +44,20 @@ def cell_head(model: TabuLM) -> CellHead | None:
     return getattr(model, "cell_head", None)
 
 
+def query_head(model: TabuLM) -> QueryHead | None:
+    return getattr(model, "query_head", None)
+
+
+def add_head(model: TabuLM, vocab: Vocabulary, words: list[str] | Json | None, device: Device) -> None:
+    """Give the model the head that its settings name, if `words` are that head's: a list, or the query head's dict."""
+    if model.cfg.qa_head == "cells" and words and isinstance(words, list):
+        model.cell_head = CellHead(model, vocab, words, device).to(device.torch)
+    elif model.cfg.qa_head == "query" and isinstance(words, dict):
+        model.query_head = QueryHead(model, words, device).to(device.torch)
+
+
 def exact_match(model: TabuLM, questions: Iterable[Question], vocab: Vocabulary, device: Device) -> dict[str, float]:
-    tuned = cell_head(model) or model
+    tuned = query_head(model) or cell_head(model) or model
     tuned.eval()
     try:
         return score_answers(answer_all(model, questions, vocab, device))
@@ -51,6 +68,17 @@ def exact_match(model: TabuLM, questions: Iterable[Question], vocab: Vocabulary,
 def question_kinds(cfg: Config) -> Sequence[str]:
     """Of the template questions. Lookups are listed twice for the cell head, as people ask those most."""
     return ("lookup", *KINDS) if cfg.qa_head == "cells" else CELL_KINDS
+
+
+def held_out_questions(model: TabuLM, tables: Sequence[Table], seeds: Iterable[object]) -> Iterator[Question]:
+    """Template questions for this model's head, in wordings that training never uses."""
+    cfg = model.cfg
+    note(TEMPLATE_SCORES)
+    for seed in seeds:
+        if head := query_head(model):
+            yield held_out_question(tables, head.lexicon, seed)
+        else:
+            yield template_question(tables, seed, cfg.morphology, kinds=question_kinds(cfg), held_out=True)
 
 
 def warn_of_mixed_units(table: Table) -> None:
@@ -67,7 +95,7 @@ def warn_of_mixed_units(table: Table) -> None:
 def prediction_line(answered: tuple[Question, Answer]) -> str:
     question, given = answered
     record: Json = dict(table_file=question.table.name, question=question.text, answer=question.answers)
-    record.update(prediction=given.text, right=is_right(question, given.text))
+    record.update(prediction=given.text, right=is_right_reply(question, given))
     record.update(confidence=round(given.confidence, 4), source=given.source)
     return question.table.script.json_line(record) + "\n"
 
@@ -89,7 +117,8 @@ def answer(trained: TrainedModel, question: str, path: str | Path) -> Answer:
     warn_of_mixed_units(table)
     [(_, given)] = trained.answer_all([Question(table, question, "", None)])
     if given.confidence < script.GUESS:
-        common.show(f"warning: the confidence is below {script.GUESS}, so this answer is a guess")
+        verdict = "this answer is a guess" if given.text else "there is no answer"
+        common.show(f"warning: the confidence is below {script.GUESS}, so {verdict}")
     return given
 
 
@@ -101,8 +130,7 @@ def score(trained: TrainedModel, path: str, output: Path | None) -> Json:
         questions = read_questions(script, Path(path), [], cfg.encoding, cfg)
     else:
         tables = list(script.read_tables(script.table_files(cfg.csv_dir, cfg.glob), cfg))
-        options = cfg.morphology, 0, 0.5, question_kinds(cfg), True
-        questions = [template_question(tables, (cfg.seed, "score", i), *options) for i in range(1000)]
+        questions = list(held_out_questions(trained.model, tables, [(cfg.seed, "score", i) for i in range(1000)]))
     if seen := len({question.table.name for question in questions} & trained.trained_on):
         note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
     for question in questions:

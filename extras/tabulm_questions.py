@@ -31,6 +31,7 @@ class Question(NamedTuple):
 
 KINDS = ("lookup", "comparison", "aggregation", "count", "difference", "sum")
 CELL_KINDS = KINDS[:3]  # these have a cell for their answer
+UNANSWERABLE = "unanswerable"  # the right reply to a question of this kind is a warning
 
 
 class Answer(NamedTuple):
@@ -137,12 +138,18 @@ def is_right(question: Question, text: str) -> bool:
     return bool(answers) and all(same_value(given, read_as(table, answer)) for answer in answers)
 
 
+def is_right_reply(question: Question, given: Answer) -> bool:
+    if question.kind == UNANSWERABLE and not question.answers:
+        return given.confidence < question.table.script.GUESS
+    return is_right(question, given.text)
+
+
 def score_answers(answered: Iterable[tuple[Question, Answer]]) -> dict[str, float]:
     """Percent right, in all and by kind, over all ranks. `qa_first_row` guesses that row, and is told the column."""
     marks = []
     for question, given in answered:
         in_first_row = any(is_right(question, cell.text) for cell in question.table.rows[1])
-        marks.append((question.kind, is_right(question, given.text), in_first_row))
+        marks.append((question.kind, is_right_reply(question, given), in_first_row))
     by_suffix = defaultdict(list)
     for kind, *mark in itertools.chain(*common.gather(marks)):
         for suffix in {"", f"_{kind}" if kind else ""}:

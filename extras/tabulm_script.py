@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         """For type checkers and editors only. At run time, any name of the script can be read."""
 
         # Cells
+        HEADER: int
         NUMERIC: int
         DATE: int
         TEXT: int
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
         Table = train_tabulm.Table
         StoredNumber = train_tabulm.StoredNumber
         date_votes = staticmethod(train_tabulm.date_votes)
+        Cell = train_tabulm.Cell
+        column_type = staticmethod(train_tabulm.column_type)
         normalise = staticmethod(train_tabulm.normalise)
         read_column = staticmethod(train_tabulm.read_column)
         spell_number = staticmethod(train_tabulm.spell_number)
@@ -67,6 +70,7 @@ if TYPE_CHECKING:
         QA_WINDOWS: int
         GUESS: float
         learning_rate = staticmethod(train_tabulm.learning_rate)
+        read_checkpoint = staticmethod(train_tabulm.read_checkpoint)
         open_model = staticmethod(train_tabulm.open_model)
         use_model = staticmethod(train_tabulm.use_model)
         json_line = staticmethod(train_tabulm.json_line)

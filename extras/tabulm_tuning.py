@@ -18,11 +18,21 @@ from torch.optim import Optimizer
 import common
 from common import RANK, WORLD, Config, Device, Run, UserError, note
 
-from .tabulm_answering import cell_head, exact_match, question_kinds
+from .tabulm_answering import (
+    TEMPLATE_SCORES,
+    add_head,
+    cell_head,
+    exact_match,
+    held_out_questions,
+    query_head,
+    question_kinds,
+)
 from .tabulm_cell_batch import CellBatch, in_groups
-from .tabulm_cell_head import CellHead, learn_words
+from .tabulm_cell_head import learn_words
 from .tabulm_derivations import OTHER, Example, make_example
 from .tabulm_paper_head import question_loss
+from .tabulm_query_examples import PARTS, TrainingQuestions, make_lexicon
+from .tabulm_query_head import QueryHead
 from .tabulm_question_files import read_questions
 from .tabulm_questions import Question
 from .tabulm_templates import template_question
@@ -113,6 +123,8 @@ class QuestionData:
             for i in range(min(300, 20 * len(unseen))):
                 question = template_question(unseen, ("val", i), cfg.morphology, kinds=kinds, held_out=True)
                 self.val.append(question)
+        if self.val:
+            note(TEMPLATE_SCORES)
         language = "English" if cfg.morphology == "none" else "Kinyarwanda (--morphology none pre-trains for English)"
         note(f"the template questions are in {language}, such as: {self.template(0).text}")
 
@@ -140,10 +152,26 @@ class QuestionData:
             yield self.example(index) if index < len(self.usable) else make_example(self.template(number))
 
 
+class QueryData(QuestionData):
+    """The query head's questions. They are always template questions."""
+
+    def __init__(self, model: TabuLM, head: QueryHead, cfg: Config, run: Run) -> None:
+        self.model = model
+        self.head = head
+        super().__init__(model.script, cfg, run)
+        self.questions = TrainingQuestions(model.script, self.tables, head.lexicon, cfg.seed)
+        self.per_epoch = PARTS * cfg.qa_questions
+        note("the query head reads none of TabuLM's states; to compare encoders, tune with --qa-head paper")
+
+    def make_validation(self, unseen: Shelf) -> None:
+        if seeds := [("val", i) for i in range(min(300, 50 * len(unseen)))]:
+            self.val = list(held_out_questions(self.model, unseen, seeds))
+
+
 def make_qa_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
-    """AdamW on the cell head; or on the top --qa-layers and the paper's head. What a fork has frozen stays frozen."""
+    """AdamW on the head; for the paper's, also on the top --qa-layers. What a fork has frozen stays frozen."""
     parts: list[nn.Module]
-    if head := cell_head(model):
+    if head := query_head(model) or cell_head(model):
         model.eval()
         parts = [head.train()]
     else:
@@ -160,6 +188,10 @@ def make_qa_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
 def qa_backward(model: TabuLM, data: QuestionData, numbers: range, vocab: Vocabulary, device: Device) -> Tensor:
     """The forward and backward passes of one step, on this rank's shard of the questions. Returns its loss."""
     own = numbers[RANK::WORLD]
+    if isinstance(data, QueryData):
+        loss = data.head.loss([data.questions.example(number) for number in own]) / len(numbers)
+        device.scaler.scale(loss).backward()
+        return loss.detach()
     head = cell_head(model)
     if not head:
         loss = question_loss(model, [data.question(number) for number in own], vocab, device, divisor=len(numbers))
@@ -182,20 +214,37 @@ def find_pretrained(script: Script, cfg: Config) -> Path:
     return pretrained
 
 
+def choose_head(script: Script, cfg: Config, run: Run, pretrained: Path) -> str:
+    """A run keeps its head, though the presets' choice has changed from release to release."""
+    if run.resumed and ("qa_head" not in cfg.typed or cfg.qa_head == "auto"):
+        return run.state.get("identity", {}).get("qa_head") or run.state["flags"].get("qa_head", "paper")
+    if cfg.qa_head == "query" and cfg.finetune_qa:
+        raise UserError(
+            f"{cfg.finetune_qa}: the query head learns from templates only; for a file, use --qa-head cells"
+        )
+    if cfg.qa_head != "auto":
+        return cfg.qa_head
+    is_english = script.read_checkpoint(pretrained)["settings"]["morphology"] == "none"
+    return "query" if is_english and not cfg.finetune_qa else "cells"
+
+
 def finetune(script: Script, cfg: Config, device: Device, run: Run, pretrained: Path) -> None:
     """Tune for questions, in a run folder of its own inside the pre-trained one's."""
-    if run.resumed and "qa_head" not in cfg.typed:  # the demo's choice has changed since the first release
-        cfg.qa_head = run.state["flags"].get("qa_head", "paper")
+    cfg.qa_head = choose_head(script, cfg, run, pretrained)
     tuning = {name: getattr(cfg, name) for name in TUNING}
     run.check(**tuning)
     still_exists = pretrained.is_file() or common.saves(pretrained) or any(pretrained.glob(script.PRETRAINED))
     if still_exists:
         run.check(pretrained_model=f"checksum {common.checksum(common.find_model(pretrained, script.PRETRAINED)):x}")
     model, vocab, saved = script.open_model(cfg, run.resumed or pretrained, "tabulm_*.pt", device, tuning)
-    data = QuestionData(script, cfg, run)
+    if cfg.qa_head == "query" and not query_head(model):
+        saved["qa_words"] = make_lexicon()
+        add_head(model, vocab, saved["qa_words"], device)
+    head = query_head(model)
+    data = QueryData(model, head, cfg, run) if head else QuestionData(script, cfg, run)
     if cfg.qa_head == "cells" and not cell_head(model):
         saved["qa_words"] = learn_words(map(data.question, range(data.per_epoch)))
-        model.cell_head = CellHead(model, vocab, saved["qa_words"], device).to(device.torch)
+        add_head(model, vocab, saved["qa_words"], device)
     optimizer = make_qa_optimizer(cfg, model)
     seen = 0  # questions, over all epochs
     if run.resumed:

@@ -1,5 +1,6 @@
 """Reading questions, and scoring answers by their value."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -8,7 +9,11 @@ import pytest
 
 import common
 import train_tabulm as script
+from extras.tabulm_question_files import read_questions
+from extras.tabulm_questions import Question, cells_holding, is_right
 
+GERMAN = "Ort;Leute;Fläche\nAu;7.250;1,125\nBach;3.400;7,25\n"
+AMERICAN = "Shop,Opened\nA,05/06/2021\nB,11/30/2020\nC,06/05/2021\n"
 RECORD = dict(table_file="a/t.csv", question='Who said "hi", ş?', answer="Bob")
 
 
@@ -18,7 +23,7 @@ def read():
 
     def questions(text):
         Path("questions").write_text(text, encoding="utf-8")
-        return script.read_questions(Path("questions"), [], None, script.parse_args(["--csv-dir", "tables"]))
+        return read_questions(script, Path("questions"), [], None, script.parse_args(["--csv-dir", "tables"]))
 
     return questions
 
@@ -40,7 +45,7 @@ def test_each_format_gives_the_same_question(read, text):
 
 def test_wiki_lists_and_escapes(read):
     [question] = read("utterance\tcontext\ttargetValue\nq\ta/t.csv\tx\\py|z\\n\\\\n\n")
-    assert question.answers == ("x|y", "z\n\\n") and not script.is_right(question, "x|y")
+    assert question.answers == ("x|y", "z\n\\n") and not is_right(question, "x|y")
 
 
 def test_stated_places_are_hints_and_never_rule_an_answer_out(read):
@@ -73,7 +78,7 @@ def test_a_bad_record_is_named(read, change, said):
     ],
 )
 def test_answers_are_compared_by_value(table, answer, given, right):
-    assert script.is_right(script.Question(table("a,b\nx,y\n"), "?", "", None, (answer,)), given) == right
+    assert is_right(Question(table("a,b\nx,y\n"), "?", "", None, (answer,)), given) == right
 
 
 def test_every_question_is_scored_and_written_and_no_file_is_replaced(read, capsys):
@@ -86,3 +91,36 @@ def test_every_question_is_scored_and_written_and_no_file_is_replaced(read, caps
     marks = [json.loads(line)["right"] for line in Path("p.jsonl").read_text().splitlines()]
     assert scores == dict(qa_em=round(100 * sum(marks) / 3, 1), qa_first_row=0, qa_n=3) and len(marks) == 3
     assert "never replaces" in kit.refused(capsys, "tabulm", flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "given", "right"),
+    [
+        (GERMAN, "7.250", "7.250", True),
+        (GERMAN, "7.250", "7,25", False),
+        (GERMAN, "7250", "7.250", True),
+        (GERMAN, "10.650", "10650", True),  # a sum
+        (GERMAN, "10.650", "10.65", False),
+        (GERMAN, "8,375", "8.375", True),  # what the model computes has a decimal point
+        (AMERICAN, "05/06/2021", "05/06/2021", True),
+        (AMERICAN, "05/06/2021", "06/05/2021", False),
+        (AMERICAN, "5/6/2021", "05/06/2021", True),
+        (AMERICAN, "May 6, 2021", "05/06/2021", True),
+    ],
+)
+def test_an_answer_is_read_by_its_table_s_conventions(table, text, answer, given, right):
+    assert is_right(Question(table(text), "?", "", None, (answer,)), given) == right
+
+
+def test_training_reads_an_answer_by_its_table_s_conventions_and_a_json_number_as_it_is(read):
+    Path("tables/de.csv").write_text(GERMAN)
+    questions = read(json.dumps([dict(table_file="de.csv", question="?", answer=a) for a in ("7.250", 7.25, 1.125)]))
+    assert [cells_holding(q.table, q.answers[0]) for q in questions] == [[(1, 1)], [(2, 2)], [(1, 2)]]
+
+
+def test_a_line_or_a_file_that_unpacks_beyond_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(script, "MAX_MIB", 1)
+    for text, said in [(b"x" * (17 << 20), "q.gz:1: the line is longer"), (b"x" * 999 + b"\n", "larger than 1 MiB")]:
+        Path("q.gz").write_bytes(gzip.compress(text * (1 if len(text) > 1000 else 2000), 1))
+        with pytest.raises(common.UserError, match=said):
+            read_questions(script, Path("q.gz"), [], "utf-8")

@@ -5,21 +5,23 @@ import re
 
 import pytest
 
-import train_tabulm as script
+from extras.tabulm_features import question_direction
+from extras.tabulm_questions import KINDS, is_right
+from extras.tabulm_templates import TEMPLATES, draw_wording, template_question
 
 HEIGHTS = {"Ann": 3, "Bob": -1, "Cid": 3, "Dot": 2.5, "Eve": 40}
 PEOPLE = "Name,Height\n" + "".join(f"{name},{height}\n" for name, height in HEIGHTS.items()) + "Total,47.5\n"
 
 
 def says(question, key):
-    return re.search(rf"\b({script.TEMPLATES['none'][key]})\b", question.text)
+    return re.search(rf"\b({TEMPLATES['none'][key]})\b", question.text)
 
 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_every_answer_is_right_and_never_tied_or_a_total(table, held_out):
     people = [table(PEOPLE)]
-    questions = [script.template_question(people, n, "none", 0, 0.5, script.KINDS, held_out) for n in range(600)]
-    assert {q.kind for q in questions} == set(script.KINDS)
+    questions = [template_question(people, n, "none", 0, 0.5, KINDS, held_out) for n in range(600)]
+    assert {q.kind for q in questions} == set(KINDS)
     for q in questions:
         named = re.findall("|".join(HEIGHTS), q.text) or list(HEIGHTS)
         values = [HEIGHTS[name] for name in named]
@@ -30,7 +32,7 @@ def test_every_answer_is_right_and_never_tied_or_a_total(table, held_out):
             above, below = (sum(sign * v > sign * limit for v in values) for sign in (1, -1))
             if says(q, "OVER1 or equal") or says(q, "OVER-1 or equal"):
                 above = below = len(values) - (below if says(q, "OVER1 or equal") else above)
-                assert script.is_right(q, str(above)), q[1:]
+                assert is_right(q, str(above)), q[1:]
                 continue
             wanted = [above if says(q, "OVER1") else below if says(q, "OVER-1") else values.count(limit)]
         elif q.kind in ("comparison", "aggregation"):
@@ -40,22 +42,22 @@ def test_every_answer_is_right_and_never_tied_or_a_total(table, held_out):
             wanted = [name for name, height in HEIGHTS.items() if re.search(rf"(?<![\d.-]){height}\b", q.text)]
         else:
             wanted = [{"lookup": values[0], "sum": sum(values), "difference": max(values) - min(values)}[q.kind]]
-        assert len(wanted) == 1 and script.is_right(q, str(wanted[0])), q[1:]
+        assert len(wanted) == 1 and is_right(q, str(wanted[0])), q[1:]
 
 
 def test_a_later_column_can_name_the_rows(table):
     league = [table("Rank,Team,Wins\n1,Otters,9\n2,Herons,7\n3,Badgers,4\n")]
-    questions = [script.template_question(league, n, "none") for n in range(200)]
+    questions = [template_question(league, n, "none") for n in range(200)]
     assert {q.answers for q in questions if q.kind == "lookup" and "Herons" in q.text and "Wins" in q.text} == {("7",)}
     assert {q.gold[1] for q in questions if q.kind == "aggregation" and "Rank" not in q.text} == {1}
 
 
-@pytest.mark.parametrize("language", script.TEMPLATES)
-@pytest.mark.parametrize("kind", script.KINDS)
+@pytest.mark.parametrize("language", TEMPLATES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_held_out_wordings_are_never_trained_on(language, kind):
     rng = random.Random(0)
-    wordings = script.TEMPLATES[language][kind]
-    trained, scored = ({script.draw_wording(wordings, rng, held) for _ in range(2000)} for held in (False, True))
+    wordings = TEMPLATES[language][kind]
+    trained, scored = ({draw_wording(wordings, rng, held) for _ in range(2000)} for held in (False, True))
     assert scored and len(trained) > 2 * len(scored) and trained.isdisjoint(scored)
     assert not any(re.search(r"[\[\]/*]", wording) for wording in trained | scored)
 
@@ -71,12 +73,12 @@ def test_held_out_wordings_are_never_trained_on(language, kind):
     ],
 )
 def test_the_longest_phrase_gives_a_questions_direction(text, direction):
-    assert script.question_direction(text.split()) == direction
+    assert question_direction(text.split()) == direction
 
 
 def test_text_is_counted_and_a_loosened_wording_keeps_its_answer(table):
     birds = [table("Bird,Colour\nJay,blue\nTit,blue\nRook,black\nRoller,Blue\n")]
-    questions = [script.template_question(birds, n, "none", kinds=["count"], loose=True) for n in range(100)]
+    questions = [template_question(birds, n, "none", kinds=["count"], loose=True) for n in range(100)]
     counts = [q for q in questions if q.kind == "count"]
     assert {q.answers for q in counts if "blue" in q.text.lower()} == {("3",)}
     assert {q.answers for q in counts if "black" in q.text} == {("1",)}

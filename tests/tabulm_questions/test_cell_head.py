@@ -13,6 +13,27 @@ import torch
 
 import common
 import train_tabulm as script
+from extras.tabulm_answering import cell_head
+from extras.tabulm_cell_batch import CellBatch
+from extras.tabulm_cell_head import answer_with_cells
+from extras.tabulm_derivations import (
+    ADDEND,
+    CHOSEN,
+    COUNT,
+    DIFFERENCE,
+    MINUEND,
+    POINT,
+    SUBTRAHEND,
+    SUM,
+    SUMMED_COLUMN,
+    best_answer,
+    make_example,
+    spell_difference,
+)
+from extras.tabulm_features import grid_of
+from extras.tabulm_pooling import count_log_prob
+from extras.tabulm_questions import Question, answer_cell
+from extras.tabulm_words import cell_numbers, match_words, question_numbers
 
 CUP = "Team,Wins,Day\nOtters,9,May 3\nHerons,7,April 9\nBadgers,7,\nFoxes,2,June 1\nTotal,25,\n"
 
@@ -20,15 +41,15 @@ CUP = "Team,Wins,Day\nOtters,9,May 3\nHerons,7,April 9\nBadgers,7,\nFoxes,2,June
 @pytest.fixture
 def head():
     kit.tiny("tabulm", "run")
-    return kit.shake(script.cell_head(script.load("run", "cpu").model))
+    return kit.shake(cell_head(script.load("run", "cpu").model))
 
 
 def example(table, text, answer):
-    return script.make_example(script.Question(table, text, "", None, (answer,)))
+    return make_example(Question(table, text, "", None, (answer,)))
 
 
 def test_runs_hold_the_smaller_equal_and_larger_cells_and_no_total(table):
-    grid = script.grid_of(table(CUP))
+    grid = grid_of(table(CUP))
 
     def runs(q):
         return [sorted(grid.sorted_Q[a:b] % 5) for a, b in itertools.pairwise(grid.edges_Q4[q])]
@@ -41,13 +62,13 @@ def test_runs_hold_the_smaller_equal_and_larger_cells_and_no_total(table):
 
 def test_every_derivation_gives_the_answer(table):
     cup = table(CUP)
-    numbers = script.grid_of(cup).number_KR.ravel()
+    numbers = grid_of(cup).number_KR.ravel()
     for answer, operations in {"2": {0, 1, 2}, "25": {0, 3}, "11": {3}, "Team": {4}, "5": {1, 2}}.items():
         derivations = example(cup, "Otters and Foxes", answer).derivations
         assert {operation for operation, _ in derivations} == operations, answer
         for operation, choices in derivations:
-            values = [numbers[q] for q, kind in choices if kind != script.SUMMED_COLUMN]
-            if operation == script.DIFFERENCE:
+            values = [numbers[q] for q, kind in choices if kind != SUMMED_COLUMN]
+            if operation == DIFFERENCE:
                 assert abs(values[0] - values[1]) == float(answer)
             elif choices:
                 assert sum(values) == float(answer)
@@ -57,15 +78,15 @@ def test_a_question_s_loss_does_not_depend_on_its_batch(head, table):
     cup, other = table(CUP), table("a,b\nx,1\n", "other.csv")
     examples = [example(cup, "How many have 7 Wins?", "2"), example(other, "b of x", "1"), example(cup, "all", "25")]
     device = kit.device()
-    alone = sum(head.loss(script.CellBatch([one], head, device)) for one in examples)
-    torch.testing.assert_close(head.loss(script.CellBatch(examples, head, device)), alone, rtol=1e-4, atol=0)
+    alone = sum(head.loss(CellBatch([one], head, device)) for one in examples)
+    torch.testing.assert_close(head.loss(CellBatch(examples, head, device)), alone, rtol=1e-4, atol=0)
 
 
 def test_the_choices_are_distributions(head, table):
-    _, cells_Q5, _ = head(script.CellBatch([example(table("a,b\n1,2\n3,x\n"), "?", "1")], head, kit.device()))
+    _, cells_Q5, _ = head(CellBatch([example(table("a,b\n1,2\n3,x\n"), "?", "1")], head, kit.device()))
     assert cells_Q5[:, :3].exp().sum(0).tolist() == pytest.approx([1, 1, 1], abs=1e-4)
     subsets = [(0, []), (0, [0]), (0, [1]), (0, [0, 1]), (2, []), (2, [2])]
-    sums = [cells_Q5[top, script.SUMMED_COLUMN] + cells_Q5[cells, script.ADDEND].sum() for top, cells in subsets]
+    sums = [cells_Q5[top, SUMMED_COLUMN] + cells_Q5[cells, ADDEND].sum() for top, cells in subsets]
     assert torch.stack(sums).exp().sum().item() == pytest.approx(1, abs=1e-4)
 
 
@@ -74,32 +95,31 @@ def test_the_count_s_probability_is_near_the_exact_one():
     exact = [1.0]
     for p in coins.tolist():
         exact = np.convolve(exact, [1 - p, p])
-    ours = [script.count_log_prob(coins, torch.zeros(6, dtype=int), torch.tensor([k])).exp().item() for k in range(7)]
+    ours = [count_log_prob(coins, torch.zeros(6, dtype=int), torch.tensor([k])).exp().item() for k in range(7)]
     assert ours == pytest.approx(exact, abs=0.06)
 
 
 @pytest.mark.parametrize(
     ("operation", "text", "source"),
     [
-        (script.POINT, "7", "row 2 (Herons), column 2 (Wins)"),
-        (script.COUNT, "2", "the count of rows 2, 3"),
-        (script.DIFFERENCE, "5", "between row 2 (Herons), column 2 (Wins) and row 4 (Foxes), column 2 (Wins)"),
-        (script.SUM, "11", "the sum of column 2 (Wins) in rows 1, 4"),
+        (POINT, "7", "row 2 (Herons), column 2 (Wins)"),
+        (COUNT, "2", "the count of rows 2, 3"),
+        (DIFFERENCE, "5", "between row 2 (Herons), column 2 (Wins) and row 4 (Foxes), column 2 (Wins)"),
+        (SUM, "11", "the sum of column 2 (Wins) in rows 1, 4"),
     ],
 )
 def test_each_operation_gives_its_answer_and_source(table, operation, text, source):
     cells_Q5 = torch.full((15, 5), -20.0)
-    cells_Q5[[6, 7, 5], script.CHOSEN] = torch.tensor([0.31, 0.29, 0.4]).log()  # the two sevens add up
-    cells_Q5[6, script.MINUEND] = cells_Q5[8, script.SUBTRAHEND] = 0
-    cells_Q5[[5, 8], script.ADDEND] = 5
-    cells_Q5[5, script.SUMMED_COLUMN] = -10
+    cells_Q5[[6, 7, 5], CHOSEN] = torch.tensor([0.31, 0.29, 0.4]).log()  # the two sevens add up
+    cells_Q5[6, MINUEND] = cells_Q5[8, SUBTRAHEND] = 0
+    cells_Q5[[5, 8], ADDEND] = 5
+    cells_Q5[5, SUMMED_COLUMN] = -10
     operations_O = torch.eye(5)[operation].log()
-    given = script.best_answer(
-        script.Question(table(CUP), "?", "", None), operations_O, cells_Q5, torch.tensor([0, 1, 1, 0, 0.0])
-    )
+    given = best_answer(Question(table(CUP), "?", "", None), operations_O, cells_Q5, torch.tensor([0, 1, 1, 0, 0.0]))
     assert given.text == text and given.source.endswith(source) and 0.59 < given.confidence <= 1
 
 
+@pytest.mark.slow
 def test_it_learns_to_count_from_answers_alone_and_tabulm_stays_frozen():
     rng = random.Random(0)
     with Path("q.jsonl").open("w") as file:
@@ -136,7 +156,7 @@ def test_a_guess_is_called_one_and_escapes_stay_text(table, capsys, monkeypatch)
 @pytest.mark.parametrize("text", ["a\n1\n", "a,b\n,x\n", "a,b\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n"])
 @pytest.mark.parametrize("question", ["?", "猫の数は", "1 " * 999, "-0.5:1,2,3"])
 def test_odd_tables_and_questions_get_an_answer(head, table, text, question):
-    [(_, given)] = script.answer_with_cells(head, [script.Question(table(text), question, "", None)], kit.device())
+    [(_, given)] = answer_with_cells(head, [Question(table(text), question, "", None)], kit.device())
     assert 0 <= given.confidence <= 1 and math.isfinite(given.confidence)
 
 
@@ -151,12 +171,12 @@ def test_odd_tables_and_questions_get_an_answer(head, table, text, question):
     ],
 )
 def test_numbers_inside_text_sort_rightly(rising):
-    keys = [script.cell_numbers(script.answer_cell(text))[1] for text in rising.split("|")]
+    keys = [cell_numbers(script, answer_cell(script, text))[1] for text in rising.split("|")]
     assert all(a < b for a, b in itertools.pairwise(keys))
 
 
 def test_a_question_s_numbers_follow_the_table_s_style(table):
-    numbers = script.question_numbers(script.match_words("1.000 2k 1,5"), table("Land;Zahl\nA;900\nB;1.200\n"))
+    numbers = question_numbers(match_words("1.000 2k 1,5"), table("Land;Zahl\nA;900\nB;1.200\n"))
     assert numbers[[0, 1, 3]].tolist() == [1000, 2000, 1.5]
 
 
@@ -169,4 +189,4 @@ def test_a_question_s_numbers_follow_the_table_s_style(table):
     ],
 )
 def test_differences_of_dates_and_times(a, b, question, text):
-    assert script.spell_difference(script.answer_cell(a), script.answer_cell(b), question) == text
+    assert spell_difference(script, answer_cell(script, a), answer_cell(script, b), question) == text

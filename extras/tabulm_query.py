@@ -1,0 +1,146 @@
+"""A query of one step, and running it on a table. R is the rows, without the header and totals."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from .tabulm_links import AMOUNT, DATE, TEXT, Mention, schema_of
+from .tabulm_questions import Answer, describe_cell, list_rows
+
+if TYPE_CHECKING:
+    from train_tabulm import Table
+
+OPERATIONS = ("lookup", "count", "distinct", "sum", "mean", "highest", "lowest", "difference", "other")
+RELATIONS = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+    ">=": operator.ge,
+    "<=": operator.le,
+}
+AMBIGUOUS = 0.4  # the confidence of an answer when the table allows another; it draws a warning
+
+
+class Query(NamedTuple):
+    operation: str
+    shown: int  # the column that the answer comes from
+    measured: int  # the column that is ranked or subtracted
+    conditions: list[tuple[Mention, str]]  # each with one of RELATIONS
+
+
+def select_rows(conditions: list[tuple[Mention, str]], R: int) -> np.ndarray:
+    """The rows that meet all conditions. Several values of one column are alternatives, as in "North and South"."""
+    alternatives = defaultdict(list)
+    for number, (mention, relation) in enumerate(conditions):
+        meets_R = RELATIONS[relation](mention.signs_R, 0) & ~np.isnan(mention.signs_R)
+        alternatives[mention.column if relation == "=" else -1 - number].append(meets_R)
+    return np.flatnonzero(np.all([np.ones(R, bool), *(np.any(each, 0) for each in alternatives.values())], 0))
+
+
+class Selection:
+    """A query's rows and columns. Each of OPERATIONS is a method, which gives None if the table holds no answer."""
+
+    def __init__(self, table: Table, query: Query) -> None:
+        self.table = table
+        self.query = query
+        schema = schema_of(table)
+        self.numbers = np.array(schema.rows)  # of the rows, as the user counts them
+        self.shown = schema.columns[query.shown]
+        self.measured = schema.columns[query.measured]
+        self.rows = select_rows(query.conditions, len(schema.rows))
+        self.filled = self.rows[self.shown.value_R[self.rows] >= 0]
+        self.addends = self.rows[np.isfinite(self.shown.keys_R[self.rows])]
+
+    def computed(self, value: float, name: str, rows: np.ndarray, confidence: float = 1) -> Answer:
+        column = f"column {self.query.shown + 1} ({self.shown.title})"
+        source = f"the {name} of {column} in {list_rows(self.numbers[rows])}"
+        return Answer(self.table.script.spell_number(value), source, confidence)
+
+    def cell(self, rows: np.ndarray) -> Answer | None:
+        """The shown cell of these rows, which should agree."""
+        values = set(self.shown.value_R[rows])
+        if not values or self.shown.value_R[rows[0]] < 0:
+            return None
+        source = describe_cell(self.table, (int(self.numbers[rows[0]]), self.query.shown))
+        if len(values) > 1:
+            source += f"; but {list_rows(self.numbers[rows])} all fit"
+        return Answer(self.shown.cells[rows[0]].text, source, AMBIGUOUS if len(values) > 1 else 1)
+
+    def lookup(self) -> Answer | None:
+        stated = {mention.column for mention, relation in self.query.conditions if relation == "="}
+        if (not self.query.conditions and len(self.rows) > 1) or (stated == {self.query.shown} and len(self.rows) > 1):
+            return None
+        if self.shown.kind == AMOUNT and len(set(self.shown.keys_R[self.addends])) > 1:  # "Sales in the North?"
+            return self.computed(math.fsum(self.shown.keys_R[self.addends]), "sum", self.addends, AMBIGUOUS)
+        return self.cell(self.filled)
+
+    def count(self) -> Answer:
+        is_absent = any(relation == "=" and 0 not in mention.signs_R for mention, relation in self.query.conditions)
+        source = f"the count of {list_rows(self.numbers[self.rows])}"
+        return Answer(str(len(self.rows)), source, AMBIGUOUS if is_absent else 1)
+
+    def distinct(self) -> Answer:
+        values = len(set(self.shown.value_R[self.filled]))
+        if values == len(self.rows):
+            return self.count()
+        return self.computed(values, "count of distinct values", self.filled)
+
+    def sum(self) -> Answer | None:
+        if self.shown.kind != AMOUNT or not len(self.addends):
+            return None
+        if len(self.addends) == 1:
+            return self.cell(self.addends)
+        return self.computed(math.fsum(self.shown.keys_R[self.addends]), "sum", self.addends)
+
+    def mean(self) -> Answer | None:
+        if self.shown.kind != AMOUNT or len(self.addends) < 2:
+            return self.sum()
+        return self.computed(math.fsum(self.shown.keys_R[self.addends]) / len(self.addends), "mean", self.addends)
+
+    def highest(self, sign: int = 1) -> Answer | None:
+        rows = self.rows[np.isfinite(self.measured.keys_R[self.rows])]
+        if not len(rows):
+            return None
+        keys = sign * self.measured.keys_R[rows]
+        best = rows[keys == keys.max()]
+        given = self.cell(best)
+        if not given or self.shown is self.measured:
+            return given
+        given = given._replace(
+            source=f"{given.source}; by the {'highest' if sign > 0 else 'lowest'} {self.measured.title}"
+        )
+        if self.measured.kind == AMOUNT and self.shown.kind != AMOUNT and self.shown.distinct_share < 0.6:
+            totals: Counter[int] = Counter()  # "Which region sold most?" may ask for one row, or for a total
+            for value, key in zip(self.shown.value_R[rows], keys, strict=True):
+                totals[value] += key
+            if totals[self.shown.value_R[best[0]]] < max(totals.values()):
+                return Answer(given.text, f"{given.source} of one row, and not of a total", AMBIGUOUS)
+        return given
+
+    def lowest(self) -> Answer | None:
+        return self.highest(-1)
+
+    def difference(self) -> Answer | None:
+        """Between two rows of a column, or two columns of a row."""
+        columns = dict.fromkeys([self.query.shown, self.query.measured])
+        places = [(int(self.numbers[row]), c) for row in self.rows[:3] for c in columns]
+        if len(places) != 2 or self.shown.kind == TEXT or self.shown.kind != self.measured.kind:
+            return None
+        gap = abs(self.shown.keys_R[self.rows[0]] - self.measured.keys_R[self.rows[-1]])
+        if not math.isfinite(gap) or (self.shown.kind == DATE and gap % 10000):
+            return None
+        source = "the difference between " + " and ".join(describe_cell(self.table, place) for place in places)
+        return Answer(self.table.script.spell_number(gap / 10000 if self.shown.kind == DATE else gap), source, 1)
+
+    def other(self) -> None:
+        """A list, a yes or no, a median, and whatever else is no query of one step."""
+
+
+def run_query(table: Table, query: Query) -> Answer | None:
+    return getattr(Selection(table, query), query.operation)()

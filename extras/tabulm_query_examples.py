@@ -1,0 +1,121 @@
+"""The query head's vocabulary, its training questions, and its held-out ones."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import random
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from common import Json, UserError
+
+from .tabulm_links import (
+    Lexicon,
+    written_words,
+)
+from .tabulm_made_up_tables import made_up_table
+from .tabulm_query import OPERATIONS, Query, run_query
+from .tabulm_query_head import MISSING, QueryExample, find_conditions
+from .tabulm_query_writer import Unfit, Writer, comparative, plural
+from .tabulm_questions import UNANSWERABLE, Question, data_rows
+from .tabulm_wordings import (
+    AMOUNT_TITLES,
+    CATEGORY_TITLES,
+    DATE_TITLES,
+    KINDS,
+    NOUNS,
+    RELATED,
+    RULES,
+    SUPERLATIVES,
+)
+from .tabulm_words import STOP_WORDS
+
+if TYPE_CHECKING:
+    from train_tabulm import Table
+
+    from .tabulm_script import Script
+
+PARTS = 3  # of an epoch: one about the user's tables, and the others about made-up ones
+MADE_UP_TABLES = 800
+TRAINING_ROWS = 200
+
+
+def make_lexicon() -> Json:
+    """The arguments of a Lexicon: every word that training can use, apart from the tables' own."""
+    trained = [wording for rule in RULES.values() for wording in rule.split("|") if not wording.strip().startswith("*")]
+    nouns = " ".join([NOUNS, AMOUNT_TITLES, CATEGORY_TITLES, DATE_TITLES]).replace("_", " ").split()
+    superlatives = [phrase for pair in SUPERLATIVES.values() for phrase in pair]
+    texts = [
+        *trained,
+        *RELATED,
+        *nouns,
+        *map(plural, nouns),
+        *superlatives,
+        *map(comparative, superlatives),
+        *STOP_WORDS,
+    ]
+    words = {word for text in texts for word in written_words(re.sub(r"\{.*?\}", " ", text).lower())}
+    return dict(words=["<PAD>", "<UNK>", *sorted(words | {"k", "million", "billion", "thousand"})], related=RELATED)
+
+
+def draw_example(
+    draw_table: Callable[[random.Random], Table], lexicon: Lexicon, seed: object, held_out: bool = False
+) -> tuple[str, QueryExample]:
+    """A question's text and query. The kind is drawn again only if the tables do not allow it."""
+    rng = random.Random(str(seed))
+    for _ in range(50):
+        [kind] = rng.choices(list(KINDS), [weight for weight, *_ in KINDS.values()])
+        table = draw_table(rng)
+        for _ in range(4):
+            with contextlib.suppress(Unfit):
+                return Writer(table, lexicon, rng).write(kind, held_out)
+    raise UserError("no question can be made of these tables; they need a header and a few rows")
+
+
+class TrainingQuestions:
+    """Question number n is always the same one."""
+
+    def __init__(self, script: Script, tables: Sequence[Table], lexicon: Lexicon, seed: int) -> None:
+        self.lexicon = lexicon
+        self.seed = seed
+        self.count = len(tables)
+        self.own = functools.lru_cache(2048)(lambda i: shorten(tables[i]))
+        self.made_up = functools.cache(lambda i: made_up_table(script, (seed, i)))
+
+    def draw_table(self, rng: random.Random) -> Table:
+        if rng.randrange(PARTS) == 0:
+            return self.own(rng.randrange(self.count))
+        return self.made_up(rng.randrange(MADE_UP_TABLES))
+
+    def example(self, number: int) -> QueryExample:
+        return draw_example(self.draw_table, self.lexicon, (self.seed, number))[1]
+
+
+def shorten(table: Table) -> Table:
+    """At most TRAINING_ROWS rows, evenly spread, and no totals."""
+    rows = data_rows(table)
+    kept = [0, *rows[:: math.ceil(len(rows) / TRAINING_ROWS)]]
+    return table.script.Table(table.name, [table.rows[r] for r in kept], table.facts | {"totals": []}, whole=table)
+
+
+def held_out_question(tables: Sequence[Table], lexicon: Lexicon, seed: object) -> Question:
+    """A question in a held-out wording, with the answer that its query gives. It may have none."""
+    for attempt in itertools.count():
+        text, example = draw_example(lambda rng: rng.choice(tables), lexicon, (seed, attempt), True)
+        links = example.links
+        operation = OPERATIONS[example.operation]
+        query = Query(
+            operation, max(0, example.shown), max(0, example.measured), find_conditions(links, example.labels)
+        )
+        given = None if MISSING in example.labels else run_query(links.table, query)
+        if not given:
+            return Question(links.table, text, UNANSWERABLE, None)
+        if given.confidence == 1:
+            break
+    is_computed = not given.source.startswith("row")
+    answer = links.table.script.StoredNumber(given.text) if is_computed else given.text
+    return Question(links.table, text, operation, None, (answer,))

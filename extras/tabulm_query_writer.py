@@ -1,0 +1,445 @@
+"""Questions for the query head, each with its query. Some name what the table lacks, which teaches it to doubt."""
+
+from __future__ import annotations
+
+import calendar
+import random
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .tabulm_links import (
+    AMOUNT,
+    CODE,
+    DATE,
+    RELATED_WORD,
+    SAME_STEM,
+    TEXT,
+    Lexicon,
+    Links,
+    schema_of,
+    stem,
+    written_words,
+)
+from .tabulm_made_up_tables import draw, nonsense
+from .tabulm_query import OPERATIONS
+from .tabulm_query_head import MISSING, NO_TARGET, UNUSED, QueryExample, condition_label, split_label
+from .tabulm_templates import draw_wording
+from .tabulm_wordings import (
+    AMOUNT_TITLES,
+    CATEGORY_TITLES,
+    DATE_TITLES,
+    KINDS,
+    NOUNS,
+    RULES,
+    SUPERLATIVES,
+    VALUES,
+)
+from .tabulm_words import CARDINALS, ORDINALS, STOP_WORDS
+
+if TYPE_CHECKING:
+    from train_tabulm import Table
+
+
+Piece = tuple[str, int]  # some words of a question, and their label
+ABSENT = 0.17  # the probability that a slot names something that the table lacks
+SMALL_WORDS = r"\b(the|is|of|a|are|was|for)\b"
+LABEL_WORDS = {"id", "name", "no", "number", "code"}  # "Which order?" asks for "order id"
+
+
+class Unfit(Exception):
+    """This wording cannot be used with this table."""
+
+
+def plural(noun: str) -> str:
+    return noun if noun.endswith(("s", "people", "staff")) else re.sub(r"(?<=[^aeiou])y$", "ie", noun) + "s"
+
+
+def comparative(superlative: str) -> str:
+    for old, new in [("most", "more"), ("least", "less"), ("best|top", "better"), ("worst", "worse"), (r"est\b", "er")]:
+        superlative = re.sub(old, new, superlative)
+    return superlative
+
+
+class Writer:
+    """Writes one question about a table, by expanding RULES.
+
+    `columns` has each slot's column, or None if the question names one that is absent.
+    Conditions are taken from one `row`, so that they can be met.
+    """
+
+    def __init__(self, table: Table, lexicon: Lexicon, rng: random.Random) -> None:
+        self.table = table
+        self.lexicon = lexicon
+        self.rng = rng
+        self.schema = schema_of(table)
+        self.sign = rng.choice("++-")
+        self.row = rng.randrange(len(self.schema.rows))
+        self.columns: dict[str, int | None] = {}
+        self.naming: list[int] = []  # the columns by which X and Y are named
+        self.may_lack = rng.random() < 0.7
+
+    def chance(self, p: float) -> bool:
+        return self.rng.random() < p
+
+    def lacks(self, p: float = ABSENT) -> bool:
+        """Whether to name something that the table lacks. That happens at most once in a question."""
+        lacks = self.may_lack and self.chance(p)
+        self.may_lack &= not lacks
+        return lacks
+
+    def pick(self, options: Sequence[int]) -> int:
+        if not options:
+            raise Unfit
+        return self.rng.choice(options)
+
+    def expand(self, rule: str, held_out: bool = False) -> list[Piece]:
+        wording = draw_wording(RULES.get(rule) or RULES[rule + self.sign], self.rng, held_out)
+        pieces: list[Piece] = []
+        for i, part in enumerate(re.split(r"\{(.*?)\}", wording)):
+            if i % 2 == 0:
+                pieces.append((part, UNUSED))
+            elif part in RULES or part + self.sign in RULES:
+                pieces += self.expand(part)
+            else:
+                pieces += self.fill(part)
+        return pieces
+
+    def word(self, rule: str) -> str:
+        return "".join(text for text, _ in self.expand(rule))
+
+    def fill(self, slot: str) -> list[Piece]:
+        if slot[0] in "ghvt" and (relation := slot.lstrip("ghsvt")) != "er":
+            value = {"g": self.category, "h": self.category, "v": self.number, "t": self.date}[slot[0]]
+            return [value(slot.removesuffix(relation), relation)]
+        if slot == "X":
+            return self.name_row(self.row)
+        if slot == "Y":
+            return self.name_row(self.pick([r for r in range(len(self.schema.rows)) if r != self.row]))
+        if slot in ("Cest", "Cer", "Eer"):
+            return self.adjective(slot[0], slot.endswith("er"))
+        if slot == "ver":
+            return [self.number("v", ">" if self.sign == "+" else "<")]
+        if slot in ("N", "Ns"):
+            return [self.noun(slot == "Ns")]
+        if slot == "unknown":
+            return [(nonsense(self.rng), UNUSED)]
+        return self.title(slot)
+
+    # ---- Columns ----
+
+    def column(self, slot: str) -> int:
+        """The slot's column. It is drawn when it is first needed, and differs from the other slots'."""
+        if slot not in self.columns:
+            all_columns = self.schema.columns
+            categories = [c for c in self.schema.of_kind(TEXT, CODE) if all_columns[c].distinct_share < 0.8]
+            numbers = self.schema.of_kind(AMOUNT, CODE) if self.chance(0.1) else self.schema.of_kind(AMOUNT)
+            options = dict(C=numbers, F=numbers, E=numbers, G=categories, D=self.schema.of_kind(DATE))
+            options |= dict(A=list(range(len(all_columns))), U=self.schema.of_kind(TEXT, CODE, DATE))
+            taken = [] if slot in "EC" and "F" not in self.columns else list(self.columns.values())
+            free = [c for c in options[slot] if all_columns[c].words and c not in (*taken, *self.naming)]
+            self.columns[slot] = self.pick(free)
+        if (c := self.columns[slot]) is None:
+            raise Unfit
+        return c
+
+    def plain_title(self, c: int) -> list[str]:
+        titles = self.table.facts.get("plain_titles")
+        return titles[c].split() if titles else list(self.schema.columns[c].words)
+
+    def linked(self, text: str) -> list[int]:
+        """The columns whose titles have a word like one of these."""
+        words = [word for word in text.lower().split() if word not in STOP_WORDS]
+        titles = tuple(column.words for column in self.schema.columns)
+        return sorted({c for word in words for c in self.lexicon.link_titles(word, titles)[:, 0].nonzero()[0].tolist()})
+
+    def is_in_table(self, text: str) -> bool:
+        stems = [stem(word) for word in text.split()]
+        return bool(self.linked(text)) or any(s in column.values_with for s in stems for column in self.schema.columns)
+
+    def related(self, word: str) -> list[int]:
+        """The columns whose titles have this word, or one of its group."""
+        titles = tuple(column.words for column in self.schema.columns)
+        return (self.lexicon.link_titles(word, titles)[:, 0] & (SAME_STEM | RELATED_WORD)).nonzero()[0].tolist()
+
+    def absent_title(self, slot: str, pool: str, unknown: float) -> str:
+        """A title that is like none of the table's; or one of the table's, changed to mean something else."""
+        self.columns.setdefault(slot, None)
+        title = draw(pool, self.rng, unknown)
+        if self.is_in_table(title):
+            raise Unfit
+        words = self.plain_title(self.rng.randrange(len(self.schema.columns)))
+        if slot in "AC" and len(words) > 1 and self.chance(0.5):
+            return " ".join(self.rng.sample([self.rng.choice(words), title], 2))
+        return title
+
+    def title(self, slot: str) -> list[Piece]:
+        """A column, as people call it: by all or some words of its title, or by related ones."""
+        name = slot[0]
+        pools = dict(A=f"{CATEGORY_TITLES} {AMOUNT_TITLES} {DATE_TITLES}", U=CATEGORY_TITLES)
+        if name not in self.columns and name in "ACEU" and self.lacks():
+            title = self.absent_title(name, pools.get(name, AMOUNT_TITLES), 0 if name == "U" else 0.3)
+            return [(plural(title) if name == "U" else title, MISSING)]
+        c = self.column(name)
+        if slot == "Us":
+            return [(plural(self.bare_title(c)), UNUSED)]
+        if self.chance(0.1):
+            return [(self.schema.columns[c].title, UNUSED)]
+        words = [self.vary(word) for word in self.shorten_title(c)]
+        if len(words) == 2 and self.chance(0.12):
+            words = [words[1], self.rng.choice(["of", "", "per", "in"]), words[0]]
+        if name in "CEF" and words[-1].isdigit() and self.chance(0.6):  # a year's column does not say what it holds
+            words = self.rng.sample([" ".join(words), draw(AMOUNT_TITLES, self.rng)], 2)
+        elif name in "CE" and self.chance(0.15):
+            words = [*words, self.word("unit")] if self.chance(0.6) else [self.word("quality"), *words]
+        elif name == "C" and self.lacks(0.02) and not self.linked(derived := self.word("derived")):
+            return [(" ".join(words) + " ", UNUSED), (derived, MISSING)]
+        return [(" ".join(words), UNUSED)]
+
+    def shorten_title(self, c: int) -> list[str]:
+        """Sometimes its initials, or some of its words. Those mostly tell it from the other titles."""
+        words = self.plain_title(c)
+        if len(words) > 2 and self.chance(0.1):
+            return ["".join(word[0] for word in words)]
+        kept = [word for word in words if self.chance(0.5)]
+        if self.schema.columns[c].kind == DATE and self.chance(0.6):
+            kept = [word for word in words if word not in ("date", "year", "at")]
+        others = {word for other in range(len(self.schema.columns)) if other != c for word in self.plain_title(other)}
+        content = set(kept) - STOP_WORDS
+        return kept if content and self.chance(0.2 if content <= others else 0.6) else words
+
+    def vary(self, word: str) -> str:
+        groups = sorted(self.lexicon.groups.get(stem(word), ()))
+        if groups and self.chance(0.25):
+            group = self.lexicon.related[self.rng.choice(groups)].split()
+            plain = [other for other in group if other.isalpha() and other not in STOP_WORDS and other[-3:] != "est"]
+            return word if group[0] in ("where", "who", "size") else self.rng.choice(plain)
+        if len(word) > 7 and self.chance(0.03):  # as dept for department
+            return word[0] + re.sub("[aeiou]", "", word[1:])[: self.rng.randint(1, 3)]
+        if word.isalpha() and len(word) > 3 and word not in STOP_WORDS and self.chance(0.2):
+            root = re.sub("(ion|ment|ing|ed|er|s|e)$", "", word)
+            return self.rng.choice([plural(word), word.removesuffix("s"), root + "ed", root + "ing", root + "s"])
+        return word
+
+    def bare_title(self, c: int) -> str:
+        words = self.plain_title(c)
+        bare = [word for word in words if word not in LABEL_WORDS]
+        others = [self.plain_title(other) for other in self.schema.of_kind(TEXT) if other != c]
+        is_taken = bare in others or [*bare, "name"] in others
+        if not bare or is_taken or words[0] in ("first", "last"):
+            return " ".join(words)
+        return bare[-1] if bare[0] == self.table.facts.get("noun") and self.chance(0.5) else " ".join(bare)
+
+    def noun(self, is_plural: bool) -> Piece:
+        """What the rows are. In the singular, it may be any column that labels them, which is then asked for."""
+        if not is_plural and self.lacks(0.04):
+            return self.absent_title("N", CATEGORY_TITLES + " year month", 0), MISSING
+        if not is_plural and self.chance(0.45):
+            c = self.schema.namer if self.chance(0.5) else self.pick(self.schema.of_kind(TEXT, CODE, DATE))
+            self.columns.setdefault("N", c)
+            return self.bare_title(c), UNUSED
+        noun = self.table.facts.get("noun", "") if self.chance(0.5) else ""
+        if noun:  # "Which order?" asks for the order's name, or else its id
+            titled = [c for c in self.schema.of_kind(TEXT, CODE) if set(self.plain_title(c)) - LABEL_WORDS == {noun}]
+            if titled and not is_plural:
+                self.columns.setdefault("N", titled[-1])
+        else:
+            noun = draw(NOUNS, self.rng, 0.3)
+            if any(stem(noun) == stem(word) for column in self.schema.columns for word in column.words[-1:]):
+                raise Unfit  # it would mean that column
+        return plural(noun) if is_plural else noun, UNUSED
+
+    def adjective(self, slot: str, compares: bool) -> list[Piece]:
+        """Such as "cheapest", or else "lowest price"."""
+        numbers = [self.columns[slot]] if slot in self.columns else self.schema.of_kind(AMOUNT, CODE)
+        fitting = [(c, pair) for word, pair in SUPERLATIVES.items() for c in self.related(word) if c in numbers]
+        if fitting and self.chance(0.85):
+            self.columns[slot], pair = self.rng.choice(fitting)
+            phrase = self.rng.choice(pair[self.sign == "-"].split("|"))
+            return [(comparative(phrase) if compares else phrase, UNUSED)]
+        return [(self.word("more" if compares else "most") + " ", UNUSED), *self.title(slot)]
+
+    # ---- Values ----
+
+    def value(self, c: int, row: int) -> Piece:
+        """A row's cell as people write it, or a value that the column lacks."""
+        column = self.schema.columns[c]
+        text = column.cells[row].text
+        if column.value_R[row] < 0 or len(written_words(text)) not in range(1, 7):
+            raise Unfit
+        if column.kind == DATE:
+            text = self.spell_date(c, row, True)
+        elif column.kind != TEXT:
+            text = str(self.rng.randrange(10, 20000)) if self.lacks() else text
+        elif text.lower() in ("yes", "true"):
+            text = " ".join(self.plain_title(c))
+        elif self.lacks():
+            return self.absent_value(text), MISSING
+        elif len(words := text.split()) > 1 and self.chance(0.25):
+            text = " ".join(self.rng.choice([words[:1], words[-1:], words[:-1], words[1:]]))
+        elif self.chance(0.05):
+            text = plural(text)
+        if column.kind == TEXT:
+            text = self.rng.choice([text, text, text, text.title(), text.lower()])
+        return text, condition_label(c, "=")
+
+    def absent_value(self, like: str = "") -> str:
+        """Nonsense, or a value of other tables; or one that shares a word with a real value, as Dana Smith does."""
+        new = draw(VALUES, self.rng, 0.75).title()
+        if self.is_in_table(new):
+            raise Unfit
+        words = like.split()
+        if words and self.chance(0.45):
+            return " ".join(self.rng.choice([[*words[:-1], new], [new, *words[1:]], [new, *words], [*words, new]]))
+        return new
+
+    def name_row(self, row: int) -> list[Piece]:
+        """By one column if that tells the row from the others, and else by up to three."""
+        columns = self.schema.columns
+        if not self.naming:
+            free = [c for c in self.schema.of_kind(TEXT, CODE, DATE) if c not in self.columns.values()]
+            free.sort(key=lambda c: self.rng.random() - columns[c].distinct_share - 0.4 * (c == self.schema.namer))
+            alike_R = np.ones(len(self.schema.rows), bool)
+            for c in free[:3]:
+                if alike_R.sum() > 1 or self.chance(0.08):
+                    self.naming.append(c)
+                    alike_R &= columns[c].value_R == columns[c].value_R[row]
+            names = [c for c in free if columns[c].words[:1] in [("first",), ("last",)]]
+            if self.pick(self.naming) in names and self.chance(0.7):
+                self.naming = sorted(names)
+            self.columns["X"] = self.naming[0]
+        pieces: list[Piece] = []
+        for c in self.naming:
+            if pieces:
+                is_name = columns[c].words[-1:] == ("name",)
+                pieces.append((" " if is_name else self.rng.choice([" ", " in ", " in ", " for "]), UNUSED))
+            elif self.chance(0.75 if columns[c].kind == CODE else 0.08):
+                titles = self.bare_title(c), self.table.facts.get("noun", "#"), " ".join(self.plain_title(c))
+                pieces.append((self.rng.choice(titles) + " ", UNUSED))
+            pieces.append(self.value(c, row))
+        if self.chance(0.06):
+            return [("the ", UNUSED), *pieces, (" " + draw(NOUNS, self.rng), UNUSED)]
+        return pieces
+
+    def category(self, slot: str, relation: str) -> Piece:
+        if "G" not in self.columns and self.lacks(0.05):
+            return self.absent_value(), MISSING
+        c = self.column("G")
+        text, label = self.value(c, self.rng.randrange(len(self.schema.rows)) if slot == "h" else self.row)
+        if self.schema.columns[c].kind == CODE and self.chance(0.8):
+            return f"{self.bare_title(c)} {text}", condition_label(c, relation)
+        if slot == "gs":
+            text = plural(text.lower())
+        return text, MISSING if label == MISSING else condition_label(c, relation)
+
+    def number(self, _: str, relation: str) -> Piece:
+        c = self.columns["E"] if "E" in self.columns else self.column("E")
+        if c is None:
+            return str(self.rng.randrange(1000)), MISSING
+        value = self.rng.choice(self.schema.columns[c].keys_R.tolist())
+        if not np.isfinite(value):
+            raise Unfit
+        if relation != "=":
+            value = float(f"{value * self.rng.choice([1, 1, 1, 1, 0.3, 3]):.{self.rng.choice([1, 2])}g}")
+        spellings = [self.table.script.spell_number(value)] * 4
+        if value in range(1, 11):
+            spellings += [CARDINALS[int(value) - 1], ORDINALS[int(value) - 1]][: 1 + (relation == "=")]
+        elif value and value % 1000 == 0:
+            spellings += [f"{value:,.0f}", f"{value / 1000:.0f}k", f"{value / 1e6:g} million"]
+        unit = self.rng.choice(["", "", "", "", "", "%", " " + self.word("unit")])
+        if c in self.related("$") and self.chance(0.5):
+            return "$" + self.rng.choice(spellings), condition_label(c, relation)
+        return self.rng.choice(spellings) + unit, condition_label(c, relation)
+
+    def date(self, _: str, relation: str) -> Piece:
+        if not self.schema.of_kind(DATE) and self.lacks(0.25):
+            text = self.rng.choice([str(self.rng.randint(1990, 2025)), self.rng.choice(calendar.month_name[1:])])
+            if self.is_in_table(text):
+                raise Unfit
+            return text, MISSING
+        if "D" not in self.columns and self.chance(0.8):  # unless the question says otherwise, it is the first
+            self.columns["D"] = self.pick(self.schema.of_kind(DATE)[:1])
+        c = self.column("D")
+        return self.spell_date(c, self.row, False), condition_label(c, relation)
+
+    def spell_date(self, c: int, row: int, is_whole: bool) -> str:
+        keys_R = self.schema.columns[c].keys_R
+        if not np.isfinite(keys_R[row]):
+            raise Unfit
+        year, month, day = int(keys_R[row] // 10000), int(keys_R[row] // 100 % 100), int(keys_R[row] % 100)
+        year += self.rng.randint(1, 30) * self.lacks()
+        if month not in range(1, 13) or np.nanmax(keys_R % 10000) <= 101:
+            return str(year)
+        name = self.rng.choice([calendar.month_name, calendar.month_name, calendar.month_abbr])[month]
+        days = [f"{year}-{month:02}-{day:02}", f"{name} {day}, {year}", f"{day} {name} {year}", f"{name} {day}"]
+        whole = days if np.nanmax(keys_R % 100) > 1 else [f"{name} {year}"] * 3 + [f"{year}-{month:02}"]
+        periods = [str(year), str(year), name, f"{name} {year}"]
+        return self.rng.choice(whole if is_whole or self.chance(0.15) else periods)
+
+    # ---- The question ----
+
+    def roughen(self, pieces: list[Piece]) -> list[Piece]:
+        """As people type: with a word more, without the small words, or in another order."""
+        rng = self.rng
+        if self.chance(0.12):
+            pieces = [(text if label else re.sub(SMALL_WORDS, "", text), label) for text, label in pieces]
+        if self.chance(0.2):
+            extra = self.word(rng.choice(["filler", "filler", "filler", "verbed"]))
+            pieces.insert(rng.randint(1, len(pieces)), (f" {extra} ", UNUSED))
+        if self.chance(0.05):
+            cut = rng.randrange(0, len(pieces))
+            pieces = [*pieces[cut:], (" ", UNUSED), *pieces[:cut]]
+        return [(self.word("opening") + " ", UNUSED), *pieces] if self.chance(0.06) else pieces
+
+    def target(self, slot: str) -> int | None:
+        """The column of a slot, also if the wording has left it out."""
+        if slot in ("where", "who"):
+            fitting = [c for c in self.related(slot) if c in self.schema.of_kind(TEXT) and c not in self.naming]
+            return self.rng.choice(fitting) if fitting else None
+        if slot not in self.columns:
+            defaults = dict(N=[self.schema.namer], D=self.schema.of_kind(DATE)[:1])
+            totals = [c for c in self.related("size") if c in self.schema.of_kind(AMOUNT)]
+            options = defaults.get(slot, totals or self.schema.of_kind(AMOUNT))
+            return self.rng.choice(options) if options else None
+        return self.columns[slot]
+
+    def write(self, kind: str, held_out: bool) -> tuple[str, QueryExample]:
+        _, operation, shown_slot, measured_slot = KINDS[kind]
+        pieces = self.expand(kind, held_out)
+        if not held_out:
+            pieces = self.roughen(pieces)
+        text = " ".join("".join(text for text, _ in pieces).split())
+        text = text.lower() if self.chance(0.3) else text[:1].upper() + text[1:]
+        links = Links(self.table, text, self.lexicon)
+        labels = label_words(pieces, links)
+
+        shown, measured = self.target(shown_slot), self.target(measured_slot)
+        if operation == "extreme":
+            operation = "highest" if self.sign == "+" else "lowest"
+        if None in (shown, measured) and MISSING not in labels:  # such as "When?", of a table with no dates
+            operation = "other"
+        if operation in ("count", "other"):
+            shown = measured = None
+        columns = [NO_TARGET if c is None else c for c in (shown, measured)]
+        return text, QueryExample(links, OPERATIONS.index(operation), columns[0], columns[1], labels)
+
+
+def label_words(pieces: list[Piece], links: Links) -> list[int]:
+    """Each word's label. Of a value's words, only those that were linked to its column are in its condition."""
+    labels: list[int] = []
+    text = ""
+    for part, label in pieces:
+        text += part
+        span = range(len(labels), len(written_words(text)))
+        if label in (UNUSED, MISSING):
+            labels += [label] * len(span)
+            continue
+        c, _ = split_label(label)
+        if not any((t, c) in links.mentions for t in span):
+            raise Unfit
+        labels += [label if (t, c) in links.mentions else UNUSED for t in span]
+    if len(labels) != len(links.words):
+        raise Unfit
+    return labels

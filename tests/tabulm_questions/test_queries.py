@@ -1,0 +1,187 @@
+"""The query head: what links a question to a table, what each query gives, and what the head learns."""
+
+import json
+import random
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+
+import common
+import train_tabulm as script
+from extras.tabulm_links import Lexicon, Links, schema_of
+from extras.tabulm_made_up_tables import made_up_table
+from extras.tabulm_query import Query, run_query
+from extras.tabulm_query_examples import draw_example, make_lexicon
+from extras.tabulm_query_head import MISSING, QueryHead
+from extras.tabulm_wordings import KINDS, RULES
+
+LOANS = """LoanID,Borrower,Branch,Amount,Signed,Insured
+701,Ada Okafor,North,1200,2021-03-04,Yes
+704,Ben Sousa,South,300,2020-03-19,No
+709,Cy Tanaka,North,4500,2021-11-02,No
+712,Di Sousa,South,4400,2019-07-30,Yes
+715,Ed Novak,South,,2022-01-15,No
+Total,,,10400,,
+"""
+ID, BORROWER, BRANCH, AMOUNT, SIGNED, INSURED = range(6)
+LEXICON = Lexicon(**make_lexicon())
+ENGLISH = "--preset laptop --csv-dir tables --out run --seq-tr-nlayers 1"
+
+
+def answer(table, operation, shown, measured, *conditions):
+    """Each condition is a column, a relation and some words."""
+    found = [(Links(table, words, LEXICON).mentions[0, c], relation) for c, relation, words in conditions]
+    return run_query(table, Query(operation, shown, measured, found))
+
+
+@pytest.mark.parametrize(
+    ("query", "text"),
+    [
+        (("lookup", AMOUNT, AMOUNT, (BORROWER, "=", "tanaka")), "4500"),
+        (("lookup", BORROWER, BORROWER, (ID, "=", "704")), "Ben Sousa"),
+        (("count", 0, 0), "5"),
+        (("count", 0, 0, (AMOUNT, ">", "1.2k")), "2"),
+        (("count", 0, 0, (AMOUNT, "<=", "1,200")), "2"),
+        (("count", 0, 0, (BRANCH, "!=", "north")), "3"),
+        (("count", 0, 0, (INSURED, "=", "insured")), "2"),
+        (("count", 0, 0, (SIGNED, "=", "March")), "2"),
+        (("count", 0, 0, (SIGNED, ">", "March 2021")), "2"),
+        (("count", 0, 0, (SIGNED, "<", "4th of March, 2021")), "2"),
+        (("distinct", BRANCH, BRANCH), "2"),
+        (("sum", AMOUNT, AMOUNT), "10400"),
+        (("sum", AMOUNT, AMOUNT, (BRANCH, "=", "South"), (SIGNED, ">=", "2020")), "300"),
+        (("sum", AMOUNT, AMOUNT, (BORROWER, "=", "Ada"), (BORROWER, "=", "Cy")), "5700"),
+        (("mean", AMOUNT, AMOUNT, (BRANCH, "=", "South")), "2350"),
+        (("highest", AMOUNT, AMOUNT), "4500"),
+        (("lowest", BORROWER, SIGNED), "Di Sousa"),
+        (("highest", SIGNED, SIGNED, (BRANCH, "=", "North")), "2021-11-02"),
+        (("difference", AMOUNT, AMOUNT, (BORROWER, "=", "Ben"), (BORROWER, "=", "Ada Okafor")), "900"),
+    ],
+)
+def test_each_query_gives_its_answer_without_totals_and_empty_cells(table, query, text):
+    given = answer(table(LOANS), *query)
+    assert (given.text, given.confidence) == (text, 1)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        ("sum", ID, ID),
+        ("mean", SIGNED, SIGNED),
+        ("sum", AMOUNT, AMOUNT, (SIGNED, "=", "2030")),
+        ("lookup", AMOUNT, AMOUNT, (ID, "=", "702")),
+        ("lookup", AMOUNT, AMOUNT, (BORROWER, "=", "Novak")),  # the cell is empty
+        ("lookup", AMOUNT, AMOUNT),
+        ("difference", AMOUNT, AMOUNT, (BRANCH, "=", "South")),
+    ],
+)
+def test_ids_and_dates_are_never_added_and_absent_rows_give_nothing(table, query):
+    assert answer(table(LOANS), *query) is None
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        ("lookup", SIGNED, SIGNED, (BORROWER, "=", "Sousa")),
+        ("lookup", AMOUNT, AMOUNT, (BRANCH, "=", "North")),
+        ("highest", BRANCH, AMOUNT, (AMOUNT, ">", "0"), (BORROWER, "!=", "Ada")),  # by one row North, by totals South
+        ("count", 0, 0, (SIGNED, "=", "2030")),
+    ],
+)
+def test_an_answer_that_the_table_leaves_open_is_a_guess(table, query):
+    assert answer(table(LOANS), *query).confidence < script.GUESS
+
+
+@pytest.mark.parametrize(
+    ("title", "cells", "kind"),
+    [
+        ("customerid", "88 12 40 7", "code"),
+        ("Zip Code", "94110 10001 60614 30301", "code"),
+        ("Slip", "5001 5004 5005 5011", "code"),
+        ("Branch", "007 012 003 020", "code"),
+        ("Founded", "1921 1988 1850 2003", "date"),
+        ("Amount paid", "88 12 40 7", "amount"),
+        ("Number of rooms", "88 12 40 7", "amount"),
+        ("Sales last year", "88 12 40 7", "amount"),
+    ],
+)
+def test_a_column_s_kind(table, title, cells, kind):
+    assert schema_of(table("\n".join([title, *cells.split()]))).columns[0].kind == kind
+
+
+def test_a_question_s_numbers_and_dates_follow_the_table(table):
+    german = table("Ort;Leute;Tag\nAu;7.250;03.04.2020\nBach;3.400;25.04.2020\nDorf;900,5;04.03.2020\n")
+    assert answer(german, "count", 0, 0, (1, ">", "3.000")).text == "2"
+    assert answer(german, "lookup", 0, 0, (2, "=", "03/04/2020")).text == "Au"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_has_held_out_wordings(kind):
+    wordings = [wording.strip() for wording in RULES[kind].split("|")]
+    held_out = {wording[1:] for wording in wordings if wording.startswith("*")}
+    assert held_out and held_out.isdisjoint(wordings)
+
+
+def examples(count):
+    tables = [made_up_table(script._SCRIPT, seed) for seed in range(12)]
+    return [draw_example(lambda rng: rng.choice(tables), LEXICON, seed)[1] for seed in range(count)]
+
+
+def test_some_training_questions_name_what_the_table_lacks():
+    assert 0.08 < sum(MISSING in example.labels for example in examples(300)) / 300 < 0.3
+
+
+def test_a_question_s_loss_does_not_depend_on_its_batch(small):
+    kit.run("tabulm", small, "--num-iters 0 --out run")
+    head = QueryHead(script.load("run", "cpu").model, make_lexicon(), kit.device()).eval()
+    batch = examples(8)
+    torch.testing.assert_close(head.loss(batch), sum(head.loss([one]) for one in batch), rtol=1e-4, atol=0)
+
+
+def test_the_preset_picks_the_head_and_an_export_keeps_its_words(capsys, monkeypatch):
+    common.write(Path("tables/loans.csv"), LOANS.encode())
+    Path("q.jsonl").write_text(json.dumps(dict(table_file="loans.csv", question="Amount of Ben?", answer=300)))
+    short = "--qa-epochs 1 --qa-questions 4 --qa-extra-questions 0 --overwrite"
+    kit.run("tabulm", ENGLISH, "--num-iters 0 --morphology none")
+    assert "templates only" in kit.refused(capsys, "tabulm", f"{ENGLISH} --finetune-qa q.jsonl --qa-head query")
+    for flag, head in [("--finetune-qa q.jsonl", "cells"), ("--finetune-qa", "query")]:
+        kit.run("tabulm", ENGLISH, short, flag)
+        assert script.load("run", "cpu").cfg.qa_head == head
+    before = script.load("run", "cpu").answer("What does Ben owe?", "tables/loans.csv")
+    kit.run("tabulm", "--out run --export model")
+    monkeypatch.setattr("extras.tabulm_query_examples.RELATED", [])
+    exported = script.load("model", "cpu")
+    assert exported.answer("What does Ben owe?", "tables/loans.csv") == before
+    for text in ["a\n1\n", "a,b\n,x\n", "a,\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n", "year\n2020\nn/a\n"]:
+        Path("odd.csv").write_text(text, "utf-8")
+        for question in ["?", "猫の数は", "1 " * 999, "-0.5:1,2,3 in 99/99/99 May 2020"]:
+            assert 0 <= exported.answer(question, "odd.csv").confidence <= 1
+
+
+@pytest.mark.slow
+def test_it_learns_to_answer_about_an_unseen_table_and_to_doubt():
+    rng = random.Random(0)
+    rows = [f"{name},{rng.randrange(90)}" for name in "Alder Birch Cedar Elm Fir".split()]
+    common.write(Path("tables/trees.csv"), "\n".join(["Tree,Height", *rows]).encode())
+    Path("loans.csv").write_text(LOANS)
+    kit.run("tabulm", ENGLISH, "--num-iters 0 --morphology none")
+    kit.run("tabulm", ENGLISH, "--finetune-qa --qa-epochs 6 --log-every 200")
+    model = script.load("run", "cpu")
+    wanted = {
+        "What is the average amount?": "2600",
+        "What is the highest amount?": "4500",
+        "How many loans are there?": "5",
+        "Total amount in the North branch?": "5700",
+        "Who signed first?": "Di Sousa",
+        "What is Cy Tanaka's branch?": "North",
+    }
+    assert {question: model.ask(question, "loans.csv") for question in wanted} == wanted
+    for question in [
+        "What is Ada Smith's amount?",
+        "What is the median amount?",
+        "What is Ben's age?",
+        "List all loans",
+    ]:
+        assert model.answer(question, "loans.csv").confidence < script.GUESS, question
