@@ -181,6 +181,19 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     return cfg
 
 
+def model_sizes(saved: Json) -> Json:
+    """The settings that a checkpoint fixes. One that this script does not know is a fork's, and is refused."""
+    if unknown := saved["cfg"].keys() - {*SHAPE, *_ALSO_SAVED, "vocab"}:
+        raise UserError(f"this script lacks the model's setting {min(unknown)}; use the script that trained it")
+    return {name: saved["cfg"][name] for name in SHAPE if name in saved["cfg"]}
+
+
+def resolve_settings(cfg: Config, saved: Json) -> None:
+    """A run that began from another takes that one's sizes and encoder. After this, the settings never change."""
+    common.inherit(cfg, model_sizes(saved), cfg.init_from or cfg.out)
+    cfg.encoder = saved["cfg"]["encoder"]
+
+
 # ---- Data ----
 
 CORPUS_FILES = ("src.bin", "tgt.bin", "src.idx.npy", "tgt.idx.npy")  # each follows a source's name and a dot
@@ -299,8 +312,7 @@ class Sampler:
 
     def refill(self) -> None:
         """Draw the next pool, and cut it into shuffled batches."""
-        rng_state = self.rng.bit_generator.state
-        self.start = copy.deepcopy({"rng": rng_state, "epoch": self.epoch, "pos": self.pos})
+        self.start = copy.deepcopy({"rng": self.rng.bit_generator.state, "epoch": self.epoch, "pos": self.pos})
         picks = self.rng.choice(len(self.corpora), self.pool, p=self.probs)
         rows = np.zeros((self.pool, 4), np.int64)
         for k, corpus in enumerate(self.corpora):
@@ -417,8 +429,7 @@ def step_batches(cfg: Config, data: Data, device: Device, first_step: int) -> It
         for rows in drawn[RANK::WORLD]:
             batches.append(fetch_batch(rows, data.corpora, data.source, data.target, device, step < cfg.stage_a))
             pairs.update(names[k] for k in rows[:, 0])
-        epoch_of = dict(zip(names, data.sampler.epoch, strict=True))
-        yield Step(batches, pairs, data.sampler.state_dict(), epoch_of)
+        yield Step(batches, pairs, data.sampler.state_dict(), epochs=dict(zip(names, data.sampler.epoch, strict=True)))
 
 
 # ---- Model and loss ----
@@ -736,8 +747,7 @@ class TrainState:
 
 
 def tokenizer_files(source: "SourceSide", target: "TargetSide") -> Json:
-    tokenizer_json = source.tokenizer.to_str().encode()
-    contents = source.config.to_dict(), tokenizer_json, target.source, target.vocab
+    contents = source.config.to_dict(), source.tokenizer.to_str().encode(), target.source, target.vocab
     return dict(zip(TOKENIZER_FILES, contents, strict=True))
 
 
@@ -760,6 +770,7 @@ def save_checkpoint(
 
 def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, "SourceSide", "TargetSide"]:
     """The model to train (resumed, from --init-from, or new), the rest of its checkpoint, and its tokenizers."""
+    check_prerequisites(cfg)
     saved: Json = {}
     earlier_target = None
     if run.resumed:
@@ -785,8 +796,8 @@ def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, "SourceSide", "Targe
     model = build_model(cfg, source, len(target.ids), pretrained=not saved)
     if earlier_target:  # the new data may have other pieces; those that the model knows keep their rows
         known = dict(zip(earlier_target.names(), saved["model"]["emb.weight"], strict=True))
-        rows = map(known.get, target.names(), model.emb.weight.data)
-        saved["model"]["emb.weight"] = torch.stack(list(rows))
+        fresh = zip(target.names(), model.emb.weight.data, strict=True)
+        saved["model"]["emb.weight"] = torch.stack([known.get(name, row) for name, row in fresh])
     if saved:
         model.load_state_dict(saved.pop("model"))
     else:
@@ -818,7 +829,6 @@ def load_checkpoint(run: Run, data: Data, optimizer: Optimizer, saved: Json) -> 
 
 
 def train(cfg: Config, device: Device, run: Run) -> None:
-    check_prerequisites(cfg)
     model, saved, source, target = first_model(cfg, run)
     data = load_data(cfg, run, source, target)
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
@@ -834,16 +844,13 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     last_step_of_process = run.step + (cfg.max_steps_this_run or math.inf)
     run.start(cfg.steps)
     _announce(cfg, run, model, data)
-    if run.step < cfg.steps and RANK == 0:
-        common.discard(cfg.out / "done.json")  # --steps was raised
     while True:
         improved = False
         every = 1 if run.step == cfg.stop_at else cfg.eval_every  # as in the original, --stop-at validates too
         if data.dev and (run.step > 0 or cfg.init_from) and run.evaluation_due(every):
             chrf = validate(model, data.dev, source, target, device, run)
             improved = run.step > 0 and chrf > state.best  # the weights of step 0 are another run's
-            if improved:
-                state.best = chrf
+            state.best = chrf if improved else state.best
         run.stopping |= run.step >= last_step_of_process
         if improved or run.save_due():  # due every --save-minutes, and when the run stops or ends
             save_checkpoint(cfg, run, data, model, optimizer, state, best=improved)
@@ -863,6 +870,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
             device.scaler.scale(sum(terms.values(), loss) / accum).backward()
             for name, value in dict(loss=loss, nll=nll, **terms).items():
                 losses[name] = losses.get(name, 0) + value.detach() / accum
+        if frozen:
+            model.encoder.zero_grad()  # an extra term may have reached its weights
 
         lrs = learning_rates(cfg, run.step)
         for group in optimizer.param_groups:
@@ -1003,19 +1012,6 @@ def open_target(cfg: Config, source: SourceSide) -> TargetSide:
 # ---- Starting from a run ----
 
 
-def model_sizes(saved: Json) -> Json:
-    """The settings that a checkpoint fixes. One that this script does not know is a fork's, and is refused."""
-    if unknown := saved["cfg"].keys() - {*SHAPE, *_ALSO_SAVED, "vocab"}:
-        raise UserError(f"this script lacks the model's setting {min(unknown)}; use the script that trained it")
-    return {name: saved["cfg"][name] for name in SHAPE if name in saved["cfg"]}
-
-
-def resolve_settings(cfg: Config, saved: Json) -> None:
-    """A run that began from another takes that one's sizes and encoder. After this, the settings never change."""
-    common.inherit(cfg, model_sizes(saved), cfg.init_from or cfg.out)
-    cfg.encoder = saved["cfg"]["encoder"]
-
-
 def read_checkpoint(path: Path) -> tuple[Path, Json]:
     """A model's file (best.pt where its checkpoint has one, else last.pt) and its contents, with float weights."""
     file = common.find_model(path, "*st.pt", *TOKENIZER_FILES)
@@ -1045,8 +1041,8 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
             table = table.get("model", table).get("shared.weight")
         if not isinstance(table, Tensor) or table.shape[1:] != emb_VC.shape[1:] or len(table) <= target.ids.max():
             raise UserError(f"{cfg.emb_table}: no shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; add it")
-        real_V = target.ids >= 0
-        emb_VC[real_V] = table[target.ids[real_V]].float()
+        pieces_V = torch.from_numpy(target.ids)
+        emb_VC[pieces_V >= 0] = table[pieces_V[pieces_V >= 0]].float()
 
 
 def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
@@ -1184,7 +1180,7 @@ def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: 
     """The usable pairs. The others are counted."""
     tally: Counter[str] = Counter()
     for chunk in common.progress(_chunks(read_pairs(cfg, spec)), f"encoding {name}"):
-        complete = [pair for pair in chunk if all(pair)]
+        complete = list(filter(all, chunk))
         tally["empty"] += len(chunk) - len(complete)
         srcs = source.encode([text for text, _ in complete], target.vocab["join_cjk"])
         texts = [text for _, text in complete]
@@ -1293,8 +1289,7 @@ def write_sources(
         if name in source_names(cfg.data):
             note(f"warning: this replaces the source {name} in {cfg.data}; another NAME would add to it")
         repeats = 0
-        encoded = encode_pairs(cfg, name, spec, source, target)
-        for row in _write_corpus(temp_dir, name, encoded, held_out):
+        for row in _write_corpus(temp_dir, name, encode_pairs(cfg, name, spec, source, target), held_out):
             if tuple(row["src"]) in in_dev:
                 repeats += 1
             else:
@@ -1344,8 +1339,9 @@ def claim_data_files(cfg: Config, names: Iterable[str]) -> None:
     new = [f"{name}.{suffix}" for name in names for suffix in CORPUS_FILES]
     if not (cfg.data / "vocab.json").exists():
         new += fixed
-    paths = [cfg.data / name for name in new + ["eval_dev.jsonl"] * bool(cfg.dev)]
-    common.refuse_foreign(*(path for path in paths if path != cfg.tgt_tokenizer))
+    elif cfg.dev:
+        new.append("eval_dev.jsonl")
+    common.refuse_foreign(*(cfg.data / name for name in new if cfg.data / name != cfg.tgt_tokenizer))
 
 
 def prepare(cfg: Config) -> None:
@@ -1410,7 +1406,7 @@ def count_sizes(model: ARMT, data: Data) -> Json:
 
 
 def _announce(cfg: Config, run: Run, model: ARMT, data: Data) -> None:
-    """Say what the run will do. The passes are an estimate, from the batches of one pool."""
+    """Say what the run will do, and withdraw any done.json. The passes are estimated from the batches of one pool."""
     line = "{params_total:,} parameters, {params_encoder:,} in the encoder; pairs: {sources}, and {dev:,} in dev"
     note(line.format(dev=len(data.dev), **count_sizes(model, data)))
     note(f"effective batch: {cfg.accum * WORLD} x at most {cfg.max_tokens:,} padded tokens")
@@ -1419,6 +1415,8 @@ def _announce(cfg: Config, run: Run, model: ARMT, data: Data) -> None:
     validations = math.ceil(cfg.steps / cfg.eval_every) + bool(cfg.init_from) if data.dev else 0
     run._announce(pools * cfg.pool / sum(sizes.values()), validations, cfg.warmup)
     _warn_if_never_validated(sizes, cfg.data)
+    if run.step < cfg.steps and RANK == 0:
+        common.discard(cfg.out / "done.json")  # --steps was raised
 
 
 def _warn_if_never_validated(names: Iterable[str], data: Path) -> None:
@@ -1477,9 +1475,8 @@ def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetS
         if some_done:
             lengths_BK = (ids_BKT[:, :, 1:] != PAD).sum(2)
             best_B = (score_BK / lengths_BK).argmax(1)
-            done_numbers = number_B[done_B].tolist()
             done_ids = ids_BKT[done_B, best_B[done_B]].tolist()
-            results.update(zip(done_numbers, done_ids, strict=True))
+            results.update(zip(number_B[done_B].tolist(), done_ids, strict=True))
             going = (~done_B).nonzero()[:, 0]
             state = ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM
             ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM = (each[going] for each in state)
@@ -1503,11 +1500,10 @@ def extend_beams(logits_BKV: Tensor, score_BK: Tensor, ended_BK: Tensor, K: int)
 
 
 def by_length(srcs: Sequence[Ids], budget: int, rows: float = math.inf) -> list[list[int]]:
-    """The numbers of the sources, in batches of similar length, with at most so many padded tokens and rows."""
+    """The numbers of the sources, longest first, in batches of at most so many padded tokens and rows."""
     batches: list[list[int]] = []
     room = 0.0
-    longest_first = sorted(range(len(srcs)), key=lambda i: -len(srcs[i]))
-    for i in longest_first:
+    for i in sorted(range(len(srcs)), key=lambda i: -len(srcs[i])):
         if room < 1:
             batches.append([])
             room = min(rows, budget / len(srcs[i]))
@@ -1522,7 +1518,7 @@ def encode_sorted(
     """ARMT.memories of sources that come longest first. A CPU encodes a few at a time, so that little is padding."""
     M = len(model.null) + len(srcs[0])
     memories, masks = [], []
-    for group in by_length(srcs, 512 if device.type == "cpu" else sys.maxsize):
+    for group in by_length(srcs, 768 if device.type == "cpu" else sys.maxsize):
         batch = collate([srcs[i] for i in group], [[BOS]] * len(group), source, target, device)
         keys_values, mask_BM = model.memories(batch)
         missing = M - mask_BM.shape[1]
@@ -1549,9 +1545,9 @@ def search_all(
         for numbers in by_length(srcs, 4096 // min(K, 2)):
             work(numbers)
     else:
-        rows = min(128, math.ceil(len(srcs) / workers))
+        rows = min(1024 // max(K, 4), math.ceil(len(srcs) / workers))  # large batches, as each step has a fixed cost
         with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
-            list(pool.map(work, by_length(srcs, 4096 // workers, rows)))  # a signal cancels those that have not begun
+            list(pool.map(work, by_length(srcs, 8192 // workers, rows)))  # a signal cancels those that have not begun
         torch.set_num_threads(cores)
     return [results[i] for i in range(len(srcs))]
 
@@ -1637,7 +1633,7 @@ class TrainedModel:
 
     def score(self, spec: str) -> Json:
         pairs = list(read_pairs(self.cfg, spec))
-        complete = [pair for pair in pairs if all(pair)]
+        complete = list(filter(all, pairs))
         if not complete:
             raise UserError(f"{spec}: holds no complete pair; check the files")
         warn_if_reversed(spec, complete, self.target)
@@ -1688,10 +1684,11 @@ def _sentences(text: str) -> list[str]:
     """The source's language is not known, so abbreviations are those of English. Every script's full stop counts."""
     import sentencex
 
-    sentences: list[str] = []
+    sentences = [""]
     for piece in sentencex.segment("en", text):
-        only_marks = re.fullmatch(r"\W*", piece)
-        if sentences and (only_marks or re.fullmatch(r"\W*|\d+\.\s*", sentences[-1])):  # as in "2. Stir."
+        before = sentences[-1][-200:]
+        in_brackets = before.count("（") > before.count("）")  # sentencex loses count of nested ones
+        if in_brackets or re.fullmatch(r"\W*|\d+\.\s*", before) or re.fullmatch(r"\W*", piece):  # as in "2. Stir! !"
             sentences[-1] += piece
         else:
             sentences.append(piece)
@@ -1723,8 +1720,8 @@ def read_pipe(path: Path, encoding: str | None) -> Iterator[list[str]]:
     with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as pipe:
         data = pipe.read1(1 << 17)  # type: ignore[union-attr]
         with tempfile.TemporaryDirectory() as folder:
-            common.write(Path(folder, "input"), data)
-            encoding = encoding or common.detect_encoding(Path(folder, "input"))
+            common.write(start := Path(folder, "input"), data)
+            encoding = encoding or common.detect_encoding(start)
         rest = ""
         with common.read_errors(path):
             decoder = codecs.getincrementaldecoder(encoding)()

@@ -2,14 +2,12 @@
 
     ./run benchmarks/one.py armt/ctranslate RUN TEST.SRC TEST.TGT CT2/bin/python [ROUNDS]
 
-CTranslate2 takes the best of six settings of threads and batch size. Its BART has random weights, so each output is
+CTranslate2 takes the best of four settings of threads and batch size. Its BART has random weights, so each output is
 forced to the length of ours. In beam search, that still spares it the beams that end after the best one.
-It is also timed with every output at our mean length, which spares it the long tail of each batch too.
 Times run from source ids to target ids.
 """
 
 import functools
-import itertools
 import json
 import statistics
 import sys
@@ -54,13 +52,11 @@ def main(run: str, sources: str, references: str, peer_python: str, rounds: str 
                 own = {kind: python(__file__, "ours", run, sources, references, folder, beam, kind).json
                        for kind in ("float32", "int8")}  # fmt: skip
                 results.append((own, python(PEER, folder, executable=peer_python).json))
-            for kind, peer_kind in itertools.product(own, results[0][1]):
-                if kind == "float32" and "int8" in peer_kind:
-                    continue
-                rates = [(own[kind]["rate"], peer[peer_kind]) for own, peer in results]
+            for kind in own:
+                rates = [(own[kind]["rate"], peer[kind]) for own, peer in results]
                 our_rate, their_rate = map(statistics.median, zip(*rates, strict=True))
                 line = f"beam {beam}: our {kind} {our_rate:.0f} sentences/s, chrF {own[kind]['chrf']:.1f}; "
-                print(f"{line}its {peer_kind} {their_rate:.0f}; ratio {spread([a / b for a, b in rates])}", flush=True)
+                print(f"{line}its {kind} {their_rate:.0f}; ratio {spread([a / b for a, b in rates])}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """CTranslate2 as a black box, run by the Python of its own environment. Prints its sentences a second."""
 
 import functools
-import itertools
 import json
 import os
 import sys
@@ -30,21 +29,18 @@ def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     sources = [[str(i % vocab) for i in ids] for ids in job["sources"]]
     prefixes = [["4"] * length for length in job["lengths"]]  # a prefix is decoded one position at a time
-    mean = round(sum(job["lengths"]) / len(sources))
     cores = os.cpu_count() or 1
     rates = {}
     for kind in ("float32", "int8"):
         settings = []
-        for workers, rows in itertools.product({1, cores}, (32, 64, 128)):
+        for workers, rows in ((cores, 32), (cores, 64), (cores, 128), (1, 128)):
             threads = dict(inter_threads=workers, intra_threads=cores // workers)
             translator = ctranslate2.Translator(str(folder / "converted"), compute_type=kind, **threads)
             options = dict(target_prefix=prefixes, beam_size=job["beam"], max_batch_size=rows, min_decoding_length=0)
             settings.append(functools.partial(translator.translate_batch, sources, **options))
         best = min(settings, key=lambda translate: timeit.timeit(translate, number=1))
         assert [len(result.hypotheses[0]) for result in best()] == job["lengths"]
-        uniform = functools.partial(best, target_prefix=None, min_decoding_length=mean, max_decoding_length=mean)
-        for name, translate in ((kind, best), (f"{kind} at the mean length", uniform)):
-            rates[name] = len(sources) / min(timeit.repeat(translate, number=1, repeat=3))
+        rates[kind] = len(sources) / min(timeit.repeat(best, number=1, repeat=3))
     print(json.dumps(rates))
 
 

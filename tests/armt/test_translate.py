@@ -79,6 +79,7 @@ def test_two_short_sentences_are_both_translated(run, monkeypatch):
         ["मैं आया। ", "वह गया।"],
         ["我来了。", "他走了！"],
         ["he came . ", "she left ! !"],
+        ["太郎（元年（1年）？ - 没年不詳）は人。", "次。"],
         ["2. Stir well. ", "Serve."],
     ],
 )
