@@ -1198,7 +1198,7 @@ class Run(Logger):
 
     def _announce(self, passes: float, validations: int, warmup: float) -> None:
         note(f"plan: {self.steps:,} steps, {brief(passes)} passes over the data, {validations:,} validations")
-        if warmup >= self.steps:
+        if 0 < self.steps <= warmup:
             note(f"warning: the run ends inside its warm-up of {warmup} steps; shorten that, or train for longer")
 
     def _val_size(self, batches: str, batch_size: str) -> int:
