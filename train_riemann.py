@@ -404,8 +404,8 @@ class Riemann(nn.Module):
                 x_BTC = layer(x_BTC, cache, start)
         return self.final_layernorm(x_BTC)
 
-    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None, with_hidden: bool = False) -> Any:
-        """The mean loss of every token that has something before it, and the final states if asked.
+    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
+        """The mean loss of every token that has something before it.
 
         Validation and --score call this too, so a term for training alone belongs in `_extra_losses`.
         """
@@ -414,14 +414,12 @@ class Riemann(nn.Module):
         targets_BT = ids_BT.masked_fill(is_prompt_BT, NO_LOSS)
         if prefix_BC is None:
             targets_BT = targets_BT[:, 1:]
-        hidden_BTC = self.hidden(self.embed(inputs_BT, prefix_BC))
-        hidden_NC = hidden_BTC.flatten(0, 1)
+        hidden_NC = self.hidden(self.embed(inputs_BT, prefix_BC)).flatten(0, 1)
         targets_N = targets_BT.flatten()
         if ids_BT.is_cpu and is_prompt_BT.any():  # prompts need no logits; a GPU would stall to leave them out
             hidden_NC = hidden_NC[targets_N != NO_LOSS]
             targets_N = targets_N[targets_N != NO_LOSS]
-        loss = self.lm_head(hidden_NC, targets_N)
-        return (loss, hidden_BTC) if with_hidden else loss
+        return self.lm_head(hidden_NC, targets_N)
 
 
 def _extra_losses(cfg: Config, model: Riemann, hidden_BTC: Tensor, ids_BT: Tensor, step: int) -> dict[str, Tensor]:
@@ -797,8 +795,10 @@ def _forward_and_backward(cfg: Config, run: Run, model: Riemann, thread: CpuThre
     thread_sums: Any = Counter()
 
     def training_loss(model: Riemann, sums: Counter, ids_BT: Tensor) -> Tensor:
-        loss, hidden_BTC = model(ids_BT, with_hidden=True)
-        terms = _extra_losses(cfg, model, hidden_BTC, ids_BT, run.step)
+        hidden: list = [None]  # the hook only notes the final states, for `_extra_losses`
+        with model.final_layernorm.register_forward_hook(lambda *call: hidden.append(call[-1])):
+            loss = model(ids_BT)
+        terms = _extra_losses(cfg, model, hidden[-1], ids_BT, run.step)
         sums.update({name: term.detach() / accum for name, term in dict(loss=loss, **terms).items()})
         return sum(terms.values(), loss)
 

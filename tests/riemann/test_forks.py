@@ -7,6 +7,7 @@ import kit
 import pytest
 import torch
 import torch.nn.functional as F
+from test_ranks import torchrun
 
 import common
 import train_riemann as script
@@ -127,3 +128,15 @@ def test_the_released_sliced_loss_equals_the_head():
     losses = script.sliced_head(model.lm_head, x_NC, targets_N), model.lm_head(x_NC, targets_N)
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (x_NC, model.lm_head.weight))) for loss in losses))
     assert script.has_stock_loss(model.lm_head)
+
+
+@pytest.mark.slow
+def test_an_extra_loss_is_the_same_with_sharding(monkeypatch):
+    example = script._extra_losses.__doc__.strip().splitlines()[-1].replace("1e-4", "1")
+    kit.fork("riemann", monkeypatch, '    """\n    return {}\n', f'    """\n{example}\n')
+    common.write(Path("fork/common.py"), kit.ROOT / "common.py")
+    flags = kit.TINY["riemann"], PLAIN, "--force-cpu-accel 0"
+    kit.shell("riemann", *flags, "--fsdp --grad-accum 1 --out sharded", launcher=torchrun(2))
+    kit.run("riemann", *flags, "--out plain")
+    for key in ("loss", "z_loss", "grad_norm"):
+        assert kit.logged("sharded", key) == pytest.approx(kit.logged("plain", key), rel=1e-4)

@@ -69,11 +69,11 @@ def test_a_run_with_the_thread_equals_one_without_and_resumes_exactly(every, acc
 def test_the_two_threads_overlap(monkeypatch):
     meeting, forward, names = threading.Barrier(2, timeout=20), script.Riemann.forward, []
 
-    def waiting(model, ids_BT, **options):
+    def waiting(model, ids_BT):
         names.append(threading.current_thread().name)
         if len(names) in (2, 3):  # neither can pass unless the other is inside its own micro-batch
             meeting.wait()
-        return forward(model, ids_BT, **options)
+        return forward(model, ids_BT)
 
     monkeypatch.setattr(script.Riemann, "forward", waiting)
     train("out", "--force-cpu-accel --cpu-micro-step-every 2 --grad-accum 3 --max-steps 1")
@@ -81,7 +81,7 @@ def test_the_two_threads_overlap(monkeypatch):
 
 
 def test_an_error_in_the_thread_ends_the_run(monkeypatch):
-    monkeypatch.setattr(script.Riemann, "forward", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(script.Riemann, "forward", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("out", "--force-cpu-accel --cpu-micro-step-every 1")
 
