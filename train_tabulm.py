@@ -12,7 +12,7 @@ Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual
 Reading path: `mask`, `TabuLM.forward`, `TabuLM.losses`, then `train`. The file has three parts:
 the core, which is the reference's pre-training: settings, data, model, losses, optimizer, evaluation, checkpoint, loop;
 the options: words and vocabularies, the prior for copying, distance buckets, CPU kernels;
-the rest: checking settings, the cache, using the model, reading tables, the demo's tables, main.
+the rest: more flags, the cache, using the model, reading tables, the demo's tables, main.
 Questions and --fill are in extras/tabulm_*.py.
 """
 
@@ -226,6 +226,19 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     return cfg
 
 
+def resolve_settings(cfg: Config, saved: Json, continued: Path | None) -> None:
+    """Take the sizes of the model that the run began from. After this, the settings never change."""
+    saved_settings = saved.get("settings", {})
+    sizes = {name: value for name, value in saved_settings.items() if name in SHAPE}
+    if not continued:  # a new run may ablate other parts than its starting model did
+        sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
+    if cfg.exploratory_model_load or saved.get("warm_start"):
+        common.inherit(cfg, sizes, continued or cfg.exploratory_model_load)
+    for name, value in sizes.items():
+        if getattr(cfg, name) != value:
+            raise UserError(f"{continued}: cannot resume: {name} was {value}, is {getattr(cfg, name)}; undo that")
+
+
 def model_width(cfg: Config) -> int:
     """Tier 2's width: tier 1's output for each of a word's slots, and the stem's own embedding."""
     slots = cfg.pos + cfg.stem + cfg.use_afsets + cfg.use_affix_bow if cfg.use_morpho_encoder else 0
@@ -377,6 +390,23 @@ class Corpus:
             mask(self.positions_NX[start:end], np.random.default_rng([*seed, start]), self.vocab.sizes, cfg)
             for start, end in spans
         ]
+
+
+def load_data(cfg: Config, run: Run, saved: Json) -> Corpus:
+    """The corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
+    inherited = cfg.exploratory_model_load or saved.get("warm_start") or saved.get("own_vocabulary")
+    corpus = Corpus(cfg, saved["vocabulary"] if inherited else None)
+    affected = bool(run.resumed) and run.state.get("reader", 1) < READER
+    if saved and saved["vocabulary"] != corpus.vocab.data:
+        if not affected:
+            raise UserError(
+                f"{run.out}: cannot resume: the data or its vocabulary changed; undo that, or use another --out"
+            )
+        corpus = Corpus(cfg, saved["vocabulary"])
+        saved["own_vocabulary"] = True
+    data = f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out"
+    run.check_data(READER, affected, data=data)
+    return corpus
 
 
 # ---- Data: masking and batching ----
@@ -702,7 +732,7 @@ class TabuLM(nn.Module):
             same_column_BTT = (column_BT[:, :, None] == column_BT[:, None]) & in_column_B1T
             header_BTT = (row_BT == 1)[:, :, None] | (row_BT == 1)[:, None]
             relations = [same_row_BTT, same_column_BTT, header_BTT]
-            strengths = self.tab_bias
+            strengths: Tensor = self.tab_bias
             if self.cfg.copy_prior:
                 relations += _copy_relations(x_BTX, same_column_BTT)
                 strengths = torch.cat([strengths, self.copy_bias])
@@ -1333,7 +1363,7 @@ def unfused_attention(
 # The rest. Nothing below changes the model.
 # ======================================================================================================================
 
-# ---- More flags, and checking the settings ----
+# ---- More flags, checking them, and announcing the run ----
 
 
 def _add_tuning_and_use_flags(flags: common.Flags) -> None:
@@ -1393,19 +1423,6 @@ def derive_settings(cfg: Config) -> None:
         heads = getattr(cfg, f"{name}_tr_nhead")
         if width % heads:
             raise UserError(f"--{name}-tr-nhead {heads} does not divide that tier's width, {width}; give one that does")
-
-
-def resolve_settings(cfg: Config, saved: Json, continued: Path | None) -> None:
-    """Take the sizes of the model that the run began from. After this, the settings never change."""
-    saved_settings = saved.get("settings", {})
-    sizes = {name: value for name, value in saved_settings.items() if name in SHAPE}
-    if not continued:  # a new run may ablate other parts than its starting model did
-        sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
-    if cfg.exploratory_model_load or saved.get("warm_start"):
-        common.inherit(cfg, sizes, continued or cfg.exploratory_model_load)
-    for name, value in sizes.items():
-        if getattr(cfg, name) != value:
-            raise UserError(f"{continued}: cannot resume: {name} was {value}, is {getattr(cfg, name)}; undo that")
 
 
 def describe(cfg: Config, model: TabuLM, corpus: Corpus) -> None:
@@ -1473,23 +1490,6 @@ def encode_tables(cfg: Config, vocabulary: Json | None, then: Callable = lambda 
     settings = "glob delimiter skip_rows val_frac max_seq_len max_cell_tokens morphology bpe_size afset_dict_size"
     slot = cfg.csv_dir.resolve(), [getattr(cfg, name) for name in settings.split()], lexicon, vocabulary
     return common.cached(cfg, files + lexicon, vocabulary, build, slot, _TRAINING_CODE, then)
-
-
-def load_data(cfg: Config, run: Run, saved: Json) -> Corpus:
-    """The corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
-    inherited = cfg.exploratory_model_load or saved.get("warm_start") or saved.get("own_vocabulary")
-    corpus = Corpus(cfg, saved["vocabulary"] if inherited else None)
-    affected = bool(run.resumed) and run.state.get("reader", 1) < READER
-    if saved and saved["vocabulary"] != corpus.vocab.data:
-        if not affected:
-            raise UserError(
-                f"{run.out}: cannot resume: the data or its vocabulary changed; undo that, or use another --out"
-            )
-        corpus = Corpus(cfg, saved["vocabulary"])
-        saved["own_vocabulary"] = True
-    data = f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out"
-    run.check_data(READER, affected, data=data)
-    return corpus
 
 
 # ---- Using the model ----

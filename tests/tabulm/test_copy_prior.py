@@ -20,8 +20,8 @@ def test_the_preset_soon_starts_to_copy_and_without_the_prior_it_does_not():
     flags = (
         "--csv-dir tables --preset laptop --num-iters 25 --warmup 3 --batch-size 8 --val-frac 0.3 --seq-tr-nlayers 1"
     )
-    kit.run("tabulm", flags, "--out with")
-    kit.run("tabulm", flags, "--out without --copy-prior 0")
+    kit.run("tabulm", flags, "--lr 0.01 --out with")
+    kit.run("tabulm", flags, "--lr 0.01 --out without --copy-prior 0")
     guessing = math.log(26)  # the least that a model gets on a letter without copying it
     assert kit.logged("with", "val_mcr")[-1] < 0.9 * guessing < guessing < kit.logged("without", "val_mcr")[-1]
 

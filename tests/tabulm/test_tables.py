@@ -137,6 +137,7 @@ def test_random_bytes_give_a_rectangle_or_a_clear_error(data):
         assert len(table.rows) > 1 and len(set(map(len, table.rows))) == 1
 
 
+@pytest.mark.slow
 @kit.needs_shared("data/tables/wikitablequestions", "data/tables/tabulm")
 def test_every_public_table_has_the_right_shape():
     unpack(kit.SHARED / "data/tables/wikitablequestions", Path("wiki"))
