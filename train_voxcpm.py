@@ -568,6 +568,8 @@ class VoxCPM(nn.Module):
     `config` is the checkpoint's config.json (see `read_config`). The run's flags are in `config.flags`.
     """
 
+    outputs: Json
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -635,14 +637,14 @@ class VoxCPM(nn.Module):
         noise_KPD = torch.randn(target_KPD.shape, device=where, generator=generator)
         return keep_K.to(target_KPD), t_K.to(target_KPD), noise_KPD.to(target_KPD)
 
-    def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor, outputs: Any = None) -> Tensor:
-        """The LOSSES. If `outputs` is a dict, the predictions are put there, for `_extra_losses`."""
+    def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor) -> Tensor:
+        """The LOSSES of the batch, given what `draw` returned."""
         mu_KSW, stop_K2 = self.read(batch.ids_N, batch.audio_A, batch.heard_A, batch.before_K, batch=batch)
         noisy_KPD = batch.target_KPD.lerp(noise_KPD, t_K[:, None, None])
         kept_KSW = mu_KSW * keep_K[:, None, None]  # dropped at times, for classifier-free guidance
         velocity_KPD = self.dit(noisy_KPD, kept_KSW, self.dit.embed_time(t_K), batch.previous_KPD)
-        if outputs is not None:
-            outputs.update(mu_KSW=mu_KSW, stop_K2=stop_K2, velocity_KPD=velocity_KPD, t_K=t_K, noise_KPD=noise_KPD)
+        if hasattr(self, "outputs"):  # the training loop asks for these, for `_extra_losses`
+            self.outputs.update(mu_KSW=mu_KSW, stop_K2=stop_K2, velocity_KPD=velocity_KPD, t_K=t_K, noise_KPD=noise_KPD)
         return _losses(batch, noise_KPD, velocity_KPD, stop_K2)
 
 
@@ -846,11 +848,11 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         losses = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
         extra_sums: Any = Counter()
         for batch, weight in step.batches:
-            outputs: Json = {}
+            model.outputs = {}  # `forward` fills it
             with device.autocast():
                 keep_K, t_K, noise_KPD = model.draw(batch.target_KPD)
-                micro_losses = model(batch, keep_K, t_K, noise_KPD, outputs) * weight / accum
-                extra_losses = _extra_losses(cfg, model, outputs, batch, run.step)
+                micro_losses = model(batch, keep_K, t_K, noise_KPD) * weight / accum
+                extra_losses = _extra_losses(cfg, model, vars(model).pop("outputs"), batch, run.step)
             device.scaler.scale(micro_losses @ lambdas + sum(extra_losses.values()) * weight / accum).backward()
             losses += micro_losses.detach()
             extra_sums.update({name: term.detach() * weight / accum for name, term in extra_losses.items()})
