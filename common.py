@@ -1267,8 +1267,8 @@ class Run(Logger):
                 refuse_foreign(copy)
                 record(copy)
                 write(copy, _source(source))
-                if copies and self.resumed:
-                    note(f"changed: {name} has been edited since this run began")
+                if self.resumed and (copies or source == self.cfg.script):
+                    note(f"warning: {name} has been edited since this run began, or another script began it")
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == self.caught == signal.SIGINT:

@@ -381,6 +381,8 @@ class Block(nn.Module):
 class ChatGCLM(nn.Module):
     """Character and position embeddings, the blocks, and a head that predicts the next character."""
 
+    outputs: Json
+
     def __init__(self, cfg: Config, vocab_size: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocab_size, cfg.width)
@@ -402,16 +404,18 @@ class ChatGCLM(nn.Module):
             x_BTC = block(x_BTC, past)
         return self.head(self.norm(x_BTC))
 
-    def loss(self, x_BT: Tensor, y_BT: Tensor, logits_BTV: Tensor | None = None) -> Tensor:
+    def loss(self, x_BT: Tensor, y_BT: Tensor) -> Tensor:
         """The mean over the targets that are not PAD. Validation and --score call this too."""
-        logits_BTV = self(x_BT) if logits_BTV is None else logits_BTV
-        return F.cross_entropy(logits_BTV.float().flatten(0, 1), y_BT.flatten(), ignore_index=PAD)
+        logits_BTV = self(x_BT).float()
+        if hasattr(self, "outputs"):  # the training loop asks for these, for `_extra_losses`
+            self.outputs.update(logits_BTV=logits_BTV)
+        return F.cross_entropy(logits_BTV.flatten(0, 1), y_BT.flatten(), ignore_index=PAD)
 
 
-def _extra_losses(cfg: Config, model: ChatGCLM, logits_BTV: Tensor, y_BT: Tensor, step: int) -> dict[str, Tensor]:
+def _extra_losses(cfg: Config, model: ChatGCLM, outputs: Json, y_BT: Tensor, step: int) -> Json:
     """Terms that only training adds to the loss. Each is logged by its name. For example:
 
-    return {"z_loss": 1e-4 * min(1, step / 100) * logits_BTV.float().logsumexp(-1).square().mean()}
+    return {"z_loss": 1e-4 * min(1, step / 100) * outputs["logits_BTV"].logsumexp(-1).square().mean()}
     """
     return {}
 
@@ -596,10 +600,10 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         step = next(loader)
         losses: Json = {}  # summed on the device: .item() would stall a GPU
         for x_BT, y_BT, divisor in step.batches:
+            model.outputs = {}  # `loss` fills it
             with device.autocast():
-                logits_BTV = model(x_BT)
-                terms = {"loss": model.loss(x_BT, y_BT, logits_BTV)}
-                terms |= _extra_losses(cfg, model, logits_BTV, y_BT, run.step)
+                terms = {"loss": model.loss(x_BT, y_BT)}
+                terms |= _extra_losses(cfg, model, vars(model).pop("outputs"), y_BT, run.step)
             device.scaler.scale(sum(terms.values()) / divisor).backward()
             for name, term in terms.items():
                 losses[name] = losses.get(name, 0) + term.detach() / step.size
@@ -700,8 +704,8 @@ def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]
         for place, record in read_records(path, cfg.encoding, used):
             messages = record.get("messages") if isinstance(record, dict) else None
             if not isinstance(messages, list):
-                prompt, response = (text_field(place, record, key, remedy) for key in ("prompt", "response"))
-                messages = [dict(role="user", content=prompt), dict(role="assistant", content=response)]
+                keys = dict(user="prompt", assistant="response")
+                messages = [dict(role=role, content=text_field(place, record, keys[role], remedy)) for role in keys]
             turns = [(text_field(place, m, "role", remedy), text_field(place, m, "content", remedy)) for m in messages]
             for field in set(record).union(*messages).difference(used):
                 note(f'warning: {path}: the field "{field}" is ignored')
@@ -1051,9 +1055,8 @@ def data_path(cfg: Config) -> Path:
     from pydoc_data import topics
 
     english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
-    folder, _ = common.cached(
-        common._without(cfg), [], english, lambda f: common.write(f / "help.txt", english), None, _TRAINING_CODE
-    )
+    cfg = common._without(cfg)
+    folder, _ = common.cached(cfg, [], english, lambda f: common.write(f / "help.txt", english), None, _TRAINING_CODE)
     return folder / "help.txt"
 
 

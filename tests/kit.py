@@ -71,6 +71,9 @@ USES = {  # every way of using each model, on the files of `write_inputs`; the f
     ],
 }
 every_script = pytest.mark.parametrize("name", TINY)
+# A drill of common.py runs on the fastest script in the quick tests, and on the others in the slow ones.
+DRILLED = [pytest.param(name, marks=() if name == "chargclm" else pytest.mark.slow) for name in TINY]
+drill = pytest.mark.parametrize("name", DRILLED)
 
 
 def words(*parts):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from steps import Steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @kit.every_script
 def test_the_gpu_benchmark_runs_at_toy_sizes_with_no_data(name, device):

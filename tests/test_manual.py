@@ -51,6 +51,7 @@ def make_files():
     Path("questions.jsonl").write_text(json.dumps(dict(table_file="census.csv", question="Which?", answer="Huye")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/runs.md", *(f"docs/{name}.md" for name in kit.TINY)])
 def test_the_commands_run(page):
     make_files()

@@ -3,6 +3,9 @@ import subprocess
 import sys
 
 import kit
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_script_trains_stops_resumes_and_is_used_from_a_shell():

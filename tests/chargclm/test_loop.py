@@ -73,12 +73,12 @@ def test_small_devices_shrink_only_what_nobody_gave(device, flags, expected):
 def test_shifted_windows_move_with_the_epoch_and_stay_inside_the_training_text(shifted, monkeypatch):
     loss, epochs = script.ChatGCLM.loss, []
 
-    def spy(model, x_BT, y_BT, *logits):
+    def spy(model, x_BT, y_BT):
         if model.training:
             assert x_BT[:, 1:].equal(y_BT[:, :-1])
             rows = torch.cat([x_BT[:, :1], y_BT], dim=1).tolist()
             epochs.append({"".join(string.printable[i - 3] for i in row) for row in rows})
-        return loss(model, x_BT, y_BT, *logits)
+        return loss(model, x_BT, y_BT)
 
     monkeypatch.setattr(script.ChatGCLM, "loss", spy)
     kit.run("chargclm", SMALL, f"--epochs 4 --batch-size 99 --val-frac 0.2 --shift-windows {shifted}")

@@ -13,7 +13,7 @@ import train_voxcpm
 
 
 def capped():
-    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+    resource.setrlimit(resource.RLIMIT_DATA, (1400 << 20, 1400 << 20))  # the imports take 400 MB or more of that
     resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
 
@@ -41,6 +41,7 @@ def yaml_bomb():
     return "voxcpm", "--config_path c.yaml", "c.yaml:2"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or torch.version.cuda is not None, reason="needs Linux and a CPU build")
 @pytest.mark.parametrize("make", [long_line, many_cells, long_clip, yaml_bomb])
 def test_past_the_limit(make):

@@ -27,7 +27,7 @@ def poison(monkeypatch, steps):
     monkeypatch.setattr(common.Device, "gradient_norm", poisoned)
 
 
-@kit.every_script
+@kit.drill
 def test_a_non_finite_step_is_skipped_and_counted(name, monkeypatch, capsys):
     before = kit.weights(name, kit.tiny(name, "out", "--stop-at 4"))
     poison(monkeypatch, {5})
@@ -37,7 +37,7 @@ def test_a_non_finite_step_is_skipped_and_counted(name, monkeypatch, capsys):
     assert [loss is None for loss in losses] == [step == 5 for step in range(1, 9)]
 
 
-@kit.every_script
+@kit.drill
 def test_ten_in_a_row_end_the_run_and_the_good_save_stays(name, monkeypatch, capsys):
     longer = {"chargclm": "--epochs 9", "riemann": "--max-steps 30", "armt": "--steps 30"}.get(name, "--num-iters 30")
     before = kit.weights(name, kit.tiny(name, "out", longer, "--stop-at 4"))
@@ -47,7 +47,7 @@ def test_ten_in_a_row_end_the_run_and_the_good_save_stays(name, monkeypatch, cap
     assert kit.log("out", "loss")[-1]["step"] == 13
 
 
-@kit.every_script
+@kit.drill
 @pytest.mark.parametrize(("number", "inside"), [(signal.SIGTERM, "shard"), (signal.SIGUSR1, "record_if_finite")])
 def test_a_signal_in_a_step_or_an_evaluation_loses_nothing(name, number, inside, monkeypatch):
     original = getattr(common.Run, inside)
@@ -67,7 +67,7 @@ def test_a_signal_in_a_step_or_an_evaluation_loses_nothing(name, number, inside,
     assert kit.timeless("out") == kit.timeless("whole")
 
 
-@kit.every_script
+@kit.drill
 @pytest.mark.parametrize("number", common.SIGNALS)
 def test_a_signal_while_the_data_is_prepared_leaves_nothing_half_made(name, number, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
@@ -92,7 +92,7 @@ def test_a_second_interrupt_exits_at_once(monkeypatch):
     assert not common.saves(kit.Path("out"))
 
 
-@kit.every_script
+@kit.drill
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_trains_float32_weights_and_resumes_exactly(name, precision):
     flags = f"--precision {precision} --stop-at"

@@ -5,6 +5,8 @@ import kit
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.skipif(" " in torch.__file__, reason="PyTorch cannot compile from a path with a space")

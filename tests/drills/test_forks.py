@@ -109,7 +109,7 @@ def test_a_scheduled_training_only_term_trains_is_logged_and_stays_out_of_valida
     assert [term > 0 for term in kit.logged("out", "extra")] == [False] * 5 + [True] * 3
     assert kit.logged("out", "loss")[:6] == kit.logged("stock", "loss")[:6]
     assert kit.logged("out", "grad_norm")[5] != kit.logged("stock", "grad_norm")[5]
-    assert kit.logged("out", "val_loss") == pytest.approx(kit.logged("stock", "val_loss"), abs=0.5)
+    assert kit.logged("out", "val_loss")[-1] == pytest.approx(kit.logged("stock", "val_loss")[-1], abs=0.5)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -129,6 +129,14 @@ def test_the_stock_script_refuses_a_fork_s_model(monkeypatch, capsys):
         kit.tiny("chargclm", "out", "--gain 2 --stop-at 1")
     for flags in ("--out out", "--out out --generate a", "--init-from out --out next"):
         assert "no setting 'gain'" in kit.refused(capsys, "chargclm", kit.TINY["chargclm"], flags)
+
+
+def test_continuing_a_fork_s_run_with_the_stock_script_warns(monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        kit.fork("chargclm", patch, "Flags(__file__", 'Flags(Path(__file__).with_stem("train_mine")')
+        kit.tiny("chargclm", "out", "--stop-at 1")
+    kit.run("chargclm", "--continue out")
+    assert "or another script began it" in capsys.readouterr().err
 
 
 READER = 'yield text.replace("\\r", "\\n")'

@@ -4,6 +4,8 @@ import torch
 import transformers
 from test_ranks import torchrun
 
+pytestmark = pytest.mark.slow
+
 
 def test_sharding_takes_the_same_updates_and_resumes_at_another_number_of_ranks():
     flags = (

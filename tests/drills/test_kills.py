@@ -12,6 +12,8 @@ import kit
 import pytest
 import victim
 
+pytestmark = pytest.mark.slow
+
 
 @kit.every_script
 def test_no_kill_changes_the_final_weights(name, request):

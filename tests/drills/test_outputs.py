@@ -16,7 +16,7 @@ import torch
 import common
 
 
-@kit.every_script
+@kit.drill
 def test_an_export_that_fills_the_disk_is_one_line_and_leaves_nothing(name, capsys):
     kit.tiny(name, "run", "--stop-at 1")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -83,7 +83,7 @@ def test_a_loaded_model_needs_neither_its_folder_nor_the_working_one(name, monke
     assert kit.use(name, trained) == expected
 
 
-@kit.every_script
+@kit.drill
 def test_loads_in_several_threads_change_nothing_global(name):
     def process():
         return torch.get_rng_state().tolist(), dict(vars(torch.nn.init)), torch.get_default_device()

@@ -45,7 +45,7 @@ def test_a_clash_is_refused_by_name(name, clash, flag, capsys):
     assert contents("out") == mine
 
 
-@kit.every_script
+@kit.drill
 def test_the_user_s_files_outlive_training_pruning_and_overwriting(name, capsys):
     kit.tiny(name, "out", "--stop-at 1")
     shutil.copytree("out/step_0000001", "out/step_0000001.old")
@@ -120,7 +120,7 @@ def test_an_adapter_keeps_finding_its_base_when_that_run_goes_on(capsys):
     spoken("--pretrained_path full/latest --allow-other-base")
 
 
-@kit.every_script
+@kit.drill
 def test_a_run_whose_checkpoints_were_deleted_says_so_and_keeps_its_log(name, capsys):
     log = (kit.tiny(name, "out", "--stop-at 2") / "train_log.jsonl").read_bytes()
     for save in common.saves(Path("out")):
@@ -151,7 +151,7 @@ def test_a_checkpoint_that_was_being_replaced_at_a_kill_is_found():
     assert "resuming from out/step_0000003.old" in Path("out/train.log").read_text()
 
 
-@kit.every_script
+@kit.drill
 def test_every_path_expands_the_home_folder(name, monkeypatch):
     monkeypatch.setenv("HOME", str(Path("home").resolve()))
     kit.write_inputs()

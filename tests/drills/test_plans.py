@@ -31,14 +31,14 @@ def test_the_plan_has_the_steps_and_validations_that_follow(name, capsys):
     assert "warm-up" not in said
 
 
-@kit.every_script
+@kit.drill
 def test_a_run_that_would_end_inside_its_warm_up_warns_first(name, capsys):
     kit.tiny(name, "out", WARMUP.get(name, "--warmup"), "50 --stop-at 1")
     said = capsys.readouterr().err
     assert said.index("warning: the run ends inside its warm-up") < said.index("| loss")
 
 
-@kit.every_script
+@kit.drill
 def test_a_finished_run_with_other_flags_says_that_nothing_is_trained(name, capsys):
     kit.tiny(name, "out")
     kit.tiny(name, "out")

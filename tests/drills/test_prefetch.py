@@ -7,7 +7,7 @@ import kit
 import common
 
 
-@kit.every_script
+@kit.drill
 def test_prefetching_changes_no_weight_and_no_resume(name, monkeypatch):
     plain, prefetch, threads = kit.tiny(name, "plain"), common.Device.prefetch, set()
 

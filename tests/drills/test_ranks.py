@@ -15,6 +15,8 @@ import kit
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 ACCUMULATION = {"chargclm": "--grad-accum", "riemann": "--grad-accum", "armt": "--accum"}
 ACCUMULATION |= {"voxcpm": "--grad-accum-steps", "tabulm": "--accumulation-steps"}
 

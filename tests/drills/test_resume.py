@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import common
 
 
-@pytest.fixture(scope="module", params=kit.TINY)
+@pytest.fixture(scope="module", params=kit.DRILLED)
 def runs(request, tmp_path_factory):
     """A script's name, its unbroken run, and a run stopped after steps 3 and 5."""
     name, folder = request.param, tmp_path_factory.mktemp("runs")
@@ -132,7 +132,7 @@ def test_each_ending_is_said(runs, stopped):
     assert endings == [("stopped", "3"), ("stopped", "5"), ("finished", "8"), ("already finished", "8")]
 
 
-@kit.every_script
+@kit.drill
 def test_the_clock_saves_and_stops(name):
     out = kit.tiny(name, "out", "--max-minutes 1e-6")
     assert [save.name for save in common.saves(out)] in (["step_0000000"], ["step_0000001"])
@@ -156,7 +156,7 @@ def test_a_pickled_object_is_refused_without_running_it(capsys):
     assert not Path("sprung").exists()
 
 
-@kit.every_script
+@kit.drill
 def test_a_folder_that_cannot_be_written_is_one_line(name, capsys, monkeypatch):
     def read_only(path, *_, **__):
         raise OSError(errno.EROFS, "Read-only file system", str(path))

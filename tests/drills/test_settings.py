@@ -11,7 +11,7 @@ import common
 LONGER = {"chargclm": "--epochs 3", "riemann": "--max-steps 12", "armt": "--steps 12"}
 
 
-@kit.every_script
+@kit.drill
 def test_continue_needs_no_flag_and_takes_no_stop(name):
     kit.tiny(name, "out", "--stop-at 3 --seed 5")
     kit.run(name, "--continue out --stop-at 5")
@@ -35,7 +35,7 @@ def test_there_must_be_a_run_to_continue(capsys):
     assert "nowhere: holds no checkpoint" in kit.refused(capsys, "chargclm", "--continue nowhere")
 
 
-@kit.every_script
+@kit.drill
 def test_a_resume_warns_of_each_flag_that_fell_back(name, capsys):
     kit.tiny(name, "out", "--stop-at 1 --lr 1e-5")
     kit.tiny(name, "out", "--stop-at 2")
@@ -99,7 +99,7 @@ def test_the_training_command_with_say_added_speaks_with_the_tuned_model(capsys)
     assert "using the weights in base/model.safetensors" in capsys.readouterr().err
 
 
-@kit.every_script
+@kit.drill
 def test_settings_do_not_change_once_a_run_has_started(name, monkeypatch):
     started = []
     start = common.Run.start

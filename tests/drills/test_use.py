@@ -23,7 +23,7 @@ NEEDED = (
 )
 
 
-@pytest.fixture(scope="module", params=kit.TINY)
+@pytest.fixture(scope="module", params=kit.DRILLED)
 def trained(request, tmp_path_factory):
     return request.param, kit.tiny(request.param, tmp_path_factory.mktemp("use") / "run")
 

@@ -8,6 +8,9 @@ import kit
 
 PROGRAM = """
 import kit
+import pytest
+
+pytestmark = pytest.mark.slow
 with kit.no_network() as attempts:
     kit.write_inputs()
     for name in kit.TINY:

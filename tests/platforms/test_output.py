@@ -10,6 +10,7 @@ import pytest
 import common
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"), [("chargclm", "--out run --generate 猫"), ("tabulm", "--check-tables cat.csv")]
 )

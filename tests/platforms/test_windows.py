@@ -42,7 +42,7 @@ def windows(request, monkeypatch):
     monkeypatch.setattr(os, "sep", "\\")
 
 
-@kit.every_script
+@kit.drill
 def test_a_run_saves_again_resumes_is_used_and_is_overwritten(name, windows, capsys):
     kit.write_inputs()
     for flags in ("--stop-at 3", "--save-minutes 1e-9"):

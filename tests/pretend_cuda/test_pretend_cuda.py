@@ -13,6 +13,7 @@ import torch
 
 HERE = Path(__file__).parent
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("g++") or sys.platform != "linux", reason="needs Linux and a C++ compiler"),
     pytest.mark.skipif(torch.__version__ != "2.13.0+cpu", reason="needs the CPU build of torch 2.13.0"),
 ]
