@@ -8,7 +8,7 @@ import pytest
 
 import common
 
-WARMUP = {"voxcpm": "--warmup-steps", "tabulm": "--warmup-iter"}
+WARMUP = {"voxcpm": "--warmup-steps", "tabulm": "--qa-warmup 1 --warmup-iter"}
 OVERFIT = {  # on `write_texts`, the held-out loss rises at each of three validations or more
     "chargclm": "--data train.txt --val-data val.txt --lr 0.03 --warmup 0 --schedule cosine --epochs 4 --batch-size 4",
     "riemann": "--data train.txt --val-data val.txt --lr 0.01 --warmup 0 --steps 16 --batch-size 4 --epochs 9",
