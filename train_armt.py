@@ -548,6 +548,7 @@ class ARMT(nn.Module):
         self.layers: Any = nn.ModuleList(DecoderLayer(C, cfg) for _ in range(cfg.dec_layers))
         self.norm = norm(C)
         self.linear_fn: Callable[..., Tensor] = F.linear
+        self._outputs: Json = {}  # what `loss` leaves for `_extra_losses`; the loop takes it out
         self._packed_head: nn.Module | None = None  # while translating on a CPU: a repacked copy of emb.weight
         nn.init.normal_(self.emb.weight, std=C**-0.5)
         nn.init.normal_(self.pos.weight, std=0.02)
@@ -595,18 +596,13 @@ class ARMT(nn.Module):
         logits_NV = packed(hidden_NC) if packed else self.linear_fn(hidden_NC, self.emb.weight)
         return logits_NV.float()
 
-    def _target_logits(self, batch: Batch, memories: list[Tensor], mask_BM: Tensor) -> Tensor:
-        """The prediction of each target token, given the true ones before it."""
+    def loss(self, batch: Batch, memories: list[Tensor], mask_BM: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+        """The label-smoothed loss and the plain NLL, each a mean over the target tokens. Evaluation logs the NLL."""
         hidden_BTC = self.decode(batch.tgt_BT[:, :-1], memories, mask_BM)
         hidden_NC = hidden_BTC.flatten(0, 1).index_select(0, batch.scored_N)
-        return self.logits(hidden_NC)
-
-    def loss(
-        self, batch: Batch, memories: list[Tensor], mask_BM: Tensor, smoothing: float, logits_NV: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The label-smoothed loss and the plain NLL, each a mean over the target tokens. Evaluation logs the NLL."""
-        if logits_NV is None:
-            logits_NV = self._target_logits(batch, memories, mask_BM)
+        logits_NV = self.logits(hidden_NC)
+        if self.training:
+            self._outputs["logits_NV"] = logits_NV
         targets_N = batch.tgt_BT[:, 1:].flatten()[batch.scored_N]
         log_probs_NV = logits_NV.log_softmax(1)
         nll = F.nll_loss(log_probs_NV, targets_N)
@@ -863,10 +859,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         for batch in step.batches:
             with device.autocast():
                 memories, mask_BM = model.memories(batch, frozen)
-                logits_NV = model._target_logits(batch, memories, mask_BM)
-                loss, nll = model.loss(batch, memories, mask_BM, cfg.smoothing, logits_NV)
-                terms = _extra_losses(cfg, model, logits_NV, batch, run.step)
-            del logits_NV  # the largest tensor, which the backward pass does not need
+                loss, nll = model.loss(batch, memories, mask_BM, cfg.smoothing)
+                terms = _extra_losses(cfg, model, model._outputs.pop("logits_NV", None), batch, run.step)
             device.scaler.scale(sum(terms.values(), loss) / accum).backward()
             for name, value in dict(loss=loss, nll=nll, **terms).items():
                 losses[name] = losses.get(name, 0) + value.detach() / accum
@@ -1075,7 +1069,7 @@ def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
 _NOT_FOR_ENCODING = """data mix max_tokens pool eval_every eval_n seed precision bf16 dec_layers ffn bridge
 bridge_hidden fusion null_tokens dropout init_emb emb_table quick_start init_from steps stage_a accum lr warmup
 final_lr_frac enc_lr_mult enc_warmup train_enc_emb cache_encoder smoothing wd clip beam bleu_tokenizer int8"""
-_CODE_NOT_FOR_ENCODING = """parse_args Sampler SwiGLU Fusion DecoderLayer memories logits _target_logits loss
+_CODE_NOT_FOR_ENCODING = """parse_args Sampler SwiGLU Fusion DecoderLayer memories logits loss
 _extra_losses make_optimizer AdamW learning_rates evaluate validate train log_step search extend_beams"""
 
 
@@ -1545,7 +1539,7 @@ def search_all(
         for numbers in by_length(srcs, 4096 // min(K, 2)):
             work(numbers)
     else:
-        rows = min(1024 // max(K, 4), math.ceil(len(srcs) / workers))  # large batches, as each step has a fixed cost
+        rows = min(512 // max(K, 2), math.ceil(len(srcs) / workers))  # large batches, as each step has a fixed cost
         with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
             list(pool.map(work, by_length(srcs, 8192 // workers, rows)))  # a signal cancels those that have not begun
         torch.set_num_threads(cores)
@@ -1805,7 +1799,7 @@ def accelerate_decoding(model: ARMT, int8: bool, device: Device) -> None:
 
 
 def onednn_computes(precision: str) -> bool:
-    if precision == "fp16" or not torch.backends.mkl.is_available():  # MKL builds are for x86
+    if precision == "fp16" or torch.backends.cpu.get_cpu_capability() != "AVX512":  # with AVX2, it is the slower
         return False
     return precision == "fp32" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 

@@ -24,7 +24,9 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("precision", "int8", "limit"), [("fp32", False, 1e-4), ("bf16", False, 0.1), ("fp32", True, 0.1)]
 )
-def test_repacked_and_8_bit_weights_give_the_plain_logits(run, precision, int8, limit):
+def test_repacked_and_8_bit_weights_give_the_plain_logits(run, precision, int8, limit, monkeypatch):
+    if precision == "fp32" and torch.backends.mkl.is_available():  # oneDNN also runs where it would not be chosen
+        monkeypatch.setattr(script, "onednn_computes", lambda _: True)
     trained = script.load(run)
     model = trained.model
     batch = script.collate(
