@@ -202,7 +202,7 @@ def write_inputs():
     write_clip("clip.mp4", 3)
     Path("lines.txt").write_text("十二\n7\n")
     Path("pairs.tsv").write_text("十二\ttwelve\n7\tseven\n")
-    module("voxcpm").write_wav(Path("clips/a.wav"), 0.5 * np.sin(np.arange(4000)), 16000)
+    module("voxcpm").write_audio(Path("clips/a.wav"), 0.5 * np.sin(np.arange(4000)), 16000)
     Path("clips/a.txt").write_text("do")
     for n in range(3):
         common.write(Path(f"tables/{n}.csv"), f"Akarere,Inka\nHuye,{n}\nNyanza,7\n".encode())

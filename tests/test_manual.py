@@ -38,7 +38,7 @@ def make_files():
     shutil.copytree(demo.encoder, "encoder")
     kit.module("voxcpm").make_demo(Path("base"))
     for name in "ab":
-        kit.module("voxcpm").write_wav(Path(f"clips/{name}.wav"), np.sin(np.arange(4000)), 16000)
+        kit.module("voxcpm").write_audio(Path(f"clips/{name}.wav"), np.sin(np.arange(4000)), 16000)
         Path(f"clips/{name}.txt").write_text("do")
     chats = [{"prompt": f"Say {n}.", "response": f"{n}."} for n in range(99)]
     Path("chat.jsonl").write_text("\n".join(map(json.dumps, chats)))
