@@ -1425,7 +1425,7 @@ def blocked_attention(
 ) -> Tensor:
     """No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future."""
     usual = not more and options.keys() == {"dropout_p", "is_causal"} and options["is_causal"]
-    if not (usual and options["dropout_p"] and q_BHTD.shape == k_BHTD.shape and cpu_fast_path(q_BHTD)):
+    if not (usual and options["dropout_p"] and cpu_fast_path(q_BHTD)):
         return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, *more, **options)
     _, _, T, D = q_BHTD.shape
     q_BHTD = q_BHTD.contiguous() / math.sqrt(D)
@@ -1536,10 +1536,9 @@ class TrainedModel:
         ids = self._chat_prompt(prompt) if replying else tokenizer.encode([str(prompt)])[0]
         prefix_BC = None
         if frames is not None:
-            adapter = self.load_adapter()
-            if not adapter.state_dict():
+            if not self._adapter.state_dict():
                 raise UserError(f"{self.folder}: has no adapter.safetensors for video; train with --multimodal")
-            prefix_BC = adapter(frames)
+            prefix_BC = self._adapter(frames)
         elif not ids:
             ids = [tokenizer.eos]
         if len(ids) > self.trained_len:
@@ -1714,8 +1713,8 @@ def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tok
 
 def fetch(name: str | Path, patterns: list[str], advice: str) -> Path:
     """A local folder as it is, or else these files of a Hugging Face repository."""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
     from huggingface_hub import snapshot_download
 
     for offline in (False, True):
@@ -1827,10 +1826,9 @@ class Tokenizer:
         self.checksum = zlib.crc32(self.source)
 
         config = common.load_optional(folder / "tokenizer_config.json")
-        template = folder / "chat_template.jinja"  # where transformers saves it
-        self.is_chat = (
-            template.read_text("utf-8") if template.exists() else config.get("chat_template")
-        ) == CHAT_TEMPLATE
+        jinja = folder / "chat_template.jinja"  # where transformers saves it
+        template = jinja.read_text("utf-8") if jinja.exists() else config.get("chat_template")
+        self.is_chat = template == CHAT_TEMPLATE
         if not config:
             self.is_chat = common.read_state(folder).get("flags", {}).get("chat", False)
         named = config.get("eos_token") or common.load_optional(folder / "special_tokens_map.json").get("eos_token")
@@ -1878,7 +1876,7 @@ schedule warmup fsdp no_cpu_accel force_cpu_accel cpu_micro_step_every multimoda
 generate video num_samples max_new temperature top_k top_p score export vocab width layers positions activation
 head_width"""
 _TRAINING_CODE = """Layer Head Riemann VideoPrefix _extra_losses make_optimizer learning_rate Adafactor Muon
-evaluate validate _forward_and_backward video_step train"""
+_make_adamw_or_muon quick_start grow evaluate validate _forward_and_backward video_step train"""
 
 
 def suffix_of(path: Path) -> str:
@@ -1906,8 +1904,8 @@ def list_files(cfg: Config, path: Path) -> list[Path]:
     if not files:
         wanted = " or ".join(cfg.glob) if cfg.glob else ".txt, .jsonl or .parquet"
         raise UserError(f"{path}: holds no {wanted} files; point --data-dir at your text, or pick files with --glob")
-    if skipped := sorted(set(find("**")) - set(files)):
-        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {skipped[0]}; --glob picks others")
+    if skipped := set(find("**")) - set(files):
+        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {min(skipped)}; --glob picks others")
     return files
 
 
@@ -1921,16 +1919,7 @@ def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: Tokenize
     if not cfg.chat:  # only chat data depends on these
         cfg = common.replace(cfg, seq_len=None)
         chat_options = {}
-    slot = (
-        path.resolve(),
-        cfg.glob,
-        cfg.text_key,
-        cfg.seq_len,
-        cfg.tokenizer,
-        cfg.init_from,
-        cfg.grow_from,
-        chat_options,
-    )
+    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.seq_len, cfg.tokenizer, cfg.init_from, chat_options
     cfg = common._without(cfg, _NOT_FOR_ENCODING)
 
     def build(folder: Path) -> Json:
@@ -2003,6 +1992,8 @@ def passages(files: list[Path], encoding: str | None, text_key: str = "text") ->
 
 def _read_turns(place: str, messages: list) -> list[tuple[str, str]]:
     turns = [(text_field(place, m, "role"), text_field(place, m, "content")) for m in messages]
+    if len(str(turns)) > 1_000_000:  # a conversation is tokenized whole, in over 100 times its size
+        raise UserError(f"{place}: the conversation is longer than a million characters; split it")
     roles = [role for role, _ in turns]
     if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
         raise UserError(f"{place}: the roles are {roles}; give system or user messages, and then an assistant's reply")

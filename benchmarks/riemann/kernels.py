@@ -11,7 +11,6 @@ import time
 from typing import Any
 from unittest import mock
 
-import timing  # noqa: F401 (it puts the scripts on the path)
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,7 +28,8 @@ def cpu_seconds() -> float:
 
 
 def one_pass(layer: script.Layer, x_BTC: Tensor, **patches: Any) -> float:
-    with mock.patch.multiple(script, **{"USE_ONEDNN": script.USE_ONEDNN} | patches):
+    patches.setdefault("USE_ONEDNN", script.USE_ONEDNN)
+    with mock.patch.multiple(script, **patches):
         began = cpu_seconds()
         layer(x_BTC).sum().backward()
         return cpu_seconds() - began

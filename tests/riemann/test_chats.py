@@ -94,6 +94,11 @@ def test_fields_that_are_not_used_are_named_in_one_warning(capsys):
         assert warning.endswith("context, system, weight")
 
 
+def test_a_huge_conversation_is_refused_before_it_is_tokenized(capsys):
+    write("chat.jsonl", [RECORDS[0], {"prompt": "a", "response": "b" * 1_000_001}])
+    assert "chat.jsonl:2: the conversation is longer than a million" in kit.refused(capsys, "riemann", CHAT)
+
+
 def test_a_system_prompt_can_be_given_and_is_missed_when_it_is_not(capsys):
     def messages(*texts):
         return [dict(role=role, content=text) for role, text in zip(("system", "user", "assistant"), texts)]  # noqa: B905
