@@ -32,6 +32,8 @@ CODE_TITLE = re.compile(
 QUANTITY = r"-?[\d.,:]+ ?[^\d\s-]{0,8}"  # such as 12 lbs or 1:02
 MONTH_NUMBERS = {name: n for n in range(1, 13) for name in (calendar.month_name[n], calendar.month_abbr[n])}
 LIKENESSES = EQUAL, SAME_STEM, PREFIX, INSIDE, ABBREVIATED, RELATED_WORD = 1, 2, 4, 8, 16, 32  # of two words
+NAMING_SHARE = 0.6  # a column with more distinct values than this can name the rows
+NUMERIC_SHARE = 0.7  # and one with more numbers than this is read as numbers
 MAX_WORDS = 64  # of a cell
 
 
@@ -82,7 +84,7 @@ class Column:
         if table.facts["types"][c] == "DATE" or (filled and all(map(self.is_year, filled))):
             self.kind = DATE
             self.keys_R = np.array([date_key(cell) for cell in self.cells])
-        elif len(numbers) > 0.7 * len(filled):
+        elif len(numbers) > NUMERIC_SHARE * len(filled):
             known = {cell: cell_numbers(script, cell)[0] for cell in numbers}
             self.keys_R = np.array([known.get(cell, math.nan) for cell in self.cells])
             self.kind = CODE if self.is_code(numbers) else AMOUNT
@@ -117,7 +119,7 @@ class Schema:
         self.rows = data_rows(table)
         self.columns = columns = [Column(table, c, self.rows) for c in range(len(table.rows[0]))]
         labels = [c for c, column in enumerate(columns) if column.kind != AMOUNT] or [0]
-        self.namer = min(labels, key=lambda c: (columns[c].distinct_share < 0.6, columns[c].kind != TEXT))
+        self.namer = min(labels, key=lambda c: (columns[c].distinct_share < NAMING_SHARE, columns[c].kind != TEXT))
         self.features_KF = np.array([list(self.describe(c).values()) for c in range(len(columns))], np.float32)
 
     def of_kind(self, *kinds: str) -> list[int]:
@@ -188,9 +190,8 @@ def find_numbers(table: Table, words: Sequence[str]) -> Iterator[tuple[int, floa
     scales = table.script.SCALES | {"m": 1e6, "b": 1e9, "%": 0.01, "percent": 0.01}
     for t, (word, following) in enumerate(itertools.pairwise([*words, ""])):
         text = NUMBER_WORDS.get(word, word)
-        if re.fullmatch(r"-?[\d.,:]+", text) and math.isfinite(
-            value := cell_numbers(table.script, read_as(table, text))[0]
-        ):
+        value = cell_numbers(table.script, read_as(table, text))[0] if re.fullmatch(r"-?[\d.,:]+", text) else math.nan
+        if math.isfinite(value):
             yield t, value, scales.get(following, 1)
 
 
@@ -331,7 +332,9 @@ class Links:
             near_TK2[:-step] |= bits_TK2[step:]
         near_TK2 = np.bitwise_count(near_TK2) / lengths_K1 * (bits_TK2 > 0)
         is_best_TK2 = (near_TK2 == near_TK2.max(1, keepdims=True)) & (near_TK2 > 0)
-        return np.concatenate([ways_TKF, np.broadcast_to(shares_K2, near_TK2.shape), near_TK2, is_best_TK2], axis=2)
+        is_last_TK2 = bits_TK2 >> (lengths_K1 - 1)  # a title's last word says most, as in "order value"
+        shares_TK2 = np.broadcast_to(shares_K2, near_TK2.shape)
+        return np.concatenate([ways_TKF, shares_TK2, near_TK2, is_best_TK2, is_last_TK2], axis=2)
 
     def describe_mentions(self, mentions: list[Mention]) -> np.ndarray:
         features_TKF = np.zeros((len(self.words), len(self.schema.columns), 9))

@@ -71,12 +71,18 @@ def draw_columns(rng: random.Random, noun: str) -> dict[str, list[str]]:
             del others[title]
     if rng.random() < 0.15:
         others[rng.choice(["active", "remote", nonsense(rng)])] = rng.choices(["Yes", "No"], k=R)
-    for _ in range(rng.choice([0, 0, 1, 1, 1, 2])):
+    for _ in range(rng.choice([0, 0, 1, 1, 1, 2, 2])):
         title = draw(DATE_TITLES, rng, 0.1)
-        others[qualified(title)] = draw_dates(rng, R, title)
+        if rng.random() < 0.2:
+            title = f"{noun} date"
+        others[title] = draw_dates(rng, R, title)
     titles = [qualified(draw(AMOUNT_TITLES, rng, 0.25)) for _ in range(rng.choice([1, 1, 2, 2, 3, 4, 5]))]
-    if rng.random() < 0.1:  # a wide table, with a column for each year or each candidate
-        titles = rng.choice([["2019", "2020", "2021"], [nonsense(rng) for _ in range(3)] + ["total"]])
+    if rng.random() < 0.2:
+        titles.append(rng.choice(["num {}s", "number of {}s", "total {}s", "{} count"]).format(draw(NOUNS, rng, 0.6)))
+    if rng.random() < 0.12:  # a wide table, with a column for each year or each candidate
+        prefix = rng.choice(["", "", "fy ", f"{titles[0]} "])
+        years = [f"{prefix}{year}" for year in range(2019, 2022)]
+        titles = rng.choice([years, years, [nonsense(rng) for _ in range(3)] + ["total"]])
         if titles[-1] == "total":
             others["winner"] = rng.choices(titles[:3], k=R)
     for title in titles:

@@ -125,9 +125,7 @@ def score_questions(
         found = question_windows(model.cfg, question, vocab)
         if model.training and len(found) > script.QA_WINDOWS:  # all their activations would be kept
             found = sorted(found, key=lambda window: question.gold not in window[1])[: script.QA_WINDOWS]
-            note(
-                f"a training question sees only {script.QA_WINDOWS} windows of a longer table, its answer's among them"
-            )
+            note(f"a training question sees only {len(found)} windows of a longer table, its answer's among them")
         sequences += [sequence_TX for sequence_TX, _ in found]
         places.append(np.array([place for _, window_places in found for place in window_places]))
     scores = []

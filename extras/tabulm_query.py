@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .tabulm_links import AMOUNT, DATE, TEXT, Mention, schema_of
+from .tabulm_links import AMOUNT, DATE, NAMING_SHARE, TEXT, Mention, schema_of
 from .tabulm_questions import Answer, describe_cell, list_rows
 
 if TYPE_CHECKING:
@@ -112,10 +112,9 @@ class Selection:
         given = self.cell(best)
         if not given or self.shown is self.measured:
             return given
-        given = given._replace(
-            source=f"{given.source}; by the {'highest' if sign > 0 else 'lowest'} {self.measured.title}"
-        )
-        if self.measured.kind == AMOUNT and self.shown.kind != AMOUNT and self.shown.distinct_share < 0.6:
+        extreme = "highest" if sign > 0 else "lowest"
+        given = given._replace(source=f"{given.source}; by the {extreme} {self.measured.title}")
+        if self.measured.kind == AMOUNT and self.shown.kind != AMOUNT and self.shown.distinct_share < NAMING_SHARE:
             totals: Counter[int] = Counter()  # "Which region sold most?" may ask for one row, or for a total
             for value, key in zip(self.shown.value_R[rows], keys, strict=True):
                 totals[value] += key

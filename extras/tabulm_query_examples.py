@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 import random
 import re
@@ -102,20 +101,24 @@ def shorten(table: Table) -> Table:
     return table.script.Table(table.name, [table.rows[r] for r in kept], table.facts | {"totals": []}, whole=table)
 
 
-def held_out_question(tables: Sequence[Table], lexicon: Lexicon, seed: object) -> Question:
-    """A question in a held-out wording, with the answer that its query gives. It may have none."""
-    for attempt in itertools.count():
-        text, example = draw_example(lambda rng: rng.choice(tables), lexicon, (seed, attempt), True)
-        links = example.links
-        operation = OPERATIONS[example.operation]
-        query = Query(
-            operation, max(0, example.shown), max(0, example.measured), find_conditions(links, example.labels)
-        )
-        given = None if MISSING in example.labels else run_query(links.table, query)
-        if not given:
-            return Question(links.table, text, UNANSWERABLE, None)
-        if given.confidence == 1:
-            break
+def answered(text: str, example: QueryExample) -> Question | None:
+    """The question with the answer that its query gives, or as unanswerable. None if the table leaves it open."""
+    table = example.links.table
+    operation = OPERATIONS[example.operation]
+    conditions = find_conditions(example.links, example.labels)
+    given = run_query(table, Query(operation, max(0, example.shown), max(0, example.measured), conditions))
+    if not given or MISSING in example.labels:
+        return Question(table, text, UNANSWERABLE, None)
     is_computed = not given.source.startswith("row")
-    answer = links.table.script.StoredNumber(given.text) if is_computed else given.text
-    return Question(links.table, text, operation, None, (answer,))
+    answer = table.script.StoredNumber(given.text) if is_computed else given.text
+    return Question(table, text, operation, None, (answer,)) if given.confidence == 1 else None
+
+
+def held_out_question(tables: Sequence[Table], lexicon: Lexicon, seed: object) -> Question:
+    """A question in a held-out wording. One in five has no answer."""
+    has_answer = random.Random(str(seed)).random() > 0.2
+    for attempt in range(1000):
+        question = answered(*draw_example(lambda rng: rng.choice(tables), lexicon, (seed, attempt), held_out=True))
+        if question and bool(question.answers) == has_answer:
+            return question
+    raise UserError("no question can be made of these tables; they need a header and a few rows")

@@ -34,7 +34,7 @@ QUERIES = 20  # at most so many are run for a question,
 UNLIKELY = 0.002  # and none with less probability than this
 ROUNDS = 2
 GAIN = 3  # only sets the size of activations at the start of training
-WORD_DROPOUT = 0.02
+WORD_DROPOUT = 0.01
 
 
 class QueryExample(NamedTuple):
@@ -153,9 +153,8 @@ class QueryHead(nn.Module):
 
         columns_BKC = links_BTKC.amax(1)
         question_BC = torch.cat([columns_BKC.amax(1), (F.relu(words_BTC) * is_link_BTK1[:, :, 0]).amax(1)], dim=1)
-        columns_BK2 = self.to_columns(
-            torch.cat([columns_BKC, question_BC[:, None].expand(-1, columns_BKC.shape[1], -1)], dim=2)
-        )
+        question_BKC = question_BC[:, None].expand(-1, columns_BKC.shape[1], -1)
+        columns_BK2 = self.to_columns(torch.cat([columns_BKC, question_BKC], dim=2))
         shown_BK, measured_BK = columns_BK2.masked_fill(~is_column_BK[..., None], IMPOSSIBLE).unbind(2)
         conditions_BTL = self.to_relations(links_BTKC).masked_fill(~is_mention_BTK[..., None], IMPOSSIBLE).flatten(2)
         labels_BTL = torch.cat([self.to_unlinked(words_BTC), conditions_BTL], dim=2)
@@ -177,6 +176,17 @@ class QueryHead(nn.Module):
             yield question, best_answer(links, *probs)
 
 
+def query_probs(operations_O: np.ndarray, shown_K: np.ndarray, measured_K: np.ndarray) -> np.ndarray:
+    """By operation, shown column and measured column. Queries that differ only in a column they ignore are one."""
+    probs_OKK = operations_O[:, None, None] * shown_K[:, None] * measured_K
+    for o in map(OPERATIONS.index, ("lookup", "distinct", "sum", "mean")):
+        probs_OKK[o] = operations_O[o] * np.diag(shown_K)
+    count = OPERATIONS.index("count")
+    probs_OKK[count] = 0
+    probs_OKK[count, 0, 0] = operations_O[count]
+    return probs_OKK
+
+
 def best_answer(
     links: Links, operations_O: np.ndarray, shown_K: np.ndarray, measured_K: np.ndarray, labels_TL: np.ndarray
 ) -> Answer:
@@ -185,12 +195,7 @@ def best_answer(
     labels_TL[:, MISSING] = 0
     conditions = find_conditions(links, labels_TL.argmax(1).tolist())
 
-    probs_OKK = operations_O[:, None, None] * shown_K[:, None] * measured_K
-    # These operations use only some of the columns, so all their probability goes to one query.
-    for o in map(OPERATIONS.index, ("lookup", "distinct", "sum", "mean")):
-        probs_OKK[o] = operations_O[o] * np.diag(shown_K)
-    probs_OKK[OPERATIONS.index("count")] = 0
-    probs_OKK[OPERATIONS.index("count"), 0, 0] = operations_O[OPERATIONS.index("count")]
+    probs_OKK = query_probs(operations_O, shown_K, measured_K)
     votes: dict[str, float] = defaultdict(float)
     confidences: dict[str, float] = defaultdict(float)
     sources: dict[str, str] = {}

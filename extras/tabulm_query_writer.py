@@ -75,7 +75,7 @@ class Writer:
         self.lexicon = lexicon
         self.rng = rng
         self.schema = schema_of(table)
-        self.sign = rng.choice("++-")
+        self.sign = rng.choice("+++--")
         self.row = rng.randrange(len(self.schema.rows))
         self.columns: dict[str, int | None] = {}
         self.naming: list[int] = []  # the columns by which X and Y are named
@@ -111,9 +111,11 @@ class Writer:
         return "".join(text for text, _ in self.expand(rule))
 
     def fill(self, slot: str) -> list[Piece]:
-        if slot[0] in "ghvt" and (relation := slot.lstrip("ghsvt")) != "er":
-            value = {"g": self.category, "h": self.category, "v": self.number, "t": self.date}[slot[0]]
-            return [value(slot.removesuffix(relation), relation)]
+        if found := re.fullmatch(r"(g|gs|h|v|t)([<>!=]+)", slot):
+            name, relation = found.groups()
+            if name == "v":
+                return [self.number(relation)]
+            return [self.date(relation) if name == "t" else self.category(name, relation)]
         if slot == "X":
             return self.name_row(self.row)
         if slot == "Y":
@@ -121,7 +123,7 @@ class Writer:
         if slot in ("Cest", "Cer", "Eer"):
             return self.adjective(slot[0], slot.endswith("er"))
         if slot == "ver":
-            return [self.number("v", ">" if self.sign == "+" else "<")]
+            return [self.number(">" if self.sign == "+" else "<")]
         if slot in ("N", "Ns"):
             return [self.noun(slot == "Ns")]
         if slot == "unknown":
@@ -167,7 +169,7 @@ class Writer:
     def absent_title(self, slot: str, pool: str, unknown: float) -> str:
         """A title that is like none of the table's; or one of the table's, changed to mean something else."""
         self.columns.setdefault(slot, None)
-        title = draw(pool, self.rng, unknown)
+        title = " ".join(map(self.vary, draw(pool, self.rng, unknown).split()))
         if self.is_in_table(title):
             raise Unfit
         words = self.plain_title(self.rng.randrange(len(self.schema.columns)))
@@ -247,7 +249,7 @@ class Writer:
                 self.columns.setdefault("N", titled[-1])
         else:
             noun = draw(NOUNS, self.rng, 0.3)
-            if any(stem(noun) == stem(word) for column in self.schema.columns for word in column.words[-1:]):
+            if self.linked(noun):
                 raise Unfit  # it would mean that column
         return plural(noun) if is_plural else noun, UNUSED
 
@@ -255,10 +257,16 @@ class Writer:
         """Such as "cheapest", or else "lowest price"."""
         numbers = [self.columns[slot]] if slot in self.columns else self.schema.of_kind(AMOUNT, CODE)
         fitting = [(c, pair) for word, pair in SUPERLATIVES.items() for c in self.related(word) if c in numbers]
-        if fitting and self.chance(0.85):
+        if not fitting and slot not in self.columns and self.lacks(0.3):
+            self.columns[slot] = None
+            phrase = self.rng.choice(self.rng.choice(list(SUPERLATIVES.values()))[self.sign == "-"].split("|"))
+            return [(comparative(phrase) if compares else phrase, MISSING)]
+        if fitting and self.chance(0.9):
             self.columns[slot], pair = self.rng.choice(fitting)
             phrase = self.rng.choice(pair[self.sign == "-"].split("|"))
             return [(comparative(phrase) if compares else phrase, UNUSED)]
+        if self.sign == "+" and self.chance(0.15):  # as windiest for wind
+            return [(self.plain_title(self.column(slot))[-1] + ("er" if compares else "iest"), UNUSED)]
         return [(self.word("more" if compares else "most") + " ", UNUSED), *self.title(slot)]
 
     # ---- Values ----
@@ -334,7 +342,7 @@ class Writer:
             text = plural(text.lower())
         return text, MISSING if label == MISSING else condition_label(c, relation)
 
-    def number(self, _: str, relation: str) -> Piece:
+    def number(self, relation: str) -> Piece:
         c = self.columns["E"] if "E" in self.columns else self.column("E")
         if c is None:
             return str(self.rng.randrange(1000)), MISSING
@@ -353,7 +361,7 @@ class Writer:
             return "$" + self.rng.choice(spellings), condition_label(c, relation)
         return self.rng.choice(spellings) + unit, condition_label(c, relation)
 
-    def date(self, _: str, relation: str) -> Piece:
+    def date(self, relation: str) -> Piece:
         if not self.schema.of_kind(DATE) and self.lacks(0.25):
             text = self.rng.choice([str(self.rng.randint(1990, 2025)), self.rng.choice(calendar.month_name[1:])])
             if self.is_in_table(text):
@@ -411,7 +419,7 @@ class Writer:
         if not held_out:
             pieces = self.roughen(pieces)
         text = " ".join("".join(text for text, _ in pieces).split())
-        text = text.lower() if self.chance(0.3) else text[:1].upper() + text[1:]
+        text = text.lower() if self.chance(0.4) else text[:1].upper() + text[1:]
         links = Links(self.table, text, self.lexicon)
         labels = label_words(pieces, links)
 

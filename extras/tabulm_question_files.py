@@ -116,7 +116,8 @@ def find_table(script: Script, place: str, name: str, cfg: Config) -> Table:
 
 def find_gold(table: Table, item: Json) -> Place | None:
     """The cell that holds the answer. If several do, the stated column and row decide, then a row that is named."""
-    places = cells_holding(table, item["answer"] if isinstance(item["answer"], str) else str(item["answer"]))
+    answer = item["answer"]
+    places = cells_holding(table, answer if isinstance(answer, str) else str(answer))
     # Where rows are compared, TabQA-kin states the column that is compared, and the answer is the row's name.
     column = "0" if item.get("answer_type") in ("comparison", "aggregation") else str(item.get("answer_col"))
     plain_question = table.script.normalise(item["question"])

@@ -219,9 +219,7 @@ def choose_head(script: Script, cfg: Config, run: Run, pretrained: Path) -> str:
     if run.resumed and ("qa_head" not in cfg.typed or cfg.qa_head == "auto"):
         return run.state.get("identity", {}).get("qa_head") or run.state["flags"].get("qa_head", "paper")
     if cfg.qa_head == "query" and cfg.finetune_qa:
-        raise UserError(
-            f"{cfg.finetune_qa}: the query head learns from templates only; for a file, use --qa-head cells"
-        )
+        raise UserError(f"{cfg.finetune_qa}: the query head learns from templates only; give --qa-head cells")
     if cfg.qa_head != "auto":
         return cfg.qa_head
     is_english = script.read_checkpoint(pretrained)["settings"]["morphology"] == "none"

@@ -7,6 +7,7 @@ A rule has alternatives between bars. [a/b] is either a or b, and {name} is anot
     {D}       a column of dates                     {G} {E}   a column of categories, and one of numbers
     {Cest}    "highest price" or "dearest"          {Cer}     "higher price" or "dearer"
     {g=} {h=} two values of G                       {v>} {t<} a value of E, and a date, each with its relation
+    {Eer}     as Cer, for E                         {ver}     the value after "than"
     {gs=}     a value of G in the plural            {Us}      a column whose values are counted, in the plural
 
 A rule whose name ends in + or - is used when the question asks upwards, or downwards.
@@ -28,12 +29,14 @@ KINDS = {
     "mean": (9, "mean", "C", "C"),
     "extreme": (7, "extreme", "C", "C"),
     "extreme_row": (9, "extreme", "N", "C"),
+    "superlative": (3, "extreme", "N", "C"),
+    "comparative": (3, "extreme", "X", "C"),
     "extreme_cell": (2, "extreme", "A", "C"),
     "extreme_when": (1, "extreme", "D", "C"),
     "date": (3, "extreme", "D", "D"),
     "date_row": (4, "extreme", "N", "D"),
     "date_cell": (1, "extreme", "A", "D"),
-    "comparison": (5, "extreme", "X", "C"),
+    "comparison": (4, "extreme", "X", "C"),
     "date_comparison": (1, "extreme", "X", "D"),
     "difference": (4, "difference", "C", "C"),
     "change": (1, "difference", "F", "C"),
@@ -162,6 +165,11 @@ RULES = {
         | [Which/What] {N} [do/did] we [have/{verb}] the {most} [{C} of/of in {C}/{C} for/{C} {to}]
         | {which} {peaks} in {C}
         | *Of them all, who comes out {most} on {C} | *The {most} {C} belongs to which {N}""",
+    "superlative": """
+        [{which} is the/{what}/Who is the/] {Cest} [{N}/{N}/] {scope} | {which} is {Cest} | *The {Cest} {N} is which""",
+    "comparative": """
+        {which} [is/was] {Cer}, {X} or {Y} | [Is/Was] {X} or {Y} {Cer} | {X} [or/vs] {Y}, {which} is {Cer}
+        | *Of {X} and {Y}, name the {Cer} one""",
     "extreme_cell": """
         [{what}/] {A} of the [{Cest} {N}/{N} with the {most} {C}] {scope}
         | [What/Which] {A} is the {Cest} {N} [{to}/] | [What/Which] {A} [has/had] the {most} {C} {scope}
@@ -277,7 +285,7 @@ RULES = {
         | {to} {g=} [and/or] {h=} | {to} the {g=} [{unit}/{N}/team/group/area/sector]
         | [not in/outside/excluding/other than/except/not from] {g!=} | {to} {g=} | {dated} | {dated} | {D} {dated}
         | {dated} | [with/having] [a/] {E} [of//] {over} | [with/having] {over} [in/] {E}
-        | [where/whose] [the/] {E} [is/was/] {over} | [{over}/{E} {over}]""",
+        | [where/whose] [the/] {E} [is/was/] {over} | [{over}/{E} {over}] | [with/for/of] {v=} {E} [{Ns}/]""",
     "that": """
         [are/were/is/was] {if} | [{verb}/{verbed}/were {verbed}/are {verbed}] {if} | [are/were/is/are a] {g=}
         | [are not/aren't] {g!=} | [have/had/has/{verbed}] [a/] {E} [of//] {over}
@@ -340,7 +348,7 @@ RULES = {
     "verb": "{unknown}|{unknown}|have|get|make|go|come|work|belong|live|sell|buy|use|take|bring in|report|receive"
     "|spend|hold|place|produce|generate|run|serve|handle|record|win|score|pay|ship|offer|carry|fall|appear|operate"
     "|employ|charge|see|reach",
-    "verbed": "{unknown}ed|{unknown}ed|{unknown}s|had|got|made|went|came|works|belongs|sold|bought|used|took"
+    "verbed": "{unknown}ed|{unknown}ed|had|got|made|went|came|works|belongs|sold|bought|used|took"
     "|brought in|reported|received|spent|held|placed|produced|generated|handled|recorded|won|scored|paid|shipped|sent"
     "|listed|based|located|saw|done|assigned|marked|classified|included|covered|given|taken|shown|left|available"
     "|currently|still|logged|issued",
@@ -363,15 +371,15 @@ NOUNS = """
 
 # Titles for made-up tables, and for columns that a table does not have. _ joins the words of one title.
 AMOUNT_TITLES = """
-    salary sales revenue profit price unit_price cost amount total quantity units_sold units_in_stock budget
-    population area age weight height length distance duration score rating votes points hours income tax discount
-    bonus freight balance assets market_value net_income gross_profit net_sales total_cost total_amount order_value
-    employees students visitors beds cases deaths births spending expenses rent fee capacity enrollment attendance
-    temperature speed rainfall exports imports debt interest_rate growth_rate unemployment_rate life_expectancy
-    median_income average_score gdp gdp_per_capita number_of_rooms hours_worked hourly_rate years_of_experience
-    shipping_cost list_price sale_price reorder_level commission margin clicks downloads emissions production
-    consumption count value volume size stock max_speed min_temperature high low overtime_pay base_pay amount_paid
-    amount_due total_votes percent_change wins losses"""
+    salary salary sales sales revenue profit price price price unit_price cost amount total quantity units_sold
+    units_in_stock budget population area age weight height length distance duration score rating votes points hours
+    income tax discount bonus freight balance assets market_value net_income gross_profit net_sales total_cost
+    total_amount order_value employees students visitors beds cases deaths births spending expenses rent fee
+    capacity enrollment attendance temperature speed rainfall exports imports debt interest_rate growth_rate
+    unemployment_rate life_expectancy median_income average_score gdp gdp_per_capita number_of_rooms hours_worked
+    hourly_rate years_of_experience shipping_cost list_price sale_price reorder_level commission margin clicks
+    downloads emissions production consumption count value volume size stock max_speed min_temperature high low
+    overtime_pay base_pay amount_paid amount_due total_votes percent_change wins losses"""
 CATEGORY_TITLES = """
     region department category status type country city state office team manager owner gender industry sector brand
     supplier customer product channel segment priority grade level colour party winner county continent source
@@ -389,7 +397,7 @@ VALUES = """
     Energy Water Service Q1 Q2"""
 
 # Words that may stand for each other between a question and a title.
-RELATED = """salary pay paid earn earner earnings wage income compensation make made payroll $
+RELATED = """salary pay paid earn earner earnings wage income compensation make made $
 price cost expensive cheap cheapest cheaper priciest pricier dearest dearer costliest fee charge fare rate worth $ € £
 sales revenue turnover income sell sold seller amount takings $
 profit profitable earnings surplus margin

@@ -88,9 +88,9 @@ def question_numbers(words: tuple[str, ...], table: Table) -> np.ndarray:
     decimal_comma = (table.whole or table).cache.get("decimal_comma", False)
     numbers = []
     for word, following in zip(words, [*words[1:], ""], strict=True):
-        cell = (
-            script.read_column([word], True)[0] if decimal_comma else answer_cell(script, NUMBER_WORDS.get(word, word))
-        )
+        cell = answer_cell(script, NUMBER_WORDS.get(word, word))
+        if decimal_comma:
+            [cell] = script.read_column([word], True)
         numbers.append(cell_numbers(script, cell)[0] * script.SCALES.get(following, 1))
     return np.array(numbers)
 
