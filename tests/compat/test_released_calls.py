@@ -6,12 +6,14 @@ on. So each function on a run's path is called once as the release called it. Cl
 """
 
 import ast
+import inspect
 import itertools
 import sys
 import types
 
 import kit
 import pytest
+import torch
 from records import KINDS, assert_as_recorded, copy_inputs, each, tiny
 
 pytestmark = pytest.mark.slow
@@ -50,7 +52,10 @@ def as_each_program(source, monkeypatch, tmp_path):
 
 
 @kit.every_script
-def test_the_release_s_functions_run_its_demo_on_today_s(release, name, monkeypatch, tmp_path):
+def test_the_release_s_functions_run_its_demo_on_today_s(release, name, monkeypatch, tmp_path, request):
+    if name == "tabulm" and release.name.startswith("8e96114"):
+        reason = "f89af17 changed the syntax of TEMPLATES, which the first release's make_question cannot read"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=KeyError, strict=True))
     expected = kit.logged(tiny(release, name, "today"), "loss")
     for _ in as_each_program(release / f"source/train_{name}.py", monkeypatch, tmp_path):
         losses = kit.logged(tiny(release, name, "out"), "loss")
@@ -62,3 +67,30 @@ def test_the_release_s_functions_use_and_resume_its_runs_on_today_s(kind, monkey
     for _ in as_each_program(kind["folder"] / f"source/train_{kind['script']}.py", monkeypatch, tmp_path):
         copy_inputs(kind)
         assert_as_recorded(kind)
+
+
+def override(released, today, calls):
+    """A method that takes what the released one took and hands it on, as a subclass's would."""
+    signature = inspect.signature(released)
+
+    def method(self, *args, **kwargs):
+        signature.bind(self, *args, **kwargs)
+        calls.append(released.__qualname__)
+        return today(self, *args, **kwargs)
+
+    return method
+
+
+@kit.every_script
+def test_a_module_s_method_can_be_overridden_with_its_released_signature(release, name, monkeypatch):
+    old = kit.import_file(release / f"source/train_{name}.py")
+    calls = []
+    for kind in vars(old).values():
+        if inspect.isclass(kind) and issubclass(kind, torch.nn.Module) and kind.__module__ == old.__name__:
+            successor = getattr(kit.module(name), kind.__name__)
+            for member, released in vars(kind).items():
+                today = inspect.getattr_static(successor, member, None)
+                if not member.startswith("_") and inspect.isfunction(released) and inspect.isfunction(today):
+                    monkeypatch.setattr(successor, member, override(released, today, calls))
+    tiny(release, name, "out")
+    assert calls
