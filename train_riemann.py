@@ -256,7 +256,7 @@ def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") 
         if cfg.val_data:
             val_tokens, _ = encode_files(cfg, cfg.val_data, list_files(cfg, cfg.val_data), tokenizer)
     train_tokens = tokens
-    if not cfg.val_data and (not cfg.chat or run.state.get("tail_split")):
+    if not cfg.val_data and (not cfg.chat or run.state["tail_split"]):
         split = int(len(tokens) * (1 - cfg.val_frac))
         train_tokens, val_tokens = np.split(tokens, [split - split % cfg.seq_len if cfg.chat else split])
     left_over = len(train_tokens) % cfg.seq_len
@@ -1262,7 +1262,7 @@ def chat_turn(role: str, text: str) -> str:
 
 def _load_chats(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") -> tuple:
     """The training rows, the held-out rows, and facts about them."""
-    tail_split = run.state.get("tail_split")  # if so, `load_data` splits the rows
+    tail_split = run.state.setdefault("tail_split", bool(run.resumed))  # if so, `load_data` splits the rows
     val_files = list_files(cfg, cfg.val_data) if cfg.val_data else []
     options: Json = dict(val_frac=0 if tail_split or val_files else cfg.val_frac, val_files=val_files, cut=tail_split)
     tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer, **options)
