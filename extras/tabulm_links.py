@@ -305,7 +305,7 @@ class Links:
         titles_TKF = self.describe_titles(lexicon)
         mentions_TKF = self.describe_mentions(found)
         self.features_TKF = np.concatenate([titles_TKF, mentions_TKF], axis=2, dtype=np.float32)
-        self.is_mention_TK = mentions_TKF.any(2)
+        self.is_mention_TK = mentions_TKF[..., 0] > 0
         numbered = {t for t, _, _ in numbers}
         dated = {t for span, _ in dates for t in span}
         word_features = dict(

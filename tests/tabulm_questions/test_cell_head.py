@@ -153,11 +153,11 @@ def test_a_guess_is_called_one_and_escapes_stay_text(table, capsys, monkeypatch)
         )
 
 
-@pytest.mark.parametrize("text", ["a\n1\n", "a,b\n,x\n", "a,b\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n"])
-@pytest.mark.parametrize("question", ["?", "猫の数は", "1 " * 999, "-0.5:1,2,3"])
-def test_odd_tables_and_questions_get_an_answer(head, table, text, question):
-    [(_, given)] = answer_with_cells(head, [Question(table(text), question, "", None)], kit.device())
-    assert 0 <= given.confidence <= 1 and math.isfinite(given.confidence)
+def test_odd_tables_and_questions_get_an_answer(head, table):
+    texts = ["a\n1\n", "a,b\n,x\n", "a,b\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n"]
+    for text, question in itertools.product(texts, ["?", "猫の数は", "1 " * 999, "-0.5:1,2,3"]):
+        [(_, given)] = answer_with_cells(head, [Question(table(text), question, "", None)], kit.device())
+        assert 0 <= given.confidence <= 1 and math.isfinite(given.confidence), (text, question)
 
 
 @pytest.mark.parametrize(

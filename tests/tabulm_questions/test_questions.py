@@ -13,6 +13,8 @@ from extras.tabulm_paper_head import mark_names, mark_ranks
 from extras.tabulm_question_files import read_questions
 from extras.tabulm_questions import Question
 
+SLOW = pytest.mark.slow
+
 
 def test_features_mark_the_longest_names_and_the_extremes(table):
     question = Question(table("City,Size\nKigali,5\nKigali City,1\nHuye,3\n"), "Size of Kigali City?", "", None)
@@ -41,7 +43,7 @@ def test_a_file_s_questions_are_split_by_table_and_all_counted(small):
     assert moved == {"tier2.1", "qa_head"}
 
 
-@pytest.mark.parametrize("head", ["paper", "cells", "query"])
+@pytest.mark.parametrize("head", [pytest.param("paper", marks=SLOW), "cells", pytest.param("query", marks=SLOW)])
 def test_tuning_resumes_exactly(head):
     flags = f"--finetune-qa --overwrite --qa-questions 16 --qa-head {head}"
     whole = common.load(kit.tiny("tabulm", kit.tiny("tabulm", "run"), flags) / "tabulm_qa.pt")["model_state_dict"]
@@ -50,6 +52,7 @@ def test_tuning_resumes_exactly(head):
     kit.assert_identical(common.load(Path("run/tabulm_qa.pt"))["model_state_dict"], whole)
 
 
+@SLOW
 def test_a_checkpoint_file_resumes_elsewhere_and_a_missing_one_is_an_error(capsys):
     [file] = kit.tiny("tabulm", "first", "--stop-at 3").glob("tabulm_model*.pt")
     continued = kit.weights("tabulm", kit.tiny("tabulm", "second", "--resume-checkpoint", file))
@@ -66,14 +69,14 @@ def test_an_answer_is_found_past_the_first_window(table, capsys, monkeypatch):
     assert capsys.readouterr().out == "888\trow 61 (Huye), column 3 (Abagore)\tconfidence 1.00\n"
 
 
-@pytest.mark.slow
+@SLOW
 def test_the_demo_learns_to_look_up_cells_of_unseen_tables():
     kit.run("tabulm", "--demo --out run")
     losses, scores = kit.logged("run", "val_loss"), kit.log("run/qa")[-1]
     assert losses[-1] < 0.9 * losses[0] and scores["qa_em_lookup"] >= 80 > scores["qa_first_row_lookup"]
 
 
-@pytest.mark.parametrize("head", ["cells", "query"])
+@pytest.mark.parametrize("head", ["cells", pytest.param("query", marks=SLOW)])
 def test_validation_does_not_depend_on_the_batch_size_and_the_plan_is_announced(head, capsys):
     kit.tiny("tabulm", "run")
     scores = []
