@@ -1529,7 +1529,7 @@ def search_all(
     results: dict[int, list[int]] = {}
 
     def work(numbers: list[int]) -> None:
-        with torch.inference_mode(), device.autocast():
+        with torch.inference_mode() if device.type == "cpu" else torch.no_grad(), device.autocast():
             memories, mask_BM = encode_sorted(model, [srcs[i] for i in numbers], source, target, device)
             results.update(zip(numbers, search(model, memories, mask_BM, target, K), strict=True))
 

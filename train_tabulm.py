@@ -610,6 +610,7 @@ def embedding(rows: int, C: int) -> nn.Embedding:
 class TabuLM(nn.Module):
     """Both tiers and all the heads. Every part is made whatever the ablations say, so the others start the same."""
 
+    outputs: Json
     script: ClassVar["Script"] = _SCRIPT
 
     def __init__(self, cfg: Config, sizes: dict[str, int]) -> None:
@@ -779,10 +780,11 @@ class TabuLM(nn.Module):
         final_NC = self.tier2[-1](x_NC, groups, biases, wanted)
         return final_NC if wanted is None else final_NC.new_zeros(x_NC.shape).index_copy(0, wanted, final_NC)
 
-    def losses(self, batch: Batch, states_NC: Tensor | None = None) -> Tensor:
+    def losses(self, batch: Batch) -> Tensor:
         """The LOSSES, in order. Each is a mean over its targets in the batch, and 0 if it is off or has none."""
-        if states_NC is None:
-            states_NC = self(batch, wanted=_scored(batch))
+        states_NC = self(batch, wanted=_scored(batch))
+        if hasattr(self, "outputs"):  # the training loop asks for these, for `_extra_losses`
+            self.outputs.update(states_NC=states_NC)
         targets = _targets(batch)
         losses = dict.fromkeys(LOSSES, states_NC[0, 0].float() * 0)  # a zero that backward() can start from
 
@@ -1048,9 +1050,10 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         losses_L = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
         terms: Json = defaultdict(float)
         for batch in step.batches:
+            model.outputs = {}  # `losses` fills it
             with device.autocast():
-                states_NC = model(batch, wanted=_scored(batch))
-                micro_losses_L = model.losses(batch, states_NC) / accum
+                micro_losses_L = model.losses(batch) / accum
+                states_NC = vars(model).pop("outputs").get("states_NC")
                 extra = _extra_losses(cfg, model, states_NC, batch, run.step)
             device.scaler.scale(micro_losses_L.sum() + sum(extra.values()) / accum).backward()
             losses_L += micro_losses_L.detach()

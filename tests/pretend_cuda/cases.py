@@ -113,11 +113,11 @@ def test_a_step_waits_for_the_device_once(name, monkeypatch):
     assert_one_wait_a_step(name, monkeypatch)
 
 
-BACKWARD = "            device.scaler.scale(micro_loss / divisor).backward()\n"
+BACKWARD = "            device.scaler.scale(sum(terms.values()) / divisor).backward()\n"
 
 
 @pytest.mark.parametrize(
-    "wait", ["loss.item()", "x_BT.cpu().numpy()", "x_BT[x_BT > 3]", "x_BT.nonzero()", "bool(loss)"]
+    "wait", ["x_BT.sum().item()", "x_BT.cpu().numpy()", "x_BT[x_BT > 3]", "x_BT.nonzero()", "bool(x_BT.sum())"]
 )
 def test_a_wait_planted_in_chargclm_is_found(wait, monkeypatch):
     kit.fork("chargclm", monkeypatch, BACKWARD, f"{BACKWARD}            {wait}\n")
@@ -126,7 +126,7 @@ def test_a_wait_planted_in_chargclm_is_found(wait, monkeypatch):
 
 
 def test_a_cpu_tensor_planted_in_chargclm_is_found(monkeypatch):
-    kit.fork("chargclm", monkeypatch, BACKWARD, f"{BACKWARD}            micro_loss + torch.zeros(3)\n")
+    kit.fork("chargclm", monkeypatch, BACKWARD, f"{BACKWARD}            x_BT.sum() + torch.zeros(3)\n")
     with pytest.raises(RuntimeError, match="same device.*train_chargclm.py"):
         train("chargclm", "out")
 
