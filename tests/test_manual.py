@@ -52,7 +52,9 @@ def make_files():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/runs.md", *(f"docs/{name}.md" for name in kit.TINY)])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/runs.md", "docs/tabulm_questions.md", *(f"docs/{name}.md" for name in kit.TINY)]
+)
 def test_the_commands_run(page):
     make_files()
     assert (found := commands(page))

@@ -5,12 +5,10 @@ import subprocess
 import sys
 
 import kit
+import pytest
 
 PROGRAM = """
 import kit
-import pytest
-
-pytestmark = pytest.mark.slow
 with kit.no_network() as attempts:
     kit.write_inputs()
     for name in kit.TINY:
@@ -22,6 +20,7 @@ assert not attempts, attempts
 """
 
 
+@pytest.mark.slow
 def test_on_a_cpu():
     env = os.environ | {"PYTHONPATH": f"{kit.ROOT}{os.pathsep}{kit.ROOT / 'tests'}"}
     del env["HF_HUB_OFFLINE"]  # or a download would not even be tried
