@@ -50,7 +50,9 @@ def pairs(order, size):
 
 def clips(order, size):
     for n in order:
-        kit.module("voxcpm").write_audio(Path(f"held/{n}.wav"), 0.5 * np.sin(np.arange(3000 + 900 * n) / (n + 1)), 16000)
+        kit.module("voxcpm").write_audio(
+            Path(f"held/{n}.wav"), 0.5 * np.sin(np.arange(3000 + 900 * n) / (n + 1)), 16000
+        )
     write_lines("held.jsonl", [json.dumps(dict(audio=f"held/{n}.wav", text="do mi " * (n % 3 + 1))) for n in order])
     return "--lora_path base --val-manifest held.jsonl", "--score held.jsonl", f"--batch-size {size}"
 
