@@ -56,7 +56,9 @@ def stem(word: str) -> str:
 
 
 def title_words(title: str) -> tuple[str, ...]:
-    return tuple(map(fold, written_words(re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", title))))
+    """Also split within unitPrice, GDPGrowth and FY2021."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=[A-Za-z]{2})(?=\d)", " ", title)
+    return tuple(map(fold, written_words(spaced)))
 
 
 def date_key(cell: Cell) -> float:

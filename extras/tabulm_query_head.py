@@ -215,4 +215,6 @@ def best_answer(
         reasons.append("this kind of question is beyond the model")
     elif not votes and not missing:
         reasons.append("no row or value fits")
-    return Answer(text, "; ".join(reasons), min(1.0, confidences[text] * float(labels_TL.max(1).min())))
+    # The head is too sure of wordings unlike its training's. Squaring its probability makes it warn sooner.
+    confidence = (confidences[text] * float(labels_TL.max(1).min())) ** 2
+    return Answer(text, "; ".join(reasons), min(1.0, confidence))

@@ -10,7 +10,7 @@ import torch
 
 import common
 import train_tabulm as script
-from extras.tabulm_links import Lexicon, Links, schema_of
+from extras.tabulm_links import Lexicon, Links, schema_of, title_words
 from extras.tabulm_made_up_tables import made_up_table
 from extras.tabulm_query import Query, run_query
 from extras.tabulm_query_examples import draw_example, make_lexicon
@@ -109,6 +109,11 @@ def test_an_answer_that_the_table_leaves_open_is_a_guess(table, query):
 )
 def test_a_column_s_kind(table, title, cells, kind):
     assert schema_of(table("\n".join([title, *cells.split()]))).columns[0].kind == kind
+
+
+@pytest.mark.parametrize("title", ["UnitCost2021", "unit_cost_2021", "UNIT COST2021", "Unit cost (2021)"])
+def test_titles_are_split_into_words(title):
+    assert title_words(title) == ("unit", "cost", "2021")
 
 
 def test_a_question_s_numbers_and_dates_follow_the_table(table):
