@@ -1,6 +1,6 @@
 """One layer's forward and backward pass with each CPU kernel, without it, and with torch.compile in their place.
 
-    OMP_NUM_THREADS=1 ./run benchmarks/one.py riemann/kernels
+    OMP_NUM_THREADS=1 ./run benchmarks/one.py riemann/cpu_kernels
 
 Times are of the CPU, in float32 and with dropout 0.1: the least of several interleaved rounds.
 """
