@@ -213,7 +213,7 @@ def encode_files(
             for ids in common.progress(pieces, "encoding"):
                 file.write(ids)
                 crc = zlib.crc32(ids, crc)
-            file.write(np.array(PAD if cfg.chat else EOS, dtype))  # the last window's last target
+            file.write(np.array(PAD if cfg.chat else EOS, dtype).data)  # the last window's last target
         return dict(chars=vocabulary, dtype=dtype.name, checksum=crc, tally=tally)
 
     def open_ids(folder: Path, facts: Json) -> tuple:
@@ -602,7 +602,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         for x_BT, y_BT, divisor in step.batches:
             model.outputs = {}  # `loss` fills it
             with device.autocast():
-                terms = {"loss": model.loss(x_BT, y_BT)}
+                terms: Json = {"loss": model.loss(x_BT, y_BT)}
                 terms |= _extra_losses(cfg, model, vars(model).pop("outputs"), y_BT, run.step)
             device.scaler.scale(sum(terms.values()) / divisor).backward()
             for name, term in terms.items():
@@ -840,7 +840,7 @@ class TrainedModel:
             raise TypeError(f"the prompt must be one string, not a {type(prompt).__name__}")
         if min(options.values(), default=0) < 0:
             raise ValueError(f"no option can be negative: {options}")
-        tally: Counter[str] = Counter()
+        tally: Counter = Counter()
         ids = encode(prompt, self.chars, tally).tolist()
         if tally["dropped"]:
             note(f"{tally['dropped']} character(s) of the prompt are not in the model's vocabulary, and are left out")
