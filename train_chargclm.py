@@ -28,7 +28,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
@@ -602,7 +602,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         for x_BT, y_BT, divisor in step.batches:
             model.outputs = {}  # `loss` fills it
             with device.autocast():
-                terms: Json = {"loss": model.loss(x_BT, y_BT)}
+                terms: Any = {"loss": model.loss(x_BT, y_BT)}
                 terms |= _extra_losses(cfg, model, vars(model).pop("outputs"), y_BT, run.step)
             device.scaler.scale(sum(terms.values()) / divisor).backward()
             for name, term in terms.items():

@@ -14,6 +14,7 @@ smoke() {  # the script's name, the flags that shorten its demo, then the flags 
     mkdir "$work/$name"
     cd "$work/$name"
     cp "$root/train_$name.py" "$root/common.py" .
+    if [ "$name" = tabulm ]; then cp -R "$root/extras" .; fi  # for --ask
     printf '十二\n' > lines.txt
     printf 'Akarere,Inka\nHuye,5\nNyanza,7\n' > table.csv
     "$python" "train_$name.py" --demo --out run $short --stop-at 3 --log-every 1
