@@ -28,7 +28,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
@@ -203,7 +203,7 @@ def encode_files(
 
     def build(folder: Path) -> Json:
         vocabulary = chars or find_characters(cfg, files)
-        tally: Counter[str] = Counter()
+        tally: Counter = Counter()
         pieces: Iterator = (encode(text, vocabulary, tally) for text in read_documents(cfg, files))
         if cfg.chat:
             pieces = encode_chats(cfg, files, vocabulary, tally, part)
@@ -602,10 +602,10 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         for x_BT, y_BT, divisor in step.batches:
             model.outputs = {}  # `loss` fills it
             with device.autocast():
-                terms: Any = {"loss": model.loss(x_BT, y_BT)}
-                terms |= _extra_losses(cfg, model, vars(model).pop("outputs"), y_BT, run.step)
-            device.scaler.scale(sum(terms.values()) / divisor).backward()
-            for name, term in terms.items():
+                loss = model.loss(x_BT, y_BT)
+                terms = _extra_losses(cfg, model, vars(model).pop("outputs"), y_BT, run.step)
+            device.scaler.scale(sum(terms.values(), loss) / divisor).backward()
+            for name, term in dict(loss=loss, **terms).items():
                 losses[name] = losses.get(name, 0) + term.detach() / step.size
 
         lr = learning_rate(cfg, state.epoch, run.step, run.steps)

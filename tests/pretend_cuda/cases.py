@@ -113,7 +113,7 @@ def test_a_step_waits_for_the_device_once(name, monkeypatch):
     assert_one_wait_a_step(name, monkeypatch)
 
 
-BACKWARD = "            device.scaler.scale(sum(terms.values()) / divisor).backward()\n"
+BACKWARD = "            device.scaler.scale(sum(terms.values(), loss) / divisor).backward()\n"
 
 
 @pytest.mark.parametrize(
