@@ -17,7 +17,8 @@ Questions and --fill are in extras/tabulm_*.py.
 """
 
 # Shapes: B sequences, T positions, N positions of a whole batch, U distinct words, C width, H heads, D head width,
-# V vocabulary, X the fields of a position (POS, STEM, ...), Q cells, L losses, O offsets, R relations or rows
+# V vocabulary, X the fields of a position (POS, STEM, ...), Q cells, L losses, O offsets, R relations or rows,
+# K columns, A affixes
 
 import contextlib
 import csv
@@ -259,8 +260,8 @@ ROW = WORD.stop  # 1 for the header; 0 outside the cells
 COLUMN = ROW + 1  # from 1
 TYPE = ROW + 2  # an index into TYPES
 NULL = ROW + 3  # 1 if the cell is empty, N/A or the like
-MATCH = ROW + 4  # only for questions: see `mark_names`
-RANKING = ROW + 5  # only for questions: see `mark_ranks`
+MATCH = ROW + 4  # only for questions: see `mark_names` in extras/tabulm_paper_head.py
+RANKING = ROW + 5  # only for questions: see `mark_ranks` there
 FIELDS = ROW + 6
 # `mask` appends the targets:
 TRUE_STEM = FIELDS + STEM
@@ -396,16 +397,16 @@ def load_data(cfg: Config, run: Run, saved: Json) -> Corpus:
     """The corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
     inherited = cfg.exploratory_model_load or saved.get("warm_start") or saved.get("own_vocabulary")
     corpus = Corpus(cfg, saved["vocabulary"] if inherited else None)
-    affected = bool(run.resumed) and run.state.get("reader", 1) < READER
+    older_reader = bool(run.resumed) and run.state.get("reader", 1) < READER
     if saved and saved["vocabulary"] != corpus.vocab.data:
-        if not affected:
+        if not older_reader:
             raise UserError(
                 f"{run.out}: cannot resume: the data or its vocabulary changed; undo that, or use another --out"
             )
         corpus = Corpus(cfg, saved["vocabulary"])
-        saved["own_vocabulary"] = True
+        saved["own_vocabulary"] = True  # `load_checkpoint` copies this into the TrainState
     data = f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out"
-    run.check_data(READER, affected, data=data)
+    run.check_data(READER, older_reader, data=data)
     return corpus
 
 
@@ -475,7 +476,7 @@ class Batch:
         self.starts = np.zeros(len(sequences), int)  # of each sequence; the shortest come first
         shortest_first = np.argsort(lengths, kind="stable")
         self.starts[shortest_first] = np.cumsum([0, *sorted(lengths)])[:-1]
-        self.host_NX = np.zeros((sum(lengths), sequences[0].shape[1]), np.int64)  # `x` is this, on the device
+        self.host_NX = np.zeros((sum(lengths), sequences[0].shape[1]), np.int64)  # x_NX is its copy on the device
         for start, sequence_TX in zip(self.starts, sequences, strict=True):
             self.host_NX[start : start + len(sequence_TX)] = sequence_TX
         self.put = device.put
@@ -509,7 +510,7 @@ def micro_batches(cfg: Config, corpus: Corpus, loop: int, done: int) -> Iterator
 
 
 def _loops(cfg: Config, corpus: Corpus) -> float:
-    """How many the whole run makes."""
+    """How many loops the whole run makes."""
     batches_per_loop = min(cfg.number_of_load_batches, math.ceil(len(corpus.train) / cfg.batch_size))
     return cfg.num_iters * cfg.accumulation_steps * WORLD / batches_per_loop
 
@@ -626,7 +627,7 @@ class TabuLM(nn.Module):
         self.afsets = embedding(sizes["afset"], cfg.morpho_dim)
         self.affixes = embedding(sizes["affix"], cfg.morpho_dim)
         self.stems = embedding(sizes["stem"], cfg.stem_dim)
-        self.rows = embedding(130, C)
+        self.rows = embedding(130, C)  # these three have spare rows; stored models depend on their sizes
         self.columns = embedding(66, C)
         self.types = embedding(7, C)
         self.tier1 = tier(cfg, "morpho", cfg.morpho_dim)
@@ -679,12 +680,12 @@ class TabuLM(nn.Module):
         slots = [table(words_UX[:, field, None]) for table, field in each_slot]
         if self.cfg.use_afsets:
             slots.append(self.afsets(words_UX[:, AFSET, None]))
-        K = len(slots)
+        slot_count = len(slots)
         _, most_affixes = batch.word_groups[-1]
         affixes_UAC = self.affixes(words_UX[:, AFFIXES][:, :most_affixes])
         morphemes_UTC = torch.cat([*slots, affixes_UAC], dim=1)
         morphemes_UTC = F.pad(morphemes_UTC, (0, 0, 0, 1))  # so that a word with no slot and no affix has a position
-        groups = [(count, max(1, K + affixes)) for count, affixes in batch.word_groups]
+        groups = [(count, max(1, slot_count + affixes)) for count, affixes in batch.word_groups]
         parts = morphemes_UTC.split([count for count, _ in groups])
         trimmed = [part[:, :T].flatten(0, 1) for part, (_, T) in zip(parts, groups, strict=True)]
         x_NC = torch.cat(trimmed)
@@ -695,8 +696,8 @@ class TabuLM(nn.Module):
         parts = x_NC.split([count * T for count, T in groups])
         for part, (count, affixes) in zip(parts, batch.word_groups, strict=True):
             states_UTC = part.view(count, -1, part.shape[1])
-            bag = [states_UTC[:, K : K + affixes].sum(1)] if self.cfg.use_affix_bow else []
-            slots_UC = states_UTC[:, :K].flatten(1)
+            bag = [states_UTC[:, slot_count : slot_count + affixes].sum(1)] if self.cfg.use_affix_bow else []
+            slots_UC = states_UTC[:, :slot_count].flatten(1)
             outputs.append(torch.cat([slots_UC, *bag], dim=1))
         return torch.cat(outputs)
 
@@ -869,7 +870,7 @@ class Lamb(Optimizer):
                 torch._foreach_add_(matrices, updates, alpha=-group["lr"])
 
     def adam_directions(self, params: list) -> list[Tensor]:
-        """Update the moments, and return mean / (sqrt(square) + 1e-6). The results overwrite the gradients."""
+        """Update the moments, and return mean / (sqrt(square) + 1e-6)."""
         for p in params:
             if not self.state[p]:
                 self.state[p] = {"mean": torch.zeros_like(p), "square": torch.zeros_like(p)}
@@ -879,12 +880,11 @@ class Lamb(Optimizer):
         torch._foreach_lerp_(means, grads, 0.1)
         torch._foreach_mul_(squares, 0.98)
         torch._foreach_addcmul_(squares, grads, grads, 0.02)
-        torch._foreach_copy_(grads, squares)
-        torch._foreach_sqrt_(grads)
-        torch._foreach_add_(grads, 1e-6)
-        torch._foreach_reciprocal_(grads)
-        torch._foreach_mul_(grads, means)
-        return grads
+        directions = list(torch._foreach_sqrt(squares))
+        torch._foreach_add_(directions, 1e-6)
+        torch._foreach_reciprocal_(directions)
+        torch._foreach_mul_(directions, means)
+        return directions
 
 
 def make_optimizer(cfg: Config, model: TabuLM) -> Optimizer:
@@ -1375,14 +1375,14 @@ def _add_tuning_and_use_flags(flags: common.Flags) -> None:
     optional_file: Json = dict(kind=os.path.expanduser, nargs="?", const="", metavar="FILE")
     add("--finetune-qa", None, "tune the model in --out on these questions, or on template ones", **optional_file)
     heads = ["paper", "cells", "query", "auto"]
-    add("--qa-head", "paper", "`auto` is `query` for English with no file of questions, else `cells`", choices=heads)
+    add("--qa-head", "paper", "auto: query with --morphology none and no FILE, else cells", choices=heads)
     add("--qa-width", 64, "the cell or query head's width", low=1)
     add("--qa-depth", 4, "the cell head's layers", low=1)
     add("--qa-dropout", 0.2, "the cell head's dropout", high=1)
     add("--qa-weight-decay", 0.01, "AdamW's weight decay")
-    add("--qa-questions", 2000, "template questions in each epoch", low=1)
+    add("--qa-questions", 2000, "template questions in each epoch; the query head takes three times as many", low=1)
     add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's")
-    add("--qa-rows", 0, "a template question is trained on at most this many random rows of its table; 0 is all")
+    add("--qa-rows", 0, "the paper's or cell head: at most this many rows for a template question; 0 is all")
     add("--qa-epochs", 20, "passes over the questions", low=1)
     add("--qa-batch-size", 1, "questions in an optimizer step, on each rank", low=1)
     add("--qa-lr", 2e-5, "AdamW's learning rate")
@@ -1499,7 +1499,7 @@ def encode_tables(cfg: Config, vocabulary: Json | None, then: Callable = lambda 
 
 TUNED = "tabulm_qa.pt"
 GUESS = 0.5  # an answer with less confidence comes with a warning
-_LOCK = threading.Lock()  # for what two threads must not do at once
+_LOCK = threading.Lock()  # held while a model is built, and while a sheet is loaded
 
 
 def _extra(job: str) -> Any:
@@ -1555,7 +1555,8 @@ def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], devi
         states_NC = model(batch)
         for start, (sequence_TX, places) in zip(batch.starts, some, strict=True):
             inside = np.flatnonzero(sequence_TX[:, ROW])
-            owners = (np.array(places) @ [K, 1])[np.cumsum(sequence_TX[inside, STEM] == CEL) - 1]
+            cell_in_window = np.cumsum(sequence_TX[inside, STEM] == CEL) - 1
+            owners = np.array([r * K + c for r, c in places])[cell_in_window]
             sums_QC.index_add_(0, device.put(owners), states_NC.index_select(0, device.put(start + inside)))
             np.add.at(counts_Q, owners, 1)
     return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
@@ -1614,7 +1615,7 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
 
 
 def json_line(record: Json) -> str:
-    """JSON that keeps other scripts readable, and sends no commands to a terminal."""
+    """JSON in which non-ASCII text stays readable. Control characters are escaped, as a terminal would obey them."""
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(record, ensure_ascii=False))
 
 
@@ -1724,9 +1725,11 @@ def decimal_votes(texts: Iterable[str]) -> int:
 
 
 def date_votes(texts: Iterable[str]) -> int:
-    """1 if any of these dates must have its month first; else -1 if any must have its day first."""
+    """1 if any of these dates must have its month first; else -1 if any must have its day first; else 0."""
     pairs = [(int(found[1]), int(found[2])) for text in texts if (found := re.match(r"(\d\d?)[-/.](\d\d?)[-/.]", text))]
-    return 1 if any(a <= 12 < b for a, b in pairs) else -any(b <= 12 < a for a, b in pairs)
+    if any(a <= 12 < b for a, b in pairs):
+        return 1
+    return -1 if any(b <= 12 < a for a, b in pairs) else 0
 
 
 def read_date(plain: str, month_first: bool) -> str | None:
@@ -1821,7 +1824,7 @@ TOTAL = (
 
 def find_totals(body: list[list[Cell]]) -> list[int]:
     """The rows (from 1) that sum up others: all the rest, or those since the last such row."""
-    values_RK = np.array([[cell.value or 0 if cell.type == NUMERIC else 0 for cell in row] for row in body], float)
+    values_RK = np.array([[(cell.value or 0) if cell.type == NUMERIC else 0 for cell in row] for row in body], float)
     slack_K = np.where((values_RK % 1 == 0).all(0), 1e-4, 2e-3)  # published parts are rounded
     parts_R2K = np.stack([values_RK, values_RK != 0], axis=1)  # summed, these give a total and its count of addends
     remaining_2K = parts_R2K.sum(0)
@@ -2247,7 +2250,7 @@ def read_table(path: Path, cfg: Config) -> Table:
     body = [read_column(column[1:], decimal_comma, column[0].lower(), month_first) for column in columns]
     if looks_like_data(header, body):
         note(f"warning: {path}: its first row is taken as the header, but looks like data; if it is, add a header")
-    firsts = [cells[0] for cells in body if column_type(cells[1:]) == "NUMERIC"]
+    firsts = [cells[0] for cells in body if cells[0].text and column_type(cells[1:]) == "NUMERIC"]
     if firsts and all(cell.type in (TEXT, CATEGORICAL) and cell.plain not in NULLS for cell in firsts):
         note(f"warning: {path}: its first row of data looks like a header; if it is, give --skip-rows")
 
@@ -2343,6 +2346,9 @@ def with_demo_tables(cfg: Config) -> Config:
     note("the demo's tables, and their numbers, are made up")
     folder, _ = common.cached(common._without(cfg), [], "demo", make_demo_tables, ignored_code=_TRAINING_CODE)
     return common.replace(cfg, csv_dir=folder)
+
+
+# ---- Main ----
 
 
 def check_resume_checkpoint(cfg: Config) -> None:

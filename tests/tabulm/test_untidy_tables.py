@@ -149,6 +149,8 @@ def test_a_title_with_commas_above_two_columns_is_not_the_header(table, title, b
     [
         ("Farm, Crop\nAsh,rye\nElm,oats\n", "may be a title"),
         ("Harvest;North\nFarm;Tonnes\nAsh;4\nElm;9\n", "looks like a header"),
+        ("Farm,North,,South,\n,Grain,,Grain,\n,Rye,Oats,Rye,Oats\n" + "Ash,4,1,7,2\n" * 3, "looks like a header"),
+        ("Farm,Rye,Oats\nAsh,,\nElm,9,3\nOak,2,5\n", None),
         ("Farm, tonnes\nAsh,4\nElm,9\n", None),
         ("Farm, crop\nAsh, rye\nElm, oats\n", None),
     ],
