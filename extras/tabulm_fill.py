@@ -54,7 +54,7 @@ class _Column:
     """What is counted once for all the gaps of a column. A value is a cell's plain text."""
 
     def __init__(self, table: Table, c: int) -> None:
-        self.cells = {r: cell for r in data_rows(table) if (cell := table.rows[r][c]).plain not in table.script.NULLS}
+        self.cells = {r: table.rows[r][c] for r in data_rows(table) if table.rows[r][c].plain not in table.script.NULLS}
         values = [cell.plain for cell in self.cells.values()]
         self.texts = {cell.plain: cell.text for cell in reversed(self.cells.values())}  # the first spelling of each
         self.counts = Counter(values)
@@ -71,7 +71,8 @@ class _Column:
 
         numbers = [(r, cell.value) for r, cell in self.cells.items() if cell.value is not None]
         steps = Counter(_step(*pair) for pair in itertools.pairwise(numbers))
-        self.series_step = next((step for step, count in steps.items() if 2 * count > steps.total()), 0)
+        pairs = steps.total()
+        self.series_step = next((step for step, count in steps.items() if 2 * count > pairs), 0)
 
 
 def _column(table: Table, c: int) -> _Column:
@@ -210,13 +211,16 @@ def model_evidence(trained: TrainedModel, table: Table, place: Place, texts: lis
     columns = _columns_around(table, c, _MODEL_COLUMNS)
     cells, _ = script.encode_cells([[table.rows[row][column] for column in columns] for row in rows], vocab, cfg)
     own = columns.index(c)
-    contexts = (cells, (rows.index(r), own)), ([[cells[0][own]], [cells[1][own]]], (1, 0))
+    in_table = cells, (rows.index(r), own)
+    alone = [[cells[0][own]], [cells[1][own]]], (1, 0)  # the title, and one cell to mask
     encoded = [
         vocab.encode(answer_cell(script, text).plain, script.cell_limit(cfg))[0] or [script.marker(script.UNK)]
         for text in texts
     ]
     lengths = sorted(set(map(len, encoded)))
-    sequences = [masked_window(script, *context, length, cfg.max_seq_len) for context in contexts for length in lengths]
+    sequences = [
+        masked_window(script, *context, length, cfg.max_seq_len) for context in (in_table, alone) for length in lengths
+    ]
     batch = script.Batch(sequences, trained.device)
     masks = [
         start + np.flatnonzero(x_TX[:, script.STEM] == script.MSK)
@@ -225,7 +229,11 @@ def model_evidence(trained: TrainedModel, table: Table, place: Place, texts: lis
     states_NC = model(batch).index_select(0, batch.put(np.concatenate(masks)))
     in_table_NV, alone_NV = model.stem_head(states_NC, model.stems).log_softmax(1).cpu().chunk(2)
     gains = dict(zip(lengths, (in_table_NV - alone_NV).split(lengths), strict=True))
-    return np.array([sum(gains[len(x_TX)][t, x_X[script.STEM]] for t, x_X in enumerate(x_TX)) for x_TX in encoded])
+    totals = []
+    for x_TX in encoded:
+        gain_TV = gains[len(x_TX)]
+        totals.append(sum(gain_TV[t, x_X[script.STEM]] for t, x_X in enumerate(x_TX)))
+    return np.array(totals)
 
 
 def fill_candidates(trained: TrainedModel, table: Table, place: Place) -> tuple[list[str], np.ndarray]:
@@ -233,7 +241,8 @@ def fill_candidates(trained: TrainedModel, table: Table, place: Place) -> tuple[
     texts, evidence = fill_evidence(table, place)
     if not texts:
         return texts, evidence
-    kept = [*np.argsort(-evidence[:-1] @ list(FILL_WEIGHTS.values()), kind="stable")[:FILL_CANDIDATES], -1]
+    scores = evidence[:-1] @ list(FILL_WEIGHTS.values())
+    kept = [*np.argsort(-scores, kind="stable")[:FILL_CANDIDATES], -1]
     texts = [texts[i] for i in kept]
     evidence = evidence[kept]
     gains = model_evidence(trained, table, place, texts[:-1])
@@ -260,12 +269,12 @@ def filled_csv(trained: TrainedModel, table: Table) -> str:
     if not all(has_values):
         note(f"{has_values.count(False)} column(s) have no values to go by, and stay empty")
     empty = [(r, c) for r in data_rows(table) for c, text in enumerate(grid[r]) if not text and has_values[c]]
-    if marked := [
-        cell.text for r in data_rows(table) for cell in table.rows[r] if cell.text and cell.plain in script.NULLS
-    ]:
+    data_cells = (cell for r in data_rows(table) for cell in table.rows[r])
+    if marked := [cell.text for cell in data_cells if cell.text and cell.plain in script.NULLS]:
         note(f"{len(marked):,} cell(s) such as {marked[0]} are left as they are; empty them to have them filled")
     columns = sorted({c for _, c in empty})
-    confidences = [[f"{grid[0][c]} confidence".strip() for c in columns], *([""] * len(columns) for _ in grid[1:])]
+    confidences = [[""] * len(columns) for _ in grid]
+    confidences[0] = [f"{grid[0][c]} confidence".strip() for c in columns]
     delimiter = table.facts["delimiter"] or ","
     guesses = 0
     for r, c in common.progress(empty, "filling"):
