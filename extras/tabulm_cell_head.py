@@ -1,4 +1,4 @@
-"""The cell head: a small network with one vector for each cell, which so sees a whole table at once.
+"""The cell head: a small network with one vector for each cell, so that it sees a whole table at once.
 
 TabuLM stays frozen. It supplies a state for each column and an embedding for each word.
 Shapes: B questions, T a question's words, Q cells (column by column), R rows, K columns, C width, F features, G gates,
@@ -35,8 +35,6 @@ if TYPE_CHECKING:
 
 PAD, UNK = 0, 1  # in the head's own vocabulary
 STATE_ROWS = 12  # TabuLM's state for a column is taken over this many first rows
-
-
 GATES = 8  # soft selections of cells that each layer makes
 NUMBER_OF_CHOICES = ADDEND + 1
 IMPOSSIBLE = -1e4  # a logit
@@ -141,8 +139,8 @@ class CellHead(nn.Module):
     """Answers by pointing at a cell, counting rows, subtracting two cells, or adding up some of a column."""
 
     def __init__(self, model: TabuLM, vocab: Vocabulary, words: list[str], device: Device) -> None:
-        script = model.script
         super().__init__()
+        script = model.script
         cfg = model.cfg
         C = cfg.qa_width
         self.p = cfg.qa_dropout
@@ -152,7 +150,7 @@ class CellHead(nn.Module):
         self.word = functools.lru_cache(1 << 18)(self.encode_word)
         self.ids_by_table: WeakKeyDictionary[TableKey, np.ndarray] = WeakKeyDictionary()
         self.states = ColumnStates(model, vocab, device)
-        self.cell_states = self.states.cell_states
+        self.cell_states = self.states.cell_states  # a released name; unused here
         self.pretrained_stems = model.stems.forward  # a function, so that those weights are not the head's own
 
         # A tiny example tells how many features there are, so a new one need only be added to its list.
@@ -241,7 +239,9 @@ class CellHead(nn.Module):
             x_QC = layer(x_QC, self.drop(question_BC), inputs)
         x_QC = F.layer_norm(x_QC, x_QC.shape[1:])
 
-        B, R, K = len(question_BC), len(inputs.question_R), len(inputs.question_K)
+        B = len(question_BC)
+        R = len(inputs.question_R)
+        K = len(inputs.question_K)
         row_RC = pool_max(x_QC, inputs.row_Q, R) - ROW_PEAK
         table_BC = pool_max(row_RC, inputs.question_R, B)
         operations_BO = self.to_operations(self.drop(torch.cat([question_BC, table_BC], dim=1))).log_softmax(1)
@@ -265,8 +265,8 @@ class CellHead(nn.Module):
         inputs = batch.inputs
         operations_BO, cells_Q5, counted_R = self(batch)
         B = len(operations_BO)
-        count_B = count_log_prob(counted_R, inputs.question_R, inputs.count_B)
-        operations_BO = operations_BO + F.pad(count_B[:, None], (COUNT, OTHER - COUNT))  # to COUNT's column alone
+        count_log_prob_B1 = count_log_prob(counted_R, inputs.question_R, inputs.count_B)[:, None]
+        operations_BO = operations_BO + F.pad(count_log_prob_B1, (COUNT, OTHER - COUNT))  # to COUNT's column alone
         question_D, operation_D = inputs.derivations_D2.unbind(1)
         derivation_N, cell_N, kind_N = inputs.choices_N3.unbind(1)
         log_probs_D = pick(operations_BO.flatten(), question_D * len(OPERATIONS) + operation_D)

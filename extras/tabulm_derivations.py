@@ -57,7 +57,7 @@ def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
     if number.is_integer() and 0 <= number <= R:
         found.append((COUNT, []))
 
-    if number > 0:  # two cells of a column or row. One must be in a well-matched row, or else in an early or the last
+    if number > 0:  # two cells of a column or row. One must be in the 8 best-matched rows, the first or the last
         named_rows = np.argsort(-matches.share_KR.max(0), kind="stable")[:8]
         named_rows = np.union1d(named_rows, np.flatnonzero(grid.is_data_R)[[0, -1]])
         anchors_KA1 = grid.number_KR[:, named_rows, None]
@@ -68,7 +68,7 @@ def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
         both_ways = sorted({*pairs, *((b, a) for a, b in pairs)})
         found += [(DIFFERENCE, [(a, MINUEND), (b, SUBTRAHEND)]) for a, b in both_ways]
 
-    if math.isfinite(number):  # all rows, the first few, or those that one column matches
+    if math.isfinite(number):  # a sum of all rows, of the first few, or of those that one column matches
         subsets = [np.arange(R) < np.array([[R], [2], [3], [4], [5], [10]]), matches.share_KR > 0]
         subsets += [matches.share_KR == 1, matches.is_best_KR, *matches.relations_3KR]
         subsets_SR = np.concatenate(subsets) & grid.is_data_R
@@ -132,12 +132,14 @@ def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, coun
         return int(q % R + 1), int(q // R)
 
     by_text = np.bincount(grid.text_KR.ravel(), probs_Q3[:, CHOSEN])  # equal cells share their probability
-    r, c = place(np.argmax(probs_Q3[:, CHOSEN] * (grid.text_KR.ravel() == by_text.argmax())))
+    has_best_text_Q = grid.text_KR.ravel() == by_text.argmax()
+    r, c = place(np.argmax(probs_Q3[:, CHOSEN] * has_best_text_Q))
     answers = {POINT: Answer(table.rows[r][c].text, describe_cell(table, (r, c)), by_text.max())}
 
     # Nearly sure rows are taken as sure, or in a long table their small doubts would add up.
     counted_R = counted_R.masked_fill(counted_R > 0.95, 1) * (counted_R > 0.05)
-    rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[: round(counted_R.sum().item())])
+    count = round(counted_R.sum().item())
+    rows = np.sort(np.argsort(-counted_R.numpy(), kind="stable")[:count])
     log_prob = count_log_prob(counted_R, torch.zeros(R, dtype=torch.int64), torch.tensor([len(rows)]))
     answers[COUNT] = Answer(str(len(rows)), f"the count of {list_rows(rows + 1)}", log_prob.exp().item())
 
@@ -158,7 +160,8 @@ def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, coun
     addend_KR = cells_Q5[:, ADDEND].view(K, R).numpy() * np.isfinite(grid.number_KR) * grid.is_data_R
     log_probs_K = cells_Q5[::R, SUMMED_COLUMN].numpy() + addend_KR.clip(min=0).sum(1)
     c = int(log_probs_K.argmax())
-    if len(rows := np.flatnonzero(addend_KR[c] > 0)):
+    rows = np.flatnonzero(addend_KR[c] > 0)
+    if len(rows):
         source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows + 1)}"
         total = math.fsum(grid.number_KR[c, rows])
         answers[SUM] = Answer(script.spell_number(total), source, math.exp(min(0, log_probs_K[c])))

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 
 
 Features = dict[str, np.ndarray]  # a stored model depends on their order
-LINKS = 5  # kinds of link from a cell to a question's word: it has it, its title has it; is above, equal to, below it
+# The kinds of link to a question's word: a cell has it; a title has it; a cell's number is above, equal to or below it.
+LINKS = 5
 COMPARED_NUMBERS = 4  # of a question
-NUMERIC_SHARE = 0.4  # a column with more numbers than this is sorted by them
-DISTINCT_SHARE = 0.6  # a column with more distinct texts than this can name the rows
+NUMERIC_SHARE = 0.4  # a column with a larger fraction of numbers is sorted by them
+DISTINCT_SHARE = 0.6  # a column with a larger fraction of distinct texts can name the rows
 MAX_LOG, TYPICAL_LOG = 20, 8  # of a cell's number
 
 # The phrases for each direction, and whether the limit itself counts. An edit changes what stored models answer.

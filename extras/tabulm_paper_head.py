@@ -31,7 +31,6 @@ GREATEST = 1001
 
 def mark_names(cells: EncodedCells, question: Question) -> set[str]:
     """Set the cells' MATCH. Returns the question's words that name no cell."""
-
     script = question.table.script
 
     def phrase(text: str) -> str:
@@ -54,7 +53,7 @@ def mark_names(cells: EncodedCells, question: Question) -> set[str]:
 
 
 def mark_ranks(cells: EncodedCells, table: Table) -> None:
-    """Set each number's RANKING in its whole column, so that it holds across windows."""
+    """Set each number's RANKING in its whole column, so that it holds across windows. Totals are ranked too."""
     for c in range(len(cells[0])):
         values = [row[c].value for row in table.rows]
         ranks = {value: rank for rank, value in enumerate(sorted(set(values) - {None}))}  # type: ignore[type-var]
@@ -70,7 +69,7 @@ def question_inputs(model: TabuLM, x_NX: Tensor) -> Tensor:
     script = model.script
     ranking_N = x_NX[:, script.RANKING]
     features = [x_NX[:, script.MATCH] == match for match in (SHARES_A_WORD, IS_NAMED, ASKS)]
-    centred_N = (ranking_N > 0) * (ranking_N - 501) / 250
+    centred_N = (ranking_N > 0) * (ranking_N - 501) / 250  # from -2 for LEAST to 2 for GREATEST
     features += [ranking_N > 0, ranking_N == LEAST, ranking_N == GREATEST, centred_N]
     features_N7 = 2 * torch.stack(features, dim=1)
     # Attention is slow to find the words that ask among the cells, so every position is handed their sum.
@@ -137,8 +136,8 @@ def score_questions(
         with device.autocast():
             openers_Q = device.put(np.concatenate(openers))
             scores.append(model.score_cells(batch).index_select(0, openers_Q))
-    per_window = torch.cat(scores).split(list(map(len, places)))
-    return list(zip(per_window, places, strict=True))
+    per_question = torch.cat(scores).split(list(map(len, places)))
+    return list(zip(per_question, places, strict=True))
 
 
 @torch.no_grad()

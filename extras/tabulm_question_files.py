@@ -30,7 +30,7 @@ QUESTION_FIELDS = {
 
 
 def read_whole(path: Path, encoding: str | None, max_mib: int) -> str:
-    """The file's text. The limits on a line and on the whole are checked while it is unpacked."""
+    """The file's text. The limits on a line and on the whole are checked as it is read, since it may be gzip."""
     text = io.StringIO()
     for line in common.read_lines(path, encoding):
         print(line, file=text)
@@ -49,9 +49,10 @@ def question_records(script: Script, path: Path, encoding: str | None) -> Iterat
     if text.lstrip().startswith("{"):
         yield from common.read_jsonl(path, encoding)
         return
-    is_wiki = "targetValue" in text.partition("\n")[0].split("\t")  # it has escapes of its own, and no quoting
-    lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
-    if not is_wiki:
+    first_line, _, _ = text.partition("\n")
+    if "targetValue" in first_line.split("\t"):  # WikiTableQuestions has escapes of its own, and no quoting
+        lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
+    else:
         lines, _ = script.read_rows(path, encoding, Config(skip_rows=None, delimiter=None))
     rows = [(line, cells) for line, cells in lines if any(cell.strip() for cell in cells)]
     for line, cells in rows[1:]:
@@ -100,7 +101,7 @@ def read_questions(
 
 
 def find_table(script: Script, place: str, name: str, cfg: Config) -> Table:
-    """The table that a question names: by its path from --csv-dir, or else by its file's name. It cannot lead out."""
+    """The table that a question names, always inside --csv-dir: by its path from there, or else by its file's name."""
     folder = cfg.csv_dir.parent if cfg.csv_dir.is_file() else cfg.csv_dir
     relative = Path(name.replace("\\", "/"))
     is_inside = not relative.is_absolute() and ".." not in relative.parts

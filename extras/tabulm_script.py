@@ -1,4 +1,4 @@
-"""What the extras need of train_tabulm.py.
+"""What the tabulm_*.py files need of train_tabulm.py.
 
 They never import it. The script hands them its own names, as `table.script`, `model.script` or a `script` argument.
 So a renamed copy of the script has its own model and readers used, even beside the original in one process.

@@ -1,4 +1,4 @@
-"""Questions that are made from tables, with computed answers."""
+"""Template questions for the paper's head and the cell head, with answers computed from the table."""
 
 from __future__ import annotations
 
@@ -194,8 +194,8 @@ def make_question(
     if loose:
         wording = loosen(wording, rng)
     namers = naming_columns(table)
-    is_told = "{N}" in wording or "{X}" in wording  # otherwise nothing tells which column is meant
-    namer = rng.choice(namers) if is_told and rng.random() < 0.4 else namers[0]
+    shows_namer = "{N}" in wording or "{X}" in wording  # otherwise nothing tells which column names the rows
+    namer = rng.choice(namers) if shows_namer and rng.random() < 0.4 else namers[0]
     if rows:
         table = sample_rows(table, rows, rng)
 

@@ -56,13 +56,16 @@ def cell_numbers(script: Script, cell: Cell) -> tuple[float, float, float]:
     if cell.value is not None:
         return cell.value, cell.value, math.nan
     text = fold(cell.plain[:200])
-    if date := re.match(r"(\d{4})-(\d\d)(?:-(\d\d))?", text) if cell.type == script.DATE else None:
+    if cell.type == script.DATE and (date := re.match(r"(\d{4})-(\d\d)(?:-(\d\d))?", text)):
         return float(date[1]), int(date[1]) + part_of_year(int(date[2]), int(date[3] or 0)), math.nan
     if time := re.search(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)(?: ?([ap])\.?m\b)?", text):
         hours, minutes, seconds = (float(part or 0) for part in time.groups()[:3])
         if time[4]:  # a time of day is counted as its 24-hour spelling would be
             shift = 12 * (time[4] == "p")
-            hours, minutes = (hours % 12 + shift, minutes) if time[1] else (0, minutes % 12 + shift)
+            if time[1]:
+                hours = hours % 12 + shift
+            else:  # 3:45 pm is read as 15:45 is, in minutes and seconds
+                minutes = minutes % 12 + shift
         seconds += 3600 * hours + 60 * minutes
         return seconds, seconds, math.nan
     texts = re.findall(r"(?:^-|(?<= )-)?(?:\d{1,3}(?: \d{3})+(?!\d)|\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)", text)
@@ -96,7 +99,10 @@ def question_numbers(words: tuple[str, ...], table: Table) -> np.ndarray:
 
 
 def find_names(words: tuple[str, ...], texts: list[tuple[str, ...]], candidates: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Which texts the question has whole, and which of its words those take. 'Kigali City' goes before 'Kigali'."""
+    """Which texts the question has whole; and which of its words are in such a name, and in one of several words.
+
+    Longer names come first: 'Kigali City' goes before 'Kigali'.
+    """
     is_named = np.zeros(len(texts), bool)
     covered_T = np.zeros(len(words), int)  # by a name of this length
     starts: dict[tuple[str, ...], list[int]] = {}
