@@ -91,9 +91,8 @@ def question_numbers(words: tuple[str, ...], table: Table) -> np.ndarray:
     decimal_comma = (table.whole or table).cache.get("decimal_comma", False)
     numbers = []
     for word, following in zip(words, [*words[1:], ""], strict=True):
-        cell = answer_cell(script, NUMBER_WORDS.get(word, word))
-        if decimal_comma:
-            [cell] = script.read_column([word], True)
+        spelling = NUMBER_WORDS.get(word, word)
+        cell = script.read_column([spelling], True)[0] if decimal_comma else answer_cell(script, spelling)
         numbers.append(cell_numbers(script, cell)[0] * script.SCALES.get(following, 1))
     return np.array(numbers)
 

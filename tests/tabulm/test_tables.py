@@ -94,6 +94,11 @@ def test_types():
     assert {cell.type for cell in script.read_column(["17", "2020", "5000", ""], False)[:3]} == {script.NUMERIC}
 
 
+def test_a_month_and_a_day_are_not_a_month_of_some_year():
+    cells = script.read_column(["May 5", "May 12", "Oct. 14", "Oct-14", "May 2012"], False)
+    assert [cell.plain for cell in cells] == ["may 5", "may 12", "oct. 14", "2014-10", "2012-05"]
+
+
 def test_a_huge_cell_is_read_and_its_cut_reported_and_bad_files_are_counted(small, capsys):
     Path("tables/huge.csv").write_text(f"a,b\n{'word ' * 40_000},NA\n007,\nshort\n")
     Path("tables/bare.csv").write_text("a,b\n")

@@ -176,8 +176,8 @@ def test_numbers_inside_text_sort_rightly(rising):
 
 
 def test_a_question_s_numbers_follow_the_table_s_style(table):
-    numbers = question_numbers(match_words("1.000 2k 1,5"), table("Land;Zahl\nA;900\nB;1.200\n"))
-    assert numbers[[0, 1, 3]].tolist() == [1000, 2000, 1.5]
+    numbers = question_numbers(match_words("1.000 2k 1,5 three"), table("Land;Zahl\nA;900\nB;1.200\n"))
+    assert numbers[[0, 1, 3, 4]].tolist() == [1000, 2000, 1.5, 3]
 
 
 @pytest.mark.parametrize(
