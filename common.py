@@ -11,10 +11,8 @@ docs/forking.md shows such a loop.
 """
 
 import argparse
-import atexit
 import ctypes
 import datetime
-import difflib
 import gzip
 import importlib
 import inspect
@@ -26,14 +24,15 @@ import re
 import shutil
 import signal
 import sys
-import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
+from os import getenv
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NoReturn, Self, TypeVar
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
@@ -49,11 +48,11 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 FORMAT = 1  # of a checkpoint; a release that raises it must still open every lower one
-RANK = int(os.getenv("RANK", 0))
-WORLD = int(os.getenv("WORLD_SIZE", 1))
-SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
+RANK = int(getenv("RANK", 0))
+WORLD = int(getenv("WORLD_SIZE", 1))
+SIGNALS = [number for number in signal.Signals if number.name in "SIGTERM SIGINT SIGUSR1".split()]
 NOTES: dict[str, None] = {}  # every note so far, in order
-_SOURCES = {Path(__file__): __source__}  # each file of code, as it was when imported
+_SOURCES: dict = {}  # each script, as it was when imported
 _EXTRAS = Path(__file__).with_name("extras")
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", "._")  # what systems leave in a folder
 Config = argparse.Namespace
@@ -73,11 +72,9 @@ def printable(text: str) -> str:
 
 
 def show(line: str) -> None:
+    emit: Any = tqdm.write if os.isatty(2) else print  # tqdm writes above any progress bar
     with suppress(OSError):  # Ctrl-C also ends a `| tee`, and that must not cost the checkpoint
-        if os.isatty(2):
-            tqdm.write(printable(line), sys.stderr)  # above any progress bar
-        else:
-            print(printable(line), file=sys.stderr)
+        emit(printable(line), file=sys.stderr)
 
 
 def note(message: str) -> None:
@@ -140,7 +137,6 @@ def user_errors(memory_flags: str) -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a late Ctrl-C leaves no traceback
 
 
 # ---- Flags ----
@@ -160,7 +156,8 @@ class Flags(argparse.ArgumentParser):
     """
 
     def __init__(self, script: str, doc: str | None, presets: Json, source: bytes = b"") -> None:
-        super().__init__(None, "%(prog)s [flags]", doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+        epilog = "\n\n".join(f"{name} sets: {presets[name]}" for name in presets)
+        super().__init__(None, "%(prog)s [flags]", doc, epilog, formatter_class=argparse.RawDescriptionHelpFormatter)
         self.allow_abbrev = False
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value, not a flag
         self.script = Path(script)
@@ -187,7 +184,7 @@ class Flags(argparse.ArgumentParser):
         add("--precision", "auto", "auto is bf16 where it is native", choices="auto fp32 bf16 fp16".split())
         add("--compile", "auto", "torch.compile; auto is on for CUDA", choices="auto on off".split())
         add("--encoding", None, "the input files' encoding, such as shift_jis or cp1251 (default: detected)")
-        add("--cache-dir", Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "trainkit"), "where encoded data is cached")
+        add("--cache-dir", Path(getenv("XDG_CACHE_HOME") or "~/.cache", "trainkit"), "where encoded data is cached")
 
     def group(self, title: str) -> None:
         self.section = self.add_argument_group(title)
@@ -228,8 +225,7 @@ class Flags(argparse.ArgumentParser):
         for action in self._actions:
             if self.defaults.get(action.dest) is not None and "(default" not in str(action.help):
                 action.help = f"{action.help} (default: {self.defaults[action.dest]})"
-        presets = [f"\n{name} sets: {values}\n" for name, values in self.presets.items()]
-        return super().format_help() + "".join(presets)
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help")
@@ -242,11 +238,7 @@ class Flags(argparse.ArgumentParser):
         """
         words = sys.argv[1:] if argv is None else argv
         words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
-        known, unknown = self.parse_known_args(words)
-        if unknown:
-            nearest = difflib.get_close_matches(unknown[0], self._option_string_actions, 1, 0)
-            self.error(f"unknown argument {unknown[0]}; did you mean {nearest[0]}?")
-        typed = vars(known)
+        typed = vars(self.parse_args(words))
         run = typed.get("continue_run")
         if typed.get("overwrite") and (run or typed.get("resume")):
             self.error("--overwrite contradicts --resume and --continue")
@@ -311,10 +303,6 @@ def use_settings(cfg: Config, file: Path, sizes: Json) -> None:
     vars(cfg).update(sizes)
 
 
-def _source(path: Path) -> bytes:
-    return _SOURCES.get(path) or path.read_bytes()
-
-
 def _import_own(name: str) -> Any:
     """Import a module that lies beside this file, such as extras.x, in a checkout or in the installed package."""
     if not _EXTRAS.is_dir():
@@ -365,10 +353,9 @@ def detect_encoding(path: Path) -> str:
     if not encoding and b"\0" in data:
         raise UserError(f"{path}: this is not a text file; save it as UTF-8 text")
     encoding = (encoding or "ascii").lower().replace("ascii", "utf-8")
-    sample = not encoding.startswith("utf") and (re.search(rb"[\x80-\xff]{2}", data) or re.search(rb"[^\0-~]", data))
-    if sample:
-        at = sample.start()
-        line = data[max(data.rfind(b"\n", 0, at) + 1, at - 60) : at + 60].splitlines()[0].decode(encoding, "replace")
+    if "utf" not in encoding:
+        lines = re.findall(r"[^\r\n]{1,120}", data.decode(encoding, "replace"))
+        line = max(lines, key=lambda line: len(line) - len(line.encode("ascii", "ignore")))  # the least like ASCII
         note(f"warning: {path}: not UTF-8, so read as {encoding}: {line!r}; if that is wrong, name the --encoding")
     return encoding
 
@@ -405,8 +392,7 @@ def read_jsonl(path: Path, encoding: str | None, **fields: type) -> Iterator[tup
     """Each record's place (FILE:LINE) and its object, which must have these fields. Blank lines are skipped."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
-            place = f"{path}:{number}"
-            yield place, parse_record(place, line, **fields)
+            yield f"{path}:{number}", parse_record(f"{path}:{number}", line, **fields)
 
 
 def parse_record(place: str, line: str, **fields: type) -> Any:
@@ -431,7 +417,7 @@ class Device:
     """
 
     def __init__(self, cfg: Config, configure_process: bool = True) -> None:
-        available = [name for name in ("cuda", "mps", "cpu") if torch.get_device_module(name).is_available()]
+        available = [name for name in "cuda mps cpu".split() if torch.get_device_module(name).is_available()]
         self.type = available[0] if cfg.device == "auto" else cfg.device
         if self.type not in available:
             raise UserError(f"--device {self.type}: this PyTorch finds no such device; use --device auto")
@@ -441,7 +427,7 @@ class Device:
                 "work; install a build that matches the card and driver: https://pytorch.org/get-started/locally/"
             )
         cuda = self.type == "cuda"
-        local_rank = int(os.getenv("LOCAL_RANK", 0))
+        local_rank = int(getenv("LOCAL_RANK", 0))
         if (self.type == "mps" and WORLD > 1) or (cuda and local_rank >= torch.cuda.device_count()):
             raise UserError("more processes than GPUs; lower --nproc-per-node, or use --device cpu")
         self.torch = torch.device(f"cuda:{local_rank}" if cuda else self.type)
@@ -511,13 +497,10 @@ class Device:
         """Sum the gradients over the ranks, and undo fp16's loss scale. Call it once before each update."""
         params = parameters_of(optimizers)
         if WORLD > 1 and not hasattr(params[0], "full_tensor"):  # FSDP has exchanged its gradients already
-            requests = []
             for p, ranks in zip(params, total([p.grad is not None for p in params]), strict=True):
                 if ranks:  # a tensor with no gradient on any rank keeps none, so the optimizer skips it
                     p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-                    requests.append(dist.all_reduce(p.grad, async_op=True))
-            for request in requests:
-                request.wait()
+                    dist.all_reduce(p.grad)
             self.scaler.scale(torch.zeros((), device=self.torch))  # initialises the scaler of a rank with no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
@@ -533,9 +516,8 @@ class Device:
 
     def rng_state(self) -> Json:
         """Every global random generator, and the loss scaler."""
-        kind, keys, *rest = np.random.get_state()
-        state: Json = dict(python=random.getstate(), numpy=(kind, np.asarray(keys).tolist(), *rest))
-        state.update(cpu=torch.get_rng_state(), scaler=self.scaler.state_dict())
+        numpy = json.loads(to_json(np.random.get_state()))  # a checkpoint cannot hold an array
+        state = dict(python=random.getstate(), numpy=numpy, cpu=torch.get_rng_state(), scaler=self.scaler.state_dict())
         if self.type != "cpu":
             state[self.type] = torch.get_device_module(self.type).get_rng_state()
         return state
@@ -565,8 +547,8 @@ def tune_allocator() -> None:
 def join_ranks(backend: str) -> None:
     store = next(dist.rendezvous("env://"))[0]
     # torchrun's store outlives a restart, with the dead ranks' addresses. Only a lone machine counts restarts.
-    alone = os.getenv("LOCAL_WORLD_SIZE") == str(WORLD)
-    attempt = os.getenv("TORCHELASTIC_RESTART_COUNT") if alone else store.add(f"starts/{RANK}", 1)
+    alone = getenv("LOCAL_WORLD_SIZE") == str(WORLD)
+    attempt = getenv("TORCHELASTIC_RESTART_COUNT") if alone else store.add(f"starts/{RANK}", 1)
     store = dist.PrefixStore(f"attempt/{attempt}", store)
     dist.init_process_group(backend, timeout=datetime.timedelta(days=1), world_size=WORLD, rank=RANK, store=store)
 
@@ -578,11 +560,7 @@ def leave_ranks() -> None:
 
 def total(numbers: Sequence[float]) -> list[float]:
     """Each number summed over the ranks."""
-    if WORLD == 1:
-        return list(numbers)
-    sums = torch.tensor(numbers, dtype=torch.float64)
-    dist.all_reduce(sums)
-    return sums.tolist()
+    return [sum(parts) for parts in zip(*gather(numbers), strict=True)]
 
 
 def gather(value: Item) -> list[Item]:
@@ -603,31 +581,26 @@ def to_json(value: object) -> str:
 def write(path: Path, content: Any) -> None:
     """Copy a Path, write bytes as they are, and store anything else as the file's suffix says."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, Path):
-        shutil.copyfile(content, path)
-    elif isinstance(content, bytes):
-        path.write_bytes(content)
-    elif path.suffix == ".json":
-        path.write_text(to_json(content) + "\n")
-    elif path.suffix == ".safetensors":
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in content.items()}
-        uses = Counter(map(Tensor.data_ptr, tensors.values()))  # the format has no tied weights, so they are copied
-        tensors = {name: x.clone() if uses[x.data_ptr()] > 1 else x for name, x in tensors.items()}
-        safetensors.torch.save_file(tensors, path, {"format": "pt"})
-        with suppress(OSError):  # it is made readable by its owner alone; but some disks have no modes
-            path.chmod(path.parent.stat().st_mode & 0o666)
-    else:
-        torch.save(content, path)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            raise UserError(f"{path.name}: could not be loaded again, as it holds {unsafe}; save plain Python values")
-
-
-def _write_files(folder: Path, files: Json) -> None:
     try:
-        for name, content in files.items():
-            write(folder / name, content)
+        if isinstance(content, Path):
+            shutil.copyfile(content, path)
+        elif isinstance(content, bytes):
+            path.write_bytes(content)
+        elif path.suffix == ".json":
+            path.write_text(f"{to_json(content)}\n")
+        elif path.suffix == ".safetensors":
+            uses = Counter(map(Tensor.data_ptr, content.values()))  # the format has no tied weights, so they are copied
+            tensors = {name: x.to("cpu", copy=uses[x.data_ptr()] > 1).contiguous() for name, x in content.items()}
+            safetensors.torch.save_file(tensors, path, {"format": "pt"})
+            with suppress(OSError):  # it is made readable by its owner alone; but some disks have no modes
+                path.chmod(path.parent.stat().st_mode & 0o666)
+        else:
+            torch.save(content, path)
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                raise UserError(f"{path.name}: holds {unsafe}, so it could not be loaded; save plain Python values")
     except (RuntimeError, safetensors.SafetensorError) as error:  # how PyTorch and safetensors report a full disk
         raise OSError(error) from None
+    sync(path)
 
 
 def load(path: Path, *keys: str) -> Any:
@@ -692,11 +665,6 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _sync_all(path: Path) -> None:
-    for part in [*path.rglob("*"), path]:
-        sync(part)
-
-
 @contextmanager
 def scratch_folder(folder: Path) -> Iterator[Path]:
     remove(folder)  # left by a process that was killed
@@ -712,7 +680,8 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes `folder`'s place only once it is complete and on the disk."""
     with scratch_folder(folder.with_name(f".{folder.name}.trainkit.tmp")) as temp_dir:
         yield temp_dir
-        _sync_all(temp_dir)
+        for path in [*temp_dir.rglob("*"), temp_dir]:
+            sync(path)
         old = folder.exists() and folder.rename(unused_name(Path(f"{folder}.old")))
         temp_dir.rename(folder)
         sync(folder.parent)
@@ -732,8 +701,8 @@ def _output(path: Path) -> Iterator[Path]:
     try:
         with scratch_folder(target.with_name(f"._{target.name}.trainkit.tmp")) as temp_dir:
             yield temp_dir / target.name
-            _sync_all(temp_dir)
             for new in list(temp_dir.iterdir()):
+                sync(new)
                 new.replace(target.with_name(new.name))
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error}); check the path and its disk") from None
@@ -749,7 +718,8 @@ def export(cfg: Config, folder: Path, files: Json) -> None:
     files = files | {"run.json": dict(format=FORMAT, flags=flags, identity=list(flags))}
     in_place = folder.exists()  # it may be a mount point, or the working folder
     with _output(folder / "run.json" if in_place else folder) as temp:
-        _write_files(temp.parent if in_place else temp, files)
+        for name, content in files.items():
+            write((temp.parent if in_place else temp) / name, content)
     print(folder)
 
 
@@ -767,16 +737,15 @@ def checksum(*paths: Path) -> int:
 
 class _Restricted(Config):
     def __getattr__(self, name: str) -> NoReturn:
-        if name in vars(self).get("_hidden", ()):
-            raise RuntimeError(f"cfg.{name} is hidden from the cache; take it off the list that `_without` is given")
-        raise AttributeError(name)
+        # Not an AttributeError, which getattr(cfg, name, default) would swallow.
+        raise RuntimeError(f"cfg.{name} is hidden from the cache by `_without`, or is no setting")
 
 
 def _without(cfg: Config, names: str = "") -> Config:
     """The settings for `cached`, less the named flags, or less all. To read a hidden flag is an error."""
-    hidden = {*(names.split() or vars(cfg)), "log_every", "save_minutes", "compile", "preset", "preset_values"}
-    hidden -= {"script", "cache_dir", "encoding"}
-    return _Restricted(**{name: getattr(cfg, name) for name in vars(cfg) if name not in hidden} | {"_hidden": hidden})
+    hidden = f"{names} log_every save_minutes compile preset preset_values".split()
+    shown = vars(cfg) if names else "script cache_dir encoding".split()
+    return _Restricted(**{name: getattr(cfg, name) for name in shown if name not in hidden})
 
 
 def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any], slot: object = None,
@@ -787,16 +756,15 @@ def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[P
     this file, except in the functions and classes that `ignored_code` names. The new cache replaces the one
     with the same `slot`, so open its files in `then(folder, json)`, which runs before the lock is released.
     """
-    function = getattr(build, "__qualname__", "").split(".")[0]
     paths = [path.resolve() for path in sources]
     files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
     settings = [item for item in _settings(cfg).items() if item[0] not in PER_PROCESS]
     ignored = rf"(?m)^( *)(def|class) ({'|'.join(ignored_code.split())})[(:].*\n((\1[ )].*)?\n)*"  # with its body
-    code = re.sub(ignored.encode(), b"", _source(cfg.script))
+    code = re.sub(ignored.encode(), b"", _SOURCES.get(cfg.script) or cfg.script.read_bytes())
     stamp = digest(key, paths, files, settings, code, __source__)
 
-    folder = cfg.cache_dir.expanduser() / f"{cfg.script.stem}-{digest(function, cfg.encoding, slot or (key, paths))}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    place = digest(getattr(build, "__qualname__", ""), cfg.encoding, slot or (key, paths))
+    folder = cfg.cache_dir / f"{cfg.script.stem}-{place}"
     with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
         built = load_optional(folder / ".cache.json")
         if built.get("stamp") != stamp or not built["sizes"].items() <= file_sizes(folder).items():
@@ -879,16 +847,13 @@ def find_model(path: Path, pattern: str, *needed: str) -> Path:
     """
     if path.is_file():
         return path.resolve()
-    if not path.exists():
-        raise UserError(f"{path}: no such folder; train first, or give the folder of a run or an export")
     best = read_state(path).get("best")
-    fault = f"{path}: holds no model of this script ({pattern})"
+    fault: object = f"{path}: no such folder, or it holds no model of this script ({pattern})"
     for folder in sorted(saves(path), key=lambda save: save.name != best) or [path]:
         for file in sorted(filter(Path.is_file, folder.glob(pattern)))[:1]:
-            problem = find_fault(folder, [] if folder == path else [file.name], needed)
-            if not problem:
+            fault = find_fault(folder, [] if folder == path else [file.name], needed)
+            if not fault:
                 return file
-            fault = problem
             note(f"warning: {folder} is damaged: {fault}")
     raise UserError(f"{fault}; restore that file, train first, or give the folder of another run")
 
@@ -958,12 +923,10 @@ def discard(*paths: Path) -> None:
 
 def link_checkpoints(out: Path, newest: Path, best: str | None, shown: Sequence[str]) -> None:
     """Link the `shown` files at the top of the run folder. They lead through `latest`, so one rename moves them all."""
-    targets = {"latest": newest.name}
+    targets = {"latest": newest.name} | {path.name: f"latest/{path.name}" for path in matches(newest, shown)}
     if best and (out / best).exists():
         targets["best"] = best
-    targets |= {path.name: f"latest/{path.name}" for path in matches(newest, shown)}
-    if "best" in targets:
-        targets |= {path.name: f"best/{path.name}" for path in matches(out / targets["best"], ["best.*"])}
+        targets |= {path.name: f"{best}/{path.name}" for path in matches(out / best, ["best.*"])}
     for name, target in targets.items():
         if foreign_files(out / name):
             note(f"warning: {out / name} is not this run's, so it is left as it is; the run's own is {target}")
@@ -1017,13 +980,14 @@ class Logger:
 
     def count(self, amounts: Mapping[str, float]) -> None:
         """Add every rank's amounts to `window`."""
-        for name, amount in zip(amounts, total(list(amounts.values())), strict=True):
-            self.window[name] += float(amount)
+        for theirs in gather({name: float(amounts[name]) for name in amounts}):
+            self.window.update(theirs)
 
     def log_training(self, speeds: Iterable[str], values: Json) -> None:
         """Log the window's mean losses and speeds, with the values, and start a new window."""
         means = {name: loss / self.window["good"] for name, loss in self.loss_sums.items()}
         means |= {name: self.window[name] / self.window["seconds"] for name in speeds}
+        self.bar.set_postfix(means)
         values = {name: value() if callable(value) else value for name, value in values.items()}
         self.window.clear()
         self.loss_sums.clear()
@@ -1070,16 +1034,15 @@ class Run(Logger):
     must never delete.
     """
 
-    def __init__(self, cfg: Config, device: Device, shown: Sequence[str], starts_from: Iterable[Any] = (),
-                 with_extras: bool = False) -> None:  # fmt: skip
+    def __init__(self, cfg: Config, device: Device, shown: Sequence[str], starts_from: Iterable[Any] = ()) -> None:
         self.cfg = cfg
         self.device = device
         self.shown = shown
-        self._sources = [cfg.script, Path(__file__), *(_EXTRAS.glob("*.py") if with_extras else ())]
+        self._sources = {cfg.script.name: _SOURCES.get(cfg.script) or cfg.script.read_bytes(), "common.py": __source__}
         self.caught = 0  # the signal that this rank has received
         self.signal = 0  # the signal that all ranks have agreed on
         self.stopping = self.overdue = False
-        self.opened = self.saved_at = self.clock = time.perf_counter()
+        self.opened = self.saved_at = self.clock = perf_counter()
         out = cfg.out
         if cfg.checkpoint:
             raise UserError("--checkpoint picks a model to use, not to train; leave it out")
@@ -1088,19 +1051,18 @@ class Run(Logger):
             path = Path(source).resolve()
             if path == out.resolve() or any(map(path.is_relative_to, own)):
                 raise UserError(f"{source}: a run cannot start from its own folder; give another --out")
-        restarted = any(gather(os.getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"))  # torchrun repeats the flags
+        restarted = any(gather(getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"))  # torchrun repeats the flags
         self.overwrite = cfg.overwrite and not restarted
         self.made_folder = RANK == 0 and not out.exists()
 
         with ExitStack() as stack:
             if RANK == 0:
-                out.mkdir(parents=True, exist_ok=True)
                 try:
                     stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
                 except filelock.Timeout:
                     raise UserError(f"{out}: another process trains here; stop it, or use another --out") from None
                 self._refuse_clashes(cfg.resume or restarted)
-            total([0])  # the other ranks look only once the folder is locked
+            gather(None)  # the other ranks look only once the folder is locked
             self.resumed = first_whole(saves(out)) if saves(out) and not self.overwrite else None
             self.state: Json = dict(step=0, best=None, former_bests=[], kept=[], bad=0, window={}, log_bytes=0)
             if self.resumed:
@@ -1108,7 +1070,7 @@ class Run(Logger):
             window = self.state["window"]
             marked = {name[1:]: window[name] for name in window if name[0] == "~"}  # how 8e96114 stored the losses
             super().__init__(out, self.state["step"], window, self.state.get("loss_sums", marked))
-            self.stack.push(stack.pop_all())
+            self.stack = stack.pop_all()
         self.unsaved = not self.resumed
 
     def _refuse_clashes(self, resume: bool) -> None:
@@ -1131,19 +1093,13 @@ class Run(Logger):
     def __exit__(self, error: object, *_: object) -> None:
         with self.stack:
             if error:
-                never_started = self.made_folder and os.listdir(self.out) == [".lock"]
-                if never_started:  # such a command leaves nothing behind
-                    self.stack.close()
+                if self.made_folder and os.listdir(self.out) == [".lock"]:  # the run never started
                     shutil.rmtree(self.out, ignore_errors=True)
                 return
             if self.stopping and (self.signal or self.step < self.steps):
                 note(f"stopped at step {self.step} and saved; --continue {self.out} resumes it")
             else:
-                already = "already " if self.saved_at == self.opened else ""
-                note(f"{already}finished at step {self.step}; the model is in {self.out}")
-                first, last = self.state.get("val_losses", (0, 0))
-                if last > first:
-                    note(f"warning: the model got worse: val_loss went from {first:.4g} to {last:.4g}")
+                note(f"finished at step {self.step}; the model is in {self.out}")
         if self.signal:
             leave_ranks()
             sys.exit(128 + self.signal)
@@ -1157,8 +1113,10 @@ class Run(Logger):
         identity = json.loads(to_json(identity))
         was = identity | self.state.get("identity", {})
         if changes := [f"{k} was {was[k]!s:.200}, is {v!s:.200}" for k, v in identity.items() if was[k] != v]:
-            remedy = f"undo that (--continue {self.out} takes the run's own flags), or use another --out"
-            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; {remedy}")
+            raise UserError(
+                f"{self.out}: cannot resume: {'; '.join(changes)}; "
+                f"undo that (--continue {self.out} takes the run's own flags), or use another --out"
+            )
         self.state["identity"] = was
 
     def check_data(self, reader: int, affected: bool, **identity: object) -> None:
@@ -1184,51 +1142,51 @@ class Run(Logger):
         self.stopping = 0 < self.cfg.stop_at <= self.step
         if RANK:
             torch.manual_seed(self.cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
-        if self.resumed:
-            note(f"resuming from {self.resumed}, step {self.step}")
-            self._note_changed_flags(steps)
-            self.restore_random(self.resumed)
         for number in SIGNALS:
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
         if RANK == 0:
             self._prepare_folder()
         self.open_logs(steps, self.state["log_bytes"], curves or self.out / "logs")
-        note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}")
-        self.clock = time.perf_counter()
+        if self.resumed:
+            note(f"resuming from {self.resumed}, step {self.step}")
+            self._note_changed_flags()
+            self.restore_random(self.resumed)
+        note(
+            f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}\n"
+            "Ctrl-C saves after the current step; a second one quits without saving"
+        )
+        self.clock = perf_counter()
 
     def _announce(self, passes: float, validations: int, warmup: float) -> None:
         note(f"plan: {self.steps:,} steps, {brief(passes)} passes over the data, {validations:,} validations")
         if 0 < self.steps <= warmup:
             note(f"warning: the run ends inside its warm-up of {warmup} steps; shorten that, or train for longer")
 
-    def _val_size(self, batches: str, batch_size: str) -> int:
-        """The product of these two flags, with the batch size that the run began with."""
-        flags = self.state.get("flags", self.flags)
-        return self.flags[batches] * self.state.setdefault("first_batch_size", flags[batch_size])
-
     def _retire_best(self) -> None:
         """Call this when the validation has changed, so that its losses cannot be compared with earlier ones."""
-        self.state.pop("val_losses", None)
+        self.state.pop("first_val_loss", None)
         if best := self.state["best"]:
             note(f"warning: the validation has changed, so a new best is chosen; the old one stays in {best}")
             self.state["former_bests"].append(best)
             self.state["best"] = None
 
     def log(self, **values: Any) -> None:
-        if last := values.get("val_loss"):
-            self.state.setdefault("val_losses", [last, last])[1] = last  # the first and the latest
         super().log(**values)
+        if last := values.get("val_loss"):
+            first = self.state.setdefault("first_val_loss", last)
+            if last > first and self.step == self.steps:
+                note(f"warning: the model got worse: val_loss went from {first:.4g} to {last:.4g}")
 
-    def _note_changed_flags(self, steps: int) -> None:
+    def _note_changed_flags(self) -> None:
         for name, value in self.flags.items():
             was = self.state["flags"].get(name, value)
-            if was != value and name not in ("resume", "continue_run", "overwrite", "preset_values"):
+            if was != value and name not in "resume continue_run overwrite preset_values".split():
                 message = f"changed: --{name.replace('_', '-')} was {was}, is {value}"
                 if name not in (*self.cfg.typed, *PER_PROCESS):
                     message = f"warning: {message}, as this command leaves it out; --continue {self.out} would keep it"
                 elif name in ("init_from", "grow_from"):
                     message = f"warning: {message}, which has no effect on a run that has begun; give a new --out"
-                elif self.step >= steps and name not in PER_PROCESS:
+                elif self.step >= self.steps and name not in PER_PROCESS:
                     message = f"warning: {message}, but the run had finished, so nothing is trained; give a new --out"
                 note(message)
 
@@ -1259,33 +1217,28 @@ class Run(Logger):
             note(f"warning: {out} has a log but no checkpoint, so the run starts at step 0; the old log is {kept}")
         record(log, out / "train.log")
 
-        for source in self._sources:
-            name = source.relative_to(_EXTRAS.parent) if source.parent == _EXTRAS else source.name
+        for name, code in self._sources.items():
             copies = sorted(out.glob(f"source/step_*/{name}"))
-            if not copies or copies[-1].read_bytes() != _source(source):
-                copy = out / f"source/step_{self.step:07d}" / name
+            if not copies or copies[-1].read_bytes() != code:
+                copy = out / f"source/step_{self.step:07d}/{name}"
                 refuse_foreign(copy)
                 record(copy)
-                write(copy, _source(source))
-                if self.resumed and (copies or source == self.cfg.script):
+                write(copy, code)
+                if self.resumed and (copies or name == self.cfg.script.name):
                     note(f"warning: {name} has been edited since this run began, or another script began it")
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == self.caught == signal.SIGINT:
             os._exit(128 + number)
-        if not self.caught and RANK == 0:
-            with suppress(OSError):  # not through `show`, which the signal may have interrupted
-                os.write(2, b"\nsaving after this step; a second Ctrl-C quits without that\n")
         self.caught = number  # only a flag, so that a checkpoint never holds half an update
 
     def _poll(self) -> None:
         """Agree with the other ranks on the signal, on stopping, and on whether a timed save is due."""
-        now = time.perf_counter()
+        now = perf_counter()
         late = 0 < 60 * self.cfg.max_minutes <= now - self.opened
         overdue = 0 < 60 * self.cfg.save_minutes <= now - self.saved_at
-        late, self.overdue, *votes = map(bool, total([late, overdue, *(self.caught == number for number in SIGNALS)]))
-        self.signal = SIGNALS[votes.index(True)] if any(votes) else 0
-        self.stopping = any(votes) or late or 0 < self.cfg.stop_at <= self.step
+        late, self.overdue, self.signal = np.max(gather([late, overdue, self.caught]), 0).tolist()
+        self.stopping = bool(self.signal or late or 0 < self.cfg.stop_at <= self.step)
 
     def evaluation_due(self, every: int) -> bool:
         """True every so many steps and at the last one, until that step's `evaluation` has ended."""
@@ -1300,7 +1253,7 @@ class Run(Logger):
             yield
         except Interrupted:
             self.state["evaluated"] = None
-        self.clock = time.perf_counter()  # that was not training time
+        self.clock = perf_counter()  # that was not training time
 
     def shard(self, batches: Sequence[Item]) -> Iterator[Item]:
         """This rank's batches of an `evaluation`. Raises Interrupted at a stop signal."""
@@ -1334,15 +1287,12 @@ class Run(Logger):
 
         `speeds` are this rank's amounts, logged per second. A value that is a function is called only when logged.
         """
-        now = time.perf_counter()
+        now = perf_counter()
         self.count(speeds)
         self.window.update(seconds=now - self.clock, steps=1)
         self.clock = now
         self.unsaved = True
         self.device.reduced = False
-        if good := self.window["good"]:
-            speed = {name: self.window[name] / self.window["seconds"] for name in speeds}
-            self.bar.set_postfix(speed, refresh=False, loss=self.loss_sums["loss"] / good)
         self.bar.update()
         if self.step % self.cfg.log_every == 0 or self.step == self.steps:
             self.log_training(speeds, values)
@@ -1363,7 +1313,6 @@ class Run(Logger):
 
         With `keep` this one stays too, until `most_kept` later ones are kept; or for ever, if that is 0.
         """
-        began = time.perf_counter()
         folder = self.out / f"step_{self.step:07d}"
         state = self.state
         if best:
@@ -1385,10 +1334,8 @@ class Run(Logger):
             if not state["bad"]:
                 staying = [state["best"], *state["former_bests"], *state["kept"]]
                 discard(*[save for save in saves(self.out)[2:] if save.name not in staying])
-            megabytes = sum(file_sizes(folder).values()) / 1e6
-            self.write_notes(f"saved {folder.name}: {megabytes:,.0f} MB in {time.perf_counter() - began:.2f} s")
-        total([0])  # no rank goes on to read a checkpoint that is not there yet
-        self.saved_at = self.clock = time.perf_counter()
+        gather(None)  # no rank goes on to read a checkpoint that is not there yet
+        self.saved_at = self.clock = perf_counter()
         self.overdue = self.unsaved = False
 
     # Released names, for forks that use them.
@@ -1405,7 +1352,8 @@ class Run(Logger):
 
 def write_checkpoint(folder: Path, files: Json) -> None:
     with atomic_folder(folder) as temp_dir:
-        _write_files(temp_dir, files)
+        for name, content in files.items():
+            write(temp_dir / name, content)
         write(temp_dir / "checksums.json", {name: checksum(temp_dir / name) for name in files})
 
 

@@ -464,7 +464,7 @@ def validate(cfg: Config, model: ChatGCLM, ids: np.ndarray, chars: str, device: 
     numbers = np.arange((len(ids) - 1) // T)
     if cfg.chat and not run.state.get("tail_split"):  # shuffled by content, so the file's order is lost
         numbers = np.argsort([zlib.crc32(row) for row in ids[:-1].reshape(-1, T)])
-    numbers = numbers[: run._val_size("val_batches", "micro_batch_size") or None]
+    numbers = numbers[: cfg.val_batches * run.state.get("first_batch_size", cfg.micro_batch_size) or None]
     model.eval()
     with run.evaluation():
         batches = (cut_windows(ids, batch, T, device) for batch in run.shard(in_batches(numbers, cfg.micro_batch_size)))
@@ -540,7 +540,8 @@ def load_checkpoint(
         note("warning: --val-frac now holds out text that this run has trained on, so val_loss will be too low")
     state.trained_until = max(state.trained_until, len(data.train_ids))
     state.trained_len = max(state.trained_len, cfg.seq_len)
-    val_setup = f"{zlib.crc32(data.val_ids.data)} {cfg.seq_len} {run._val_size('val_batches', 'micro_batch_size')}"
+    batch_size = run.state.setdefault("first_batch_size", run.state.get("flags", run.flags)["micro_batch_size"])
+    val_setup = f"{zlib.crc32(data.val_ids.data)} {cfg.seq_len} {cfg.val_batches * batch_size}"
     if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
         state.val_setup = val_setup
         state.best_val_loss = math.inf
@@ -998,9 +999,9 @@ def find_characters(cfg: Config, files: list[Path]) -> str:
 
 
 LOOKALIKES = dict.fromkeys("‘’‚‹›′´", "'") | dict.fromkeys("“”„«»″", '"') | dict.fromkeys("‐‑‒–—―−", "-")
-LOOKALIKES |= dict(zip("øØłŁđĐıºª⁄×÷", "oOlLdDioa/x/", strict=True))
-LOOKALIKES |= {"æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "ß": "ss", "™": "TM", "£": "GBP", "€": "EUR"}
-LOOKALIKES |= {"≠": "!=", "≤": "<=", "≥": ">=", "±": "+/-", "≈": "~", "\N{COMBINING LONG SOLIDUS OVERLAY}": "/"}
+_RESPELLINGS = """ø:o Ø:O ł:l Ł:L đ:d Đ:D ı:i º:o ª:a æ:ae Æ:AE œ:oe Œ:OE ß:ss ™:TM £:GBP €:EUR
+⁄:/ ×:x ÷:/ ≠:!= ≤:<= ≥:>= ±:+/- ≈:~ \N{COMBINING LONG SOLIDUS OVERLAY}:/"""
+LOOKALIKES |= dict(pair.split(":") for pair in _RESPELLINGS.split())
 MARKS = {"<super>": "^", "<sub>": "_", "<fraction>": " ", "<circle>": " "}  # so that 10² is not 102, nor 1½ 11/2
 
 

@@ -597,13 +597,18 @@ def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> t
     return nats / max(1, count), int(count)
 
 
+def _val_size(cfg: Config, run: Run) -> int:
+    """The sequences in a validation. A later --batch-size does not change it, so that losses can be compared."""
+    return cfg.val_batches * run.state.setdefault("first_batch_size", run.state.get("flags", run.flags)["batch_size"])
+
+
 def validate(
     cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: "Tokenizer", device: Device, run: Run
 ) -> float:
     """Log the held-out loss and a sample. Returns that loss, or infinity if a stop signal came first."""
     val_loss = math.inf
     T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
-    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)[: run._val_size("val_batches", "batch_size") or None]
+    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)[: _val_size(cfg, run) or None]
     batches = [rows_BT[first : first + cfg.batch_size] for first in range(0, len(rows_BT), cfg.batch_size)]
     batches += [np.full((1, T), ~0)] * (-len(batches) % WORLD)  # sharded ranks must all run as many; these have no loss
     model.eval()
@@ -675,7 +680,7 @@ def load_checkpoint(
         note("warning: --val-frac now holds out text that this run may have trained on, so val_loss may be too low")
     state.min_val_frac = min(state.min_val_frac, val_frac)
     state.trained_len = max(state.trained_len, cfg.seq_len - 1)
-    val_setup = f"{zlib.crc32(data.val_tokens.data)} {cfg.seq_len} {run._val_size('val_batches', 'batch_size')}"
+    val_setup = f"{zlib.crc32(data.val_tokens.data)} {cfg.seq_len} {_val_size(cfg, run)}"
     if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
         state.val_setup = val_setup
         state.best_val_loss = None

@@ -932,7 +932,8 @@ def in_batches(spans: np.ndarray, size: int) -> list[np.ndarray]:
 
 def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Run) -> None:
     """Log the losses on a sample of the held-out tables, which is fixed when the run begins."""
-    sample = in_batches(corpus.val, run._val_size("val_batches", "batch_size") or len(corpus.val))[0]
+    size = cfg.val_batches * run.state.setdefault("first_batch_size", run.state.get("flags", run.flags)["batch_size"])
+    sample = in_batches(corpus.val, size or len(corpus.val))[0]
     batches = in_batches(sample, cfg.batch_size)
     model.eval()
     with run.evaluation():
@@ -1502,6 +1503,11 @@ GUESS = 0.5  # an answer with less confidence comes with a warning
 _LOCK = threading.Lock()  # held while a model is built, and while a sheet is loaded
 
 
+def _copy_extras(run: Run) -> None:
+    """Have the run keep a copy of extras/ with its source."""
+    run._sources |= {f"extras/{path.name}": path.read_bytes() for path in common._EXTRAS.glob("*.py")}
+
+
 def _extra(job: str) -> Any:
     """Questions and --fill are in extras/, such as extras/tabulm_tuning.py."""
     return common._import_own(f"extras.tabulm_{job}")
@@ -1667,7 +1673,7 @@ def export(cfg: Config) -> None:
 
 # ---- Reading tables: cells ----
 
-READER = 4  # raised whenever a correction changes how some tables are read
+READER = 5  # raised whenever a correction changes how some tables are read
 # Its groups are the sign, the digits with their separators, the exponent, and the unit.
 NUMBER = re.compile(r"([-+−]?)[$€£]?(?=[., ]*\d)([\d,. ']+)(e[-+]?\d\d?)? ?(%|frw|rwf|km|kg|ha|m|m2|l|mw|usd|acres|€)?")
 # What people write around a number. `strip_marks` takes these off.
@@ -1738,7 +1744,7 @@ def read_date(plain: str, month_first: bool) -> str | None:
     in_words = rf"(\d\d?[-. ]+)?(?:{'|'.join(MONTHS)})[a-z]*[-., ]+(\d\d?,? )?(\d\d|{YEAR})"
     plain = re.sub(r"(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|[ t]00:00(:00)?$", "", plain)
     found = re.fullmatch(rf"({in_digits}|{in_words})([ t](?P<time>\d\d?:\d\d[\d:.+z-]*( ?[ap]m)?))?", plain)
-    if not found:
+    if not found or re.fullmatch(r"[a-z]+\.? \d\d", found[1]):  # May 12 is a day, and May-12 a month
         return None
     for form in ("%m-%d-%Y", "%m-%d-%y", *DATE_FORMS) if month_first else DATE_FORMS:
         with contextlib.suppress(ValueError):
@@ -2388,7 +2394,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.resume_checkpoint:
         check_resume_checkpoint(cfg)
     if cfg.finetune_qa is None:
-        with Run(cfg, device, shown=[PRETRAINED], starts_from=[cfg.exploratory_model_load], with_extras=True) as run:
+        with Run(cfg, device, shown=[PRETRAINED], starts_from=[cfg.exploratory_model_load]) as run:
+            _copy_extras(run)
             train(cfg, device, run)
         if not cfg.demo or run.stopping:
             return

@@ -24,7 +24,6 @@ To see how it trains, read `train`, then `VoxCPM.forward` and `VoxCPM.read`.
 
 import contextlib
 import csv
-import dataclasses
 import difflib
 import functools
 import html
@@ -35,8 +34,6 @@ import operator
 import os
 import re
 import sys
-import tempfile
-import threading
 import unicodedata
 import zlib
 from collections import Counter, defaultdict
@@ -44,7 +41,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
@@ -175,8 +172,6 @@ def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
             raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for {', '.join(LOSSES)}")
     if cfg.lora and cfg.distribute and not cfg.hf_model_id:
         raise UserError("--distribute records the base model's hub id; give it with --hf_model_id")
-    if bool(cfg.prompt_audio) != bool(cfg.prompt_text):
-        raise UserError("--prompt_audio and --prompt_text go together; give both")
     return cfg
 
 
@@ -192,11 +187,10 @@ def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, C
     config = read_config(find_training_base(cfg))
     if config.v2 and cfg.preset and not cfg.demo:
         cfg = parse_args(argv, v2=True)
-    for folder in filter(None, [config.folder, cfg.lora_path, None if cfg.overwrite else cfg.out]):
-        _check_shape(cfg, folder)
-    recorded = common.read_state(cfg.lora_path or config.folder).get("flags", {})
-    saved_shape = {name: recorded[name] for name in SHAPE if name in recorded}
-    common.inherit(cfg, saved_shape, cfg.lora_path or config.folder)
+    for folder in filter(None, [config.folder, cfg.lora_path]):
+        common.inherit(cfg, _read_shape(cfg, folder), folder)
+    if not cfg.overwrite:
+        _read_shape(cfg, cfg.out)  # a fork may have begun this run
     if cfg.sample_rate not in (None, config.vae.sample_rate):
         raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
     if cfg.max_steps < cfg.num_iters:
@@ -364,11 +358,6 @@ class Linear(nn.Linear):
         noise = torch.empty(r, self.in_features).uniform_(-1, 1)
         self.lora_A = nn.Parameter(noise / math.sqrt(self.in_features))
         self.lora_B = nn.Parameter(torch.zeros(self.out_features, r))
-
-    def pack(self) -> None:
-        """Replace the weight with a copy in oneDNN's own layout, which cannot be trained or saved."""
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 10)
-        self.weight = None  # type: ignore[assignment]
 
     def forward(self, x: Tensor) -> Tensor:
         update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.scale else None
@@ -675,6 +664,7 @@ def build_model(cfg: Config, config: Config, folder: Path, frozen_dtype: torch.d
     """The model with the weights in `folder`. Training and speaking both build it here.
 
     Every weight must be in the file. So give a new layer its first values in a copy of the base's file.
+    The model is built on the "meta" device. So make any constant tensor with device="cpu", as `Stack` does.
     """
     return load_module(VoxCPM, common.replace(config, flags=cfg), weights_file(folder), frozen_dtype)
 
@@ -778,7 +768,7 @@ def save_checkpoint(
 ) -> None:
     """Upstream's files: an adapter under LoRA, and else a complete model."""
     files = _adapter_files(cfg, run, model) if cfg.lora else _model_files(model)
-    files["training_state.json"] = {"step": run.step, **dataclasses.asdict(state)}
+    files["training_state.json"] = {"step": run.step, **vars(state)}
     files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
     files["optimizer.pth"] = optimizer.state_dict()
     run.save(files, best=best, keep=keep, most_kept=cfg.keep)
@@ -808,7 +798,8 @@ def load_checkpoint(cfg: Config, run: Run, data: Data, optimizer: Optimizer) -> 
     val_setup_hash = sum(map(_clip_seed, data.val_samples))
     if state.val_setup_hash != val_setup_hash:
         run._retire_best()
-        state = dataclasses.replace(state, untuned_val_loss=None, best_val_loss=None, val_setup_hash=val_setup_hash)
+        state.untuned_val_loss = state.best_val_loss = None
+        state.val_setup_hash = val_setup_hash
     return state
 
 
@@ -1175,7 +1166,6 @@ def vae_device(device: Device) -> torch.device:
 # ---- Finding and loading weights ----
 
 Module = TypeVar("Module", bound=nn.Module)
-_BUILDING = threading.Lock()  # fork_rng is safe in only one thread at a time
 WEIGHTS = "*model.[sb]*"  # model.safetensors or pytorch_model.bin
 
 
@@ -1252,20 +1242,13 @@ def load_module(
         raise UserError(f"{config.folder / 'config.json'}: is at fault ({error!r}); use a release's") from None
     placeholders = module.state_dict(keep_vars=True)
     found = read_tensors(path, placeholders)
-    loaded: dict[int, Tensor] = {}  # by placeholder, so that tied weights stay tied
+    loaded: dict[int, Tensor] = {}  # by placeholder, so that tied weights stay tied, with the first one's values
     for name, placeholder in placeholders.items():  # one at a time, so that there is never a second complete copy
         if id(placeholder) not in loaded:
             tensor = found[name].to(frozen_dtype if placeholder.ndim == 2 else placeholder.dtype, copy=True)
             loaded[id(placeholder)] = nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor
-        elif not loaded[id(placeholder)].equal(found[name].to(loaded[id(placeholder)])):
-            note(f"warning: {path}: {name} is tied to another weight here, so its own values are not used")
         found[name] = loaded[id(placeholder)]
     module.load_state_dict(found, assign=True)
-    unsaved = [*module.buffers(), *(value for part in module.modules() for value in vars(part).values())]
-    if any(isinstance(value, Tensor) and value.is_meta for value in unsaved):  # a fork's, such as a rotary table
-        with _BUILDING, torch.random.fork_rng([]):
-            module = kind(config)
-        module.load_state_dict(found, assign=True)
     return module
 
 
@@ -1364,13 +1347,15 @@ def find_weights(cfg: Config) -> Path:
     return common.find_model(path, WEIGHTS, "config.json", "tokenizer.json")
 
 
-def _check_shape(cfg: Config, folder: Path) -> None:
-    """Refuse a model that a fork made with a SHAPE flag which this script does not have."""
+def _read_shape(cfg: Config, folder: Path) -> Json:
+    """A saved model's values of the flags in SHAPE. A model from a fork with other such flags is refused."""
     state = common.read_state(folder)
+    flags = state.get("flags", {})
     identity = state.get("identity")
     fixed = identity if isinstance(identity, dict) else common.load_optional(folder / "shape.json")  # or an export's
-    if unknown := (fixed.keys() & state.get("flags", ())) - vars(cfg).keys():
+    if unknown := (fixed.keys() & flags) - vars(cfg).keys():
         raise UserError(f"{folder}: has the setting {min(unknown)}, which this script lacks; use the one that made it")
+    return {name: flags[name] for name in SHAPE if name in flags}
 
 
 def open_model(cfg: Config) -> VoxCPM:
@@ -1380,9 +1365,8 @@ def open_model(cfg: Config) -> VoxCPM:
     if cfg.merge and not is_adapter:
         raise UserError(f"{file.parent}: holds no adapter; give the folder of a LoRA run, or use --export")
     base = find_adapter_base(cfg, file.parent) if is_adapter else file.parent
-    _check_shape(cfg, file.parent)
     cfg = common.replace(cfg)
-    common.use_settings(cfg, file, {})
+    common.use_settings(cfg, file, _read_shape(cfg, file.parent))
     config = read_config(base)
     config.tokenizer = Tokenizer(base)  # now, as the folder may be gone when the model speaks
     model = build_model(cfg, config, base).requires_grad_(False)
@@ -1477,20 +1461,15 @@ def split_text(text: str, tokenizer: Tokenizer, most: int) -> list[str]:
     import sentencex
 
     # Other languages' rules differ only in their abbreviations.
-    pending = [re.sub(r"\s+", " ", sentence) for sentence in sentencex.segment("en", text)][::-1]
+    pieces = [re.sub(r"\s+", " ", sentence) for sentence in sentencex.segment("en", text)]
+    for gap in (r"(?<=[,;:、，；])(?!\d)", "(?= )", ""):  # what is still too long is cut into clauses, words, letters
+        cuts = [re.split(gap, piece) if len(tokenizer(piece)) > most else [piece] for piece in pieces]
+        pieces = list(itertools.chain(*cuts))
     parts = [""]
-    while pending:
-        sentence = pending.pop()
-        if len(tokenizer(parts[-1] + sentence)) <= most:
-            parts[-1] += sentence
-        elif len(sentence) < 2 or len(tokenizer(sentence)) <= most:
-            parts.append(sentence)
-        else:
-            quarter = len(sentence) // 4
-            middle = sentence[quarter : len(sentence) - quarter - 1]
-            gap = re.search(r"[,;:、，；](?!\d) ?", middle) or re.search(" ", middle)
-            cut = quarter + gap.end() if gap else len(sentence) // 2
-            pending += [sentence[cut:], sentence[:cut]]
+    for piece in pieces:
+        if len(tokenizer(parts[-1] + piece)) > most:
+            parts.append("")
+        parts[-1] += piece
     return [part.strip() for part in parts if part.strip()]
 
 
@@ -1499,6 +1478,8 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
     config = model.config
     if not text.strip():
         raise UserError("there is nothing to say; give a text")
+    if bool(cfg.prompt_audio) != bool(cfg.prompt_text):
+        raise UserError("--prompt_audio and --prompt_text go together; give both")
     if cfg.ref_audio and not config.v2:
         raise UserError("only release 2 can use --ref_audio; try --prompt_audio")
     tokenizer = getattr(config, "tokenizer", None) or Tokenizer(config.folder)
@@ -1507,15 +1488,11 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
     if len(tokenizer(parts[0])) > 2 * part_tokens:
         parts = split_text(text, tokenizer, part_tokens)
 
-    paths = cfg.ref_audio, cfg.prompt_audio
-    sounds = [read_audio(path, config.vae.sample_rate) if path else np.zeros(0) for path in paths]
-    patches = [math.ceil(len(wav_L) / patch_samples(config)) for wav_L in sounds]
-    longest = max(len(prefix(tokenizer(cfg.prompt_text + part), *patches)) for part in parts)
-    if longest >= config.max_length:
-        raise UserError(f"text and prompt take {longest} of the model's {config.max_length} positions; shorten them")
-    nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
-    reference_APD = vae.encode(sounds[0]).to(device.torch) if cfg.ref_audio else nothing_APD
-    prompt_APD = vae.encode(sounds[1], left=True).to(device.torch) if cfg.prompt_audio else nothing_APD
+    reference_APD = prompt_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
+    if cfg.ref_audio:
+        reference_APD = vae.encode(read_audio(cfg.ref_audio, config.vae.sample_rate)).to(device.torch)
+    if cfg.prompt_audio:
+        prompt_APD = vae.encode(read_audio(cfg.prompt_audio, config.vae.sample_rate), left=True).to(device.torch)
 
     prompt_text = cfg.prompt_text
     speech = bytearray()  # it grows in place, where joining the parts would hold every sample twice
@@ -1537,7 +1514,9 @@ def sample_with_retries(
 ) -> Tensor:
     """Speech of `usual` patches or more has run on past its text, and is tried again with the next seed."""
     room = model.config.max_length - len(ids)
-    limit = max(1, min(cfg.max_len, usual + 10, room))
+    if room < 1:
+        raise UserError(f"text and prompt take {len(ids)} positions, and leave none for the speech; shorten them")
+    limit = min(cfg.max_len, usual + 10, room)
     for seed in range(cfg.seed, cfg.seed + cfg.retries + 1):
         with device.autocast():
             patches_APD, ended = sample(model, ids, inputs_APD, limit, seed, cfg)
@@ -1554,11 +1533,15 @@ def onednn_is_faster(device: Device) -> bool:
 
 
 def accelerate(model: VoxCPM, device: Device) -> None:
-    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is faster."""
+    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is faster.
+
+    The packed copies replace the weights, so the model can no longer be trained or saved.
+    """
     if onednn_is_faster(device):
         for layer in model.modules():
             if isinstance(layer, Linear):
-                layer.pack()
+                layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 10)
+                layer.weight = None  # type: ignore[assignment]
 
 
 def open_speaker(cfg: Config, device: Device) -> tuple[VoxCPM, AudioVAE]:
@@ -1582,8 +1565,6 @@ class TrainedModel:
             raise TypeError(f"unknown option {unknown.pop()}")
         paths = {name: Path(str(value)) for name, value in options.items() if name.endswith("_audio") and value}
         cfg = common.replace(self.cfg, **options | paths)
-        if bool(cfg.prompt_audio) != bool(cfg.prompt_text):
-            raise UserError("prompt_audio and prompt_text go together; give both")
         return speak(cfg, self.model, self.vae, self.device, text), self.sample_rate
 
 
@@ -1928,28 +1909,22 @@ def note_some(messages: list[str], what: str) -> None:
         note(f"... and {len(messages) - 5:,} more {what}")
 
 
-def check_sounds(
-    places: dict[Sound, str], faults: list[str], rate: int, spool: IO[bytes], workers: int
-) -> tuple[dict[Sound, tuple], dict[Sound, tuple[int, int]]]:
-    """Decode every sound, and stop at any fault. Returns each one's length and speech times, and its place in `spool`.
+def _check_sounds(places: dict[Sound, str], faults: list[str], rate: int, spool: Path, workers: int) -> dict:
+    """Decode every sound, and stop at any fault. Returns each one's length and speech times.
 
-    Segments wait in `spool` until they are encoded, so that a long recording is decoded only once.
+    Segments wait in the folder `spool` until they are encoded, so that a long recording is decoded only once.
     """
     by_file = defaultdict(list)
     for sound in places:
         by_file[sound.path].append(sound)
     times = {}
-    spooled = {}
-    lock = threading.Lock()
 
     def inspect(path: Path) -> str | None:
         try:
             for sound, wav_L in read_sounds(path, rate, by_file[path]):
                 times[sound] = len(wav_L) / rate, *find_speech(wav_L, rate)
                 if sound.end is not None:
-                    with lock:
-                        spooled[sound] = spool.tell(), wav_L.nbytes
-                        spool.write(wav_L.tobytes())
+                    wav_L.tofile(spool / common.digest(sound))
         except UserError as error:
             at_fault = next(sound for sound in by_file[path] if sound not in times)
             return f"{places[at_fault]}: {error}"
@@ -1961,7 +1936,7 @@ def check_sounds(
     if found:
         note_some(found[1:], "problems")
         raise UserError(found[0] + (f" ({len(found):,} problems in all)" if found[1:] else ""))
-    return times, spooled
+    return times
 
 
 def _open_floats(folder: Path, facts: Json) -> tuple[np.memmap, Json]:
@@ -1978,17 +1953,15 @@ def encode_sounds(
 
     def build(folder: Path) -> Json:
         sizes = []
-        with tempfile.TemporaryFile(dir=folder) as spool, (folder / "floats.bin").open("wb") as file:
-            times, spooled = check_sounds(places, faults, rate, spool, workers)
+        with common.scratch_folder(folder / "spool") as spool, (folder / "floats.bin").open("wb") as file:
+            times = _check_sounds(places, faults, rate, spool, workers)
             common.show(f"encoding {len(places):,} clips")
             vae = load_vae(config).to(vae_device(device))
             for sound in common.progress(places, "encoding"):
-                if sound in spooled:
-                    offset, size = spooled[sound]
-                    spool.seek(offset)
-                    wav_L = np.frombuffer(spool.read(size), np.float32)
-                else:
+                if sound.end is None:
                     wav_L = read_audio(sound.path, rate)
+                else:
+                    wav_L = np.fromfile(spool / common.digest(sound), np.float32)
                 _, start, end = times[sound]
                 if cfg.trim_silence and end:
                     first_sample = max(0, round((start - 0.1) * rate))
@@ -2034,8 +2007,6 @@ def encode_clips(
         doubts = find_doubts(clip.text, *times[sound_of(clip)])
         if sample.positions > limit:
             doubts["are dropped"] = f"is dropped: its {sample.positions} positions are over {limit}"
-        elif 0 < cfg.max_batch_tokens < sample.positions * cfg.batch_size:
-            doubts["are long"] = f"is long ({sample.positions} positions), so its batch may run in parts"
         samples.append(None if "are dropped" in doubts else sample)
         for kind, doubt in doubts.items():
             remarks[kind].append(f"warning: {clip.place}: {clip.audio.name} {doubt}")
@@ -2262,8 +2233,7 @@ def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
         raise UserError(f"{path}: has more than 5,000,000 lines; split it")
     numbered = [(f"{path}:{number}", line) for number, line in enumerate(lines, 1) if line.strip()]
     first_line = numbered[0][1] if numbered else "{"
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if first_line.lstrip().startswith("{") or suffix.startswith(".json"):
+    if first_line.lstrip().startswith("{") or re.search(r"(?i)\.json\w*(\.gz)?$", path.name):
         for place, line in numbered:
             yield lambda place=place, line=line: from_record(path, place, common.parse_record(place, line), v2)  # type: ignore[misc]
         return
@@ -2409,22 +2379,18 @@ def _find_pause(wav_L: np.ndarray, earliest: float, latest: float) -> int:
 
 def split_at_pauses(path: Path) -> Iterator[tuple[float, np.ndarray]]:
     """A recording in pieces of at most 15 s, each with its start."""
-    blocks = decode_audio(path, ASR_RATE)
-    held: list[np.ndarray] = []
-    start = 0
-    while True:
-        size = sum(map(len, held))
-        while size < 15 * ASR_RATE and (block_LM := next(blocks, None)) is not None:
-            held.append(block_LM)
-            size += len(block_LM)
-        wav_L = to_mono(path, np.concatenate(held))
-        if size < 15 * ASR_RATE:
-            yield start / ASR_RATE, wav_L
-            return
-        cut = _find_pause(wav_L, 4, 14)
-        yield start / ASR_RATE, wav_L[:cut]
-        held = [np.concatenate(held)[cut:]]
-        start += cut
+    held = []
+    start = end = 0  # of what is held, in samples
+    for block_LM in decode_audio(path, ASR_RATE):
+        held.append(block_LM)
+        end += len(block_LM)
+        while end - start >= 15 * ASR_RATE:
+            wav_L = to_mono(path, np.concatenate(held))
+            cut = _find_pause(wav_L, 4, 14)
+            yield start / ASR_RATE, wav_L[:cut]
+            held = [np.concatenate(held)[cut:]]
+            start += cut
+    yield start / ASR_RATE, to_mono(path, np.concatenate(held))
 
 
 def asr_manifest(path: Path) -> Path:
@@ -2515,18 +2481,16 @@ def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[s
 def check_model(cfg: Config, run: Run, config: Config) -> None:
     """Name whatever is missing or misnamed, before the slow work of encoding the clips."""
     base = config.folder
-    weights = weights_file(base)
     Tokenizer(base)
     lora = lora_settings(cfg.lora, config.v2) if cfg.lora else {}
     if lora:
         with torch.device("meta"):
             add_lora(VoxCPM(common.replace(config, flags=cfg)), lora, None)
     lora_identity = {f"lora {key}": lora[key] for key in lora if key != "dropout"}
-    run.check(tuning="LoRA" if lora else "full", **lora_identity)
-    run.check(**{name: getattr(cfg, name) for name in SHAPE})
+    run.check(tuning="LoRA" if lora else "full", **lora_identity, **{name: getattr(cfg, name) for name in SHAPE})
     run.check(base_model=base_checksum(base, with_weights=bool(lora)))
     if lora:
-        run.check(base_weights=f"checksum {common.checksum(weights):x}")
+        run.check(base_weights=f"checksum {common.checksum(weights_file(base)):x}")
 
 
 def describe(cfg: Config, model: VoxCPM, data: Data) -> None:
@@ -2627,8 +2591,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         show_demo(cfg, device)
 
 
-_RELEASED = """SENTENCE_END FrozenMatmul accelerate_frozen deal frame_format frozen_linear merge pack read_differently
-subtitles_in to_pcm write_wav"""
+_RELEASED = """SENTENCE_END FrozenMatmul accelerate_frozen check_sounds deal frame_format frozen_linear merge
+pack read_differently subtitles_in to_pcm write_wav"""
 __getattr__, __dir__ = common._released_names(globals(), "extras.released_voxcpm", _RELEASED)
 
 if __name__ == "__main__":

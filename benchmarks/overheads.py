@@ -4,7 +4,6 @@ python benchmarks/overheads.py
 """
 
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -65,7 +64,7 @@ def resume_seconds(name: str, out: Path) -> list[float]:
 
 
 def large_runs(folder: Path) -> dict[str, list[object]]:
-    """The flags of one short step at each script's usual size. ARMT's saves are timed by all.py."""
+    """The flags of one short step at each script's usual size."""
     made_up.write_tokenizer(folder, 50257)
     (text := folder / "text.txt").write_text("\n".join(made_up.sentences(200, 1000)))
     python(voxcpm_speed.__file__, "set_up_noise", base := folder / "base", "real", 1)
@@ -88,5 +87,8 @@ if __name__ == "__main__":
             print(f"resuming at step 10 {early:.1f} s, at {LATE:,} {late:.1f} s", flush=True)
         for name, flags in large_runs(folder).items():
             out = folder / f"large-{name}"
-            script(name, *flags, "--out", out, "--cache-dir", folder / "cache", "--stop-at", 1)
-            print(f"{name}:", *re.findall("saved step.*", (out / "train.log").read_text()), flush=True)
+            script(name, *flags, "--out", out, "--cache-dir", folder / "cache", "--stop-at", 1, "--log-every", 1)
+            files = [path.stat() for path in (out / "latest").iterdir()]
+            logged_at = (out / "train_log.jsonl").stat().st_mtime
+            seconds = (out / "latest").lstat().st_mtime - logged_at  # the link is made once the checkpoint is complete
+            print(f"{name}: saved {sum(file.st_size for file in files) / 1e6:,.0f} MB in {seconds:.2f} s", flush=True)

@@ -68,10 +68,6 @@ def logged(out: Path, key: str) -> list[Any]:
     return [record[key] for record in records if key in record]
 
 
-def saving_seconds(out: Path) -> float:
-    return sum(map(float, re.findall(r"saved step.* in (\S+) s", (out / "train.log").read_text())))
-
-
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 

@@ -1,9 +1,10 @@
 """Released names that train_voxcpm.py no longer uses. They can still be imported from it."""
 
 import re
+import tempfile
 import wave
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,7 +28,19 @@ merge = script.export
 
 
 def pack(layer: script.Linear) -> None:
-    layer.pack()
+    layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 10)
+    layer.weight = None  # type: ignore[assignment]
+
+
+def check_sounds(places: dict, faults: list[str], rate: int, spool: IO[bytes], workers: int) -> tuple:
+    """Each sound's length and speech times; and the offset and size of each segment's samples in `spool`."""
+    spooled = {}
+    with tempfile.TemporaryDirectory() as folder:
+        times = script._check_sounds(places, faults, rate, Path(folder), workers)
+        for sound in places:
+            if sound.end is not None:
+                spooled[sound] = spool.tell(), spool.write(Path(folder, common.digest(sound)).read_bytes())
+    return times, spooled
 
 
 def read_differently(cfg: common.Config, config: common.Config) -> bool:

@@ -73,4 +73,5 @@ if TYPE_CHECKING:
         read_checkpoint = staticmethod(train_tabulm.read_checkpoint)
         open_model = staticmethod(train_tabulm.open_model)
         use_model = staticmethod(train_tabulm.use_model)
+        _copy_extras = staticmethod(train_tabulm._copy_extras)
         json_line = staticmethod(train_tabulm.json_line)

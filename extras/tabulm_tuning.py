@@ -298,7 +298,8 @@ def run_tuning(script: Script, cfg: Config) -> Run:
     common.refuse_foreign(link)
     qa_cfg = common.replace(cfg, out=cfg.out / "qa", checkpoint=None, finetune_qa=cfg.finetune_qa or "")
     device = Device(qa_cfg)  # seeds again, so that it makes no difference which process pre-trained
-    with Run(qa_cfg, device, shown=[script.TUNED], starts_from=[pretrained], with_extras=True) as run:
+    with Run(qa_cfg, device, shown=[script.TUNED], starts_from=[pretrained]) as run:
+        script._copy_extras(run)
         if RANK == 0 and not link.is_symlink():
             common.discard(link)  # a copy, where links fail, would go out of date
         finetune(script, qa_cfg, device, run, pretrained)

@@ -9,7 +9,7 @@ from pathlib import Path
 import made_up
 import plots
 import sacrebleu
-from timing import logged, python, saving_seconds, script
+from timing import logged, python, script
 
 from armt import decoding, joey, training
 
@@ -30,7 +30,6 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         trained = script("armt", *flags, *recipe.split(), "--out", out := folder / name)
         seconds, dev = prepared.seconds + trained.seconds, logged(out, "dev_chrf")[-1]
         print(f"armt {name}: {seconds:.0f} s, peak {trained.peak_gib:.1f} GiB, dev chrF {dev:.1f}")
-        print(f"armt {name}: {saving_seconds(out) / seconds:.1%} of that is saving")
         curves[name] = trained.curve(after=prepared.seconds)
         for beam in (1, 4):
             lines = script("armt", *flags, "--out", out, "--translate", data / "test.ja", "--beam", beam).stdout

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import made_up
 import plots
-from timing import ROOT, Result, logged, our_flops, our_speed, python, report, saving_seconds, script, spread
+from timing import ROOT, Result, logged, our_flops, our_speed, python, report, script, spread
 
 HERE = ROOT / "benchmarks" / "chargclm"
 NANOGPT_LR = 1e-3  # the recipe's own
@@ -59,7 +59,6 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
             seconds = spread([result.seconds for _, result in rounds])
             peak = max(result.peak_gib for _, result in rounds)
             print(f"chargclm, {book}, {name}: loss {losses}, {seconds} s, peak {peak:.2f} GiB", flush=True)
-    print(f"chargclm preset: {saving_seconds(out) / ours.seconds:.1%} of that is saving")
     measure(args, "preset", [*flags, "--out", folder / "steps"], warm_up=5, steps=50)
     if args.plots:
         curves = {name: runs[name][0][1].curve() for name in ("nanoGPT", "preset")}

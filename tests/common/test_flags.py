@@ -26,7 +26,7 @@ def test_a_flag_beats_the_demo_under_either_spelling(name):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ("--stop-att 3", "did you mean --stop-at"),
+        ("--stop-att 3", "--stop-att 3; see --help"),
         ("--log-every 0", "at least 1"),
         ("--save-minutes nan", "--save-minutes"),
         ("--seed x", "--seed"),

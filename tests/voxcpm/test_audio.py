@@ -92,11 +92,10 @@ def test_many_lines_go_into_many_files(base, capsys):
         assert capsys.readouterr().out.split() == ["out/a-0001.flac", "out/a-0003.flac"]
 
 
-def test_a_prompt_that_is_too_long_is_refused_before_it_is_encoded(base, monkeypatch, capsys):
+def test_a_prompt_that_is_too_long_is_refused(base, capsys):
     script.write_audio(Path("long.wav"), np.tile(TONE, 60), 16000)
-    monkeypatch.delattr(script.AudioVAE, "encode")
     flags = "--pretrained_path base --say do --prompt_audio long.wav --prompt_text re"
-    assert "positions; shorten them" in kit.refused(capsys, "voxcpm", flags)
+    assert "for the speech; shorten them" in kit.refused(capsys, "voxcpm", flags)
 
 
 def test_from_python_a_prompt_needs_its_transcript(base):

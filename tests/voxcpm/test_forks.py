@@ -56,7 +56,7 @@ def test_an_edit_rebuilds_only_the_caches_that_it_can_change(edits, flags, rebui
 
 @pytest.mark.parametrize("tuning", ["", LORA])
 def test_a_frozen_part_stays_frozen_and_a_new_table_is_built(tuning, monkeypatch):
-    edit = f"{INIT}        self.residual_lm.requires_grad_(False)\n        self.table = torch.ones(2)\n"
+    edit = f"{INIT}        self.residual_lm.requires_grad_(False)\n        self.table = torch.ones(2, device='cpu')\n"
     kit.fork("voxcpm", monkeypatch, INIT, edit, "base_KH))).float()", "base_KH))).float() * self.table")
     kit.run("voxcpm", RUN, tuning, "--out run")
     before = common.load(Path("base/model.safetensors"))
