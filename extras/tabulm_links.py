@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .tabulm_questions import data_rows, fold, read_as
+from .tabulm_wordings import ALIASES
 from .tabulm_words import NUMBER_WORDS, STOP_WORDS, cell_numbers
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 TEXT, AMOUNT, CODE, DATE = "text", "amount", "code", "date"  # a code is a number that is never added up, such as an id
 CODE_TITLE = re.compile(
-    r"(.* )?(id|\w{3,}(?<!pa|ov|qu)id|nr|code|key|ref|sku|zip|zipcode|postcode|phone|fips|isbn|rank|ranking|#)"
+    r"(.* )?(id|\w{3,}(?<!pa|ov|qu)id|\w{3,}(?<!i)num|nr|\w*code|key|ref|sku|zip|phone|fips|isbn|rank|ranking|#)"
     r"|.+ (number|num|no)|(id|rank) .*|year|month|quarter|week|day|order|invoice|ticket|account|customer|employee"
 )
 QUANTITY = r"-?[\d.,:]+ ?[^\d\s-]{0,8}"  # such as 12 lbs or 1:02
@@ -35,6 +36,7 @@ LIKENESSES = EQUAL, SAME_STEM, PREFIX, INSIDE, ABBREVIATED, RELATED_WORD = 1, 2,
 NAMING_SHARE = 0.6  # a column with more distinct values than this can name the rows
 NUMERIC_SHARE = 0.7  # and one with more numbers than this is read as numbers
 MAX_WORDS = 64  # of a cell
+LAST_YEAR = 2040  # that two digits can stand for
 
 
 @functools.lru_cache(1 << 16)
@@ -50,8 +52,8 @@ def stem(word: str) -> str:
     """The same for bank, banks and banking; for Germany and German; and for March and Mar."""
     if month := MONTH_NUMBERS.get(word.title()):
         return calendar.month_abbr[month].lower()
-    word = re.sub(r"(?<=[a-z]{3})(ies|ied|ing|ed|es|(?<!s)s)$", "", fold(word))
-    word = re.sub(r"(?<=[a-z]{3})(ese|ian|an|[aey])+$", "", word)
+    word = re.sub(r"(?<=[a-z]{3})((?<!t)ies|ied|ing|ed|(?<!ti)es|(?<!s)s)$", "", fold(word))
+    word = re.sub(r"(?<=[a-z]{3})(ese|ian|an|[ae]|(?<!t)y)+$", "", re.sub("tie$", "ty", word))  # county is not count
     return re.sub(r"(?<=[a-z]{2})([a-z])\1$", r"\1", word)
 
 
@@ -64,7 +66,10 @@ def title_words(title: str) -> tuple[str, ...]:
 def date_key(cell: Cell) -> float:
     """The number YYYYMMDD, with zeros for the parts that the date lacks."""
     found = re.match(r"(\d{4})(?:-(\d\d))?(?:-(\d\d))?(?!\d)", cell.plain)
-    return float("".join(found.groups("00"))) if found else math.nan
+    if not found:
+        return math.nan
+    century = 100 * (int(found[1]) > LAST_YEAR and found[1] not in cell.text)  # 5/2/64 is in 1964
+    return float("".join(found.groups("00"))) - 10000 * century
 
 
 class Column:
@@ -73,7 +78,7 @@ class Column:
     def __init__(self, table: Table, c: int, rows: Sequence[int]) -> None:
         script = table.script
         self.title = table.rows[0][c].text
-        self.words = title_words(self.title)[:8]
+        self.words = tuple(word[:24] for word in title_words(self.title)[:7])  # once split, each has a bit of 63
         self.cells = [table.rows[r][c] for r in rows]
         filled = [cell for cell in self.cells if cell.plain not in script.NULLS]
         ids = {plain: i for i, plain in enumerate(dict.fromkeys(cell.plain for cell in filled))}
@@ -83,21 +88,30 @@ class Column:
         numbers = [cell for cell in filled if cell.value is not None or re.fullmatch(QUANTITY, cell.plain)]
         self.keys_R = np.full(len(rows), math.nan)
         self.kind = TEXT
+        is_flag = set(ids) == {"0", "1"}
         if table.facts["types"][c] == "DATE" or (filled and all(map(self.is_year, filled))):
             self.kind = DATE
             self.keys_R = np.array([date_key(cell) for cell in self.cells])
-        elif len(numbers) > NUMERIC_SHARE * len(filled):
+        elif len(numbers) > NUMERIC_SHARE * len(filled) and not is_flag:
             known = {cell: cell_numbers(script, cell)[0] for cell in numbers}
             self.keys_R = np.array([known.get(cell, math.nan) for cell in self.cells])
             self.kind = CODE if self.is_code(numbers) else AMOUNT
 
+        codes = sum(bool(re.fullmatch(r".*\d.*|[A-Z]{1,5}", cell.text)) for cell in filled)
+        self.has_names = self.kind == TEXT and codes < len(filled) / 2
+
         self.texts: list[tuple[str, ...]] = []  # the words of each distinct value
         self.values_with: dict[str, set[int]] = defaultdict(set)  # by a word's stem
         for plain in ids if self.kind == TEXT else ():
-            words = self.words if plain in ("yes", "y", "true") else tuple(map(fold, written_words(plain)[:MAX_WORDS]))
-            for word in (*words, plain):  # a yes is also called by its title, as in "How many are active?"
+            is_yes = plain in ("yes", "y", "true") or (is_flag and plain == "1")  # called by its title, as "active" is
+            words = self.words if is_yes else tuple(map(fold, written_words(plain)[:MAX_WORDS]))
+            aliases = " ".join(ALIASES.get(name, "") for name in (*words, "=" + "_".join(words)))
+            for word in (*words, plain, *aliases.split()):
                 self.values_with[stem(word)].add(len(self.texts))
             self.texts.append(words)
+
+    def naming_rank(self) -> tuple[bool, ...]:
+        return self.distinct_share >= NAMING_SHARE, self.has_names, self.kind == TEXT, self.distinct_share > 0.85
 
     def is_year(self, cell: Cell) -> bool:
         return "year" in self.words and bool(re.fullmatch(r"[12]\d{3}", cell.plain))
@@ -120,8 +134,7 @@ class Schema:
     def __init__(self, table: Table) -> None:
         self.rows = data_rows(table)
         self.columns = columns = [Column(table, c, self.rows) for c in range(len(table.rows[0]))]
-        labels = [c for c, column in enumerate(columns) if column.kind != AMOUNT] or [0]
-        self.namer = min(labels, key=lambda c: (columns[c].distinct_share < NAMING_SHARE, columns[c].kind != TEXT))
+        self.namer = max(self.of_kind(TEXT, CODE, DATE) or [0], key=lambda c: columns[c].naming_rank())
         self.features_KF = np.array([list(self.describe(c).values()) for c in range(len(columns))], np.float32)
 
     def of_kind(self, *kinds: str) -> list[int]:
@@ -135,6 +148,7 @@ class Schema:
             is_amount=column.kind == AMOUNT,
             is_code=column.kind == CODE,
             is_date=column.kind == DATE,
+            has_names=column.has_names,
             is_namer=c == self.namer,
             is_first_of_its_kind=c == alike[0],
             is_alone_of_its_kind=len(alike) == 1,
@@ -142,7 +156,6 @@ class Schema:
             is_unique=column.distinct_share == 1,
             title_ends_in_name=column.words[-1:] == ("name",),
             title_ends_in_id=column.words[-1:] in [("id",), ("no",), ("code",), ("number",)],
-            title_is_one_word=len(column.words) == 1,
         )
 
 
@@ -191,7 +204,7 @@ def find_numbers(table: Table, words: Sequence[str]) -> Iterator[tuple[int, floa
     """Each number's place, its value, and the scale that follows it."""
     scales = table.script.SCALES | {"m": 1e6, "b": 1e9, "%": 0.01, "percent": 0.01}
     for t, (word, following) in enumerate(itertools.pairwise([*words, ""])):
-        text = NUMBER_WORDS.get(word, word)
+        text = "0" if word == "no" else NUMBER_WORDS.get(word, word)
         value = cell_numbers(table.script, read_as(table, text))[0] if re.fullmatch(r"-?[\d.,:]+", text) else math.nan
         if math.isfinite(value):
             yield t, value, scales.get(following, 1)
@@ -245,7 +258,24 @@ class Lexicon:
         for number, group in enumerate(related):
             for word in group.split():
                 self.groups[stem(word)].add(number)
-        self.link_titles = functools.lru_cache(1 << 16)(self.compare_with_titles)
+        self.link_titles = functools.lru_cache(1 << 18)(self.compare_with_titles)
+        self.split = functools.lru_cache(1 << 16)(self.split_word)
+
+    def split_word(self, word: str) -> list[str]:
+        """Words that a title runs together, as netincome and avgtemp do. The longest known part decides."""
+        cuts = [(word[:i], word[i:]) for i in range(3, len(word) - 2) if word not in self.ids]
+        known = {cut: sum(len(part) for part in cut if part in self.ids) for cut in cuts}
+        if not any(known.values()):
+            return [word]
+        return [piece for part in max(known, key=known.__getitem__) for piece in self.split(part)]
+
+    def titles(self, schema: Schema, words: Sequence[str]) -> tuple[tuple[str, ...], ...]:
+        """The words of each title. One that the question has whole is not split."""
+        said = set(map(stem, words))
+        return tuple(
+            tuple(part for word in column.words for part in ([word] if stem(word) in said else self.split(word)))
+            for column in schema.columns
+        )
 
     def compare_with_titles(self, word: str, titles: tuple[tuple[str, ...], ...]) -> np.ndarray:
         return np.array([self.compare_with_title(word, title) for title in titles])
@@ -265,7 +295,7 @@ class Lexicon:
                 ways |= PREFIX
             short, long = sorted([word, other], key=len)
             letters = iter(long)
-            if 1 < len(short) < min(5, len(long) - 1) and all(letter in letters for letter in short):
+            if 1 < len(short) < min(6, len(long) - 1) and all(letter in letters for letter in short):
                 ways |= ABBREVIATED
         return ways
 
@@ -308,6 +338,7 @@ class Links:
         mentions_TKF = self.describe_mentions(found)
         self.features_TKF = np.concatenate([titles_TKF, mentions_TKF], axis=2, dtype=np.float32)
         self.is_mention_TK = mentions_TKF[..., 0] > 0
+        self.is_like_title_TK = titles_TKF[..., : len(LIKENESSES)].any(2)
         numbered = {t for t, _, _ in numbers}
         dated = {t for span, _ in dates for t in span}
         word_features = dict(
@@ -321,8 +352,13 @@ class Links:
         self.features_TF = np.array(list(word_features.values()), np.float32).T
 
     def describe_titles(self, lexicon: Lexicon) -> np.ndarray:
-        titles = tuple(column.words for column in self.schema.columns)
+        titles = lexicon.titles(self.schema, self.words)
         links_TK3 = np.array([lexicon.link_titles(word, titles) for word in self.words])
+        initials = "".join(word[:1] for word in self.words)
+        for word in set().union(*titles) - STOP_WORDS:  # a title may have gdp for gross domestic product
+            t = initials.find(word)
+            if t >= 0 and len(word) > 1 and STOP_WORDS.isdisjoint(self.words[t : t + len(word)]):
+                links_TK3[t : t + len(word)] |= lexicon.link_titles(word, titles)
         ways_TKF = links_TK3[..., :1] & LIKENESSES > 0
         bits_TK2 = links_TK3[..., 1:]
         lengths_K1 = np.array([[max(1, len(title))] for title in titles])

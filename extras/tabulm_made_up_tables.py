@@ -7,7 +7,7 @@ import random
 import re
 from typing import TYPE_CHECKING
 
-from .tabulm_wordings import AMOUNT_TITLES, CATEGORY_TITLES, DATE_TITLES, NOUNS, VALUES
+from .tabulm_wordings import POOLS
 
 if TYPE_CHECKING:
     from train_tabulm import Table
@@ -15,88 +15,95 @@ if TYPE_CHECKING:
     from .tabulm_script import Script
 
 
+# The days between dates, and how they are written.
+PERIODS = {"day": (1, "%F"), "month": (31, "%Y-%m %Y-%m-01 %B"), "year": (366, "%Y %Y %Y-01-01")}
+
+
 def nonsense(rng: random.Random) -> str:
-    return "".join(rng.choice("bcdfghklmnprstvwz") + rng.choice("aeiou") for _ in range(3)) + rng.choice(
-        [*"klmnrs", ""]
-    )
+    return "".join(rng.choice("bcdfghklmnprstvwz") + rng.choice("aeiou") for _ in range(4))[: rng.randint(4, 7)]
 
 
 def draw(pool: str, rng: random.Random, unknown: float = 0) -> str:
-    """An entry of the pool; or, with the probability `unknown`, one or two nonsense words."""
+    """An entry of one of POOLS; or, with the probability `unknown`, one or two nonsense words."""
     if rng.random() < unknown:
-        return " ".join(nonsense(rng) for _ in range(rng.choice([1, 1, 2])))
-    return rng.choice(pool.split()).replace("_", " ")
+        return " ".join(nonsense(rng) for _ in range(1 if pool == "noun" else rng.choice([1, 1, 2])))
+    entry = rng.choice(POOLS[pool].split()).replace("_", " ")
+    return re.sub(r"\{(.*?)\}", lambda inner: draw(inner[1], rng, 0.25), entry)
 
 
-def draw_values(rng: random.Random, count: int, repeats: bool) -> list[str]:
-    """Names, of which some share a word."""
+def draw_values(rng: random.Random, count: int, repeats: bool, noun: str = "") -> list[str]:
+    """Names, of which some share a word. It may be the noun, as in Kent County."""
+    share = rng.choice([0, 0, 0, 0.4, 1])
     names: list[str] = []
-    for _ in range(rng.randint(2, 6) if repeats else count):
-        name = draw(VALUES, rng, 0.6 if repeats else 0.95).title()
+    for _ in range(rng.randint(1, 6) if repeats else count):
+        name = draw("value", rng, 0.6 if repeats else 0.95) + f" {noun}" * (rng.random() < share)
         names.append(f"{name} {rng.choice(names).split()[-1]}" if names and rng.random() < 0.1 else name)
-    return rng.choices(names, k=count) if repeats else names
+    return [name.title().strip() for name in (rng.choices(names, k=count) if repeats else names)]
 
 
-def draw_dates(rng: random.Random, count: int, title: str) -> list[str]:
+def draw_dates(rng: random.Random, count: int, period: str) -> list[str]:
     first = datetime.date(rng.randint(1960, 2020), 1, 1)
-    days, form = (365 * 30, "%Y") if "year" in title else rng.choice([(90, "%F"), (900, "%F"), (9000, "%F")])
-    if title == "month":
-        days, form = 1500, rng.choice(["%Y-%m", "%Y-%m-01", "%B", "%b"])
-    elif title == "year":
-        days, form = rng.choice([1500, 9000]), rng.choice(["%Y", "%Y", "%Y-01-01"])
-    return [(first + datetime.timedelta(rng.randrange(days))).strftime(form) for _ in range(count)]
+    days, forms = PERIODS.get(period, (rng.choice([3, 30, 300]), "%F"))
+    form = rng.choice(forms.split())
+    steps = rng.choices(range(count), k=count) if rng.random() < 0.3 else range(count)
+    return [(first + datetime.timedelta(days * step)).strftime(form) for step in steps]
+
+
+def draw_amount_titles(rng: random.Random) -> list[str]:
+    """A word in parentheses is one that people say and the table leaves out, as in "murder (rate)"."""
+    titles = [draw("title", rng) for _ in range(rng.choice([1, 1, 2, 2, 3, 4]))]
+    if rng.random() < 0.35:  # a wide table, with one measure for each of several years or kinds
+        measure = draw("measure", rng, 0.2)
+        form = rng.choice(["{} {}", "{} ({})", "{} ({})"])
+        parts = ["2019", "2020", "2021"] if rng.random() < 0.25 else [draw("kind", rng, 0.7) for _ in range(3)]
+        titles[:2] = [form.format(part, measure) for part in parts]
+        titles += rng.choice([[], [form.format("total", measure)], [f"{draw('kind', rng)} {measure}"]])
+    return titles
 
 
 def draw_columns(rng: random.Random, noun: str) -> dict[str, list[str]]:
     """Each column's title in plain words, and its cells."""
-    R = rng.randint(5, 30)
+    R = rng.randint(5, 20)
     columns = {}
-    if rng.random() < 0.45:
-        first = rng.choice([1, 100, 1001, 10248])
-        title = rng.choice(["id", "rank", f"{noun} id", f"{noun} id", f"{noun} number", f"{noun} no", noun])
-        form = rng.choice(["{}", "{}", "{}", "AB-{}", "X{}"])
-        columns[title] = [form.format(first + r) for r in range(R)]
-    names = rng.choice([[], [], ["name"], [noun], [noun], [f"{noun} name"], ["first name", "last name"]])
-    columns |= {title: draw_values(rng, R, False) for title in names}
-
-    def qualified(title: str) -> str:
-        return f"{noun} {title}" if " " not in title and rng.random() < 0.12 else title
+    if noun in PERIODS:
+        columns[rng.choice([noun, "date"])] = draw_dates(rng, R, noun)
+    else:
+        if rng.random() < 0.5:
+            first = rng.choice([1, 100, 1001, 10248])
+            title = rng.choice(["id", "rank", "code", f"{noun} id", f"{noun} id", f"{noun} number", noun])
+            form = rng.choice(["{}", "{}", "{}", "AB-{}", "X{}"])
+            columns[title] = [form.format(first + r) for r in range(R)]
+        names = rng.choice(
+            [[], ["name"], [noun], [noun], [f"{noun} name"], [f"{noun} name"], ["first name", "last name"]]
+        )
+        columns |= {title: draw_values(rng, R, False, noun) for title in names}
 
     others = {}
     for _ in range(rng.choice([0, 1, 1, 2, 2, 3])):
-        title = qualified(draw(CATEGORY_TITLES, rng, 0.2))
-        others[title] = draw_values(rng, R, rng.random() < 0.8)
-        if rng.random() < 0.2:
-            others[f"{title} id"] = [str(10 * rng.randint(1, 5)) for _ in range(R)]
-            del others[title]
-    if rng.random() < 0.15:
-        others[rng.choice(["active", "remote", nonsense(rng)])] = rng.choices(["Yes", "No"], k=R)
-    for _ in range(rng.choice([0, 0, 1, 1, 1, 2, 2])):
-        title = draw(DATE_TITLES, rng, 0.1)
-        if rng.random() < 0.2:
-            title = f"{noun} date"
-        others[title] = draw_dates(rng, R, title)
-    titles = [qualified(draw(AMOUNT_TITLES, rng, 0.25)) for _ in range(rng.choice([1, 1, 2, 2, 3, 4, 5]))]
+        form = rng.choice(["{}"] * 7 + [noun + " {}", "{} name", "{} id"])
+        values = draw_values(rng, R, rng.random() < 0.8)
+        ids = [str(10 * len(value)) for value in values]
+        others[form.format(draw("category", rng, 0.2))] = ids if form == "{} id" else values
     if rng.random() < 0.2:
-        titles.append(rng.choice(["num {}s", "number of {}s", "total {}s", "{} count"]).format(draw(NOUNS, rng, 0.6)))
-    if rng.random() < 0.12:  # a wide table, with a column for each year or each candidate
-        prefix = rng.choice(["", "", "fy ", f"{titles[0]} "])
-        years = [f"{prefix}{year}" for year in range(2019, 2022)]
-        titles = rng.choice([years, years, [nonsense(rng) for _ in range(3)] + ["total"]])
-        if titles[-1] == "total":
-            others["winner"] = rng.choices(titles[:3], k=R)
+        others[draw("flag", rng, 0.4)] = rng.choices(["Yes", "No"], k=R)
+    for _ in range(rng.choice([0, 0, 1, 1, 2]) * (noun not in PERIODS)):
+        title = draw("date", rng, 0.1) if rng.random() < 0.7 else f"{noun} date"
+        others[title] = draw_dates(rng, R, title.split()[-1])
+    titles = draw_amount_titles(rng)
+    if rng.random() < 0.1:  # its values are also titles
+        others[rng.choice(["winner", "type"])] = rng.choices([title.split()[0] for title in titles], k=R)
     for title in titles:
         top, decimals = rng.choice([10, 100, 1000, 100_000]), rng.choice([0, 0, 2])
-        others[title] = [f"{rng.uniform(0, top):.{decimals}f}" for _ in range(R)]
+        others[title] = [f"{max(0, rng.uniform(-0.1, 1) * top):.{decimals}f}" for _ in range(R)]
     order = rng.sample(list(others), len(others)) if rng.random() < 0.5 else others
     return columns | {title: others[title] for title in order}
 
 
 def write_title(title: str, style: str, rng: random.Random) -> str:
     """As people write titles: Unit Price, unit_price, UnitPrice or unitprice, and sometimes cut short."""
-    words = title.split()
+    words = re.sub(r"\(.*\)", "", title).split()
     for i, word in enumerate(words):
-        if len(word) > 5 and rng.random() < 0.1:
+        if len(word) > 5 and rng.random() < (0.3 if style == "joined" else 0.1):
             words[i] = rng.choice([word[:3], word[:4], word[0] + re.sub("[aeiou]", "", word[1:])[:2]])
     return {"spaces": " ", "snake": "_", "camel": "", "joined": ""}[style].join(
         word if style in ("snake", "joined") else word.title() for word in words
@@ -106,7 +113,7 @@ def write_title(title: str, style: str, rng: random.Random) -> str:
 def made_up_table(script: Script, seed: object) -> Table:
     """Its facts also give the titles in plain words, and what its rows are."""
     rng = random.Random(str(seed))
-    noun = draw(NOUNS, rng, 0.3).split()[0]
+    noun = draw("noun", rng, 0.25)
     columns = draw_columns(rng, noun)
     style = rng.choice(["spaces", "spaces", "snake", "snake", "camel", "camel", "joined"])
     titles = [write_title(title, style, rng) for title in columns]

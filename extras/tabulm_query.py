@@ -15,7 +15,8 @@ from .tabulm_questions import Answer, describe_cell, list_rows
 if TYPE_CHECKING:
     from train_tabulm import Table
 
-OPERATIONS = ("lookup", "count", "distinct", "sum", "mean", "highest", "lowest", "difference", "other")
+COLUMNS_USED = dict(lookup=1, count=0, distinct=1, sum=1, mean=1, highest=2, lowest=2, difference=2, other=0)
+OPERATIONS = list(COLUMNS_USED)
 RELATIONS = {
     "=": operator.eq,
     "!=": operator.ne,
@@ -32,6 +33,11 @@ class Query(NamedTuple):
     shown: int  # the column that the answer comes from
     measured: int  # the column that is ranked or subtracted
     conditions: list[tuple[Mention, str]]  # each with one of RELATIONS
+
+    def columns(self) -> list[int]:
+        """Those that the answer depends on."""
+        used = [self.shown, self.measured][: COLUMNS_USED[self.operation]]
+        return used + [mention.column for mention, _ in self.conditions]
 
 
 def select_rows(conditions: list[tuple[Mention, str]], R: int) -> np.ndarray:

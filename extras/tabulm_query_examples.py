@@ -12,25 +12,13 @@ from typing import TYPE_CHECKING
 
 from common import Json, UserError
 
-from .tabulm_links import (
-    Lexicon,
-    written_words,
-)
+from .tabulm_links import Lexicon
 from .tabulm_made_up_tables import made_up_table
 from .tabulm_query import OPERATIONS, Query, run_query
-from .tabulm_query_head import MISSING, QueryExample, find_conditions
-from .tabulm_query_writer import Unfit, Writer, comparative, plural
+from .tabulm_query_head import MISSING, VERSION, QueryExample, find_conditions
+from .tabulm_query_writer import Unfit, Writer, plural
 from .tabulm_questions import UNANSWERABLE, Question, data_rows
-from .tabulm_wordings import (
-    AMOUNT_TITLES,
-    CATEGORY_TITLES,
-    DATE_TITLES,
-    KINDS,
-    NOUNS,
-    RELATED,
-    RULES,
-    SUPERLATIVES,
-)
+from .tabulm_wordings import KINDS, POOLS, RELATED, RULES
 from .tabulm_words import STOP_WORDS
 
 if TYPE_CHECKING:
@@ -38,27 +26,19 @@ if TYPE_CHECKING:
 
     from .tabulm_script import Script
 
-PARTS = 3  # of an epoch: one about the user's tables, and the others about made-up ones
-MADE_UP_TABLES = 800
+PARTS = 3  # an epoch has so many times --qa-questions
+OWN_SHARE = 0.2  # of the questions are about the user's tables, and the others about made-up ones
+MADE_UP_TABLES = 1000
 TRAINING_ROWS = 200
 
 
 def make_lexicon() -> Json:
-    """The arguments of a Lexicon: every word that training can use, apart from the tables' own."""
+    """What a checkpoint keeps: every word that training can use, apart from the tables' own."""
     trained = [wording for rule in RULES.values() for wording in rule.split("|") if not wording.strip().startswith("*")]
-    nouns = " ".join([NOUNS, AMOUNT_TITLES, CATEGORY_TITLES, DATE_TITLES]).replace("_", " ").split()
-    superlatives = [phrase for pair in SUPERLATIVES.values() for phrase in pair]
-    texts = [
-        *trained,
-        *RELATED,
-        *nouns,
-        *map(plural, nouns),
-        *superlatives,
-        *map(comparative, superlatives),
-        *STOP_WORDS,
-    ]
-    words = {word for text in texts for word in written_words(re.sub(r"\{.*?\}", " ", text).lower())}
-    return dict(words=["<PAD>", "<UNK>", *sorted(words | {"k", "million", "billion", "thousand"})], related=RELATED)
+    nouns = " ".join(POOLS.values()).replace("_", " ").split()
+    texts = [*trained, *RELATED, *nouns, *map(plural, nouns), *STOP_WORDS]
+    words = set(re.findall(r"[a-z]+|[<>]?=|[<>%#$]", re.sub(r"\{.*?\}", " ", " ".join(texts)).lower()))
+    return dict(version=VERSION, words=["<PAD>", "<UNK>", *sorted(words)], related=RELATED)
 
 
 def draw_example(
@@ -86,7 +66,7 @@ class TrainingQuestions:
         self.made_up = functools.cache(lambda i: made_up_table(script, (seed, i)))
 
     def draw_table(self, rng: random.Random) -> Table:
-        if rng.randrange(PARTS) == 0:
+        if rng.random() < OWN_SHARE:
             return self.own(rng.randrange(self.count))
         return self.made_up(rng.randrange(MADE_UP_TABLES))
 

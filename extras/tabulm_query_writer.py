@@ -25,18 +25,9 @@ from .tabulm_links import (
 )
 from .tabulm_made_up_tables import draw, nonsense
 from .tabulm_query import OPERATIONS
-from .tabulm_query_head import MISSING, NO_TARGET, UNUSED, QueryExample, condition_label, split_label
+from .tabulm_query_head import MISSING, NO_TARGET, TITLE, UNUSED, QueryExample, column_label, split_label
 from .tabulm_templates import draw_wording
-from .tabulm_wordings import (
-    AMOUNT_TITLES,
-    CATEGORY_TITLES,
-    DATE_TITLES,
-    KINDS,
-    NOUNS,
-    RULES,
-    SUPERLATIVES,
-    VALUES,
-)
+from .tabulm_wordings import KINDS, RULES
 from .tabulm_words import CARDINALS, ORDINALS, STOP_WORDS
 
 if TYPE_CHECKING:
@@ -57,16 +48,10 @@ def plural(noun: str) -> str:
     return noun if noun.endswith(("s", "people", "staff")) else re.sub(r"(?<=[^aeiou])y$", "ie", noun) + "s"
 
 
-def comparative(superlative: str) -> str:
-    for old, new in [("most", "more"), ("least", "less"), ("best|top", "better"), ("worst", "worse"), (r"est\b", "er")]:
-        superlative = re.sub(old, new, superlative)
-    return superlative
-
-
 class Writer:
     """Writes one question about a table, by expanding RULES.
 
-    `columns` has each slot's column, or None if the question names one that is absent.
+    `columns` has each slot's column. One that is called by an absent name still has one, as the best guess.
     Conditions are taken from one `row`, so that they can be met.
     """
 
@@ -77,7 +62,7 @@ class Writer:
         self.schema = schema_of(table)
         self.sign = rng.choice("+++--")
         self.row = rng.randrange(len(self.schema.rows))
-        self.columns: dict[str, int | None] = {}
+        self.columns: dict[str, int] = {}
         self.naming: list[int] = []  # the columns by which X and Y are named
         self.may_lack = rng.random() < 0.7
 
@@ -120,97 +105,99 @@ class Writer:
             return self.name_row(self.row)
         if slot == "Y":
             return self.name_row(self.pick([r for r in range(len(self.schema.rows)) if r != self.row]))
-        if slot in ("Cest", "Cer", "Eer"):
-            return self.adjective(slot[0], slot.endswith("er"))
-        if slot == "ver":
-            return [self.number(">" if self.sign == "+" else "<")]
         if slot in ("N", "Ns"):
             return [self.noun(slot == "Ns")]
+        if ":" in slot:
+            return [self.hint(*slot.split(":"))]
+        if slot == "no":
+            return [("no", column_label(self.column("E"), "="))]
         if slot == "unknown":
             return [(nonsense(self.rng), UNUSED)]
         return self.title(slot)
 
     # ---- Columns ----
 
-    def column(self, slot: str) -> int:
-        """The slot's column. It is drawn when it is first needed, and differs from the other slots'."""
+    def column(self, slot: str, like: str = "") -> int:
+        """The slot's column. It is drawn when first needed, differs from the other slots', and is related to `like`."""
         if slot not in self.columns:
             all_columns = self.schema.columns
             categories = [c for c in self.schema.of_kind(TEXT, CODE) if all_columns[c].distinct_share < 0.8]
-            numbers = self.schema.of_kind(AMOUNT, CODE) if self.chance(0.1) else self.schema.of_kind(AMOUNT)
+            numbers = (
+                self.schema.of_kind(AMOUNT, CODE)
+                if self.chance(0.1) or "ranked" in like
+                else self.schema.of_kind(AMOUNT)
+            )
             options = dict(C=numbers, F=numbers, E=numbers, G=categories, D=self.schema.of_kind(DATE))
             options |= dict(A=list(range(len(all_columns))), U=self.schema.of_kind(TEXT, CODE, DATE))
             taken = [] if slot in "EC" and "F" not in self.columns else list(self.columns.values())
             free = [c for c in options[slot] if all_columns[c].words and c not in (*taken, *self.naming)]
-            self.columns[slot] = self.pick(free)
-        if (c := self.columns[slot]) is None:
-            raise Unfit
-        return c
+            self.columns[slot] = self.pick([c for c in free if not like or c in self.related(like)])
+        return self.columns[slot]
 
     def plain_title(self, c: int) -> list[str]:
         titles = self.table.facts.get("plain_titles")
-        return titles[c].split() if titles else list(self.schema.columns[c].words)
+        return list(written_words(titles[c]) if titles else self.schema.columns[c].words)
 
-    def linked(self, text: str) -> list[int]:
-        """The columns whose titles have a word like one of these."""
-        words = [word for word in text.lower().split() if word not in STOP_WORDS]
-        titles = tuple(column.words for column in self.schema.columns)
-        return sorted({c for word in words for c in self.lexicon.link_titles(word, titles)[:, 0].nonzero()[0].tolist()})
+    def related(self, text: str) -> list[int]:
+        """The columns whose titles have one of these words, or one of its group."""
+        words = text.lower().split()
+        titles = self.lexicon.titles(self.schema, words)
+        links_TK = np.array([self.lexicon.link_titles(word, titles)[:, 0] for word in words])
+        return np.flatnonzero((links_TK & (SAME_STEM | RELATED_WORD)).any(0)).tolist()
 
-    def is_in_table(self, text: str) -> bool:
+    def absent(self, text: str) -> str:
+        """The text, if neither a title nor a cell has any of its words."""
         stems = [stem(word) for word in text.split()]
-        return bool(self.linked(text)) or any(s in column.values_with for s in stems for column in self.schema.columns)
-
-    def related(self, word: str) -> list[int]:
-        """The columns whose titles have this word, or one of its group."""
-        titles = tuple(column.words for column in self.schema.columns)
-        return (self.lexicon.link_titles(word, titles)[:, 0] & (SAME_STEM | RELATED_WORD)).nonzero()[0].tolist()
-
-    def absent_title(self, slot: str, pool: str, unknown: float) -> str:
-        """A title that is like none of the table's; or one of the table's, changed to mean something else."""
-        self.columns.setdefault(slot, None)
-        title = " ".join(map(self.vary, draw(pool, self.rng, unknown).split()))
-        if self.is_in_table(title):
+        is_value = any(s in column.values_with for s in stems for column in self.schema.columns)
+        if is_value or self.related(text):
             raise Unfit
-        words = self.plain_title(self.rng.randrange(len(self.schema.columns)))
-        if slot in "AC" and len(words) > 1 and self.chance(0.5):
-            return " ".join(self.rng.sample([self.rng.choice(words), title], 2))
-        return title
+        return text
 
     def title(self, slot: str) -> list[Piece]:
-        """A column, as people call it: by all or some words of its title, or by related ones."""
+        """A column, as people call it: by all or some words of its title, or by related ones. Or an absent one."""
         name = slot[0]
-        pools = dict(A=f"{CATEGORY_TITLES} {AMOUNT_TITLES} {DATE_TITLES}", U=CATEGORY_TITLES)
-        if name not in self.columns and name in "ACEU" and self.lacks():
-            title = self.absent_title(name, pools.get(name, AMOUNT_TITLES), 0 if name == "U" else 0.3)
-            return [(plural(title) if name == "U" else title, MISSING)]
         c = self.column(name)
+        column = self.schema.columns[c]
+        if name in "ACEU" and self.lacks():
+            pool = "amount" if column.kind == AMOUNT else "date" if column.kind == DATE else "category"
+            title = self.absent(" ".join(map(self.vary, draw(pool, self.rng, 0.3 * (name != "U")).split())))
+            if name != "U" and self.chance(0.5 if len(column.words) > 1 else 0.1):  # as "tax rate" for "birth rate"
+                title = self.rng.choice([f"{title} {column.words[-1]}"] * 3 + [f"{title} {self.word('unit')}"])
+            return [(plural(title) if name == "U" else title, MISSING)]
+        label = column_label(c, TITLE)
         if slot == "Us":
-            return [(plural(self.bare_title(c)), UNUSED)]
+            return [(plural(self.bare_title(c)), label)]
         if self.chance(0.1):
-            return [(self.schema.columns[c].title, UNUSED)]
+            return [(column.title, label)]
         words = [self.vary(word) for word in self.shorten_title(c)]
         if len(words) == 2 and self.chance(0.12):
-            words = [words[1], self.rng.choice(["of", "", "per", "in"]), words[0]]
-        if name in "CEF" and words[-1].isdigit() and self.chance(0.6):  # a year's column does not say what it holds
-            words = self.rng.sample([" ".join(words), draw(AMOUNT_TITLES, self.rng)], 2)
-        elif name in "CE" and self.chance(0.15):
+            words = [words[1], self.rng.choice(["of", "", "per", "in", "for"]), words[0]]
+        if name in "CE" and self.chance(0.2):
             words = [*words, self.word("unit")] if self.chance(0.6) else [self.word("quality"), *words]
-        elif name == "C" and self.lacks(0.02) and not self.linked(derived := self.word("derived")):
-            return [(" ".join(words) + " ", UNUSED), (derived, MISSING)]
-        return [(" ".join(words), UNUSED)]
+        return [(" ".join(words), label)]
+
+    def hint(self, slot: str, rule: str) -> Piece:
+        """Words that stand for a column without naming it, as "where" and "cheapest" do."""
+        phrases = RULES.get(rule + self.sign, rule).split("|")
+        self.rng.shuffle(phrases)
+        for phrase in phrases[:8]:
+            if self.related(phrase):
+                return phrase, column_label(self.column(slot, phrase), TITLE)
+        if not self.lacks(0.1):
+            raise Unfit
+        self.column(slot)
+        return phrases[0], MISSING
 
     def shorten_title(self, c: int) -> list[str]:
-        """Sometimes its initials, or some of its words. Those mostly tell it from the other titles."""
+        """Sometimes only some of its words. Those mostly tell it from the other titles."""
         words = self.plain_title(c)
-        if len(words) > 2 and self.chance(0.1):
-            return ["".join(word[0] for word in words)]
         kept = [word for word in words if self.chance(0.5)]
         if self.schema.columns[c].kind == DATE and self.chance(0.6):
             kept = [word for word in words if word not in ("date", "year", "at")]
         others = {word for other in range(len(self.schema.columns)) if other != c for word in self.plain_title(other)}
         content = set(kept) - STOP_WORDS
-        return kept if content and self.chance(0.2 if content <= others else 0.6) else words
+        is_linked = content and c in self.related(" ".join(content))
+        return kept if is_linked and self.chance(0.15 if content <= others else 0.6) else words
 
     def vary(self, word: str) -> str:
         groups = sorted(self.lexicon.groups.get(stem(word), ()))
@@ -218,8 +205,6 @@ class Writer:
             group = self.lexicon.related[self.rng.choice(groups)].split()
             plain = [other for other in group if other.isalpha() and other not in STOP_WORDS and other[-3:] != "est"]
             return word if group[0] in ("where", "who", "size") else self.rng.choice(plain)
-        if len(word) > 7 and self.chance(0.03):  # as dept for department
-            return word[0] + re.sub("[aeiou]", "", word[1:])[: self.rng.randint(1, 3)]
         if word.isalpha() and len(word) > 3 and word not in STOP_WORDS and self.chance(0.2):
             root = re.sub("(ion|ment|ing|ed|er|s|e)$", "", word)
             return self.rng.choice([plural(word), word.removesuffix("s"), root + "ed", root + "ing", root + "s"])
@@ -237,37 +222,21 @@ class Writer:
     def noun(self, is_plural: bool) -> Piece:
         """What the rows are. In the singular, it may be any column that labels them, which is then asked for."""
         if not is_plural and self.lacks(0.04):
-            return self.absent_title("N", CATEGORY_TITLES + " year month", 0), MISSING
-        if not is_plural and self.chance(0.45):
+            return self.absent(draw("category", self.rng)), MISSING
+        if not is_plural and self.chance(0.4):
             c = self.schema.namer if self.chance(0.5) else self.pick(self.schema.of_kind(TEXT, CODE, DATE))
             self.columns.setdefault("N", c)
             return self.bare_title(c), UNUSED
-        noun = self.table.facts.get("noun", "") if self.chance(0.5) else ""
+        noun = self.table.facts.get("noun", "") if self.chance(0.65) else ""
         if noun:  # "Which order?" asks for the order's name, or else its id
             titled = [c for c in self.schema.of_kind(TEXT, CODE) if set(self.plain_title(c)) - LABEL_WORDS == {noun}]
             if titled and not is_plural:
                 self.columns.setdefault("N", titled[-1])
         else:
-            noun = draw(NOUNS, self.rng, 0.3)
-            if self.linked(noun):
+            noun = draw("noun", self.rng, 0.3)
+            if self.related(noun):
                 raise Unfit  # it would mean that column
         return plural(noun) if is_plural else noun, UNUSED
-
-    def adjective(self, slot: str, compares: bool) -> list[Piece]:
-        """Such as "cheapest", or else "lowest price"."""
-        numbers = [self.columns[slot]] if slot in self.columns else self.schema.of_kind(AMOUNT, CODE)
-        fitting = [(c, pair) for word, pair in SUPERLATIVES.items() for c in self.related(word) if c in numbers]
-        if not fitting and slot not in self.columns and self.lacks(0.3):
-            self.columns[slot] = None
-            phrase = self.rng.choice(self.rng.choice(list(SUPERLATIVES.values()))[self.sign == "-"].split("|"))
-            return [(comparative(phrase) if compares else phrase, MISSING)]
-        if fitting and self.chance(0.9):
-            self.columns[slot], pair = self.rng.choice(fitting)
-            phrase = self.rng.choice(pair[self.sign == "-"].split("|"))
-            return [(comparative(phrase) if compares else phrase, UNUSED)]
-        if self.sign == "+" and self.chance(0.15):  # as windiest for wind
-            return [(self.plain_title(self.column(slot))[-1] + ("er" if compares else "iest"), UNUSED)]
-        return [(self.word("more" if compares else "most") + " ", UNUSED), *self.title(slot)]
 
     # ---- Values ----
 
@@ -287,17 +256,17 @@ class Writer:
             return self.absent_value(text), MISSING
         elif len(words := text.split()) > 1 and self.chance(0.25):
             text = " ".join(self.rng.choice([words[:1], words[-1:], words[:-1], words[1:]]))
-        elif self.chance(0.05):
+            if text.lower() == self.table.facts.get("noun"):
+                raise Unfit
+        elif self.chance(0.1):
             text = plural(text)
         if column.kind == TEXT:
             text = self.rng.choice([text, text, text, text.title(), text.lower()])
-        return text, condition_label(c, "=")
+        return text, column_label(c, "=")
 
     def absent_value(self, like: str = "") -> str:
         """Nonsense, or a value of other tables; or one that shares a word with a real value, as Dana Smith does."""
-        new = draw(VALUES, self.rng, 0.75).title()
-        if self.is_in_table(new):
-            raise Unfit
+        new = self.absent(draw("value", self.rng, 0.75).title())
         words = like.split()
         if words and self.chance(0.45):
             return " ".join(self.rng.choice([[*words[:-1], new], [new, *words[1:]], [new, *words], [*words, new]]))
@@ -327,25 +296,24 @@ class Writer:
                 titles = self.bare_title(c), self.table.facts.get("noun", "#"), " ".join(self.plain_title(c))
                 pieces.append((self.rng.choice(titles) + " ", UNUSED))
             pieces.append(self.value(c, row))
-        if self.chance(0.06):
-            return [("the ", UNUSED), *pieces, (" " + draw(NOUNS, self.rng), UNUSED)]
+        if self.chance(0.12):
+            before, after = self.rng.choice([("the ", " "), ("", "'s ")])
+            return [(before, UNUSED), *pieces, (after + self.table.facts.get("noun", "one"), UNUSED)]
         return pieces
 
     def category(self, slot: str, relation: str) -> Piece:
-        if "G" not in self.columns and self.lacks(0.05):
+        if "G" not in self.columns and self.lacks(0.07):
             return self.absent_value(), MISSING
         c = self.column("G")
         text, label = self.value(c, self.rng.randrange(len(self.schema.rows)) if slot == "h" else self.row)
         if self.schema.columns[c].kind == CODE and self.chance(0.8):
-            return f"{self.bare_title(c)} {text}", condition_label(c, relation)
+            return f"{self.bare_title(c)} {text}", column_label(c, relation)
         if slot == "gs":
             text = plural(text.lower())
-        return text, MISSING if label == MISSING else condition_label(c, relation)
+        return text, MISSING if label == MISSING else column_label(c, relation)
 
     def number(self, relation: str) -> Piece:
-        c = self.columns["E"] if "E" in self.columns else self.column("E")
-        if c is None:
-            return str(self.rng.randrange(1000)), MISSING
+        c = self.column("E")
         value = self.rng.choice(self.schema.columns[c].keys_R.tolist())
         if not np.isfinite(value):
             raise Unfit
@@ -356,21 +324,16 @@ class Writer:
             spellings += [CARDINALS[int(value) - 1], ORDINALS[int(value) - 1]][: 1 + (relation == "=")]
         elif value and value % 1000 == 0:
             spellings += [f"{value:,.0f}", f"{value / 1000:.0f}k", f"{value / 1e6:g} million"]
-        unit = self.rng.choice(["", "", "", "", "", "%", " " + self.word("unit")])
-        if c in self.related("$") and self.chance(0.5):
-            return "$" + self.rng.choice(spellings), condition_label(c, relation)
-        return self.rng.choice(spellings) + unit, condition_label(c, relation)
+        return self.rng.choice(spellings) + " " + self.word("after number"), column_label(c, relation)
 
     def date(self, relation: str) -> Piece:
         if not self.schema.of_kind(DATE) and self.lacks(0.25):
             text = self.rng.choice([str(self.rng.randint(1990, 2025)), self.rng.choice(calendar.month_name[1:])])
-            if self.is_in_table(text):
-                raise Unfit
-            return text, MISSING
+            return self.absent(text), MISSING
         if "D" not in self.columns and self.chance(0.8):  # unless the question says otherwise, it is the first
-            self.columns["D"] = self.pick(self.schema.of_kind(DATE)[:1])
+            self.columns["D"] = self.target("D")
         c = self.column("D")
-        return self.spell_date(c, self.row, False), condition_label(c, relation)
+        return self.spell_date(c, self.row, False), column_label(c, relation)
 
     def spell_date(self, c: int, row: int, is_whole: bool) -> str:
         keys_R = self.schema.columns[c].keys_R
@@ -389,53 +352,43 @@ class Writer:
     # ---- The question ----
 
     def roughen(self, pieces: list[Piece]) -> list[Piece]:
-        """As people type: with a word more, without the small words, or in another order."""
-        rng = self.rng
+        """As people type: with a word more, or without the small words."""
         if self.chance(0.12):
             pieces = [(text if label else re.sub(SMALL_WORDS, "", text), label) for text, label in pieces]
         if self.chance(0.2):
-            extra = self.word(rng.choice(["filler", "filler", "filler", "verbed"]))
-            pieces.insert(rng.randint(1, len(pieces)), (f" {extra} ", UNUSED))
-        if self.chance(0.05):
-            cut = rng.randrange(0, len(pieces))
-            pieces = [*pieces[cut:], (" ", UNUSED), *pieces[:cut]]
+            extra = self.word("filler")
+            pieces.insert(self.rng.randint(1, len(pieces)), (f" {extra} ", UNUSED))
         return [(self.word("opening") + " ", UNUSED), *pieces] if self.chance(0.06) else pieces
 
-    def target(self, slot: str) -> int | None:
+    def target(self, slot: str, words: Sequence[str] = ()) -> int:
         """The column of a slot, also if the wording has left it out."""
-        if slot in ("where", "who"):
-            fitting = [c for c in self.related(slot) if c in self.schema.of_kind(TEXT) and c not in self.naming]
-            return self.rng.choice(fitting) if fitting else None
-        if slot not in self.columns:
-            defaults = dict(N=[self.schema.namer], D=self.schema.of_kind(DATE)[:1])
-            totals = [c for c in self.related("size") if c in self.schema.of_kind(AMOUNT)]
-            options = defaults.get(slot, totals or self.schema.of_kind(AMOUNT))
-            return self.rng.choice(options) if options else None
-        return self.columns[slot]
+        if slot in self.columns:
+            return self.columns[slot]
+        if slot == "N":  # "Who?" asks for a person, and not for an id
+            namer = self.schema.namer
+            people = [c for c in self.related("who") if self.schema.columns[c].has_names]
+            return people[0] if people and "who" in words and not self.schema.columns[namer].has_names else namer
+        if slot == "D":
+            return self.pick(self.schema.of_kind(DATE)[:1])
+        amounts = self.schema.of_kind(AMOUNT)
+        return self.pick([c for c in self.related("size") if c in amounts] or amounts)
 
     def write(self, kind: str, held_out: bool) -> tuple[str, QueryExample]:
-        _, operation, shown_slot, measured_slot = KINDS[kind]
-        pieces = self.expand(kind, held_out)
-        if not held_out:
-            pieces = self.roughen(pieces)
+        _, operation, *slots = KINDS[kind]
+        pieces = self.roughen(self.expand(kind, held_out))
         text = " ".join("".join(text for text, _ in pieces).split())
         text = text.lower() if self.chance(0.4) else text[:1].upper() + text[1:]
         links = Links(self.table, text, self.lexicon)
         labels = label_words(pieces, links)
 
-        shown, measured = self.target(shown_slot), self.target(measured_slot)
         if operation == "extreme":
             operation = "highest" if self.sign == "+" else "lowest"
-        if None in (shown, measured) and MISSING not in labels:  # such as "When?", of a table with no dates
-            operation = "other"
-        if operation in ("count", "other"):
-            shown = measured = None
-        columns = [NO_TARGET if c is None else c for c in (shown, measured)]
-        return text, QueryExample(links, OPERATIONS.index(operation), columns[0], columns[1], labels)
+        columns = [self.target(slot, links.words) for slot in slots] or [NO_TARGET]
+        return text, QueryExample(links, OPERATIONS.index(operation), columns[0], columns[-1], labels)
 
 
 def label_words(pieces: list[Piece], links: Links) -> list[int]:
-    """Each word's label. Of a value's words, only those that were linked to its column are in its condition."""
+    """Each word's label. Of a title's or a value's words, only those that were linked to its column get that label."""
     labels: list[int] = []
     text = ""
     for part, label in pieces:
@@ -444,10 +397,11 @@ def label_words(pieces: list[Piece], links: Links) -> list[int]:
         if label in (UNUSED, MISSING):
             labels += [label] * len(span)
             continue
-        c, _ = split_label(label)
-        if not any((t, c) in links.mentions for t in span):
+        c, role = split_label(label)
+        is_linked_T = (links.is_like_title_TK if role == TITLE else links.is_mention_TK)[span.start : span.stop, c]
+        if role != TITLE and not is_linked_T.any():
             raise Unfit
-        labels += [label if (t, c) in links.mentions else UNUSED for t in span]
+        labels += np.where(is_linked_T, label, UNUSED).tolist()
     if len(labels) != len(links.words):
         raise Unfit
     return labels

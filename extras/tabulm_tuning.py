@@ -164,7 +164,7 @@ class QueryData(QuestionData):
         note("the query head reads none of TabuLM's states; to compare encoders, tune with --qa-head paper")
 
     def make_validation(self, unseen: Shelf) -> None:
-        if seeds := [("val", i) for i in range(min(300, 50 * len(unseen)))]:
+        if seeds := [("val", i) for i in range(min(300, 200 * len(unseen)))]:
             self.val = list(held_out_questions(self.model, unseen, seeds))
 
 

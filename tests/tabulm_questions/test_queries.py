@@ -2,20 +2,31 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import kit
+import numpy as np
 import pytest
 import torch
 
 import common
 import train_tabulm as script
-from extras.tabulm_links import Lexicon, Links, schema_of, title_words
+from extras.tabulm_links import SAME_STEM, Lexicon, Links, schema_of, title_words
 from extras.tabulm_made_up_tables import made_up_table
-from extras.tabulm_query import Query, run_query
+from extras.tabulm_query import OPERATIONS, Query, run_query
 from extras.tabulm_query_examples import draw_example, make_lexicon
-from extras.tabulm_query_head import MISSING, QueryHead
-from extras.tabulm_wordings import KINDS, RULES
+from extras.tabulm_query_head import (
+    MISSING,
+    TITLE,
+    UNUSED,
+    QueryHead,
+    best_answer,
+    column_label,
+    find_conditions,
+    split_label,
+)
+from extras.tabulm_wordings import KINDS, RELATED, RULES
 
 LOANS = """LoanID,Borrower,Branch,Amount,Signed,Insured
 701,Ada Okafor,North,1200,2021-03-04,Yes
@@ -26,8 +37,9 @@ LOANS = """LoanID,Borrower,Branch,Amount,Signed,Insured
 Total,,,10400,,
 """
 ID, BORROWER, BRANCH, AMOUNT, SIGNED, INSURED = range(6)
-LEXICON = Lexicon(**make_lexicon())
+LEXICON = Lexicon(make_lexicon()["words"], RELATED)
 ENGLISH = "--preset laptop --csv-dir tables --out run --seq-tr-nlayers 1"
+TWO_RANKS = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 
 
 def answer(table, operation, shown, measured, *conditions):
@@ -102,6 +114,8 @@ def test_an_answer_that_the_table_leaves_open_is_a_guess(table, query):
         ("Slip", "5001 5004 5005 5011", "code"),
         ("Branch", "007 012 003 020", "code"),
         ("Founded", "1921 1988 1850 2003", "date"),
+        ("lotnum", "88 12 40 7", "code"),
+        ("Aluminum", "88 12 40 7", "amount"),
         ("Amount paid", "88 12 40 7", "amount"),
         ("Number of rooms", "88 12 40 7", "amount"),
         ("Sales last year", "88 12 40 7", "amount"),
@@ -122,6 +136,81 @@ def test_a_question_s_numbers_and_dates_follow_the_table(table):
     assert answer(german, "lookup", 0, 0, (2, "=", "03/04/2020")).text == "Au"
 
 
+def test_a_year_in_two_digits_is_not_far_in_the_future(table):
+    dams = table("Dam,Built,Licence\nAsh,4/19/71,2066-01-01\nBox,6/23/58,2031-01-01\nCam,2/14/04,1999-01-01\n")
+    assert (answer(dams, "lowest", 0, 1).text, answer(dams, "highest", 0, 1).text) == ("Box", "Cam")
+    assert answer(dams, "highest", 0, 2).text == "Ash"
+
+
+@pytest.mark.parametrize(
+    ("title", "words"),
+    [
+        ("avgtemp", "hottest"),
+        ("NETINCOME", "wage"),
+        ("totpop", "inhabitants"),
+        ("rainfall", "wettest"),
+        ("nox", "nitric oxide xs"),
+        ("ytd_sales", "year total due"),
+    ],
+)
+def test_a_title_is_linked_though_it_is_run_together_or_in_initials(table, title, words):
+    links = Links(table(f"Place,{title}\nAu,3\nBach,9\n"), words, LEXICON)
+    assert links.is_like_title_TK[:, 1].all()
+
+
+def test_a_county_is_not_a_count():
+    assert LEXICON.compare("counties", "county") & SAME_STEM
+    assert not LEXICON.compare("count", "county") & SAME_STEM
+
+
+@pytest.mark.parametrize(
+    ("c", "words", "count"), [(0, "women", 2), (1, "New York", 1), (1, "Ohio", 2), (2, "veterans", 3)]
+)
+def test_a_value_is_found_by_the_word_that_its_code_stands_for(table, c, words, count):
+    people = table("Sex,Home,Veteran\nF,OH,1\nM,NY,1\nF,NJ,0\nM,OH,1\nM,NM,0\n")
+    assert answer(people, "count", 0, 0, (c, "=", words)).text == str(count)
+
+
+def test_rows_are_named_by_names_sooner_than_by_codes_or_repeated_texts(table):
+    rows = ["LHR,A-1,Hub,Heathrow", "ORY,A-2,Minor,Orly", "AMS,B-7,Hub,Schiphol", "FCO,C-3,Seasonal,Fiumicino"]
+    assert schema_of(table("\n".join(["Iata,Licence,Role,Airport", *rows]))).namer == 3
+
+
+def decode(table, text, operations, shown_K, measured_K, named=()):
+    """The answer if the network gave these probabilities. `named` has pairs of a word's place and its column."""
+    links = Links(table, text, LEXICON)
+    labels_TL = np.zeros((len(links.words), column_label(len(shown_K), TITLE)))
+    for t in range(len(links.words)):
+        labels_TL[t, column_label(dict(named)[t], TITLE) if t in dict(named) else UNUSED] = 1
+    operations_O = np.array([operations.get(name, 0.0) for name in OPERATIONS])
+    return best_answer(links, operations_O, np.array(shown_K), np.array(measured_K), labels_TL)
+
+
+def test_a_query_that_ignores_a_named_column_loses_or_is_doubted(table):
+    farms = table("Farm,Goats\nAu,30\nBach,9\n")
+    question, goats = "How many goats?", [0, 1]
+    assert decode(farms, question, dict(count=0.6, sum=0.4), goats, goats).text == "2"
+    assert decode(farms, question, dict(count=0.6, sum=0.4), goats, goats, [(2, 1)]).text == "39"
+    assert decode(farms, question, dict(count=1), goats, goats, [(2, 1)]).confidence < script.GUESS
+
+
+def test_the_worst_of_a_bad_thing_is_its_highest(table):
+    lines = table("Line,Delay,Rating\nRed,30,5\nBlue,9,2\n")
+    assert decode(lines, "Worst line for delays?", dict(lowest=1), [1, 0, 0], [0, 1, 0]).text == "Red"
+    assert decode(lines, "Worst rating, despite delays?", dict(lowest=1), [1, 0, 0], [0, 0, 1]).text == "Blue"
+
+
+def test_a_count_is_as_sure_in_a_wide_table(table):
+    wide = table("\n".join(",".join(f"{row}{c}" for c in range(80)) for row in "abc"))
+    given = decode(wide, "How many rows?", dict(count=1), [1 / 80] * 80, [1 / 80] * 80)
+    assert (given.text, given.confidence) == ("2", 1)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_no_choice_is_left_in_a_wording(rule):
+    assert not set("[]/") & set(re.sub(r"\[.*?\]", "", RULES[rule]))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_has_held_out_wordings(kind):
     wordings = [wording.strip() for wording in RULES[kind].split("|")]
@@ -136,6 +225,22 @@ def examples(count):
 
 def test_some_training_questions_name_what_the_table_lacks():
     assert 0.08 < sum(MISSING in example.labels for example in examples(300)) / 300 < 0.3
+
+
+def test_a_training_question_s_query_uses_the_columns_that_its_words_name():
+    ignored = 0
+    for links, operation, shown, measured, labels in examples(400):
+        query = Query(OPERATIONS[operation], shown, measured, find_conditions(links, labels))
+        named = {c for c, role in map(split_label, labels) if c >= 0 and role == TITLE}
+        if MISSING not in labels and query.operation != "other":
+            ignored += not named <= set(query.columns())
+    assert ignored == 0
+
+
+def test_a_head_of_another_version_is_refused(small):
+    kit.run("tabulm", small, "--num-iters 0 --out run")
+    with pytest.raises(common.UserError, match="tune again"):
+        QueryHead(script.load("run", "cpu").model, dict(words=["<PAD>", "<UNK>"], related=[]), kit.device())
 
 
 def test_a_question_s_loss_does_not_depend_on_its_batch(small):
@@ -166,6 +271,28 @@ def test_the_preset_picks_the_head_and_an_export_keeps_its_words(capsys, monkeyp
 
 
 @pytest.mark.slow
+def test_tuning_resumes_exactly_and_runs_in_bf16_and_on_two_ranks():
+    common.write(Path("tables/loans.csv"), LOANS.encode())
+    kit.run("tabulm", ENGLISH, "--num-iters 0 --morphology none")
+    tuning = f"{ENGLISH} --finetune-qa --qa-epochs 1 --qa-questions 16 --log-every 1"
+
+    def weights():
+        return script.load("run", "cpu").model.query_head.state_dict()
+
+    kit.run("tabulm", tuning, "--qa-batch-size 8")
+    unbroken = weights()
+    kit.run("tabulm", tuning, "--qa-batch-size 8 --overwrite --stop-at 3")
+    kit.run("tabulm", tuning, "--qa-batch-size 8 --resume")
+    torch.testing.assert_close(weights(), unbroken, rtol=0, atol=0)
+    losses = kit.logged("run/qa", "loss")
+
+    kit.run("tabulm", tuning, "--qa-batch-size 8 --overwrite --precision bf16")
+    assert kit.logged("run/qa", "loss") == pytest.approx(losses, rel=0.05)
+    kit.shell("tabulm", tuning, "--qa-batch-size 4 --overwrite", launcher=TWO_RANKS)
+    assert kit.logged("run/qa", "loss") == pytest.approx(losses, rel=0.05)  # the ranks drop other words
+
+
+@pytest.mark.slow
 def test_it_learns_to_answer_about_an_unseen_table_and_to_doubt():
     rng = random.Random(0)
     rows = [f"{name},{rng.randrange(90)}" for name in "Alder Birch Cedar Elm Fir".split()]
@@ -181,6 +308,9 @@ def test_it_learns_to_answer_about_an_unseen_table_and_to_doubt():
         "Total amount in the North branch?": "5700",
         "Who signed first?": "Di Sousa",
         "What is Cy Tanaka's branch?": "North",
+        "Who has the largest amount?": "Cy Tanaka",
+        "How many loans are insured?": "2",
+        "How many loans have an amount over 1000?": "3",
     }
     assert {question: model.ask(question, "loans.csv") for question in wanted} == wanted
     for question in [
