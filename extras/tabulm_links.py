@@ -29,13 +29,14 @@ TEXT, AMOUNT, CODE, DATE = "text", "amount", "code", "date"  # a code is a numbe
 CODE_TITLE = re.compile(
     r"(.* )?(id|\w{3,}(?<!pa|ov|qu)id|\w{3,}(?<!i)num|nr|\w*code|key|ref|sku|zip|phone|fips|isbn|rank|ranking|#)"
     r"|.+ (number|num|no)|(id|rank) .*|year|month|quarter|week|day|order|invoice|ticket|account|customer|employee"
+    r"|flight|store|route|item|district|ward|precinct|room|case|permit|patient|student|subject|station|hour"
 )
 QUANTITY = r"-?[\d.,:]+ ?[^\d\s-]{0,8}"  # such as 12 lbs or 1:02
 MONTH_NUMBERS = {name: n for n in range(1, 13) for name in (calendar.month_name[n], calendar.month_abbr[n])}
 LIKENESSES = EQUAL, SAME_STEM, PREFIX, INSIDE, ABBREVIATED, RELATED_WORD = 1, 2, 4, 8, 16, 32  # of two words
 NAMING_SHARE = 0.6  # a column with more distinct values than this can name the rows
 NUMERIC_SHARE = 0.7  # and one with more numbers than this is read as numbers
-MAX_WORDS = 64  # of a cell
+MAX_WORDS = 62  # of a cell, and of a title, whose words are the bits of one integer
 LAST_YEAR = 2040  # that two digits can stand for
 
 
@@ -78,7 +79,7 @@ class Column:
     def __init__(self, table: Table, c: int, rows: Sequence[int]) -> None:
         script = table.script
         self.title = table.rows[0][c].text
-        self.words = tuple(word[:24] for word in title_words(self.title)[:7])  # once split, each has a bit of 63
+        self.words = tuple(word[:30] for word in title_words(self.title))
         self.cells = [table.rows[r][c] for r in rows]
         filled = [cell for cell in self.cells if cell.plain not in script.NULLS]
         ids = {plain: i for i, plain in enumerate(dict.fromkeys(cell.plain for cell in filled))}
@@ -173,7 +174,6 @@ class Mention(NamedTuple):
     signs_R: np.ndarray  # 0 where a row has the value, 1 where it is above or other, -1 below, NaN where it is empty
     share: float = 1  # of the cell's words
     is_exact: bool = True  # or else only the stems agree
-    values: int = 1  # how many different texts have those words
 
 
 def text_mentions(c: int, column: Column, words: Sequence[str]) -> Iterator[Mention]:
@@ -196,7 +196,7 @@ def text_mentions(c: int, column: Column, words: Sequence[str]) -> Iterator[Ment
                 signs_by_value[-1] = math.nan
                 signs_R = signs_by_value[column.value_R]
                 share = len(said) / max(len(said), min(len(column.texts[i]) for i in meant))
-                yield Mention(c, range(start, end), signs_R, share, is_exact, len(meant))
+                yield Mention(c, range(start, end), signs_R, share, is_exact)
         start = end
 
 
@@ -272,10 +272,8 @@ class Lexicon:
     def titles(self, schema: Schema, words: Sequence[str]) -> tuple[tuple[str, ...], ...]:
         """The words of each title. One that the question has whole is not split."""
         said = set(map(stem, words))
-        return tuple(
-            tuple(part for word in column.words for part in ([word] if stem(word) in said else self.split(word)))
-            for column in schema.columns
-        )
+        split = ([[word] if stem(word) in said else self.split(word) for word in c.words] for c in schema.columns)
+        return tuple(tuple(itertools.chain(*parts))[:MAX_WORDS] for parts in split)
 
     def compare_with_titles(self, word: str, titles: tuple[tuple[str, ...], ...]) -> np.ndarray:
         return np.array([self.compare_with_title(word, title) for title in titles])
@@ -338,7 +336,7 @@ class Links:
         mentions_TKF = self.describe_mentions(found)
         self.features_TKF = np.concatenate([titles_TKF, mentions_TKF], axis=2, dtype=np.float32)
         self.is_mention_TK = mentions_TKF[..., 0] > 0
-        self.is_like_title_TK = titles_TKF[..., : len(LIKENESSES)].any(2)
+        self.is_like_title_TK = titles_TKF[..., : len(LIKENESSES)].sum(2) > 0
         numbered = {t for t, _, _ in numbers}
         dated = {t for span, _ in dates for t in span}
         word_features = dict(
@@ -357,7 +355,7 @@ class Links:
         initials = "".join(word[:1] for word in self.words)
         for word in set().union(*titles) - STOP_WORDS:  # a title may have gdp for gross domestic product
             t = initials.find(word)
-            if t >= 0 and len(word) > 1 and STOP_WORDS.isdisjoint(self.words[t : t + len(word)]):
+            if t >= 0 and len(word) > 1 and self.words[t] not in STOP_WORDS:
                 links_TK3[t : t + len(word)] |= lexicon.link_titles(word, titles)
         ways_TKF = links_TK3[..., :1] & LIKENESSES > 0
         bits_TK2 = links_TK3[..., 1:]
@@ -375,7 +373,7 @@ class Links:
         return np.concatenate([ways_TKF, shares_TK2, near_TK2, is_best_TK2, is_last_TK2], axis=2)
 
     def describe_mentions(self, mentions: list[Mention]) -> np.ndarray:
-        features_TKF = np.zeros((len(self.words), len(self.schema.columns), 9))
+        features_TKF = np.zeros((len(self.words), len(self.schema.columns), 8))
         for mention in mentions:
             rows = np.count_nonzero(mention.signs_R == 0)
             rivals = [other for other in mentions if other.span[0] in mention.span or mention.span[0] in other.span]
@@ -384,7 +382,6 @@ class Links:
                 share=mention.share,
                 is_whole=mention.share == 1,
                 is_exact=mention.is_exact,
-                fits_several_texts=mention.values > 1,
                 fits_one_row=rows == 1,
                 fits_several_rows=rows > 1,
                 is_in_range=is_in_range(mention.signs_R),

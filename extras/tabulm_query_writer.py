@@ -64,7 +64,7 @@ class Writer:
         self.row = rng.randrange(len(self.schema.rows))
         self.columns: dict[str, int] = {}
         self.naming: list[int] = []  # the columns by which X and Y are named
-        self.may_lack = rng.random() < 0.7
+        self.may_lack = self.chance(0.7)
 
     def chance(self, p: float) -> bool:
         return self.rng.random() < p
@@ -162,7 +162,7 @@ class Writer:
             pool = "amount" if column.kind == AMOUNT else "date" if column.kind == DATE else "category"
             title = self.absent(" ".join(map(self.vary, draw(pool, self.rng, 0.3 * (name != "U")).split())))
             if name != "U" and self.chance(0.5 if len(column.words) > 1 else 0.1):  # as "tax rate" for "birth rate"
-                title = self.rng.choice([f"{title} {column.words[-1]}"] * 3 + [f"{title} {self.word('unit')}"])
+                title = self.rng.choice([f"{title} {column.words[-1]}"] * 3 + [f"{column.words[0]} {title}"])
             return [(plural(title) if name == "U" else title, MISSING)]
         label = column_label(c, TITLE)
         if slot == "Us":
@@ -191,13 +191,13 @@ class Writer:
     def shorten_title(self, c: int) -> list[str]:
         """Sometimes only some of its words. Those mostly tell it from the other titles."""
         words = self.plain_title(c)
-        kept = [word for word in words if self.chance(0.5)]
+        kept = [word for word in words if self.chance(min(0.5, 2 / len(words)))]
         if self.schema.columns[c].kind == DATE and self.chance(0.6):
             kept = [word for word in words if word not in ("date", "year", "at")]
         others = {word for other in range(len(self.schema.columns)) if other != c for word in self.plain_title(other)}
         content = set(kept) - STOP_WORDS
         is_linked = content and c in self.related(" ".join(content))
-        return kept if is_linked and self.chance(0.15 if content <= others else 0.6) else words
+        return kept if is_linked and self.chance(0.15 if content <= others else 0.2 + 0.2 * len(words)) else words
 
     def vary(self, word: str) -> str:
         groups = sorted(self.lexicon.groups.get(stem(word), ()))
@@ -374,7 +374,7 @@ class Writer:
         return self.pick([c for c in self.related("size") if c in amounts] or amounts)
 
     def write(self, kind: str, held_out: bool) -> tuple[str, QueryExample]:
-        _, operation, *slots = KINDS[kind]
+        _, operation, slots = KINDS[kind]
         pieces = self.roughen(self.expand(kind, held_out))
         text = " ".join("".join(text for text, _ in pieces).split())
         text = text.lower() if self.chance(0.4) else text[:1].upper() + text[1:]
@@ -383,7 +383,7 @@ class Writer:
 
         if operation == "extreme":
             operation = "highest" if self.sign == "+" else "lowest"
-        columns = [self.target(slot, links.words) for slot in slots] or [NO_TARGET]
+        columns = [self.target(slot, links.words) for slot in slots.split()] or [NO_TARGET]
         return text, QueryExample(links, OPERATIONS.index(operation), columns[0], columns[-1], labels)
 
 

@@ -21,23 +21,23 @@ KINDS = {
     "lookup_amount": (7, "lookup", "C"),
     "lookup_date": (2, "lookup", "D"),
     "lookup_row": (3, "lookup", "N"),
-    "count_all": (5, "count"),
-    "count": (13, "count"),
+    "count_all": (5, "count", ""),
+    "count": (13, "count", ""),
     "distinct": (3, "distinct", "U"),
     "sum": (15, "sum", "C"),
     "mean": (10, "mean", "C"),
     "extreme": (9, "extreme", "C"),
-    "extreme_row": (12, "extreme", "N", "C"),
-    "extreme_cell": (2, "extreme", "A", "C"),
-    "extreme_when": (2, "extreme", "D", "C"),
+    "extreme_row": (12, "extreme", "N C"),
+    "extreme_cell": (2, "extreme", "A C"),
+    "extreme_when": (2, "extreme", "D C"),
     "date": (3, "extreme", "D"),
-    "date_row": (4, "extreme", "N", "D"),
-    "date_cell": (2, "extreme", "A", "D"),
-    "comparison": (7, "extreme", "X", "C"),
-    "date_comparison": (2, "extreme", "X", "D"),
+    "date_row": (4, "extreme", "N D"),
+    "date_cell": (2, "extreme", "A D"),
+    "comparison": (7, "extreme", "X C"),
+    "date_comparison": (2, "extreme", "X D"),
     "difference": (3, "difference", "C"),
-    "change": (1, "difference", "F", "C"),
-    "other": (15, "other"),
+    "change": (1, "difference", "F C"),
+    "other": (15, "other", ""),
 }
 
 RULES = {
@@ -243,6 +243,7 @@ RULES = {
         [{what}/] {A} [of/for/on] the {latest} {N} {scope} | {what} {A} in the {latest} {D}
         | [{what}/] {latest} [{A}/{A}/figure for {A}/value of {A}/{A} figure/recorded {A}] [{if}//]
         | [In/To/For/] [which/what] {A} [did/was/is/has/had] the {latest} {N} [{D}/{verb}/]
+        | {what} {latest} [reading/value/figure/number/level] of {A}
         | [{what}/] {latest} {A} [{unit}/] | [{what}/] {latest} {unit} [for/of/on] {A}
         | *The {latest} {N} has what {A}""",
     "comparison": """
@@ -262,6 +263,7 @@ RULES = {
     "date_comparison": """
         {which} [{D}/was {D}/came/is] [{later}/{latest}], {X} or {Y} | [Did/Was] {X} or {Y} {D} [{later}/{latest}]
         | {which} {D} [{later}/{latest}], {X} or {Y} | {X} [or/vs] {Y}, {which} [{D}/is/was {D}] {later}
+        | {which} has been [around/here/{verbed}] {tenure}, {X} or {Y}
         | *Of {X} and {Y}, who was {D} {later}""",
     "difference": """
         [{what}/] [difference/gap] [in/of] {C} between {X} and {Y} [{if}///]
@@ -423,6 +425,8 @@ RULES = {
     "ends-": "start|begin",
     "standing+": "shortest",
     "standing-": "longest",
+    "tenure+": "for less time",
+    "tenure-": "longer|the longest",
     "second": "second|2nd|third|3rd|next|fifth",
     "few": "3|5|10|two|three|five|ten",
     "lately": "[last/this/next] [year/month/week/quarter]|in the [first/second/last] [quarter/half]|in Q[1/2/3/4]"
@@ -454,7 +458,7 @@ RULES = {
     "|its|their|this",
     "quality": "annual|yearly|monthly|current|overall|reported|recorded|listed|actual|exact|individual|official|daily"
     "|full|weekly|estimated",
-    "derived": "margin|growth|density|share|ratio|per capita|target|forecast|change|rank|ranking|ratio|variance",
+    "derived": "margin|growth|density|share|ratio|per capita|target|forecast|change|rank|ranking",
 }
 
 # Words for made-up tables, and for what a table does not have. _ joins the words of one entry, and {name} is drawn
@@ -486,7 +490,9 @@ POOLS = {
     {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount}
     {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount}_({measure}) {amount}_({measure})
     {kind}_{amount} {kind}_{amount} {kind}_{amount}_{suffix} {kind}_{amount}_{suffix} {amount}_{suffix}
-    {amount}_{suffix} {noun}_{amount} num_{noun}s number_of_{noun}s total_{noun}s {noun}_count {noun}s""",
+    {amount}_{suffix} {noun}_{amount} {measure}_of_{noun}s_with_{kind}_{amount}_per_{noun}
+    percent_of_{noun}s_that_are_{kind} {kind}_{amount}_in_{kind}_{noun}s_{suffix} num_{noun}s number_of_{noun}s
+    total_{noun}s {noun}_count {noun}s""",
     "measure": """
     {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount} {amount}
     rate rate price sales spending votes jobs production cost income score share count revenue crime use tax
@@ -555,7 +561,9 @@ temperature temp hot hottest hotter warmest warmer coldest colder
 rain rainfall precipitation precip wettest wetter driest drier
 size area big biggest bigger large largest larger small smallest smaller amount total value population
 area land acres acreage hectares sqft footage square
-value worth valuable valuation cap capitalization
+value val worth valuable valuation cap capitalization amount
+market mkt
+home house housing property dwelling
 gdp gnp economy output richest richer poorest poorer wealthiest wealthier income
 capita person head pc
 score rating rated stars marks grade points result test
@@ -591,12 +599,15 @@ winner won win wins victory
 hire hired join joined start started began begin employed
 birth born dob birthday
 founded founding established opened open built created launched formed started
-end ended finish finished closed completed expire left leave quit retired terminated exit
+end ended finish finished closed completed expire expiration left leave quit retired terminated exit
 order placed purchase bought ordered
 ship shipped sent dispatched delivered
 release released published issued
 when date day year month time period
 where city country state region location office address place town county site based located continent origin
+where hq headquarters destination dest neighborhood borough district province venue
+hq headquarters headquartered based
+destination dest going bound
 who name manager owner rep customer employee winner author director contact person driver assignee agent buyer
 who vendor supplier seller contractor company firm operator officer client
 category type kind class group industry sector segment field
@@ -609,7 +620,7 @@ customer client buyer account
 supplier vendor provider manufacturer maker brand make
 carrier airline
 publisher publishes pub
-manager boss supervisor manages head lead runs
+manager boss supervisor manages head lead runs ceo chief
 country nation nationality
 city town municipality
 address addr street
@@ -619,6 +630,49 @@ symbol ticker
 gender sex
 surname last family
 phone telephone tel mobile
+purpose description reason
+amount amt
+balance bal
+dividend div payout
+interest apr
+premium insurance
+deposits savings
+returns refunds returned
+subscribers subscriptions members circulation
+applications applicants apps applied
+accepted admitted admissions
+downloads installs
+views impressions pageviews
+conversions converted conv
+citations cites cited
+satisfaction csat rating
+overtime ot
+bonus incentive
+dependents children kids
+households hh families
+immigrants immigration migrants foreign
+elderly seniors
+women female
+men male
+doctors physicians
+crime crimes offenses offences
+arrests arrested
+injuries injured hurt
+prisoners inmates incarceration incarcerated
+defense defence military
+health medical healthcare
+vehicles cars autos
+fuel gas gasoline petrol
+electricity power energy
+highway hwy roads
+cylinders cyl
+floors stories storeys
+deficit shortfall
+exports exported exporter
+imports imported importer
+gross grossing box takings
+median med
+estimate estimated est
 product item goods article""".split("\n")
 
 # Parts of the titles of what is worst when it is highest.
@@ -630,7 +684,8 @@ FAULTS = (
 # A word of a cell, or after = a whole cell, and the other words that people use for it.
 ALIASES = dict(entry.strip().split(" ", 1) for entry in """
     female women woman | male men man | =f female women woman | =m male men man | women female | men male
-    | =united_states us usa america | =usa us united states america | =us usa united states america
+    | =united_states us usa america | =united_states_of_america us usa | =district_of_columbia dc
+    | =usa us united states america | =us usa united states america
     | =uk united kingdom britain british | =united_kingdom uk britain british | france french | spain spanish
     | switzerland swiss | netherlands dutch | sweden swedish | ireland irish | mexico mexican | representative rep
     | prof professor | mgr manager | asst assistant | assoc associate | =hr human resources | =human_resources hr

@@ -115,6 +115,7 @@ def test_an_answer_that_the_table_leaves_open_is_a_guess(table, query):
         ("Branch", "007 012 003 020", "code"),
         ("Founded", "1921 1988 1850 2003", "date"),
         ("lotnum", "88 12 40 7", "code"),
+        ("Route", "88 12 40 7", "code"),
         ("Aluminum", "88 12 40 7", "amount"),
         ("Amount paid", "88 12 40 7", "amount"),
         ("Number of rooms", "88 12 40 7", "amount"),
@@ -149,8 +150,8 @@ def test_a_year_in_two_digits_is_not_far_in_the_future(table):
         ("NETINCOME", "wage"),
         ("totpop", "inhabitants"),
         ("rainfall", "wettest"),
-        ("nox", "nitric oxide xs"),
-        ("ytd_sales", "year total due"),
+        ("ROI", "return on investment"),
+        ("Share of the pupils in the last year of school who passed in algebra", "algebra"),
     ],
 )
 def test_a_title_is_linked_though_it_is_run_together_or_in_initials(table, title, words):
@@ -264,9 +265,17 @@ def test_the_preset_picks_the_head_and_an_export_keeps_its_words(capsys, monkeyp
     monkeypatch.setattr("extras.tabulm_query_examples.RELATED", [])
     exported = script.load("model", "cpu")
     assert exported.answer("What does Ben owe?", "tables/loans.csv") == before
-    for text in ["a\n1\n", "a,b\n,x\n", "a,\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n", "year\n2020\nn/a\n"]:
+    wordy = f"a,{'netincome ' * 99}{'tax' * 999}\nx,1\n"
+    for text in [
+        "a\n1\n",
+        "a,b\n,x\n",
+        "a,\nTotal,1e99\nTotal,-\n",
+        "名前,数\n猫,3\n犬,4\n",
+        "year\n2020\nn/a\n",
+        wordy,
+    ]:
         Path("odd.csv").write_text(text, "utf-8")
-        for question in ["?", "猫の数は", "1 " * 999, "-0.5:1,2,3 in 99/99/99 May 2020"]:
+        for question in ["?", "猫の数は", "1 " * 999, "income tax", "-0.5:1,2,3 in 99/99/99 May 2020"]:
             assert 0 <= exported.answer(question, "odd.csv").confidence <= 1
 
 
