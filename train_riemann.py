@@ -91,12 +91,14 @@ PRESETS: dict[str, Json] = {
         head_lr_mult=0.3,
         schedule="sqrt",
         warmup=10,
-        batch_size=16,
+        batch_size=4,
+        grad_accum=4,  # small micro-batches need less memory, and stay in a CPU's cache
         dropout=0.0,
         shuffle=True,
         epochs=100,
         max_steps=1500,
         val_frac=0.02,
+        val_batches=200,
         eval_every=250,
         log_every=50,
         no_cpu_accel=True,
@@ -1141,12 +1143,13 @@ def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
     positions_TC.zero_()
     positions_TC[:, : 2 * WAVES] = 1.4 * scale * torch.cat([angles.cos(), angles.sin()], dim=1)
 
+    layer: Any
     for depth, layer in enumerate(model.layers):
-        assert isinstance(layer, Layer)
-        layer.attention["out"].get_parameter("weight").zero_()  # so that each layer starts as the identity
-        layer.mlp["dense_4h_to_h"].get_parameter("weight").zero_()
-        queries_HDC = layer.attention["query"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
-        keys_HDC = layer.attention["key"].get_parameter("weight").unflatten(0, (-1, layer.head_width))
+        layer.attention["out"].weight.zero_()  # so that each layer starts as the identity
+        layer.mlp["dense_4h_to_h"].weight.zero_()
+        layer.mlp["dense_h_to_4h"].bias.fill_(-0.8)  # neurons that seldom fire specialise sooner
+        queries_HDC = layer.attention["query"].weight.unflatten(0, (-1, layer.head_width))
+        keys_HDC = layer.attention["key"].weight.unflatten(0, (-1, layer.head_width))
         for head in range(min(2, len(queries_HDC))):
             # Turning the query's waves back by `distance` makes them match the key of that earlier position.
             distance = 1 if head == 0 else 2 + depth % 2
@@ -1159,9 +1162,9 @@ def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
 
 
 def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> None:
-    """Set the embeddings and the head so that their product approximates log p(next token | token)."""
+    """Fit the embeddings and the head, so that their product approximates log p(next token | token)."""
     embeddings_VC = model.word_embeddings.weight
-    V, C = embeddings_VC.shape
+    V = len(embeddings_VC)
     some_BT = torch.tensor(rows_BT[:: 1 + rows_BT.size // 2_000_000].astype(np.int32))
     some_BT = torch.where(some_BT < 0, ~some_BT, some_BT)  # chat data marks its prompts so
     unigram_V = torch.bincount(some_BT.flatten(), minlength=V) + 0.5
@@ -1171,29 +1174,28 @@ def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> Non
 
     rank_V = torch.full((V,), K, dtype=torch.int32)  # K stands for every rare token
     rank_V[ids_K] = torch.arange(K, dtype=torch.int32)
-    pairs_N = ((K + 1) * rank_V[some_BT[:, :-1]] + rank_V[some_BT[:, 1:]]).flatten()
-    counts = torch.zeros((K + 1) ** 2).index_add_(0, pairs_N, torch.ones(len(pairs_N)))
-    counts_KK = counts.view(K + 1, K + 1)[:K, :K]
-    # Pointwise mutual information, with Witten-Bell smoothing. A row's constant does not matter to a softmax.
-    smoothing_K1 = 2 * (counts_KK.count_nonzero(1)[:, None] + 1)
-    pmi_KK = counts_KK.div_(unigram_K).add_(smoothing_K1).log_()
-    pmi_KK -= (pmi_KK @ unigram_K / unigram_K.sum())[:, None]
+    pairs = rank_V[some_BT[:, :-1]], rank_V[some_BT[:, 1:]]
+    counts_KK = torch.zeros(K + 1, K + 1).index_put_(pairs, torch.ones(()), accumulate=True)[:K, :K]
+    unseen_K = (counts_KK.count_nonzero(1) + 1) / 2  # Witten-Bell smoothing: many followers suggest many more
+    counts_KK.addr_(unseen_K, unigram_K)
 
-    channels = C - 2 * WAVES - 1  # the last channel is kept for the unigram
-    weight_K1 = unigram_K[:, None] ** 0.4  # the fit matters most for frequent tokens
-    left, singular, right = torch.svd_lowrank(pmi_KK.mul_(weight_K1).mul_(weight_K1.T), min(K, channels))
-    rotation = nn.init.orthogonal_(torch.empty(len(singular), channels))  # spreads the large factors over the channels
-    inputs_KC = (left * singular.sqrt() / weight_K1) @ rotation
-    outputs_KC = (right * singular.sqrt() / weight_K1) @ rotation
+    channels = slice(2 * WAVES, -1)  # the last channel is kept for the unigram
+    embeddings_VC.zero_()[:, channels].normal_(std=scale)
+    inputs_KC = nn.Parameter(0.01 * embeddings_VC[ids_K, channels])  # small, so that no noise outlasts the fit
+    outputs_KC = nn.Parameter(torch.zeros_like(inputs_KC))
+    norm = nn.LayerNorm(inputs_KC.shape[1], elementwise_affine=False)  # stands for the model's final one
+    optimizer = torch.optim.AdamW([inputs_KC, outputs_KC], lr=0.02, betas=(0.8, 0.95), weight_decay=1.5)
+    for _ in range(25):  # each step sees the whole text, through its counts
+        optimizer.zero_grad()
+        for rows in torch.arange(K).split(256):  # in parts, to save memory
+            with torch.enable_grad():
+                logits_KK = norm(inputs_KC[rows]) @ outputs_KC.T + unigram_K.log()
+                F.cross_entropy(logits_KK, counts_KK[rows]).backward()
+        optimizer.step()
 
-    embeddings_VC.normal_(std=scale)
-    embeddings_VC[:, : 2 * WAVES] = 0
-    embeddings_VC[ids_K, 2 * WAVES : -1] = scale * math.sqrt(channels) * F.normalize(inputs_KC, dim=1)
-    embeddings_VC[:, -1] = 0
-    head_VC = model.lm_head.weight
-    head_VC.zero_()
-    usual_norm = inputs_KC.norm(dim=1) @ unigram_K  # the norms are lost to the LayerNorm, so the head makes up for that
-    head_VC[ids_K, 2 * WAVES : -1] = outputs_KC * usual_norm / math.sqrt(channels)
+    embeddings_VC[ids_K, channels] = scale * norm(inputs_KC)
+    head_VC = model.lm_head.weight.zero_()
+    head_VC[ids_K, channels] = outputs_KC
     # The head has no bias, so the final norm's bias carries the unigram's logits, through that last channel.
     model.final_layernorm.bias[-1] = 8
     head_VC[:, -1] = (unigram_V.log() - unigram_V.log().mean()) / 8

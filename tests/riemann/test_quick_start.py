@@ -14,6 +14,20 @@ def test_the_first_weights_already_know_the_bigrams(vocab, width):
     assert model(torch.tensor(rows[:12]).long()) < 0.5 * np.log(12)  # the unigram alone gives log(12)
 
 
+def test_the_first_weights_predict_as_well_as_the_counts_that_made_the_text():
+    rng = np.random.default_rng(0)
+    next_probs = rng.dirichlet(np.full(100, 0.1), size=100)
+    tokens = [0]
+    for _ in range(128 * 800 - 1):
+        tokens.append(rng.choice(100, p=next_probs[tokens[-1]]))
+    rows = np.reshape(tokens, (-1, 128))
+    seen, unseen = rows[:-50], rows[-50:]
+    model = script.Riemann(100, 128, 1, 128)
+    script.quick_start(model, seen)
+    entropy = -np.log(next_probs[unseen[:, :-1], unseen[:, 1:]]).mean()
+    assert entropy < model(torch.tensor(unseen)) < entropy + 0.15
+
+
 def test_a_head_attends_to_the_previous_token():
     rows = np.random.default_rng(0).integers(300, size=(50, 32))
     model = script.Riemann(300, 128, 1, 32)
