@@ -1,4 +1,7 @@
-"""A trivial baseline: count character n-grams, and interpolate them by Kneser-Ney. Prints the last tenth's loss."""
+"""A trivial baseline: count n-grams, and interpolate them by Kneser-Ney. Prints the last tenth's loss.
+
+python benchmarks/chargclm/ngram.py TEXT|tokens.bin LONGEST
+"""
 
 import json
 import sys
@@ -15,7 +18,8 @@ def look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndar
 
 
 def main(path: Path, longest: int) -> None:
-    alphabet, ids = np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)
+    dtype = np.uint16 if path.suffix == ".bin" else np.uint8  # tokens from the cache of train_riemann.py, or bytes
+    alphabet, ids = np.unique(np.fromfile(path, dtype), return_inverse=True)
     V = len(alphabet)
     split = int(0.9 * len(ids))
     grams = [ids]  # grams[n][t] numbers the n + 1 characters that end at t

@@ -1,6 +1,6 @@
 """--preset laptop beside nanoGPT's CPU recipe and an n-gram counter, with the last tenth held out.
 
-The preset was tuned on Tiny Shakespeare and War and Peace, and never on this novel.
+The preset was tuned on Tiny Shakespeare and War and Peace, and never on Pride and Prejudice.
 Times are of whole processes.
 """
 
@@ -30,7 +30,7 @@ def write_plain(source: Path, path: Path) -> None:
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    for book in ("pride_and_prejudice_alone", "pride_and_prejudice", "tinyshakespeare"):
+    for book in args.books:
         text = folder / f"{book}.txt"
         source = args.data / "text" / text.name.replace("_alone", "")
         python(__file__, source, text)  # a child's peak memory starts at its parent's

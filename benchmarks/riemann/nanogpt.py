@@ -23,6 +23,10 @@ def main(novel: Path, folder: Path, rates: Sequence[object]) -> None:
     script("riemann", *flags_and_split, "--out", folder / "search", "--eval-every", EVERY, "--stop-at", 1)
     [tokens] = folder.glob("cache/*/tokens.bin")
 
+    counters = [python(ROOT / "benchmarks" / "chargclm" / "ngram.py", tokens, longest) for longest in (3, 4, 5)]
+    loss, counter = min((result.json["val_loss"], result) for result in counters)
+    print(f"the best n-gram counter: {loss:.3f}, {counter.seconds:.1f} s, {counter.peak_gib:.3f} GiB", flush=True)
+
     peers = []
     for rate in rates:
         peer = python(ROOT / "benchmarks" / "chargclm" / "nanogpt.py", tokens, 0, "fp32", rate)
