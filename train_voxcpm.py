@@ -359,6 +359,11 @@ class Linear(nn.Linear):
         self.lora_A = nn.Parameter(noise / math.sqrt(self.in_features))
         self.lora_B = nn.Parameter(torch.zeros(self.out_features, r))
 
+    def pack(self) -> None:
+        """Replace the weight with a copy in oneDNN's own layout, which cannot be trained or saved."""
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 10)
+        self.weight = None  # type: ignore[assignment]
+
     def forward(self, x: Tensor) -> Tensor:
         update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.scale else None
         if self.packed is not None:  # the same result, faster
@@ -1533,15 +1538,11 @@ def onednn_is_faster(device: Device) -> bool:
 
 
 def accelerate(model: VoxCPM, device: Device) -> None:
-    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is faster.
-
-    The packed copies replace the weights, so the model can no longer be trained or saved.
-    """
+    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is faster."""
     if onednn_is_faster(device):
         for layer in model.modules():
             if isinstance(layer, Linear):
-                layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 10)
-                layer.weight = None  # type: ignore[assignment]
+                layer.pack()
 
 
 def open_speaker(cfg: Config, device: Device) -> tuple[VoxCPM, AudioVAE]:
@@ -1570,7 +1571,7 @@ class TrainedModel:
 
 def load(path: str | Path, device: str = "auto") -> TrainedModel:
     """Open a run, a checkpoint or an export: `samples, rate = load("runs/voxcpm").say("Good morning.")`."""
-    return TrainedModel(parse_args([f"--checkpoint={path}", "--device", device]))
+    return TrainedModel(parse_args([f"--checkpoint={path}", f"--device={device}"]))
 
 
 def check_output(cfg: Config, path: Path) -> None:

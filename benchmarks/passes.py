@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import common
 
 ROUNDS = 7
-UNCACHED = {"compile_threads": 1, "fx_graph_cache": False}  # options for torch.compile, so that compiling is timed
+UNCACHED: common.Json = {"compile_threads": 1, "fx_graph_cache": False}  # so that compiling is timed in full
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:

@@ -6,7 +6,6 @@ In float32, with dropout 0.1.
 """
 
 from functools import partial
-from typing import Any
 from unittest import mock
 
 import passes
@@ -21,8 +20,8 @@ SHAPES = {"tiny1": (8, 128, 128), "distilgpt2": (1, 512, 768)}  # batch, time, w
 def compare(name: str, B: int, T: int, C: int) -> None:
     x_BTC = torch.randn(B, T, C, requires_grad=True)
 
-    def one_pass(layer: script.Layer, **patches: Any) -> None:
-        with mock.patch.multiple(script, **{"USE_ONEDNN": script.USE_ONEDNN} | patches):
+    def one_pass(layer: script.Layer, onednn: bool = script.USE_ONEDNN) -> None:
+        with mock.patch.object(script, "USE_ONEDNN", onednn):
             layer(x_BTC).sum().backward()
 
     stock, no_blocks, plain, compiled = (script.Layer(C, 0.1) for _ in range(4))
@@ -33,7 +32,7 @@ def compare(name: str, B: int, T: int, C: int) -> None:
         "as it is": partial(one_pass, stock),
         "PyTorch's attention": partial(one_pass, no_blocks),
         "PyTorch's attention and dropout": partial(one_pass, plain),
-        f"oneDNN {'off' if script.USE_ONEDNN else 'on'}": partial(one_pass, stock, USE_ONEDNN=not script.USE_ONEDNN),
+        f"oneDNN {'off' if script.USE_ONEDNN else 'on'}": partial(one_pass, stock, onednn=not script.USE_ONEDNN),
         "compiled": partial(one_pass, compiled),
     }
     passes.compare(name, variants)
