@@ -8,10 +8,10 @@ import shlex
 import socket
 import subprocess
 import sys
+import wave
 from pathlib import Path
 from unittest import mock
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -199,10 +199,11 @@ def write_inputs():
     """Small made-up files for USES."""
     Path("book.txt").write_text("".join(f"Line {n} of a made-up book.\n" for n in range(3)))
     Path("chat.jsonl").write_text("".join(json.dumps({"prompt": f"{n}", "response": "ok"}) + "\n" for n in range(60)))
-    write_clip("clip.mp4", 3)
+    if importlib.util.find_spec("av"):
+        write_clip("clip.mp4", 3)
     Path("lines.txt").write_text("十二\n7\n")
     Path("pairs.tsv").write_text("十二\ttwelve\n7\tseven\n")
-    module("voxcpm").write_audio(Path("clips/a.wav"), 0.5 * np.sin(np.arange(4000)), 16000)
+    write_wav("clips/a.wav", 0.5 * np.sin(np.arange(4000)))
     Path("clips/a.txt").write_text("do")
     for n in range(3):
         common.write(Path(f"tables/{n}.csv"), f"Akarere,Inka\nHuye,{n}\nNyanza,7\n".encode())
@@ -225,8 +226,16 @@ def use(name, trained):
 
 
 def write_clip(path, frames):
+    av = pytest.importorskip("av")
     with av.open(path, "w") as clip:
         stream = clip.add_stream("mpeg4", rate=10, width=48, height=32)
         for level in np.linspace(0, 250, frames):
             clip.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), level, np.uint8), "rgb24")))
         clip.mux(stream.encode())
+
+
+def write_wav(path, samples):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((32767 * samples).astype("<i2").tobytes())

@@ -1,8 +1,8 @@
 """Archive a release: its source, its log keys, and a run and an export of every kind, with what they gave.
 
-    ./run tests/compat/store_release.py COMMIT
+    ./run tests/stored_runs/store_release.py COMMIT
 
-It works from any folder, and runs only the commit's own code. It writes tests/compat/releases/COMMIT.tar.xz, which
+It works from any folder, and runs only the commit's own code. It writes tests/stored_runs/releases/COMMIT.tar.xz, which
 never changes afterwards. The tests find it by themselves.
 """
 

@@ -32,9 +32,9 @@ USE = {
 
 @pytest.fixture(autouse=True)
 def _unpack(_clean_start):
-    with tarfile.open(kit.ROOT / "tests/compat/releases/8e96114.tar.xz") as archive:
+    with tarfile.open(kit.ROOT / "tests/stored_runs/releases/8e96114.tar.xz") as archive:
         archive.extractall(filter="data")
-    with tarfile.open(kit.ROOT / "tests/drills/formats/1.tar.xz") as archive:  # it has the base of VoxCPM's adapter
+    with tarfile.open(kit.ROOT / "tests/stored_runs/format_1.tar.xz") as archive:  # it has the base of VoxCPM's adapter
         archive.extractall(members=[member for member in archive if member.name.startswith("./base")], filter="data")
 
 
