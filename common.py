@@ -6,13 +6,13 @@ The file has three main parts, and each can be read alone:
     Checkpoints  files that are complete or absent, and the record of which files are ours
     Logging      the log files, TensorBoard and the progress bar
 
-Before them come errors, flags and the text reader. After them, `Run` joins the three for a training loop.
-docs/forking.md shows such a loop.
+Before them come errors, flags and reading files. After them, `Run` joins the three for a training loop.
 """
 
 import argparse
 import ctypes
 import datetime
+import glob
 import gzip
 import importlib
 import inspect
@@ -24,11 +24,13 @@ import re
 import shutil
 import signal
 import sys
+import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from hashlib import sha256
 from os import getenv
 from pathlib import Path
@@ -47,14 +49,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-FORMAT = 1  # of a checkpoint; a release that raises it must still open every lower one
+FORMAT = 2  # of a checkpoint; `upgrade` reads every lower one
 RANK = int(getenv("RANK", 0))
 WORLD = int(getenv("WORLD_SIZE", 1))
-SIGNALS = [number for number in signal.Signals if number.name in "SIGTERM SIGINT SIGUSR1".split()]
+RESTARTED = getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"  # torchrun repeats the command after a failure
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
 NOTES: dict[str, None] = {}  # every note so far, in order
-_SOURCES: dict = {}  # each script, as it was when imported
-_EXTRAS = Path(__file__).with_name("extras")
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", "._")  # what systems leave in a folder
+EXTRAS = Path(__file__).with_name("extras")
+LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", "._")  # what systems leave in a folder
 Config = argparse.Namespace
 Json = dict[str, Any]  # a JSON object, or a checkpoint's dictionary
 Item = TypeVar("Item")
@@ -72,9 +74,11 @@ def printable(text: str) -> str:
 
 
 def show(line: str) -> None:
-    emit: Any = tqdm.write if os.isatty(2) else print  # tqdm writes above any progress bar
     with suppress(OSError):  # Ctrl-C also ends a `| tee`, and that must not cost the checkpoint
-        emit(printable(line), file=sys.stderr)
+        if os.isatty(2):
+            tqdm.write(printable(line), sys.stderr)  # above the progress bar
+        else:
+            print(printable(line), file=sys.stderr)
 
 
 def note(message: str) -> None:
@@ -127,7 +131,7 @@ def user_errors(memory_flags: str) -> Iterator[None]:
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}; check the path and its disk" if error.filename else error)
     except ModuleNotFoundError as error:
-        fail(f"this needs a package that is not installed; pip install {error.name}")
+        fail(f"this needs a package that is not installed; pip install {error.name}" if error.name else error)
     except (MemoryError, RuntimeError) as error:
         if re.search("MemoryError|(out of|allocate|not enough) memory", repr(error)):
             fail(f"out of memory; lower {memory_flags}")
@@ -139,87 +143,138 @@ def user_errors(memory_flags: str) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-# ---- Flags ----
+@contextmanager
+def download_errors(name: object) -> Iterator[None]:
+    """Say why a model could not be fetched from the Hugging Face hub."""
+    reasons = {
+        "GatedRepo": "is gated; accept its terms on its hub page, and run `hf auth login`",
+        "Too Many Requests": "the hub is limiting downloads; wait, or run `hf auth login`",
+        "RepositoryNotFound|HFValidation": "no such folder or hub model; check the name, or log in if it is private",
+        "LocalEntryNotFound|Offline|Connect": "the hub cannot be reached; go online, or give a local folder",
+    }
+    try:
+        yield
+    except Exception as error:
+        causes = repr([error, error.__cause__, error.__cause__ and error.__cause__.__cause__])  # libraries wrap them
+        for pattern, reason in reasons.items():
+            if re.search(pattern, causes):
+                raise UserError(f"{name}: {reason}") from None
+        raise
 
-# These describe one process. They are never taken from a saved run.
-PER_PROCESS = set("out resume continue_run overwrite checkpoint stop_at max_minutes device cache_dir".split())
+
+def extra(name: str) -> Any:
+    """Import a module of the extras folder beside this file, such as "formats.tmx"."""
+    if not list(EXTRAS.glob(name.replace(".", "/") + "*")):
+        raise ModuleNotFoundError(f"{EXTRAS}: this needs its {name}; copy the kit's extras folder there")
+    return importlib.import_module(f"{__package__}.extras.{name}".lstrip("."))
+
+
+# ---- Flags ----
 
 
 def boolean(text: str) -> bool:
-    return "0 false f no n 1 true t yes y".split().index(text.lower()) >= 5
+    if text.lower() in {"1", "true", "t", "yes", "y"}:
+        return True
+    if text.lower() in {"0", "false", "f", "no", "n"}:
+        return False
+    raise ValueError(text)
+
+
+def location(text: str) -> str:
+    """The type of a flag that may name a local file but stays text, such as a hub id or a pattern."""
+    return os.path.expanduser(text)
+
+
+@dataclass
+class Script:
+    """What this file needs to know of the script that calls it. The settings carry it, as `cfg.script`."""
+
+    path: Path
+    source: bytes  # as it was when imported
+    stock_name: str  # a copy under any other file name is a fork
+    upgrade: Callable[[Json, Path], None]  # its own part of `upgrade`
+    groups: dict[str, str] = field(default_factory=dict)  # each flag's group
+    model_flags: set[str] = field(default_factory=set)  # exported with a model, and restored when it is used
+    per_process: set[str] = field(default_factory=set)  # never taken from a saved run
+    fixed: set[str] = field(default_factory=set)  # cannot change once a run has begun
 
 
 class Flags(argparse.ArgumentParser):
     """An ArgumentParser that has the common flags.
 
-    A flag overrides a saved run, which overrides --preset, which overrides --demo, which overrides the defaults.
+    A flag overrides --preset, which overrides --demo, which overrides the defaults.
+    A run that is resumed takes its saved settings instead, and only a flag overrides those.
     """
 
-    def __init__(self, script: str, doc: str | None, presets: Json, source: bytes = b"") -> None:
+    def __init__(self, script: Script, doc: str | None, presets: Json) -> None:
         epilog = "\n\n".join(f"{name} sets: {presets[name]}" for name in presets)
         super().__init__(None, "%(prog)s [flags]", doc, epilog, formatter_class=argparse.RawDescriptionHelpFormatter)
         self.allow_abbrev = False
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value, not a flag
-        self.script = Path(script)
-        _SOURCES[self.script] = source
+        self.script = script
         self.presets = presets
         self.defaults: Json = {}
-        self.converters: Json = {}  # restore the types that JSON does not have
-        self.model_flags: set[str] = set()
-        self.group("run")
+        self.paths: set[str] = set()
+        self.group("run", with_model=False)
         add = self.add
-        add("--demo", False, "train a small model on built-in data, with no network")
-        add("--preset", None, "a tuned set of defaults", choices=sorted(presets.keys() - {"demo"}))
         add("--out", None, "the run folder (default: runs/x for train_x.py)", Path)
-        add("--resume", False, "continue the run in --out, or start it if there is none")
-        add("--continue", None, "continue this run with its saved settings", Path, dest="continue_run")
-        add("--overwrite", False, "delete the run in --out and start afresh")
+        add("--resume", False, "continue the run in --out with its saved settings, or start it if there is none")
+        add("--continue", None, "continue this run, which must exist", Path, dest="continue_run")
+        add("--overwrite", False, "delete the run in --out and start afresh; when using a model, replace an output")
         add("--checkpoint", None, "the checkpoint to use (default: the best, else the newest)", Path)
-        add("--stop-at", 0, "save and exit after this optimizer step; 0 is never")
-        add("--max-minutes", 0.0, "save and exit after this many minutes; 0 is never")
-        add("--save-minutes", 20.0, "minutes between timed checkpoints; 0 is never")
-        add("--log-every", 10, "optimizer steps between log records", low=1)
-        add("--seed", 42, "the random seed", high=2**32)
-        add("--device", "auto", "auto prefers CUDA, then MPS", choices="auto cpu cuda mps".split())
-        add("--precision", "auto", "auto is bf16 where it is native", choices="auto fp32 bf16 fp16".split())
-        add("--compile", "auto", "torch.compile; auto is on for CUDA", choices="auto on off".split())
-        add("--encoding", None, "the input files' encoding, such as shift_jis or cp1251 (default: detected)")
+        add("--stop-at", 0, "save and exit after this optimizer step; 0 is never", low=0)
+        add("--max-minutes", 0.0, "save and exit after this many minutes; 0 is never", low=0)
+        add("--device", "auto", "auto prefers CUDA, then MPS", choices=["auto", "cpu", "cuda", "mps"])
         add("--cache-dir", Path(getenv("XDG_CACHE_HOME") or "~/.cache", "trainkit"), "where encoded data is cached")
+        script.per_process.update(self.defaults)
+        add("--demo", False, "train a small model on built-in data, with no network", fixed=True)
+        add("--preset", None, "a tuned set of defaults", fixed=True, choices=sorted(presets.keys() - {"demo"}))
+        add("--save-minutes", 20.0, "minutes between timed checkpoints; 0 is never", low=0)
+        add("--log-every", 10, "optimizer steps between log records", low=1)
+        add("--seed", 42, "the random seed; without this flag, sampling is random", low=0, high=2**32)
+        add("--precision", "auto", "auto is bf16 where it is native", choices=["auto", "fp32", "bf16", "fp16"])
+        add("--compile", "auto", "torch.compile; auto is on for CUDA", choices=["auto", "on", "off"])
+        add("--encoding", None, "the input files' encoding, such as shift_jis or cp1251 (default: detected)")
+        add("--train-on-held-out", False, "also train on data that is held out, or is named like a test split")
 
-    def group(self, title: str) -> None:
-        self.section = self.add_argument_group(title)
+    def group(self, title: str, with_model: bool = True) -> None:
+        """Start a section of --help. A command takes at most one flag of "actions", and then does not train."""
+        section = self.add_argument_group(title)
+        self.section = section.add_mutually_exclusive_group() if title == "actions" else section
+        self.title = title
+        self.with_model = with_model and title not in ("actions", "using the model")
 
-    def add(self, names: str, default: Any, help: str, kind: Any = None, low: float = 0, high: float = math.inf,
+    def add(self, names: str, default: Any, help: str, kind: Any = None, low: float = -math.inf,
+            high: float = math.inf, at_most: float = math.inf, fixed: bool = False,
             **options: Any) -> None:  # fmt: skip
         """Declare a flag. Its type is the default's unless `kind` is given. A number must lie in [low, high)."""
         example = default
         if isinstance(default, tuple):  # as in --betas 0.9 0.95
-            example = min(default)
+            example = default[0]
             options["nargs"] = "+"
         kind = kind or (str if example is None else type(example))
-        is_number = kind in (int, float)
-        if is_number and example and example < low:
-            low = -math.inf
         if kind is bool:  # --gate means --gate 1, and --gate 0 undoes a preset
             options.update(nargs="?", const=True, metavar="0|1")
             kind = boolean
 
         def parse(text: str) -> object:
             value = kind(text)
-            if is_number and not low <= value < high:
-                raise argparse.ArgumentTypeError(f"{text} is out of range; give at least {low} and below {high}")
+            if kind in (int, float) and not (low <= value < high and value <= at_most):
+                upper = f"at most {at_most}" if at_most < high else f"below {high}"
+                raise argparse.ArgumentTypeError(f"{text} is out of range; give at least {low} and {upper}")
             return value
 
         parse.__name__ = kind.__name__  # argparse calls the type by this name in its errors
         spellings = names.replace("_", "-").split()  # the first names the setting, and the rest are aliases
         name = self.section.add_argument(*spellings, type=parse, default=argparse.SUPPRESS, help=help, **options).dest
         self.defaults[name] = default
-        if isinstance(default, tuple):
-            self.converters[name] = tuple
-        elif kind in (Path, type(Path())) and "action" not in options:
-            self.converters[name] = lambda path: Path(os.path.expanduser(path))
-        if self.section.title not in ("run", "using the model"):
-            self.model_flags.add(name)
+        self.script.groups[name] = self.title
+        if kind in (Path, type(Path())):
+            self.paths.add(name)
+        elif self.with_model and kind is not location:  # so that no export holds a local path
+            self.script.model_flags.add(name)
+        if fixed:
+            self.script.fixed.add(name)
 
     def format_help(self) -> str:
         for action in self._actions:
@@ -231,11 +286,7 @@ class Flags(argparse.ArgumentParser):
         raise UserError(f"{message}; see --help")
 
     def parse(self, argv: Sequence[str] | None = None) -> Config:
-        """The settings, and four facts about them.
-
-        `typed` names those on the command line, and `given` adds those from a preset or a continued run.
-        `model_flags` names those that using a model takes from its run. `script` is the caller's file.
-        """
+        """The settings. Beside them, `typed` names those on the command line, and `script` describes the caller."""
         words = sys.argv[1:] if argv is None else argv
         words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
         typed = vars(self.parse_args(words))
@@ -243,37 +294,32 @@ class Flags(argparse.ArgumentParser):
         if typed.get("overwrite") and (run or typed.get("resume")):
             self.error("--overwrite contradicts --resume and --continue")
 
-        demo = self.presets["demo"] | {"resume": True} if typed.get("demo") else {}
-        default_out = "runs/" + self.script.stem.removeprefix("train_") + ("-demo" if demo else "")
+        demo = self.presets["demo"] if typed.get("demo") else {}
+        default_out = "runs/" + self.script.path.stem.removeprefix("train_") + ("-demo" if demo else "")
         out = Path(os.path.expanduser(run or typed.get("out") or self.defaults["out"] or default_out))
-        state = {} if typed.get("overwrite") else read_state(out)
-        recorded = state.get("flags", {})
-        preset = self.presets.get(typed.get("preset", ""), {})
-        if preset and recorded.get("preset") == typed["preset"]:  # a run keeps the preset's values that it began with
-            preset = recorded.get("preset_values") or {name: recorded[name] for name in preset if name in recorded}
-        settings = self.defaults | {"out": out, "preset_values": preset} | demo | preset
-        given = {*demo, *preset, *typed}
+        resume = bool(run or typed.get("resume", demo or self.defaults["resume"]))
+        training = "actions" not in map(self.script.groups.get, typed)
+        resuming = training and (RESTARTED or (resume and not typed.get("overwrite")))
+        saved = open_state(self.script, out).get("flags", {}) if resuming else {}
+        if run and resuming and not saved:
+            raise UserError(f"{run}: holds no checkpoint to continue; give a run folder")
 
-        if run:
-            if not recorded:
-                raise UserError(f"{run}: holds no checkpoint to continue; give a run folder")
-            saved = {name: recorded[name] for name in settings if name in recorded and name not in PER_PROCESS}
-            changed = [name for name in saved if str(saved[name]) != str(settings[name])]
-            given.update(state.get("given", changed), ["out"])
-            settings |= saved | {"resume": True}
-        settings |= typed
-        for name, convert in self.converters.items():
-            settings[name] = settings[name] and convert(settings[name])
-        return Config(**settings, typed=set(typed), given=given, model_flags=self.model_flags, script=self.script)
+        if saved:
+            chosen = {name: saved[name] for name in saved.keys() & self.defaults.keys() - self.script.per_process}
+        else:
+            chosen = demo | self.presets.get(typed.get("preset", ""), {})
+        settings = self.defaults | chosen | typed | {"out": out, "resume": resume}
+        for name, value in settings.items():  # JSON has neither paths nor tuples
+            if name in self.paths and isinstance(value, str | Path):
+                settings[name] = Path(os.path.expanduser(value))
+            elif isinstance(self.defaults.get(name), tuple):
+                settings[name] = tuple(value)
+        return Config(**settings, typed=set(typed), script=self.script)
 
 
 def replace(cfg: Config, **changes: object) -> Config:
     """A copy of the settings, with some changed."""
-    return type(cfg)(**vars(cfg) | changes)
-
-
-def _settings(cfg: Config) -> Json:
-    return {name: value for name, value in vars(cfg).items() if name != "script" and not isinstance(value, set)}
+    return Config(**vars(cfg) | changes)
 
 
 def inherit(cfg: Config, sizes: Json, source: object) -> None:
@@ -284,51 +330,86 @@ def inherit(cfg: Config, sizes: Json, source: object) -> None:
         setattr(cfg, name, value)
 
 
-def model_path(cfg: Config) -> Path:
-    """The model to use: --checkpoint, else the run in --out."""
-    path = cfg.checkpoint or cfg.out
-    if "init_from" in cfg.typed:
-        note(f"warning: --init-from only starts a run, so this uses {path}; --checkpoint picks another model")
-    return path
+def model_path(cfg: Config) -> Any:
+    """The model to use: --checkpoint; else --init-from, unless the command names a run; else the run."""
+    if "init_from" in cfg.typed and not cfg.typed & {"out", "continue_run"}:
+        return cfg.checkpoint or cfg.init_from
+    return cfg.checkpoint or cfg.out
 
 
 def use_settings(cfg: Config, file: Path, sizes: Json) -> None:
     """To use the model in `file`: take the settings that trained it, and its sizes. Says which weights these are."""
+    saved = open_state(cfg.script, file.parent).get("flags", {})
     note(f"using the weights in {file}")
-    state = read_state(file.parent)
-    cfg.model_flags = cfg.model_flags.union(state.get("identity", ()))
-    for name, value in state.get("flags", {}).items():
-        if name in cfg.model_flags - cfg.typed and not isinstance(vars(cfg).get(name), Path):
-            setattr(cfg, name, value)
+    for name in saved.keys() & cfg.script.model_flags - cfg.typed:
+        setattr(cfg, name, saved[name])
     vars(cfg).update(sizes)
 
 
-def _import_own(name: str) -> Any:
-    """Import a module that lies beside this file, such as extras.x, in a checkout or in the installed package."""
-    if not _EXTRAS.is_dir():
-        raise UserError(f"{_EXTRAS}: is missing, and this needs it; copy the kit's extras folder there")
-    return importlib.import_module(f"{__package__}.{name}".lstrip("."))
+def sampling_seed(cfg: Config) -> int:
+    """--seed if it was typed, else a new seed each time."""
+    return cfg.seed if "seed" in cfg.typed else random.SystemRandom().getrandbits(31)
 
 
-def _released_names(namespace: Json, module: str, names: str) -> tuple[Any, Any]:
-    """A module's `__getattr__` and `__dir__` (PEP 562). They keep `names` importable, which have moved to `module`."""
-    moved = names.split() if _EXTRAS.is_dir() else []
+# ---- Finding files ----
 
-    def find(name: str) -> object:
-        if name == "__all__":
-            return [name for name in [*namespace, *moved] if name[0] != "_"]
-        if name not in moved:
-            raise AttributeError(f"{namespace['__name__']} has no {name}")
-        return getattr(_import_own(module), name)
-
-    return find, lambda: [*namespace, *moved]
+SPLIT = "(test|val|valid|validation|dev)"
 
 
-# ---- Text ----
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def list_files(path: Path, suffixes: Sequence[str], patterns: Sequence[str] | None = None) -> list[Path]:
+    """The file itself; or the folder's files, at any depth, that match `patterns`, or else have one of the suffixes."""
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder; give the path of your data")
+    if not path.is_dir():
+        return [path]
+
+    def find(*patterns: str) -> set[Path]:  # glob leaves hidden files out
+        return {path / name for pattern in patterns for name in glob.glob(pattern, root_dir=path, recursive=True)}
+
+    outputs = {file.parent for file in find("**/run.json", "**/train_log.jsonl", "**/.cache.json")} - {path}
+    everything = {file for file in find("**") if file.is_file() and outputs.isdisjoint(file.parents)}
+    files = everything & find(*patterns) if patterns else {file for file in everything if suffix_of(file) in suffixes}
+    files -= {file for file in files if file.suffix.lower() == ".gz" and file.with_suffix("") in files}
+    if not files:
+        raise UserError(f"{path}: holds no {', '.join(patterns or suffixes)} files; check the folder, or try --glob")
+    if others := everything - files:
+        note(f"{path}: {len(others):,} other file(s) are not read, such as {min(others)}")
+    return sorted(files)
+
+
+def without_held_out(cfg: Config, folder: Path, files: list[Path], held_out: Sequence[Path] = ()) -> list[Path]:
+    """The folder's files to train on: not those in `held_out`, nor copies of them, nor splits named like test.txt."""
+    if cfg.train_on_held_out:
+        return files
+    names = {file: re.sub(r"\d|-of-", "", file.relative_to(folder).as_posix().lower()) for file in files}
+    all_names = set(names.values())
+
+    def is_split(name: str) -> bool:
+        as_train = re.sub(f"(?<![a-z]){SPLIT}(?![a-z])", "train", name)
+        beside_train = as_train != name and as_train in all_names  # as in news_test.txt, but not turing_test.txt
+        return beside_train or bool(re.search(f"(^|[/.]){SPLIT}[-_ ]*[/.]", name))
+
+    kept = [file for file in files if not is_split(names[file])] or files  # a folder of nothing else is meant
+    sizes = {file.stat().st_size for file in held_out}
+    contents = set(map(checksum, held_out))
+    kept = [file for file in kept if file.stat().st_size not in sizes or checksum(file) not in contents]
+    if not kept:
+        raise UserError(f"{folder}: all of it is held out, so nothing is left to train on; validate on other data")
+    if left_out := set(files) - set(kept):
+        note(f"{len(left_out):,} held-out file(s) are left out of training, such as {min(left_out)}")
+    return kept
+
+
+# ---- Reading text ----
 
 # With Big5 or MacRoman in this list, chardet misreads Western files that have only an accent or two.
 ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1250 cp1251 cp1252 cp1253
-cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 iso-8859-2 koi8-r euc-jp gb18030"""
+cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 iso-8859-2 koi8-r euc-jp iso-2022-jp gb18030"""
+UNDECODED = re.compile("[\udc80-\udcff]")  # what errors="surrogateescape" makes of a bad byte
 
 
 def opener(path: Path) -> Callable:
@@ -344,7 +425,7 @@ def read_errors(path: Path) -> Iterator[None]:
 
 
 def detect_encoding(path: Path) -> str:
-    """What chardet says of the first 32 MiB. Where that is not Unicode, a warning shows a line as it is read."""
+    """What chardet says of the first 32 MiB. Where that is not Unicode, a note shows a line as it is read."""
     if path.is_fifo() or path.is_char_device():
         raise UserError(f"{path}: a pipe can be read only once; save it to a file first")
     with read_errors(path), opener(path)(path, "rb") as file:
@@ -353,24 +434,37 @@ def detect_encoding(path: Path) -> str:
     if not encoding and b"\0" in data:
         raise UserError(f"{path}: this is not a text file; save it as UTF-8 text")
     encoding = (encoding or "ascii").lower().replace("ascii", "utf-8")
-    if "utf" not in encoding:
-        lines = re.findall(r"[^\r\n]{1,120}", data.decode(encoding, "replace"))
-        line = max(lines, key=lambda line: len(line) - len(line.encode("ascii", "ignore")))  # the least like ASCII
-        note(f"warning: {path}: not UTF-8, so read as {encoding}: {line!r}; if that is wrong, name the --encoding")
+    if "utf" in encoding:
+        return encoding
+    valid = data.decode("utf-8", "ignore")
+    bad_bytes = len(data) - len(valid.encode())
+    if count_non_ascii(valid) >= bad_bytes > 0:  # damaged UTF-8, which `read_text` refuses
+        return "utf-8"
+    line = max(re.findall(r"[^\r\n]{1,120}", data.decode(encoding, "replace")), key=count_non_ascii)
+    note(f"{path}: not UTF-8, so read as {encoding}: {line!r}; if that is wrong, name the --encoding")
     return encoding
+
+
+def count_non_ascii(text: str) -> int:
+    return len(text) - len(text.encode("ascii", "ignore"))
 
 
 def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The file in pieces of a million characters, with no BOM, LF for CRLF, and a final newline."""
     encoding = encoding or detect_encoding(path)
-    with read_errors(path), opener(path)(path, "rt", encoding=encoding, newline="") as file:
+    with read_errors(path), opener(path)(path, "rt", encoding=encoding, errors="surrogateescape", newline="") as file:
         text = file.read(1 << 20).removeprefix("\ufeff")
         newline = "\r" if "\n" not in text and text.count("\r") > 1 else "\r\n"  # a lone CR ends lines on old Macs only
+        line = 1
         while text:
             if text.endswith("\r"):
                 text += file.read(1)
             piece = text.replace(newline, "\n")
+            if not piece.isascii() and (bad := UNDECODED.search(piece)):
+                line += piece.count("\n", 0, bad.start())
+                raise UserError(f"{path}:{line}: a byte is not valid {encoding}; fix that line, or name the --encoding")
             yield piece
+            line += piece.count("\n")
             text = file.read(1 << 20)
             if not text and piece[-1] != "\n":
                 yield "\n"
@@ -392,7 +486,8 @@ def read_jsonl(path: Path, encoding: str | None, **fields: type) -> Iterator[tup
     """Each record's place (FILE:LINE) and its object, which must have these fields. Blank lines are skipped."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
-            yield f"{path}:{number}", parse_record(f"{path}:{number}", line, **fields)
+            place = f"{path}:{number}"
+            yield place, parse_record(place, line, **fields)
 
 
 def parse_record(place: str, line: str, **fields: type) -> Any:
@@ -407,6 +502,23 @@ def parse_record(place: str, line: str, **fields: type) -> Any:
     return record
 
 
+def read_records(path: Path, encoding: str | None, columns: list[str] | None = None) -> Iterator[tuple[str, Json]]:
+    """Each record of a JSON Lines or Parquet file, with its place. Parquet's other `columns` are read as None."""
+    if suffix_of(path) != ".parquet":
+        yield from read_jsonl(path, encoding)
+        return
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        unread = dict.fromkeys(file.schema_arrow.names)
+        rows = (row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"{path}:{number}", unread | row
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
+
+
 # ---- Devices ----
 
 
@@ -417,7 +529,7 @@ class Device:
     """
 
     def __init__(self, cfg: Config, configure_process: bool = True) -> None:
-        available = [name for name in "cuda mps cpu".split() if torch.get_device_module(name).is_available()]
+        available = [name for name in ("cuda", "mps", "cpu") if torch.get_device_module(name).is_available()]
         self.type = available[0] if cfg.device == "auto" else cfg.device
         if self.type not in available:
             raise UserError(f"--device {self.type}: this PyTorch finds no such device; use --device auto")
@@ -441,7 +553,6 @@ class Device:
         self.scaler = torch.amp.GradScaler(self.type, enabled=self.precision == "fp16")
         self.prefetching = cuda  # a CPU has no idle core for it, and MPS takes only one thread
         self.compiling = cfg.compile == "on" or (cfg.compile == "auto" and cuda)
-        self.reduced = False  # whether the latest backward pass has been through `reduce_and_unscale`
         if not configure_process:
             return
 
@@ -455,11 +566,17 @@ class Device:
             join_ranks("cpu:gloo,cuda:nccl" if cuda and dist.is_nccl_available() else "gloo")
         torch.manual_seed(cfg.seed)
 
-    def autocast(self, cache: bool = True) -> torch.autocast:
+    @contextmanager
+    def autocast(self, cache: bool = True) -> Iterator[None]:
         """The context for a forward pass. With `cache`, each weight's half-precision copy is kept until it ends."""
-        self.reduced = False
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        return torch.autocast(self.type, dtype, enabled=self.precision != "fp32", cache_enabled=cache)
+        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # as in __init__, for a process that `load` must leave alone
+        try:
+            with torch.autocast(self.type, dtype, enabled=self.precision != "fp32", cache_enabled=cache):
+                yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
 
     def put(self, array: np.ndarray | Tensor) -> Tensor:
         """Copy a batch to the device without waiting for it."""
@@ -485,7 +602,7 @@ class Device:
         if not self.compiling:
             return
         try:
-            torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=self.torch))
+            torch.compile(lambda x: x.sin() + 1, dynamic=dynamic)(torch.ones(8, device=self.torch))
         except Exception as error:  # each platform fails in its own way
             return note(f"cannot compile here ({type(error).__name__}); running without")
         if self.type == "cpu":
@@ -498,25 +615,22 @@ class Device:
         params = parameters_of(optimizers)
         if WORLD > 1 and not hasattr(params[0], "full_tensor"):  # FSDP has exchanged its gradients already
             for p, ranks in zip(params, total([p.grad is not None for p in params]), strict=True):
-                if ranks:  # a tensor with no gradient on any rank keeps none, so the optimizer skips it
-                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-                    dist.all_reduce(p.grad)
+                if ranks and p.grad is None:  # a tensor with no gradient on any rank keeps none, and is not updated
+                    p.grad = torch.zeros_like(p)
+            all_reduce([p.grad for p in params if p.grad is not None])
             self.scaler.scale(torch.zeros((), device=self.torch))  # initialises the scaler of a rank with no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
-        self.reduced = True
 
     def gradient_norm(self, *optimizers: Optimizer) -> Tensor:
-        """The norm of the whole update's gradient."""
-        if not self.reduced:  # forks of earlier releases leave that call out
-            self.reduce_and_unscale(*optimizers)
+        """The norm of the whole update's gradient, after `reduce_and_unscale`."""
         grads = [p.grad for p in parameters_of(optimizers) if p.grad is not None]
         norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
         return (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).to(self.torch)
 
     def rng_state(self) -> Json:
         """Every global random generator, and the loss scaler."""
-        numpy = json.loads(to_json(np.random.get_state()))  # a checkpoint cannot hold an array
+        numpy = plain(np.random.get_state())  # a checkpoint cannot hold an array
         state = dict(python=random.getstate(), numpy=numpy, cpu=torch.get_rng_state(), scaler=self.scaler.state_dict())
         if self.type != "cpu":
             state[self.type] = torch.get_device_module(self.type).get_rng_state()
@@ -532,6 +646,16 @@ class Device:
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+_RNG_LOCK = threading.RLock()
+
+
+@contextmanager
+def private_rng() -> Iterator[None]:
+    """For building a model outside training: the CPU's RNG state is put back afterwards."""
+    with _RNG_LOCK, torch.random.fork_rng([]):
+        yield
 
 
 def tune_allocator() -> None:
@@ -558,9 +682,28 @@ def leave_ranks() -> None:
         dist.destroy_process_group()
 
 
+def all_reduce(tensors: list[Tensor], bucket_bytes: int = 1 << 24) -> None:
+    """Sum each tensor over the ranks. Small ones are copied into buckets, as each exchange has a fixed cost."""
+    large = [x for x in tensors if x.is_sparse or x.nbytes > bucket_bytes // 4]
+    small = [x for x in tensors if not x.is_sparse and x.nbytes <= bucket_bytes // 4]
+    exchanges = [dist.all_reduce(x, async_op=True) for x in large]
+    while small:
+        count = np.searchsorted(np.cumsum([x.nbytes for x in small]), bucket_bytes)
+        bucket, small = small[:count], small[count:]
+        flat = torch.cat([x.flatten() for x in bucket])
+        dist.all_reduce(flat)
+        for x, summed in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
+            x.copy_(summed.view_as(x))
+    for exchange in exchanges:
+        exchange.wait()
+
+
 def total(numbers: Sequence[float]) -> list[float]:
     """Each number summed over the ranks."""
-    return [sum(parts) for parts in zip(*gather(numbers), strict=True)]
+    sums = torch.tensor(numbers, dtype=torch.float64)
+    if WORLD > 1:
+        dist.all_reduce(sums)
+    return sums.tolist()
 
 
 def gather(value: Item) -> list[Item]:
@@ -578,6 +721,11 @@ def to_json(value: object) -> str:
     return json.dumps(value, indent=1, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
+def plain(value: object) -> Any:
+    """The value as it would be read back from JSON."""
+    return json.loads(to_json(value))
+
+
 def write(path: Path, content: Any) -> None:
     """Copy a Path, write bytes as they are, and store anything else as the file's suffix says."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -589,8 +737,9 @@ def write(path: Path, content: Any) -> None:
         elif path.suffix == ".json":
             path.write_text(f"{to_json(content)}\n")
         elif path.suffix == ".safetensors":
-            uses = Counter(map(Tensor.data_ptr, content.values()))  # the format has no tied weights, so they are copied
-            tensors = {name: x.to("cpu", copy=uses[x.data_ptr()] > 1).contiguous() for name, x in content.items()}
+            storage = {name: x.untyped_storage().data_ptr() for name, x in content.items()}
+            uses = Counter(storage.values())  # the format has no tied weights, so they are copied
+            tensors = {name: x.to("cpu", copy=uses[storage[name]] > 1).contiguous() for name, x in content.items()}
             safetensors.torch.save_file(tensors, path, {"format": "pt"})
             with suppress(OSError):  # it is made readable by its owner alone; but some disks have no modes
                 path.chmod(path.parent.stat().st_mode & 0o666)
@@ -637,9 +786,9 @@ def remove(path: Path) -> None:
 
 
 def unused_name(path: Path) -> Path:
-    while os.path.lexists(path):
-        path = Path(f"{path}.1")
-    return path
+    """The first of speech.wav, speech-2.wav, ... that does not exist."""
+    names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, sys.maxsize))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def link(path: Path, target: str) -> None:
@@ -682,15 +831,28 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         yield temp_dir
         for path in [*temp_dir.rglob("*"), temp_dir]:
             sync(path)
-        old = folder.exists() and folder.rename(unused_name(Path(f"{folder}.old")))
+        old = unused_name(Path(f"{folder}.old"))
+        if folder.exists():
+            folder.rename(old)
         temp_dir.rename(folder)
         sync(folder.parent)
-        if old:
+        if old.exists():
             old.rename(temp_dir)  # so that it is deleted with the scratch folder
 
 
 @contextmanager
-def _output(path: Path) -> Iterator[Path]:
+def locked(file: Path, busy: str) -> Iterator[None]:
+    """Hold a lock that the system releases if this process is killed. `busy` is the error if another holds it."""
+    try:
+        lock = filelock.FileLock(file, timeout=0).acquire()
+    except filelock.Timeout:
+        raise UserError(busy) from None
+    with lock:
+        yield
+
+
+@contextmanager
+def output(path: Path, overwrite: bool = False) -> Iterator[Path]:
     """Yields a temporary name, which becomes `path` once the block ends. Enter it before the work, as a check."""
     if path.is_dir():
         raise UserError(f"{path}: is a folder; give a file's name")
@@ -698,29 +860,65 @@ def _output(path: Path) -> Iterator[Path]:
         yield path
         return
     target = path.resolve()
+    lock = target.with_name(f"._{target.name}.trainkit.lock")
     try:
-        with scratch_folder(target.with_name(f"._{target.name}.trainkit.tmp")) as temp_dir:
+        with (
+            locked(lock, f"{path}: another process is writing it"),
+            scratch_folder(lock.with_suffix(".tmp")) as temp_dir,
+        ):
+            if target.exists() and not overwrite:
+                raise UserError(f"{path}: exists already; give another name, or pass --overwrite to replace it")
             yield temp_dir / target.name
-            for new in list(temp_dir.iterdir()):
+            for new in sorted(temp_dir.iterdir(), key=lambda new: new.name == target.name):  # the named one is last
                 sync(new)
                 new.replace(target.with_name(new.name))
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error}); check the path and its disk") from None
+    finally:
+        with suppress(OSError), filelock.FileLock(lock, timeout=0):
+            lock.unlink()
 
 
 def export(cfg: Config, folder: Path, files: Json) -> None:
-    """Write the files and the model's settings into a new or empty folder, and print its path."""
-    if any(not path.name.startswith(_LITTER) for path in folder.glob("*")):
-        raise UserError(f"{folder}: is not empty; give a new folder")
-    flags = {
-        name: value for name, value in vars(cfg).items() if name in cfg.model_flags and not isinstance(value, Path)
-    }
-    files = files | {"run.json": dict(format=FORMAT, flags=flags, identity=list(flags))}
+    """Write the files and the model's settings, and a fork's code too, into a new folder. Prints its path."""
+    script = cfg.script
+    flags = {name: value for name, value in vars(cfg).items() if name in script.model_flags}
+    files = files | {"run.json": dict(format=FORMAT, script=script.path.name, flags=flags)}
+    if script.path.name != script.stock_name:
+        files |= code_files(script)
+    present = {path.name for path in folder.glob("*") if not path.name.startswith(LITTER)}
+    if present and not (cfg.overwrite and present <= files.keys()):
+        raise UserError(f"{folder}: is not empty; give a new folder, or --overwrite an export of the same model")
     in_place = folder.exists()  # it may be a mount point, or the working folder
-    with _output(folder / "run.json" if in_place else folder) as temp:
+    with output(folder / "run.json" if in_place else folder, cfg.overwrite) as temp:
         for name, content in files.items():
             write((temp.parent if in_place else temp) / name, content)
     print(folder)
+
+
+def own_modules() -> dict[str, Path]:
+    """The file of each imported module that is no installed library, no script and not this one."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        names = getattr(module, "__dict__", {})
+        file = str(names.get("__file__"))
+        is_library = file.startswith(os.path.dirname(os.__file__)) or re.search("(site|dist)-packages", file)
+        if not is_library and "__source__" not in names and name[:2] != "__" and os.path.isfile(file):
+            found[name] = Path(file).resolve()
+    return found
+
+
+def code_files(script: Script) -> dict[str, bytes]:
+    """The code that is running, by relative path: the script, this file, and the modules beside them."""
+    files = {script.path.name: script.source, "common.py": __source__}
+    for name, file in own_modules().items():
+        stem = name.replace(".", "/")
+        for path in (f"{stem}.py", f"{stem}/__init__.py"):
+            if file == (script.path.parent / path).resolve():
+                files[path] = file.read_bytes()
+    if f"{__package__}.extras".lstrip(".") in sys.modules:  # all of it, as its parts are imported on demand
+        files |= {file.relative_to(EXTRAS.parent).as_posix(): file.read_bytes() for file in EXTRAS.rglob("*.py")}
+    return files
 
 
 def checksum(*paths: Path) -> int:
@@ -735,47 +933,44 @@ def checksum(*paths: Path) -> int:
 # ---- Checkpoints: the cache of encoded data ----
 
 
-class _Restricted(Config):
-    def __getattr__(self, name: str) -> NoReturn:
-        # Not an AttributeError, which getattr(cfg, name, default) would swallow.
-        raise RuntimeError(f"cfg.{name} is hidden from the cache by `_without`, or is no setting")
+def reader_settings(cfg: Config, **more: object) -> Config:
+    """What a cached reader may use: the flags of the "data" group, two common ones, and `more`."""
+    names = [name for name, group in cfg.script.groups.items() if group == "data"]
+    return Config(**{name: getattr(cfg, name) for name in [*names, "encoding", "train_on_held_out"]} | more)
 
 
-def _without(cfg: Config, names: str = "") -> Config:
-    """The settings for `cached`, less the named flags, or less all. To read a hidden flag is an error."""
-    hidden = f"{names} log_every save_minutes compile preset preset_values".split()
-    shown = vars(cfg) if names else "script cache_dir encoding".split()
-    return _Restricted(**{name: getattr(cfg, name) for name in shown if name not in hidden})
-
-
-def cached(cfg: Config, sources: Sequence[Path], key: object, build: Callable[[Path], Any], slot: object = None,
-           ignored_code: str = "", then: Callable = lambda *both: both) -> Any:  # fmt: skip
+def cached(cfg: Config, slot: object, build: Callable[[Path], Any], *, sources: Sequence[Path] = (),
+           settings: object = None, read: Callable = lambda folder, result: (folder, result)) -> Any:  # fmt: skip
     """A folder that `build` has filled from the sources, and the JSON that it returned. Locked, atomic, built once.
 
-    It is built again when a source, the key or any setting in `cfg` changes, and after any edit to the script or to
-    this file, except in the functions and classes that `ignored_code` names. The new cache replaces the one
-    with the same `slot`, so open its files in `then(folder, json)`, which runs before the lock is released.
+    It is built again when a source, the `settings` or the code changes. Only the script's model, loss, optimizer
+    and loop do not count, from "# ---- Model" to the next banner. The new cache replaces the one in the same `slot`,
+    so open its files in `read`, which runs before the lock is released.
     """
-    paths = [path.resolve() for path in sources]
-    files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
-    settings = [item for item in _settings(cfg).items() if item[0] not in PER_PROCESS]
-    ignored = rf"(?m)^( *)(def|class) ({'|'.join(ignored_code.split())})[(:].*\n((\1[ )].*)?\n)*"  # with its body
-    code = re.sub(ignored.encode(), b"", _SOURCES.get(cfg.script) or cfg.script.read_bytes())
-    stamp = digest(key, paths, files, settings, code, __source__)
-
-    place = digest(getattr(build, "__qualname__", ""), cfg.encoding, slot or (key, paths))
-    folder = cfg.cache_dir / f"{cfg.script.stem}-{place}"
+    files = [(path.resolve(), file_stamp(path)) for path in sources]
+    code = re.sub(rb"(?ms)^# ---- Model.*?^# ====", b"", cfg.script.source, count=1)
+    stamp = digest(files, settings, cfg.script.path.resolve(), code, __source__)
+    folder = cfg.cache_dir / f"{cfg.script.path.stem}-{digest(slot)}"
     with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
         built = load_optional(folder / ".cache.json")
-        if built.get("stamp") != stamp or not built["sizes"].items() <= file_sizes(folder).items():
+        unchanged = all(file_stamp(Path(file)) == was for file, was in built.get("modules", {}).items())
+        if built.get("stamp") != stamp or not unchanged or not built["sizes"].items() <= file_sizes(folder).items():
             said = len(NOTES)
             with atomic_folder(folder) as temp_dir:
-                result = build(temp_dir)
+                result = plain(build(temp_dir))
                 built = dict(stamp=stamp, sizes=file_sizes(temp_dir), notes=list(NOTES)[said:], result=result)
+                built["modules"] = {str(file): file_stamp(file) for file in own_modules().values()}
                 write(temp_dir / ".cache.json", built)
         for message in built["notes"]:
             note(message)
-        return then(folder, built["result"])
+        return read(folder, built["result"])
+
+
+def file_stamp(path: Path) -> list[int]:
+    with suppress(FileNotFoundError):
+        stat = path.stat()
+        return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return []
 
 
 def digest(*values: object) -> str:
@@ -803,13 +998,34 @@ def step_of(save: Path) -> int:
 
 
 def read_state(path: Path) -> Json:
-    """The run.json of a checkpoint, or of a run's newest one. It is empty if there is none."""
-    for save in [*saves(path), path]:
-        if state := load_optional(save / "run.json"):
-            if state.get("format", 0) > FORMAT:
-                raise UserError(f"{save}: saved in format {state['format']}, which is too new; update this code")
-            return state
-    return {}
+    """The run.json of a checkpoint or an export, or of a run's newest checkpoint. It is empty if there is none."""
+    return load_optional(state_folder(path) / "run.json")
+
+
+def state_folder(path: Path) -> Path:
+    return next((save for save in saves(path) if load_optional(save / "run.json")), path)
+
+
+def open_state(script: Script, path: Path) -> Json:
+    """Like `read_state`, in today's format. A model that another script made is refused, unless it is the stock one."""
+    state = read_state(path)
+    if state.get("format", 0) > FORMAT:
+        raise UserError(f"{path}: saved in format {state['format']}, which is too new; update this code")
+    if state.get("script", script.stock_name) not in (script.path.name, script.stock_name):
+        raise UserError(f"{path}: this model was made by {state['script']}; use that script, which is stored with it")
+    if state.get("format") == 1:
+        upgrade(state, state_folder(path))
+        script.upgrade(state, state_folder(path))
+    return state
+
+
+def upgrade(state: Json, save: Path) -> None:
+    """Rewrite the state of format 1. The script's own `upgrade` then writes its old behaviour as settings."""
+    window = state.get("window", {})
+    state.setdefault("loss_sums", {name[1:]: window[name] for name in window if name[0] == "~"})
+    if best := state.get("best"):
+        losses = {record["step"]: record["val_loss"] for record in read_log(save.parent) if "val_loss" in record}
+        state["best_loss"] = losses.get(step_of(Path(best)))
 
 
 def checksums(save: Path) -> dict[str, int]:
@@ -850,7 +1066,7 @@ def find_model(path: Path, pattern: str, *needed: str) -> Path:
     best = read_state(path).get("best")
     fault: object = f"{path}: no such folder, or it holds no model of this script ({pattern})"
     for folder in sorted(saves(path), key=lambda save: save.name != best) or [path]:
-        for file in sorted(filter(Path.is_file, folder.glob(pattern)))[:1]:
+        if file := min(filter(Path.is_file, folder.glob(pattern)), default=None):
             fault = find_fault(folder, [] if folder == path else [file.name], needed)
             if not fault:
                 return file
@@ -871,23 +1087,7 @@ def restore_optimizer(optimizer: Optimizer, saved: Json) -> None:
 
 
 # ---- Checkpoints: which files are ours ----
-# Nothing is replaced or deleted unless a record shows that the kit wrote it. A checkpoint's record is its
-# checksums.json. Any other folder lists the kit's files in a file called .written.
-
-
-def written(folder: Path) -> list[str]:
-    with suppress(OSError):
-        return [".written", *(folder / ".written").read_text("utf-8").splitlines()]
-    return ["checksums.json", *checksums(folder)] if "run.json" in checksums(folder) else []
-
-
-def record(*paths: Path) -> None:
-    """Put these files on their folders' records."""
-    for path in paths:
-        if path.name not in written(path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with (path.parent / ".written").open("a", encoding="utf-8") as file:
-                print(path.name, file=file)
+# Nothing is replaced or deleted unless a checkpoint's checksums.json shows that the kit wrote it.
 
 
 def foreign_files(path: Path) -> list[Path]:
@@ -897,8 +1097,10 @@ def foreign_files(path: Path) -> list[Path]:
         ours: object = re.match(r"(\w+.)?(step_\d+|latest|best)\b", os.path.relpath(path.resolve(), folder.resolve()))
     elif path.is_dir():
         return [file for child in path.iterdir() for file in foreign_files(child)]
-    elif not path.exists() or path.name in written(folder) or path.name.startswith(_LITTER):
+    elif not path.exists() or path.name.startswith(LITTER):
         return []
+    elif "run.json" in checksums(folder):
+        ours = path.name in ("checksums.json", *checksums(folder))
     else:
         originals = [checksums(save).get(path.name) for save in [*saves(folder), *folder.glob("*/step_*")]]
         ours = any(originals) and checksum(path) in originals
@@ -929,7 +1131,7 @@ def link_checkpoints(out: Path, newest: Path, best: str | None, shown: Sequence[
         targets |= {path.name: f"{best}/{path.name}" for path in matches(out / best, ["best.*"])}
     for name, target in targets.items():
         if foreign_files(out / name):
-            note(f"warning: {out / name} is not this run's, so it is left as it is; the run's own is {target}")
+            note(f"{out / name} is not this run's, so it is left as it is; the run's own is {target}")
         else:
             link(out / name, target)
     discard(*[path for path in matches(out, shown) if not path.exists()])  # links that lead nowhere now
@@ -942,25 +1144,35 @@ def matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
 # ---- Logging ----
 
 
+def read_log(out: Path) -> list[Json]:
+    """The records of a run's train_log.jsonl, up to any damage."""
+    records = []
+    with suppress(OSError, ValueError), (out / "train_log.jsonl").open("rb") as file:
+        for line in file:
+            records.append(json.loads(line))
+    return records
+
+
 class Logger:
     """Writes train_log.jsonl, train.log, TensorBoard's curves and the progress bar. Only rank 0 writes."""
 
-    def __init__(self, out: Path, step: int, window: Json, loss_sums: Json) -> None:
+    def __init__(self, out: Path, state: Json) -> None:
         self.out = out
-        self.step = step
-        self.window: Any = Counter(window)  # amounts, such as tokens and seconds, since the last training record
-        self.loss_sums: Any = Counter(loss_sums)  # and the losses of its finite steps
+        self.step: int = state["step"]
+        self.steps = 0
+        self.window: Any = Counter(state["window"])  # amounts, such as tokens and seconds, since the last record
+        self.loss_sums: Any = Counter(state["loss_sums"])  # and the losses of its finite steps
+        self.totals: Any = Counter(state["totals"])  # the amounts of all the windows before it
+        self.uncounted: list[tuple[str, Json]] = []  # this rank's additions, which are exchanged only when needed
         self.evaluating = False
         self.notes_written = 0
+        self.file: Any = None
         self.board: Any = None
+        self.bar: Any = None
         self.stack = ExitStack()
 
-    def open_logs(self, steps: int, log_bytes: int, curves: Path) -> None:
-        """Open the logs. Records past `log_bytes` are dropped, since their steps will be taken again."""
-        self.steps = steps
-        self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
-        if RANK:
-            return
+    def open_logs(self, log_bytes: int, curves: Path) -> None:
+        """Records past `log_bytes` are dropped, since their steps will be taken again."""
         self.file = self.stack.enter_context((self.out / "train_log.jsonl").open("ab", buffering=0))
         self.file.truncate(min(self.file.tell(), log_bytes))
         self.stack.callback(self.write_notes)
@@ -968,9 +1180,8 @@ class Logger:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             return note("no curves for TensorBoard; pip install tensorboard to get them")
-        before = set(curves.glob("events.*"))
-        self.board = self.stack.enter_context(SummaryWriter(curves, purge_step=self.step + 1, flush_secs=10))
-        record(*set(curves.glob("events.*")) - before)
+        board = SummaryWriter(curves, purge_step=self.step + 1, flush_secs=10, filename_suffix=".trainkit")
+        self.board = self.stack.enter_context(board)
 
     def write_notes(self, *more: str) -> None:
         with suppress(OSError), (self.out / "train.log").open("a", encoding="utf-8", errors="replace") as file:
@@ -979,16 +1190,26 @@ class Logger:
         self.notes_written = len(NOTES)
 
     def count(self, amounts: Mapping[str, float]) -> None:
-        """Add every rank's amounts to `window`."""
-        for theirs in gather({name: float(amounts[name]) for name in amounts}):
-            self.window.update(theirs)
+        """Add every rank's amounts to `window`, by the time that it is logged."""
+        self.uncounted.append(("window", {name: float(amounts[name]) for name in amounts}))
+
+    def exchange_counts(self) -> None:
+        for of_each_rank in zip(*gather(self.uncounted), strict=True):
+            for counter, amounts in of_each_rank:
+                getattr(self, counter).update(amounts)
+        self.uncounted = []
 
     def log_training(self, speeds: Iterable[str], values: Json) -> None:
         """Log the window's mean losses and speeds, with the values, and start a new window."""
+        self.exchange_counts()
         means = {name: loss / self.window["good"] for name, loss in self.loss_sums.items()}
         means |= {name: self.window[name] / self.window["seconds"] for name in speeds}
         self.bar.set_postfix(means)
         values = {name: value() if callable(value) else value for name, value in values.items()}
+        self.totals.update(self.window)
+        values["seconds"] = self.totals["seconds"]
+        if "tokens_s" in speeds:
+            values.setdefault("tokens", int(self.totals["tokens_s"]))
         self.window.clear()
         self.loss_sums.clear()
         self.log(**{"loss": None} | means | values)  # the loss stays None if no step was finite
@@ -1038,10 +1259,9 @@ class Run(Logger):
         self.cfg = cfg
         self.device = device
         self.shown = shown
-        self._sources = {cfg.script.name: _SOURCES.get(cfg.script) or cfg.script.read_bytes(), "common.py": __source__}
         self.caught = 0  # the signal that this rank has received
         self.signal = 0  # the signal that all ranks have agreed on
-        self.stopping = self.overdue = False
+        self.stopping = self.overdue = self.improved = False
         self.opened = self.saved_at = self.clock = perf_counter()
         out = cfg.out
         if cfg.checkpoint:
@@ -1051,38 +1271,37 @@ class Run(Logger):
             path = Path(source).resolve()
             if path == out.resolve() or any(map(path.is_relative_to, own)):
                 raise UserError(f"{source}: a run cannot start from its own folder; give another --out")
-        restarted = any(gather(getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"))  # torchrun repeats the flags
+        restarted = any(gather(RESTARTED))
         self.overwrite = cfg.overwrite and not restarted
         self.made_folder = RANK == 0 and not out.exists()
 
         with ExitStack() as stack:
             if RANK == 0:
-                try:
-                    stack.enter_context(filelock.FileLock(out / ".lock", timeout=0))
-                except filelock.Timeout:
-                    raise UserError(f"{out}: another process trains here; stop it, or use another --out") from None
+                stack.enter_context(locked(out / ".lock", f"{out}: another process trains here; use another --out"))
                 self._refuse_clashes(cfg.resume or restarted)
             gather(None)  # the other ranks look only once the folder is locked
             self.resumed = first_whole(saves(out)) if saves(out) and not self.overwrite else None
-            self.state: Json = dict(step=0, best=None, former_bests=[], kept=[], bad=0, window={}, log_bytes=0)
+            self.state: Json = dict(step=0, flags={}, identity={}, bad=0, log_bytes=0, window={}, loss_sums={})
+            self.state.update(totals={}, best=None, best_loss=None, former_bests=[], kept=[])
             if self.resumed:
-                self.state |= read_state(self.resumed)
-            window = self.state["window"]
-            marked = {name[1:]: window[name] for name in window if name[0] == "~"}  # how 8e96114 stored the losses
-            super().__init__(out, self.state["step"], window, self.state.get("loss_sums", marked))
+                self.state |= open_state(cfg.script, self.resumed)
+            super().__init__(out, self.state)
+            for name, was in self.changed_flags().items():
+                moved = Path(str(was)).name == Path(str(getattr(cfg, name))).name and not os.path.exists(str(was))
+                if name in cfg.script.fixed and not moved:
+                    raise UserError(f"{out}: cannot resume: {self.describe(name)}; leave it out, or use another --out")
             self.stack = stack.pop_all()
         self.unsaved = not self.resumed
 
     def _refuse_clashes(self, resume: bool) -> None:
         out = self.cfg.out
         earlier = saves(out)
-        logs = [out / "train_log.jsonl", out / "train.log"]
-        if not written(out) and (any(map(written, earlier)) or any(out.glob("source/step_*/common.py"))):
-            record(*logs, *out.glob("source/step_*/*.py"))  # a run from before there were records
         # Once the run has checkpoints, their names are known, and a wildcard can match only the user's own copies.
         names = [name for name in self.shown if "*" not in name or not earlier]
-        refuse_foreign(*matches(out, ["latest", "best", *names]), *logs, *(earlier if self.overwrite else []))
-        if not (resume or self.overwrite) and (earlier or logs[0].exists()):
+        if not any(map(checksums, earlier)) and not any(out.glob("source/step_*/common.py")):  # no run has begun here
+            names += ["train_log.jsonl", "train.log"]
+        refuse_foreign(*matches(out, ["latest", "best", *names]), *(earlier if self.overwrite else []))
+        if not (resume or self.overwrite) and (earlier or (out / "train_log.jsonl").exists()):
             raise UserError(
                 f"{out}: holds an earlier run; pass --resume to continue it, or --overwrite to start afresh"
             )
@@ -1106,89 +1325,88 @@ class Run(Logger):
 
     @property
     def flags(self) -> Json:
-        return json.loads(to_json(_settings(self.cfg)))
+        return plain({name: value for name, value in vars(self.cfg).items() if name not in ("typed", "script")})
+
+    def changed_flags(self) -> Json:
+        """The saved value of each setting that this command has changed."""
+        now = self.flags
+        names = self.cfg.typed - self.cfg.script.per_process
+        return {name: was for name, was in self.state["flags"].items() if name in names and was != now[name]}
+
+    def describe(self, name: str) -> str:
+        return f"--{name.replace('_', '-')} was {self.state['flags'][name]}, is {getattr(self.cfg, name)}"
 
     def check(self, **identity: object) -> None:
-        """Record what must stay the same for the life of the run, and refuse to resume if it has changed."""
-        identity = json.loads(to_json(identity))
-        was = identity | self.state.get("identity", {})
-        if changes := [f"{k} was {was[k]!s:.200}, is {v!s:.200}" for k, v in identity.items() if was[k] != v]:
-            raise UserError(
-                f"{self.out}: cannot resume: {'; '.join(changes)}; "
-                f"undo that (--continue {self.out} takes the run's own flags), or use another --out"
-            )
-        self.state["identity"] = was
+        """Record what must stay the same for the life of the run, and refuse to resume if it has changed.
 
-    def check_data(self, reader: int, affected: bool, **identity: object) -> None:
-        """Like `check`, but a difference is only a warning if a corrected reader can explain it.
-
-        A script raises its `reader` number with each correction, and says whether this data may be `affected` by one.
+        A script's `upgrade` lists under "reread" what a corrected reader may now encode otherwise, from the same paths.
         """
-        was = self.state.get("identity", {})
-        if affected and self.state.get("reader", 1) < reader and not identity.items() <= (identity | was).items():
-            note("warning: this release reads the data differently from the one that began the run; the run goes on")
-            was.update(identity)
-            self.unsaved = True
-        self.state["reader"] = reader
-        self.check(**identity)
+        same_paths = not any(isinstance(getattr(self.cfg, name), Path) for name in self.changed_flags())
+        changes = []
+        for name, value in plain(identity).items():
+            was = self.state["identity"].get(name, value)
+            self.state["identity"][name] = value
+            if was != value and same_paths and name in self.state.get("reread", ()):
+                note("warning: this release reads the data differently from the one that began the run; it goes on")
+            elif was != value:
+                changes.append(f"{name} was {was!s:.200}, is {value!s:.200}")
+        if changes:
+            raise UserError(f"{self.out}: cannot resume: {'; '.join(changes)}; undo that, or use another --out")
 
     def start(self, steps: int, curves: Path | None = None) -> None:
         """Restore the RNG state, open the logs and take over the signals. `steps` is the run's full length."""
-        mine = self.step, steps, self.state.get("identity")
+        mine = self.step, steps, self.state["identity"]
         if gather(mine) != [mine] * WORLD:  # this also waits until no rank is still loading
-            raise UserError(
-                f"{self.out}: the ranks see different checkpoints, data or flags; give them one shared folder"
-            )
+            raise UserError(f"{self.out}: the ranks see different checkpoints, data or flags; share one folder")
+        for name in self.changed_flags():
+            is_training = self.cfg.script.groups[name] not in ("run", "using the model") or name == "seed"
+            if self.step >= steps and is_training and not isinstance(getattr(self.cfg, name), Path):
+                raise UserError(
+                    f"{self.out}: has finished, and {self.describe(name)}; use another --out, or --overwrite"
+                )
+            note(f"changed: {self.describe(name)}")
+        self.state.pop("reread", None)
+        self.steps = steps
+        self.curves = curves or self.out / "logs"
         self.stopping = 0 < self.cfg.stop_at <= self.step
         if RANK:
             torch.manual_seed(self.cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
         for number in SIGNALS:
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
-        if RANK == 0:
-            self._prepare_folder()
-        self.open_logs(steps, self.state["log_bytes"], curves or self.out / "logs")
+        if not self.overwrite:  # an earlier run is deleted only once this one has something to log
+            self._take_folder()
+        self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
         if self.resumed:
             note(f"resuming from {self.resumed}, step {self.step}")
-            self._note_changed_flags()
             self.restore_random(self.resumed)
-        note(
-            f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}\n"
-            "Ctrl-C saves after the current step; a second one quits without saving"
-        )
+        note(f"device {self.device.torch}, precision {self.device.precision}, {WORLD} process(es), folder {self.out}")
+        note("Ctrl-C saves after the current step; a second one quits without saving")
         self.clock = perf_counter()
 
-    def _announce(self, passes: float, validations: int, warmup: float) -> None:
+    def announce(self, passes: float, validations: int, warmup: float) -> None:
         note(f"plan: {self.steps:,} steps, {brief(passes)} passes over the data, {validations:,} validations")
         if 0 < self.steps <= warmup:
             note(f"warning: the run ends inside its warm-up of {warmup} steps; shorten that, or train for longer")
 
-    def _retire_best(self) -> None:
-        """Call this when the validation has changed, so that its losses cannot be compared with earlier ones."""
-        self.state.pop("first_val_loss", None)
-        if best := self.state["best"]:
-            note(f"warning: the validation has changed, so a new best is chosen; the old one stays in {best}")
-            self.state["former_bests"].append(best)
-            self.state["best"] = None
+    def validates_on(self, data: object, *flags: str) -> None:
+        """Say what the validation loss depends on. If any of it has changed, a new best checkpoint is chosen."""
+        changed = self.state.get("val_data", plain(data)) != plain(data) or self.changed_flags().keys() & flags
+        self.state["val_data"] = plain(data)
+        if self.state["best"] and (changed or self.state["best_loss"] is None):
+            note(f"the validation has changed, so a new best is chosen; the old one stays in {self.state['best']}")
+            self.state["former_bests"].append(self.state["best"])
+            self.state.update(best=None, best_loss=None)
+
+    def keep_if_best(self, loss: float) -> None:
+        """If this validation loss is the lowest so far, a checkpoint is due, and it becomes `best`."""
+        best_loss = self.state["best_loss"]
+        if math.isfinite(loss) and (best_loss is None or loss < best_loss):
+            self.state["best_loss"] = loss
+            self.improved = True
 
     def log(self, **values: Any) -> None:
+        self._take_folder()
         super().log(**values)
-        if last := values.get("val_loss"):
-            first = self.state.setdefault("first_val_loss", last)
-            if last > first and self.step == self.steps:
-                note(f"warning: the model got worse: val_loss went from {first:.4g} to {last:.4g}")
-
-    def _note_changed_flags(self) -> None:
-        for name, value in self.flags.items():
-            was = self.state["flags"].get(name, value)
-            if was != value and name not in "resume continue_run overwrite preset_values".split():
-                message = f"changed: --{name.replace('_', '-')} was {was}, is {value}"
-                if name not in (*self.cfg.typed, *PER_PROCESS):
-                    message = f"warning: {message}, as this command leaves it out; --continue {self.out} would keep it"
-                elif name in ("init_from", "grow_from"):
-                    message = f"warning: {message}, which has no effect on a run that has begun; give a new --out"
-                elif self.step >= self.steps and name not in PER_PROCESS:
-                    message = f"warning: {message}, but the run had finished, so nothing is trained; give a new --out"
-                note(message)
 
     def restore_random(self, save: Path) -> None:
         ranks = load(save / "random.pt")
@@ -1199,9 +1417,13 @@ class Run(Logger):
         if len(ranks) > RANK:
             self.device.set_rng_state(ranks[RANK])
 
-    def _prepare_folder(self) -> None:
+    def _take_folder(self) -> None:
+        """Once, on rank 0: clear away what this run replaces, copy the code, and open the logs."""
+        if RANK or self.file:
+            return
         out = self.out
         log = out / "train_log.jsonl"
+        code = code_files(self.cfg.script)
         for path in matches(out, [".step_*.tmp", ".discard.tmp", ".link.tmp"]):  # left by a process that was killed
             remove(path)
         if self.resumed:
@@ -1210,22 +1432,21 @@ class Run(Logger):
                 if step_of(save) > self.step:
                     save.rename(unused_name(out / f"damaged_{save.name}"))
         elif self.overwrite:
-            discard(*matches(out, [*self.shown, "train.log"]), out / "best", *saves(out), out / "latest")
-            discard(*out.glob("logs/events.*"), *out.glob("source/step_*"))
+            discard(*matches(out, self.shown), out / "best", *saves(out), out / "latest")
+            copies = [folder / name for folder in out.glob("source/step_*") for name in code]
+            for path in [out / "train.log", *out.glob("logs/events.*.trainkit"), *copies]:
+                remove(path)
         elif log.exists() and log.stat().st_size:
             kept = log.rename(unused_name(out / "train_log.old.jsonl"))
             note(f"warning: {out} has a log but no checkpoint, so the run starts at step 0; the old log is {kept}")
-        record(log, out / "train.log")
 
-        for name, code in self._sources.items():
+        for name, content in code.items():
             copies = sorted(out.glob(f"source/step_*/{name}"))
-            if not copies or copies[-1].read_bytes() != code:
-                copy = out / f"source/step_{self.step:07d}/{name}"
-                refuse_foreign(copy)
-                record(copy)
-                write(copy, code)
-                if self.resumed and (copies or name == self.cfg.script.name):
-                    note(f"warning: {name} has been edited since this run began, or another script began it")
+            if not copies or copies[-1].read_bytes() != content:
+                write(out / f"source/step_{self.step:07d}/{name}", content)
+                if self.resumed and copies:
+                    note("warning: the code has been edited since this run was saved")
+        self.open_logs(self.state["log_bytes"], self.curves)
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == self.caught == signal.SIGINT:
@@ -1237,7 +1458,10 @@ class Run(Logger):
         now = perf_counter()
         late = 0 < 60 * self.cfg.max_minutes <= now - self.opened
         overdue = 0 < 60 * self.cfg.save_minutes <= now - self.saved_at
-        late, self.overdue, self.signal = np.max(gather([late, overdue, self.caught]), 0).tolist()
+        votes = torch.tensor([late, overdue, self.caught])
+        if WORLD > 1:
+            dist.all_reduce(votes, dist.ReduceOp.MAX)
+        late, self.overdue, self.signal = votes.tolist()
         self.stopping = bool(self.signal or late or 0 < self.cfg.stop_at <= self.step)
 
     def evaluation_due(self, every: int) -> bool:
@@ -1261,18 +1485,17 @@ class Run(Logger):
             self._poll()
             if self.signal:
                 raise Interrupted
-            yield from batches[first + RANK : first + RANK + 1]
+            if first + RANK < len(batches):
+                yield batches[first + RANK]
 
     def record_if_finite(self, grad_norm: Tensor, **losses: Tensor) -> bool:
         """Whether this step's update is safe. If so, each loss is summed over the ranks and logged by its keyword."""
         self.evaluating = False
         norm, *parts = torch.stack([grad_norm, *losses.values()]).tolist()  # the step's one wait for the device
-        values: Any = Counter()
-        for theirs in gather(dict(zip(losses, parts, strict=True))):  # a rank with no batch may have no terms
-            values.update(theirs)
-        values["grad_norm"] = norm
-        if all(map(math.isfinite, values.values())):
-            self.loss_sums.update(values)
+        [bad_ranks] = total([not all(map(math.isfinite, [norm, *parts]))])
+        if not bad_ranks:
+            self.uncounted.append(("loss_sums", dict(zip(losses, parts, strict=True))))
+            self.loss_sums["grad_norm"] += norm
             self.window["good"] += 1
             self.state["bad"] = 0
             return True
@@ -1292,7 +1515,8 @@ class Run(Logger):
         self.window.update(seconds=now - self.clock, steps=1)
         self.clock = now
         self.unsaved = True
-        self.device.reduced = False
+        if self.device.type == "mps" and self.step % 50 == 0:  # its cache grows with each new shape
+            torch.mps.empty_cache()
         self.bar.update()
         if self.step % self.cfg.log_every == 0 or self.step == self.steps:
             self.log_training(speeds, values)
@@ -1303,26 +1527,29 @@ class Run(Logger):
         return self.stopping or self.step >= self.steps
 
     def save_due(self, scheduled: bool = False) -> bool:
-        """Whether to save now: when `scheduled`, every --save-minutes, and when the run stops or ends."""
+        """Whether to save now: at a new best, when `scheduled`, every --save-minutes, and at a stop or the end."""
         # While steps are non-finite, the last good checkpoint is worth more than a new one.
         routine = self.step > 0 and not self.state["bad"] and (scheduled or self.overdue)
-        return self.unsaved and (routine or self.finished)
+        return self.improved or (self.unsaved and (routine or self.finished))
 
-    def save(self, files: Json, best: bool = False, keep: bool = False, most_kept: int = 0) -> None:
+    def save(self, files: Json, keep: bool = False, most_kept: int = 0) -> None:
         """Store the files (see `write`) as this step's checkpoint. The newest two stay, and so does the best.
 
         With `keep` this one stays too, until `most_kept` later ones are kept; or for ever, if that is 0.
         """
         folder = self.out / f"step_{self.step:07d}"
         state = self.state
-        if best:
+        if self.improved:
             state["best"] = folder.name
         if keep:
             state["kept"] = sorted({*state["kept"], folder.name})[-most_kept:]
+        self.exchange_counts()
         rng_states = gather(self.device.rng_state())
         if RANK == 0:
-            state.update(format=FORMAT, step=self.step, flags=self.flags, given=sorted(self.cfg.given))
-            state.update(window=self.window, loss_sums=self.loss_sums, log_bytes=self.file.seek(0, os.SEEK_END))
+            self._take_folder()
+            state.update(format=FORMAT, script=self.cfg.script.path.name, step=self.step, flags=self.flags)
+            state.update(window=self.window, loss_sums=self.loss_sums, totals=self.totals)
+            state["log_bytes"] = self.file.seek(0, os.SEEK_END)
             if foreign_files(folder):  # the same step is saved again, and the user has put something there
                 folder.rename(unused_name(self.out / f"earlier_{folder.name}"))
             try:
@@ -1336,18 +1563,7 @@ class Run(Logger):
                 discard(*[save for save in saves(self.out)[2:] if save.name not in staying])
         gather(None)  # no rank goes on to read a checkpoint that is not there yet
         self.saved_at = self.clock = perf_counter()
-        self.overdue = self.unsaved = False
-
-    # Released names, for forks that use them.
-
-    def share(self, batches: Sequence[Item]) -> Iterator[Item]:
-        with self.evaluation():
-            yield from self.shard(batches)
-
-    def accept(self, grad_norm: Tensor, **losses: Tensor) -> bool:
-        finite = self.record_if_finite(grad_norm, **losses)
-        self.step += 1
-        return finite
+        self.overdue = self.unsaved = self.improved = False
 
 
 def write_checkpoint(folder: Path, files: Json) -> None:
@@ -1355,6 +1571,3 @@ def write_checkpoint(folder: Path, files: Json) -> None:
         for name, content in files.items():
             write(temp_dir / name, content)
         write(temp_dir / "checksums.json", {name: checksum(temp_dir / name) for name in files})
-
-
-__getattr__, __dir__ = _released_names(globals(), "extras.released_common", "code_used_by global_names")

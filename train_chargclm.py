@@ -9,26 +9,24 @@
 The same command again continues the run. The manual is docs/chargclm.md.
 
 The core comes first: settings, data, model and loss, optimizer, evaluation, checkpoint, training loop.
-Then the options: n-gram embeddings, Muon, chat. Then the rest: using the model, reading files, the demo's text, main.
+Then the options: --init-from, n-grams, Muon, chat. Then the rest: using the model, reading files, stored runs, main.
 """
 
 # Shapes: B batch, T time, C channels, K filter taps or candidates, F frequency bins, V vocabulary, G n-gram lengths,
 # N matrices, I and O their sides
 
-import glob
 import json
 import math
 import re
 import string
-import threading
 import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
@@ -63,14 +61,9 @@ PRESETS = {
     "laptop": TUNED | REGULARISED | dict(width=128, blocks=4, lr=1.4e-2, epochs=3, steps_per_epoch=350, log_every=50),
     "demo": TUNED | dict(width=96, blocks=2, lr=1e-2, epochs=2, steps_per_epoch=200, log_every=50),
 }
-# The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
-# model, and inherited by a run that starts from this one.
+# The flags that change what the model computes. A resume must keep them, and --init-from inherits them.
 SHAPE = ("width", "blocks", "context", "local_taps", "global_taps", "mlp_ratio", "gate", "ngrams", "ngram_rows")
-# Any other flag, or an edit to any other code, encodes the data again. The readers cannot see these flags.
-_NOT_FOR_ENCODING = """seed precision data_pct val_data val_batches width blocks context local_taps global_taps
-mlp_ratio gate ngrams ngram_rows dropout ngram_dropout init_from epochs steps_per_epoch micro_batch_size
-grad_accum shift_windows lr min_lr schedule warmup weight_decay optimizer"""
-_TRAINING_CODE = "Filter Block ChatGCLM NGrams Muon _extra_losses make_optimizers learning_rate evaluate train"
+CHARSETS = ("both", "ascii", "auto")
 CHECKPOINT = "Turing_*.pt"
 PAD = 0
 SEP = 1  # ends a chat prompt
@@ -79,18 +72,21 @@ OFFSET = 3  # the id of the first character
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    flags = common.Flags(__file__, __doc__, PRESETS, __source__)
+    flags = common.Flags(common.Script(Path(__file__), __source__, "train_chargclm.py", upgrade), __doc__, PRESETS)
     add = flags.add
-    flags.group("data")
-    add("--data", Path("data"), "a text, JSON Lines or Parquet file, or a folder of them")
-    add("--glob", None, "read these files of the folder, such as '**/*.md'; repeatable", action="append")
-    add("--text-key", "text", "the field of a JSON Lines or Parquet record that holds its text")
+    flags.group("data")  # the readers see these flags, and a change to one encodes the data again
+    add("--data", None, "a text, JSON Lines or Parquet file, or a folder of them (default: data)", Path)
+    add("--glob", None, "read only these files, such as '**/*.md'; repeatable", common.location, action="append")
+    add("--text-key", "text", "the field of a record that holds its text; '' reads any file as plain text")
     add("--chat", False, 'learn to reply, from records of {"prompt", "response"} or {"messages"}')
-    add("--data-pct", 1.0, "use only this leading fraction of the text", high=1.000001)
-    add("--charset", "ascii", "auto takes the vocabulary from the data", choices=["ascii", "auto"])
-    add("--val-data", None, "validate on this file or folder, and train on all of --data", Path)
-    add("--val-frac", 0.05, "without --val-data, the fraction that is held out", high=1)
-    add("--val-batches", 50, "micro-batches in a validation, at the run's first batch size; 0 is all")
+    add("--chat-weights", True, 'a reply with "weight": 0 is only context')
+    add("--val-frac", 0.05, "without --val-data, the fraction that is held out", low=0, high=1, fixed=True)
+    add("--val-blocks", 20, "hold out this many blocks, spread over the text; 1 is its tail", low=1, fixed=True)
+    flags.group("vocabulary and validation")
+    add("--charset", "both", "ASCII, the data's characters (auto), or both", fixed=True, choices=CHARSETS)
+    add("--data-pct", 1.0, "use only this leading fraction of the text", low=0, at_most=1)
+    add("--val-data", None, "validate on this file or folder, and train on the rest of --data", Path)
+    add("--val-batches", 50, "micro-batches in a validation, at the run's first batch size; 0 is all", low=0)
     flags.group("model")
     add("--width", 512, "the model's width, in channels", low=1)
     add("--blocks", 8, "blocks; the first and every second one has a global convolution", low=1)
@@ -99,33 +95,34 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--global-taps", 512, "length of the global filters", low=1)
     add("--mlp-ratio", 4, "the MLP's width divided by the model's", low=1)
     add("--gate", False, "multiply each local convolution by a projection of its input")
-    add("--ngrams", 0, "also embed the latest 2, 3, ... N characters together, by a hash", high=9)
+    add("--ngrams", 0, "also embed the latest 2, 3, ... N characters together, by a hash", low=0, high=9)
     add("--ngram-rows", 8191, "rows in the table of those embeddings", low=1)
-    add("--dropout", 0.0, "dropout on each residual branch", high=1)
-    add("--ngram-dropout", 0.0, "dropout of whole n-grams, which a long run would memorise", high=1)
-    add("--init-from", None, "start from the weights, sizes and vocabulary of this run", Path)
-    flags.group("training (some defaults are smaller on CPU and MPS: see the manual)")
+    add("--dropout", 0.0, "dropout on each residual branch", low=0, high=1)
+    add("--ngram-dropout", 0.0, "dropout of whole n-grams, which a long run would memorise", low=0, high=1)
+    add("--init-from", None, "start from the weights, sizes and vocabulary of this run", Path, fixed=True)
+    flags.group("training")
     add("--epochs", 100, "epochs; each ends with a validation and a checkpoint", low=1)
-    add("--steps-per-epoch", 500, "at most this many micro-batches (not optimizer steps) in an epoch", low=1)
-    add("--micro-batch-size --batch-size", 8, "windows in a micro-batch", low=1)
-    add("--grad-accum", 4, "micro-batches in an optimizer step, on each rank", low=1)
-    add("--seq-len", None, "characters in a window (default: --context)", int, low=2)
+    add("--steps-per-epoch", None, "micro-batches in an epoch, at most (default: 500; CPU 48, MPS 18)", int, low=1)
+    add("--micro-batch-size --batch-size", None, "windows in a micro-batch (default: 8; CPU 4, MPS 1)", int, low=1)
+    add("--grad-accum", None, "micro-batches in a step, on each rank (default: 4; CPU 8, MPS 32)", int, low=1)
+    add("--seq-len", None, "characters in a window (default: --context; without CUDA, 512)", int, low=2)
     add("--shift-windows", False, "move the window boundaries each epoch, to reduce memorisation")
-    add("--lr", 5e-4, "peak learning rate")
-    add("--min-lr", 1e-5, "the learning rate at the end of the schedule")
+    add("--lr", 5e-4, "peak learning rate", low=0)
+    add("--min-lr", 1e-5, "the learning rate at the end of the schedule", low=0)
     add("--schedule", "cosine", "cosine changes once an epoch, linear every step", choices=["cosine", "linear"])
-    add("--warmup", 0, "optimizer steps over which the learning rate rises")
-    add("--weight-decay", 0.01, "decoupled weight decay")
+    add("--warmup", 0, "optimizer steps over which the learning rate rises", low=0)
+    add("--weight-decay", 0.01, "decoupled weight decay", low=0)
     add("--optimizer", "adamw", "muon is for the blocks' matrices, with AdamW for the rest", choices=["adamw", "muon"])
-    flags.group("using the model")
+    flags.group("actions")
     add("--generate", None, "continue this text, or reply to it, with the model in --out", metavar="PROMPT")
-    add("--num-samples", 1, "texts to generate", low=1)
-    add("--max-new", 500, "characters to generate")
-    add("--temperature", 0.8, "the sampling temperature; 0 is greedy")
-    add("--top-k", 0, "sample among this many likeliest characters; 0 is all")
-    add("--top-p", 1.0, "sample among the likeliest characters that add up to this probability", high=1.000001)
     add("--score", None, "print the model's loss on this file or folder, as JSON", Path)
     add("--export", None, "write the model, without its optimizer, to this new folder", Path)
+    flags.group("using the model")
+    add("--num-samples", 1, "texts to generate", low=1)
+    add("--max-new", 500, "characters to generate", low=0)
+    add("--temperature", 0.8, "the sampling temperature; 0 is greedy", low=0)
+    add("--top-k", 0, "sample among this many likeliest characters; 0 is all", low=0)
+    add("--top-p", 1.0, "sample among the likeliest characters that add up to this probability", low=0, at_most=1)
     flags.defaults["resume"] = True
     return flags.parse(argv)
 
@@ -134,7 +131,7 @@ def resolve_settings(cfg: Config, device: Device, saved: Json) -> None:
     """Fill in what depends on the starting checkpoint and the device. After this, the settings never change."""
     if cfg.init_from:
         common.inherit(cfg, saved["shape"], cfg.init_from)
-        note(f"the sizes and vocabulary are those of {cfg.init_from}")
+        note(f"the sizes are those of {cfg.init_from}")
     if cfg.chat and cfg.shift_windows:
         if "shift_windows" in cfg.typed:
             raise UserError("--shift-windows would cut prompts off their replies; leave it out with --chat")
@@ -146,18 +143,12 @@ def fit_to_device(cfg: Config, device_type: str) -> None:
     """Without CUDA, shrink the default batch, window and epoch. Accumulation keeps the effective batch the same."""
     if cfg.seq_len and cfg.seq_len > cfg.context:
         raise UserError(f"--seq-len {cfg.seq_len} is past the model's {cfg.context} positions; raise --context")
-    shrink = device_type != "cuda" and not cfg.continue_run
     if not cfg.seq_len:
-        cfg.seq_len = min(cfg.context, 512) if shrink and "context" not in cfg.given else cfg.context
-    if not shrink:
-        return
-    windows_per_step = cfg.micro_batch_size * cfg.grad_accum
-    if "micro_batch_size" not in cfg.given:
-        cfg.micro_batch_size = 4 if device_type == "cpu" else 1
-    if "grad_accum" not in cfg.given:
-        cfg.grad_accum = math.ceil(windows_per_step / cfg.micro_batch_size)
-    if "steps_per_epoch" not in cfg.given:
-        cfg.steps_per_epoch = 48 if device_type == "cpu" else 18
+        cfg.seq_len = cfg.context if device_type == "cuda" or "context" in cfg.typed else min(cfg.context, 512)
+    windows_per_step = (cfg.micro_batch_size or 8) * 4
+    cfg.micro_batch_size = cfg.micro_batch_size or dict(cuda=8, cpu=4, mps=1)[device_type]
+    cfg.grad_accum = cfg.grad_accum or windows_per_step // cfg.micro_batch_size
+    cfg.steps_per_epoch = cfg.steps_per_epoch or dict(cuda=500, cpu=48, mps=18)[device_type]
 
 
 # ---- Data ----
@@ -191,70 +182,96 @@ def encode(text: str, chars: str, tally: Counter[str]) -> np.ndarray:
     return ids[ids != PAD]
 
 
-def encode_files(
-    cfg: Config, path: Path, chars: str | None, tolerant: bool = False, part: str = "all"
-) -> tuple[np.ndarray, Json]:
-    """The ids of a file or folder, encoded once and cached, and facts about them.
+def read_part(cfg: Config, files: list[Path], part: str) -> Iterator[str]:
+    """The text in pieces: the held-out blocks ("val"), the rest ("train"), or else all of it."""
+    if part not in ("train", "val"):
+        yield from read_documents(cfg, files)
+        return
+    length = sum(map(len, read_documents(cfg, files)))
+    blocks = min(cfg.val_blocks, math.ceil(length * cfg.val_frac / 128))  # a short block is mostly its seam
+    edges = [0]
+    for block in range(blocks):  # each lies in the middle of an equal stretch of the text
+        edges += [int(length * (block + 0.5 + side * cfg.val_frac) / blocks) for side in (-0.5, 0.5)]
+    spans = list(pairwise([*edges, length]))
+    spans = spans[1::2] if part == "val" else spans[::2]
+    done = 0
+    for text in read_documents(cfg, files):
+        yield "".join(text[max(0, start - done) : max(0, end - done)] for start, end in spans)
+        done += len(text)
 
-    Without `chars`, the data gives the vocabulary. Unless `tolerant`, text with many unknown characters is refused.
-    """
-    files = list_files(cfg, path)
-    cfg = common._without(cfg, _NOT_FOR_ENCODING if cfg.chat else f"{_NOT_FOR_ENCODING} seq_len val_frac")
+
+def find_characters(cfg: Config, files: list[Path], part: str, val_files: list[Path]) -> str:
+    """Every character of that part of the data, and the newline."""
+    reader = common.reader_settings(cfg, part=part)
+
+    def build(_: Path) -> str:
+        chats = (text for turns in chats_of(reader, files, part, val_files) for _, text in turns)
+        chars = {"\n"}
+        for text in common.progress(chats if reader.chat else read_part(reader, files, part), "finding characters"):
+            chars.update(text)
+        return "".join(sorted(chars))
+
+    return common.cached(cfg, ("characters", cfg.data), build, sources=files + val_files, settings=reader)[1]
+
+
+def encode_files(
+    cfg: Config, path: Path, files: list[Path], chars: str, part: str, val_files: Sequence[Path] = ()
+) -> tuple[np.ndarray, Json]:
+    """The ids of that part of the files, encoded once and cached, and facts about them. "score" is all of them."""
+    reader = common.reader_settings(cfg, chars=chars, part=part, seq_len=cfg.seq_len if cfg.chat else None)
 
     def build(folder: Path) -> Json:
-        vocabulary = chars or find_characters(cfg, files)
         tally: Counter = Counter()
-        pieces: Iterator = (encode(text, vocabulary, tally) for text in read_documents(cfg, files))
-        if cfg.chat:
-            pieces = encode_chats(cfg, files, vocabulary, tally, part)
-        dtype = np.dtype(np.int32 if cfg.chat else np.min_scalar_type(len(vocabulary) + OFFSET))
+        pieces: Iterator = (encode(text, chars, tally) for text in read_part(reader, files, part))
+        if reader.chat:
+            pieces = encode_chats(reader, chats_of(reader, files, part, val_files), chars, tally)
+        dtype = np.dtype(np.int32 if reader.chat else np.min_scalar_type(len(chars) + OFFSET))
         crc = 0
         with (folder / "ids.bin").open("wb") as file:
             for ids in common.progress(pieces, "encoding"):
                 file.write(ids)
                 crc = zlib.crc32(ids, crc)
-            file.write(np.array(PAD if cfg.chat else EOS, dtype).data)  # the last window's last target
-        return dict(chars=vocabulary, dtype=dtype.name, checksum=crc, tally=tally)
+            file.write(np.array(PAD if reader.chat else EOS, dtype).data)  # the last window's last target
+        return dict(dtype=dtype.name, checksum=crc, tally=tally)
 
     def open_ids(folder: Path, facts: Json) -> tuple:
-        return np.memmap(folder / "ids.bin", facts["dtype"], "r"), facts
+        return np.memmap(folder / "ids.bin", facts["dtype"], "r"), facts | {"tally": Counter(facts["tally"])}
 
-    slot = path.resolve(), cfg.glob, cfg.text_key, chars == string.printable, part  # names the cache's folder
-    ids, facts = common.cached(cfg, files, chars, build, slot, _TRAINING_CODE, open_ids)
-    facts["tally"] = Counter(facts["tally"])
-    report_unknown(path, facts["tally"], refuse=not tolerant)
+    slot = path.resolve(), cfg.glob, part
+    ids, facts = common.cached(cfg, slot, build, sources=[*files, *val_files], settings=reader, read=open_ids)
+    report_unknown(path, facts["tally"], refuse=part != "val")
     return ids, facts
 
 
 def load_data(cfg: Config, run: Run, saved: Json) -> Data:
-    """Encode and split the corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
-    chars = string.printable if cfg.charset == "ascii" else None
-    if cfg.init_from or (run.resumed and cfg.charset == run.state["flags"]["charset"]):
-        chars = saved["chars"]
-    resumed = bool(run.resumed)
-    tail_split = run.state.setdefault("tail_split", resumed)  # earlier releases held out the tail of chats too
-    _warn_of_held_out_files(cfg)
-    ids, facts = encode_files(cfg, data_path(cfg), chars, resumed, "all" if tail_split or cfg.val_data else "train")
+    """Encode and split the corpus. New characters join the vocabulary that the run starts from."""
+    path = cfg.data or (demo_text(cfg) if cfg.demo else Path("data"))
+    val_files = list_files(cfg, cfg.val_data) if cfg.val_data else []
+    files = common.without_held_out(cfg, path, list_files(cfg, path), val_files)
+    part = "all" if val_files or cfg.val_blocks == 1 else "train"
+    chars = saved.get("chars", "" if cfg.charset == "auto" else string.printable)
+    if cfg.charset != "ascii" and not run.resumed:
+        chars += "".join(char for char in find_characters(cfg, files, part, val_files) if char not in chars)
+
+    ids, facts = encode_files(cfg, path, files, chars, part, val_files)
     if 0 < cfg.data_pct < 1:
         ids = ids[: max(cfg.context + 1, int(len(ids) * cfg.data_pct))]
-    chars = facts["chars"]
-    run.check(vocabulary=chars, chat=cfg.chat)
-    run.check_data(READER if cfg.chat else 2, True, data=f"{len(ids):,} characters with checksum {facts['checksum']:x}")
+    run.check(chat=cfg.chat, data=f"{len(ids):,} characters with checksum {facts['checksum']:x}")
 
     train_ids = ids
     split = int(len(ids) * (1 - cfg.val_frac))
-    if cfg.val_data:
-        val_ids, _ = encode_files(cfg, cfg.val_data, chars, part="score")
-    elif not cfg.chat:
-        train_ids, val_ids = np.split(ids, [split])
-    elif tail_split:  # between two windows; the last one needs one id more as its target
+    if val_files:
+        val_ids, _ = encode_files(cfg, cfg.val_data, val_files, chars, "score")
+    elif part == "train":
+        val_ids, _ = encode_files(cfg, path, files, chars, "val")
+    elif cfg.chat:  # the tail, cut between two windows; the last one needs one id more as its target
         split -= split % cfg.seq_len
         train_ids, val_ids = ids[: split + 1], ids[split:]
     else:
-        val_ids, _ = encode_files(cfg, cfg.data, chars, True, "val")
+        train_ids, val_ids = np.split(ids, [split])
     windows = (len(train_ids) - 1) // cfg.seq_len
     if windows < 1:
-        raise UserError(f"{cfg.data}: {len(train_ids):,} characters do not fill a window; add text or lower --seq-len")
+        raise UserError(f"{path}: {len(train_ids):,} characters do not fill a window; add text or lower --seq-len")
     return Data(train_ids, val_ids, chars, windows, len(epoch_batches(cfg, windows, 0)))
 
 
@@ -269,6 +286,11 @@ def epoch_batches(cfg: Config, windows: int, epoch: int, seen: int = 0) -> list[
     """The window numbers of each micro-batch, after the first `seen`. They follow from the seed and the epoch."""
     order = np.random.default_rng([cfg.seed, epoch]).permutation(windows)
     return in_batches(order[seen : cfg.steps_per_epoch * cfg.micro_batch_size], cfg.micro_batch_size)
+
+
+def spread(number: Any) -> Any:
+    """Maps 0, 1, 2, ... to fractions that cover [0, 1) evenly at every length, by the golden ratio."""
+    return number * 0.618 % 1
 
 
 def in_batches(numbers: np.ndarray, size: int) -> list[np.ndarray]:
@@ -288,7 +310,7 @@ def step_batches(cfg: Config, data: Data, device: Device, first_epoch: int, seen
     accum = cfg.grad_accum * WORLD
     for epoch in range(first_epoch, cfg.epochs):
         order = epoch_batches(cfg, data.windows, epoch, seen)
-        shift = int(epoch * 0.618 % 1 * cfg.seq_len) if cfg.shift_windows else 0  # the golden ratio spreads them evenly
+        shift = int(spread(epoch) * cfg.seq_len) if cfg.shift_windows else 0
         for start in range(0, len(order), accum):
             numbers = range(len(order))[start : start + accum]
             batches = []
@@ -381,8 +403,6 @@ class Block(nn.Module):
 class ChatGCLM(nn.Module):
     """Character and position embeddings, the blocks, and a head that predicts the next character."""
 
-    outputs: Json
-
     def __init__(self, cfg: Config, vocab_size: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocab_size, cfg.width)
@@ -404,12 +424,11 @@ class ChatGCLM(nn.Module):
             x_BTC = block(x_BTC, past)
         return self.head(self.norm(x_BTC))
 
-    def loss(self, x_BT: Tensor, y_BT: Tensor) -> Tensor:
-        """The mean over the targets that are not PAD. Validation and --score call this too."""
+    def loss(self, x_BT: Tensor, y_BT: Tensor) -> tuple[Tensor, Json]:
+        """The mean over the targets that are not PAD, and outputs for `_extra_losses`. Validation calls this too."""
         logits_BTV = self(x_BT).float()
-        if hasattr(self, "outputs"):  # the training loop asks for these, for `_extra_losses`
-            self.outputs.update(logits_BTV=logits_BTV)
-        return F.cross_entropy(logits_BTV.flatten(0, 1), y_BT.flatten(), ignore_index=PAD)
+        loss = F.cross_entropy(logits_BTV.flatten(0, 1), y_BT.flatten(), ignore_index=PAD)
+        return loss, {"logits_BTV": logits_BTV}
 
 
 def _extra_losses(cfg: Config, model: ChatGCLM, outputs: Json, y_BT: Tensor, step: int) -> Json:
@@ -427,7 +446,8 @@ def make_optimizers(cfg: Config, model: ChatGCLM) -> list[Optimizer]:
     """AdamW for every weight; or Muon for the blocks' matrices and AdamW for the rest."""
     matrices: list = []
     if cfg.optimizer == "muon":
-        matrices = [module.weight for module in model.blocks.modules() if isinstance(module, nn.Linear)]
+        layers = [module for module in model.blocks.modules() if isinstance(module, nn.Linear)]
+        matrices = list(dict.fromkeys(layer.weight for layer in layers))  # a tied weight counts once
     rest = [p for p in model.parameters() if p not in set(matrices)]
     adamw = torch.optim.AdamW(rest, cfg.lr, weight_decay=cfg.weight_decay, fused=True)
     return [adamw, Muon(matrices, cfg.lr, cfg.weight_decay)] if matrices else [adamw]
@@ -451,7 +471,8 @@ def evaluate(model: ChatGCLM, batches: Iterable[tuple[Tensor, Tensor]], device: 
     for x_BT, y_BT in batches:
         if targets := int((y_BT != PAD).sum()):
             with device.autocast():
-                nats += model.loss(x_BT, y_BT).item() * targets
+                loss, _ = model.loss(x_BT, y_BT)
+            nats += loss.item() * targets
             count += targets
     nats, count = common.total([nats, count])
     return nats / max(1, count), int(count)
@@ -462,9 +483,9 @@ def validate(cfg: Config, model: ChatGCLM, ids: np.ndarray, chars: str, device: 
     val_loss = math.inf
     T = min(cfg.seq_len, len(ids) - 1)  # a split shorter than a window is one short window
     numbers = np.arange((len(ids) - 1) // T)
-    if cfg.chat and not run.state.get("tail_split"):  # shuffled by content, so the file's order is lost
-        numbers = np.argsort([zlib.crc32(row) for row in ids[:-1].reshape(-1, T)])
-    numbers = numbers[: cfg.val_batches * run.state.get("first_batch_size", cfg.micro_batch_size) or None]
+    if cfg.val_blocks > 1:  # so that the first few are a fair sample; chats go by content, whatever the file's order
+        numbers = np.argsort([zlib.crc32(row) for row in ids[:-1].reshape(-1, T)] if cfg.chat else spread(numbers))
+    numbers = numbers[: cfg.val_batches * run.state["first_batch_size"] or None]
     model.eval()
     with run.evaluation():
         batches = (cut_windows(ids, batch, T, device) for batch in run.shard(in_batches(numbers, cfg.micro_batch_size)))
@@ -487,9 +508,6 @@ class TrainState:
     epoch: int = 0
     seen: int = 0  # windows, in this epoch
     trained_len: int = 0  # the longest window ever trained on; later positions are untrained
-    trained_until: int = 0  # the end of the text that has been trained on
-    best_val_loss: float = math.inf
-    val_setup: str = ""  # what best_val_loss was measured on
 
 
 def checkpoint_name(parameters: int) -> str:
@@ -508,16 +526,18 @@ def model_files(cfg: Config, model: ChatGCLM, chars: str, more: Json) -> Json:
 
 
 def save_checkpoint(
-    cfg: Config, run: Run, data: Data, model: ChatGCLM, optimizers: list[Optimizer], state: TrainState, best: bool
+    cfg: Config, run: Run, data: Data, model: ChatGCLM, optimizers: list[Optimizer], state: TrainState
 ) -> None:
     more = vars(state) | {"optimizers": [optimizer.state_dict() for optimizer in optimizers]}
-    run.save(model_files(cfg, model, data.chars, more), best=best)
+    run.save(model_files(cfg, model, data.chars, more))
 
 
-def read_checkpoint(source: Path | None) -> Json:
+def read_checkpoint(cfg: Config, source: Path | None) -> Json:
     if not source:
         return {}
-    saved = common.load(common.find_model(source, CHECKPOINT), "model", "chars")
+    file = common.find_model(source, CHECKPOINT)
+    common.open_state(cfg.script, file.parent)  # refuses another fork's model
+    saved = common.load(file, "model", "chars")
     if unknown := saved["shape"].keys() - SHAPE:
         raise UserError(f"{source}: this script has no setting '{min(unknown)}'; use the fork that made the model")
     return saved
@@ -529,23 +549,16 @@ def load_checkpoint(
     """Load the weights that the run starts from, if any. A resumed run also gets its optimizers and its state back."""
     run.check(optimizer_classes=[type(optimizer).__name__ for optimizer in optimizers])
     state = TrainState(trained_len=saved.get("trained_len", 0))
-    if saved:
-        model.load_state_dict(saved.pop("model"))
     if run.resumed:
+        model.load_state_dict(saved.pop("model"))
         for optimizer, optimizer_state in zip(optimizers, saved.pop("optimizers"), strict=True):
             common.restore_optimizer(optimizer, optimizer_state)
         state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
-
-    if state.trained_until > len(data.train_ids):
-        note("warning: --val-frac now holds out text that this run has trained on, so val_loss will be too low")
-    state.trained_until = max(state.trained_until, len(data.train_ids))
+    elif saved:
+        start_from(model, saved.pop("model"), len(data.chars) - len(saved["chars"]))
     state.trained_len = max(state.trained_len, cfg.seq_len)
-    batch_size = run.state.setdefault("first_batch_size", run.state.get("flags", run.flags)["micro_batch_size"])
-    val_setup = f"{zlib.crc32(data.val_ids.data)} {cfg.seq_len} {cfg.val_batches * batch_size}"
-    if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
-        state.val_setup = val_setup
-        state.best_val_loss = math.inf
-        run._retire_best()
+    run.state.setdefault("first_batch_size", cfg.micro_batch_size)
+    run.validates_on(zlib.crc32(data.val_ids.data), "val_batches", "seq_len")
     return state
 
 
@@ -566,7 +579,7 @@ def plan_steps(cfg: Config, data: Data, model: ChatGCLM, state: TrainState) -> i
 
 
 def train(cfg: Config, device: Device, run: Run) -> None:
-    saved = read_checkpoint(run.resumed or cfg.init_from)
+    saved = read_checkpoint(cfg, run.resumed or cfg.init_from)
     resolve_settings(cfg, device, saved)
     run.check(**{name: getattr(cfg, name) for name in SHAPE}, optimizer=cfg.optimizer)
     data = load_data(cfg, run, saved)
@@ -579,32 +592,27 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     run.start(run.step + plan_steps(cfg, data, model, state))
     epoch_windows = min(data.windows, cfg.steps_per_epoch * cfg.micro_batch_size)
     validating = len(data.val_ids) >= 2
-    run._announce(cfg.epochs * epoch_windows / data.windows, cfg.epochs * validating, cfg.warmup)
+    run.announce(cfg.epochs * epoch_windows / data.windows, cfg.epochs * validating, cfg.warmup)
     if validating and cfg.init_from and not run.resumed:  # the loss before tuning
         validate(cfg, model, data.val_ids, data.chars, device, run)
     while True:
         epoch_over = state.seen >= epoch_windows
-        improved = False
         if epoch_over and validating:
-            val_loss = validate(cfg, model, data.val_ids, data.chars, device, run)
-            improved = val_loss < state.best_val_loss
-            state.best_val_loss = min(state.best_val_loss, val_loss)
+            run.keep_if_best(validate(cfg, model, data.val_ids, data.chars, device, run))
         if epoch_over and not run.signal:  # after a stop signal, the resumed run validates first
             state.epoch += 1
             state.seen = 0
-        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
-        if improved or run.save_due(scheduled=epoch_over):
-            save_checkpoint(cfg, run, data, model, optimizers, state, best=improved)
+        if run.save_due(scheduled=epoch_over):  # also at a new best, every --save-minutes, and at a stop or the end
+            save_checkpoint(cfg, run, data, model, optimizers, state)
         if run.finished:
             return
 
         step = next(loader)
         losses: Json = {}  # summed on the device: .item() would stall a GPU
         for x_BT, y_BT, divisor in step.batches:
-            model.outputs = {}  # `loss` fills it
             with device.autocast():
-                loss = model.loss(x_BT, y_BT)
-                terms = _extra_losses(cfg, model, vars(model).pop("outputs"), y_BT, run.step)
+                loss, outputs = model.loss(x_BT, y_BT)
+                terms = _extra_losses(cfg, model, outputs, y_BT, run.step)
             device.scaler.scale(sum(terms.values(), loss) / divisor).backward()
             for name, term in dict(loss=loss, **terms).items():
                 losses[name] = losses.get(name, 0) + term.detach() / step.size
@@ -628,6 +636,21 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 # ======================================================================================================================
 # Options. The reference's training is all above this line. These change it when a flag or preset asks.
 # ======================================================================================================================
+
+# ---- Starting from a trained model ----
+
+
+def start_from(model: ChatGCLM, weights: Json, new_chars: int) -> None:
+    """Load the weights. The rows of new characters, and any layer that a fork has added, keep their initial values."""
+    initial = model.state_dict()
+    for name in initial.keys() & weights.keys():
+        old, new = weights[name], initial[name]
+        if new_chars and old.ndim and len(new) == len(old) + new_chars:
+            weights[name] = torch.cat([old, new[len(old) :].cpu()])
+    if added := initial.keys() - weights.keys():
+        note(f"{len(added)} tensor(s) are new, such as {min(added)}, and keep their initial values")
+    model.load_state_dict(initial | weights)
+
 
 # ---- N-gram embeddings ----
 
@@ -697,52 +720,44 @@ def orthogonalise(x_NOI: Tensor) -> Tensor:
 # ---- Chat ----
 
 
-def read_chats(cfg: Config, files: list[Path]) -> Iterator[list[tuple[str, str]]]:
-    """Each conversation as (role, text) turns, up to its last reply."""
-    remedy = 'a chat is {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
-    used = "messages prompt response role content".split()
-    for path in files:
-        for place, record in read_records(path, cfg.encoding, used):
-            messages = record.get("messages") if isinstance(record, dict) else None
-            if not isinstance(messages, list):
-                keys = dict(user="prompt", assistant="response")
-                messages = [dict(role=role, content=text_field(place, record, keys[role], remedy)) for role in keys]
-            turns = [(text_field(place, m, "role", remedy), text_field(place, m, "content", remedy)) for m in messages]
-            for field in set(record).union(*messages).difference(used):
-                note(f'warning: {path}: the field "{field}" is ignored')
-            roles = [role for role, _ in turns]
-            if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
-                raise UserError(f"{place}: the roles are {roles}; give system or user messages, then an assistant's")
-            while turns[-1][0] != "assistant":
-                turns.pop()
+Chat = list[tuple[str, str]]  # (role, text) turns; the role "context" is a reply that is not trained on
+
+
+def chats_of(cfg: Config, files: list[Path], part: str, val_files: Sequence[Path]) -> Iterator[Chat]:
+    """The conversations of one part. Held-out ones come from all over the files, and no copy of one is trained on."""
+
+    def side(number: int) -> str:
+        return "val" if number * 0.6180339887 % 1 < cfg.val_frac else "train"  # the golden ratio spreads them evenly
+
+    held_out = set()
+    if not cfg.train_on_held_out:
+        held_out = set(map(common.digest, read_chats(cfg, val_files)))
+        if part == "train":
+            held_out = set(map(common.digest, chats_of(cfg, files, "val", [])))
+    copies = 0
+    for number, turns in enumerate(read_chats(cfg, files), 1):
+        if part in ("train", "val") and part != side(number):
+            continue
+        if common.digest(turns) in held_out:
+            copies += 1
+        else:
             yield turns
+    if copies:
+        note(f"{copies:,} copies of held-out conversations are left out of training; --val-frac 0 holds none out")
 
 
-def encode_chats(
-    cfg: Config, files: list[Path], chars: str, tally: Counter[str], part: str = "all"
-) -> Iterator[np.ndarray]:
-    """Windows of conversations, each turn as: prompt, SEP, reply, EOS. All but replies and EOS are negated.
-
-    The `part` is "train" or "all", whose conversations share windows; or "val" or "score" (all), each one alone.
-    """
-
-    def encoded() -> Iterator:
-        first_sides: Json = {}
-        for number, turns in enumerate(read_chats(cfg, files), 1):
-            side = "val" if number * 0.6180339887 % 1 < cfg.val_frac else "train"  # spread evenly over the file
-            if part == "val" and first_sides.setdefault(common.digest(turns), side) != side:
-                note("warning: some held-out conversations are repeated in the training data, so val_loss is too low")
-            if part in (side, "all", "score"):
-                yield [i for turn in turns for i in encode_turn(*turn)]
+def encode_chats(cfg: Config, chats: Iterable[Chat], chars: str, tally: Counter[str]) -> Iterator[np.ndarray]:
+    """Windows of conversations, each turn as: prompt, SEP, reply, EOS. All but replies and EOS are negated."""
 
     def encode_turn(role: str, text: str) -> list[int]:
         ids = encode(text + "\n" if role == "system" else text, chars, tally).tolist()
-        if role != "assistant":
-            return [-i for i in ids]
-        tally["reply_bytes"] += len(text.encode())
-        return [-SEP, *ids, EOS]
+        if role == "assistant":
+            tally["reply_bytes"] += len(text.encode())
+            return [-SEP, *ids, EOS]
+        return [-i for i in ([SEP, *ids, EOS] if role == "context" else ids)]
 
-    for window in pack(encoded(), cfg.seq_len, PAD, alone=part in ("val", "score")):
+    encoded = ([i for turn in turns for i in encode_turn(*turn)] for turns in chats)
+    for window in pack(encoded, cfg.seq_len, PAD, alone=cfg.part in ("val", "score")):
         yield np.array(window, np.int32)
 
 
@@ -752,7 +767,7 @@ def pack(chats: Iterable[list[int]], T: int, padding: int, alone: bool = False) 
     split = 0
     for chat in chats:
         split += len(chat) > T
-        for ids in _split_chat(chat, T) if len(chat) > T else [chat]:
+        for ids in split_chat(chat, T) if len(chat) > T else [chat]:
             if row and (alone or len(row) + len(ids) > T):
                 yield row + [padding] * (T - len(row))
                 row = []
@@ -760,10 +775,10 @@ def pack(chats: Iterable[list[int]], T: int, padding: int, alone: bool = False) 
     if row:
         yield row + [padding] * (T - len(row))
     if split:
-        note(f"warning: {split:,} conversation(s) are longer than a window, and split; raise --seq-len and --context")
+        note(f"{split:,} conversation(s) are longer than --seq-len, so each reply gets only the context that fits")
 
 
-def _split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
+def split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
     """Each reply, after as much of what precedes it as fits in T. A longer reply goes on half a window at a time."""
     for reply in re.finditer(b"\1+", bytes(i > 0 for i in ids)):
         first, end = reply.span()
@@ -779,17 +794,23 @@ def _split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
 
 # ---- Using the model ----
 
-_BUILDING = threading.Lock()  # two threads must not save and restore the RNG state at once
-
 
 def pick_next(logits_V: Tensor, cfg: Config, generator: torch.Generator) -> int:
     """Sample one id, with the temperature, top-k and top-p of the settings."""
     top_k = min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1
     logits_K, ids_K = logits_V.topk(top_k)
     probs_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
-    if (top_p := getattr(cfg, "top_p", 1)) < 1:
-        probs_K[1:] *= probs_K.cumsum(0)[:-1] < top_p
+    if cfg.top_p < 1:
+        probs_K[1:] *= probs_K.cumsum(0)[:-1] < cfg.top_p
     return int(ids_K[torch.multinomial(probs_K, 1, generator=generator)])
+
+
+def past_is_exact(model: ChatGCLM, ids_BT: Tensor) -> bool:
+    """Whether reading the last id alone gives the same logits. It does not if a new layer mixes positions itself."""
+    past: Past = {}
+    model(ids_BT[:, :-1], past)
+    last_BTV = model(ids_BT[:, -1:], past, start=ids_BT.shape[1] - 1)
+    return torch.allclose(last_BTV, model(ids_BT)[:, -1:], atol=1e-2)
 
 
 @torch.no_grad()
@@ -799,11 +820,13 @@ def sample(model: ChatGCLM, ids: list[int], trained_len: int, cfg: Config) -> It
     So the model only ever sees windows like those it learned from, at a constant cost for each character.
     """
     generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
-    lowest_id = EOS if getattr(cfg, "chat", False) else OFFSET  # only a reply can end
+    lowest_id = EOS if cfg.chat else OFFSET  # only a reply can end
+    device = next(model.parameters()).device
+    use_past = past_is_exact(model, torch.arange(min(4, trained_len), device=device)[None])
     window = unread = ids[-trained_len:]
     past: Past = {}
     for _ in range(cfg.max_new):
-        unread_BT = torch.tensor([unread], device=model.head.weight.device)
+        unread_BT = torch.tensor([unread], device=device)
         logits_BTV = model(unread_BT, past, start=len(window) - len(unread))
         logits_V = logits_BTV[0, -1, lowest_id:].float().cpu().nan_to_num(0, 1e9, -1e9)
         new = lowest_id + pick_next(logits_V, cfg, generator)
@@ -815,6 +838,9 @@ def sample(model: ChatGCLM, ids: list[int], trained_len: int, cfg: Config) -> It
         if len(window) > trained_len:
             window = unread = window[-(trained_len // 2) :]
             past = {}
+        elif not use_past:
+            unread = window
+            past = {}
 
 
 class TrainedModel:
@@ -822,20 +848,20 @@ class TrainedModel:
 
     def __init__(self, cfg: Config, path: Path) -> None:
         file = common.find_model(path, CHECKPOINT)
-        saved = read_checkpoint(file)
+        saved = read_checkpoint(cfg, file)
         self.cfg = common.replace(cfg, precision="fp32")
         common.use_settings(self.cfg, file, saved["shape"] | {"chat": saved.get("chat", False)})
         self.device = Device(self.cfg, configure_process=False)
         self.chars = saved["chars"]
         self.trained_len = saved["trained_len"]
-        with _BUILDING, torch.random.fork_rng([]):
+        with common.private_rng():
             self.model = ChatGCLM(self.cfg, len(self.chars) + OFFSET)
         self.model.load_state_dict(saved["model"])
         self.model.to(self.device.torch).eval()
 
     def stream(self, prompt: str, **options: float) -> Iterator[str]:
         """The text of `generate`, piece by piece."""
-        if unknown := options.keys() - "max_new temperature top_k top_p seed".split():
+        if unknown := options.keys() - {"max_new", "temperature", "top_k", "top_p", "seed"}:
             raise TypeError(f"unknown option {unknown.pop()}")
         if not isinstance(prompt, str):
             raise TypeError(f"the prompt must be one string, not a {type(prompt).__name__}")
@@ -850,13 +876,13 @@ class TrainedModel:
         else:
             ids = ids or [self.chars.index("\n") + OFFSET]
             yield prompt
-        cfg = common.replace(self.cfg, **options)
+        cfg = common.replace(self.cfg, **{"seed": common.sampling_seed(self.cfg)} | options)
         written = 0
         for new in sample(self.model, ids, self.trained_len, cfg):
             written += 1
             yield self.chars[new - OFFSET]
         if cfg.chat and written == cfg.max_new:
-            note(f"warning: the reply was cut at {written} characters; raise --max-new")
+            note(f"the reply was cut at {written} characters; raise --max-new")
 
     def generate(self, prompt: str, **options: float) -> str:
         """The prompt and its continuation, or a chat model's reply. Options are named like the sampling flags."""
@@ -864,8 +890,8 @@ class TrainedModel:
 
     def score(self, path: str | Path) -> Json:
         """The loss on every character of a file but its first. Of a chat model's file, only the replies count."""
-        T = self.trained_len
-        ids, facts = encode_files(common.replace(self.cfg, seq_len=T), Path(path), self.chars, part="score")
+        cfg = common.replace(self.cfg, seq_len=self.trained_len)
+        ids, facts = encode_files(cfg, Path(path), list_files(cfg, Path(path)), self.chars, "score")
         size = facts["tally"]["reply_bytes"]
         if not self.cfg.chat:
             ids = ids[:-2]  # the corpus ends with a newline and EOS that are not in the file
@@ -873,7 +899,7 @@ class TrainedModel:
         loss, tokens = evaluate(self.model, common.progress(self.cover(ids), "scoring"), self.device)
         if not tokens:
             raise UserError(f"{path}: holds no text to score; give another file")
-        bits = loss * tokens / math.log(2)
+        bits = loss * tokens / math.log(2) + 8 * facts["tally"]["unknown_bytes"]  # as if those were stored raw
         return dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits / max(1, size), tokens=tokens)
 
     def cover(self, ids: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
@@ -900,68 +926,18 @@ def generate(cfg: Config, device: Device, prompt: str) -> None:
     for number in range(cfg.num_samples):
         if number:
             print("---")
-        for text in trained.stream(prompt, seed=cfg.seed + number):
+        for text in trained.stream(prompt, seed=common.sampling_seed(cfg) + number):
             print(common.printable(text), end="", flush=True)
         print()
 
 
 # ---- Reading files ----
 
-READER = 3  # raised whenever a correction changes how some files are encoded; 3 changed only chats
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
 
 
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def list_files(cfg: Config, path: Path) -> list[Path]:
-    """The file itself; or the folder's files that match --glob, else its .txt files, else its files of records."""
-    if not path.exists():
-        raise UserError(f"{path}: no such file or folder; point --data at a text file, or a folder of .txt files")
-    if not path.is_dir():
-        return [path]
-
-    def find(*patterns: str) -> list[Path]:
-        found = {path / name for pattern in patterns for name in glob.glob(pattern, root_dir=path, recursive=True)}
-        unpacked = {file for file in found if file.suffix.lower() != ".gz" or file.with_suffix("") not in found}
-        return sorted(file for file in unpacked if file.is_file())
-
-    if cfg.glob:
-        files = find(*cfg.glob)
-    else:
-        texts = [file for file in find("*") if suffix_of(file) == ".txt" and not cfg.chat]
-        files = texts or [file for file in find("*") if suffix_of(file) in RECORD_SUFFIXES]
-    if not files:
-        raise UserError(f"{path}: holds no .txt, .jsonl or .parquet files, or none that match; try --glob '**/*'")
-    if skipped := set(find("**")) - set(files):
-        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {min(skipped)}; --glob picks others")
-    return files
-
-
-def _warn_of_held_out_files(cfg: Config) -> None:
-    files = list_files(cfg, data_path(cfg))
-    for file in files:
-        is_split = len(files) > 1 and re.search(r"(\b|_)(val|valid|validation|dev|test)(\b|_)", file.name.lower())
-        if is_split or (cfg.val_data and file.resolve().is_relative_to(cfg.val_data.resolve())):
-            note(f"warning: {file} looks held out, but is trained on; move it, or pick the others with --glob")
-
-
-def read_records(path: Path, encoding: str | None, fields: list | None = None) -> Iterator[tuple[str, Json]]:
-    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE). Other Parquet `fields` are None."""
-    if suffix_of(path) != ".parquet":
-        yield from common.read_jsonl(path, encoding)
-        return
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        rows = (row for batch in file.iter_batches(256, columns=fields) for row in batch.to_pylist())
-        unread = dict.fromkeys(file.schema_arrow.names)
-        for number, row in enumerate(rows, 1):
-            yield f"{path}:{number}", unread | row
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
+    return common.list_files(path, RECORD_SUFFIXES if cfg.chat else (".txt", *RECORD_SUFFIXES), cfg.glob)
 
 
 def text_field(place: str, record: object, key: str, remedy: str) -> str:
@@ -974,28 +950,58 @@ def text_field(place: str, record: object, key: str, remedy: str) -> str:
 def read_documents(cfg: Config, files: list[Path]) -> Iterator[str]:
     """The text of every file or record, in pieces. A blank line follows each."""
     for path in files:
-        if suffix_of(path) in RECORD_SUFFIXES or cfg.text_key != "text":
+        suffix = common.suffix_of(path)
+        if cfg.text_key and (suffix in (".json", *RECORD_SUFFIXES) or (cfg.text_key != "text" and suffix != ".txt")):
             remedy = "name the field with --text-key, or train with --chat for prompts and replies"
-            records = read_records(path, cfg.encoding, [cfg.text_key])
+            records = common.read_records(path, cfg.encoding, [cfg.text_key])
             texts = (text_field(place, record, cfg.text_key, remedy) for place, record in records)
             texts = (text.replace("\r\n", "\n").removesuffix("\n") + "\n\n" for text in texts)
             while several := "".join(islice(texts, 16)):  # short texts are faster to encode together
                 yield several.replace("\r", "\n")
         else:
-            if suffix_of(path) == ".json":
-                note(f"warning: {path} is read as plain text; if it is JSON Lines, rename it to .jsonl")
             for text in common.read_text(path, cfg.encoding):
                 yield text.replace("\r", "\n")
             yield "\n"
 
 
-def find_characters(cfg: Config, files: list[Path]) -> str:
-    """The vocabulary for --charset auto: every character in the data, and the newline."""
-    chats = (text for turns in read_chats(cfg, files) for _, text in turns)
-    chars = {"\n"}
-    for text in chats if cfg.chat else read_documents(cfg, files):
-        chars.update(text)
-    return "".join(sorted(chars))
+def read_chats(cfg: Config, files: Sequence[Path]) -> Iterator[Chat]:
+    """Each conversation, up to its last reply. OpenAI's weights and lists of parts are understood."""
+    remedy = 'a chat is {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
+    for path in files:
+        unused: Counter = Counter()
+        for place, record in common.read_records(path, cfg.encoding, ["messages", "prompt", "response"]):
+            messages = record.get("messages") if isinstance(record, dict) else None
+            if not isinstance(messages, list):
+                keys = dict(user="prompt", assistant="response")
+                messages = [dict(role=role, content=text_field(place, record, keys[role], remedy)) for role in keys]
+            roles = [text_field(place, message, "role", remedy) for message in messages]
+            if "assistant" not in roles[1:] or set(roles) - {"system", "developer", "user", "assistant", "tool"}:
+                raise UserError(f"{place}: the roles are {roles}; give system or user messages, then an assistant's")
+            fields = set(record).union(*messages) - {"messages", "prompt", "response", "role", "content", "weight"}
+            unused.update(f'"{field}" field(s)' for field in fields)
+            turns = [turn for message in messages if (turn := read_turn(cfg, place, message, unused))]
+            while turns and turns[-1][0] != "assistant":
+                turns.pop()
+            if turns:
+                yield turns
+            else:
+                unused["conversation(s) with no reply to learn"] += 1
+        for what, count in sorted(unused.items()):
+            note(f"{path}: {count:,} {what} are not used")
+
+
+def read_turn(cfg: Config, place: str, message: Json, unused: Counter[str]) -> tuple[str, str] | None:
+    role = message["role"].replace("developer", "system")
+    if role == "tool" or (message.get("tool_calls") and not message.get("content")):
+        unused["tool call(s) or result(s)"] += 1
+        return None
+    if role == "assistant" and message.get("weight") == 0 and cfg.chat_weights:
+        role = "context"
+    if not isinstance(message.get("content"), list):
+        return role, text_field(place, message, "content", "give it a string, or a list of parts")
+    parts = [part for part in message["content"] if isinstance(part, dict) and part.get("type") == "text"]
+    unused.update(["part(s) other than text"] * (len(message["content"]) - len(parts)))
+    return role, "".join(text_field(place, part, "text", "give each text part its text") for part in parts)
 
 
 LOOKALIKES = dict.fromkeys("‘’‚‹›′´", "'") | dict.fromkeys("“”„«»″", '"') | dict.fromkeys("‐‑‒–—―−", "-")
@@ -1027,6 +1033,7 @@ def fold_text(text: str, chars: str, unknown: dict[int, int], tally: Counter[str
         if set(plain) <= set(chars):
             spellings[chr(point)] = plain
         tally["folded" if chr(point) in spellings else "dropped"] += int(count)
+        tally["unknown_bytes"] += int(count) * len(chr(point).encode(errors="replace"))
     for mark in "^_":  # a run of raised or lowered characters takes one mark: 10⁻²³ is 10^-23
         marked = [char for char, plain in spellings.items() if plain.startswith(mark) and plain != mark]
         if marked:
@@ -1039,25 +1046,47 @@ def fold_text(text: str, chars: str, unknown: dict[int, int], tally: Counter[str
 
 def report_unknown(path: Path, tally: Counter[str], refuse: bool) -> None:
     counts = f"{tally['folded']:,} folded to ASCII, {tally['dropped']:,} dropped"
-    message = f"{path}: not in the vocabulary: {counts}; training with --charset auto and no --init-from keeps them"
+    message = f"{path}: not in the vocabulary: {counts}"
     if refuse and tally["dropped"] > 0.05 * tally["read"]:
-        raise UserError(message)
+        raise UserError(f"{message}; train on such text, without --charset ascii")
     if tally["folded"] or tally["dropped"]:
         note(message)
 
 
-# ---- The demo's text ----
+# ---- Stored runs ----
 
 
-def data_path(cfg: Config) -> Path:
-    """--data; or for the demo, a copy of Python's own help text."""
-    if not cfg.demo or "data" in cfg.given:
-        return cfg.data
+def upgrade(state: Json, save: Path) -> None:
+    """Write what a run of format 1 did as settings: its files, its held-out tail and its reading of chats."""
+    flags = state["flags"]
+    if "step" not in state:  # an export
+        return
+    chat = flags.get("chat", False)
+    tail = not chat or state.get("tail_split", True)
+    flags.update(val_blocks=1 if tail else 20, train_on_held_out=True, chat_weights=False)
+    data = Path(flags["data"])
+    if flags["demo"] and "data" not in state.get("given", ["data"] if data != Path("data") else []):
+        flags["data"] = None
+    if not flags.get("glob"):  # a folder's own .txt files, else its own files of records
+        texts = [] if chat else ["*.[tT][xX][tT]", "*.[tT][xX][tT].[gG][zZ]"]
+        has_texts = any(any(data.glob(pattern)) for pattern in texts)
+        flags["glob"] = texts if has_texts else [*texts, "*.jsonl*", "*.ndjson*", "*.parquet"]
+    if common.suffix_of(data) == ".json" and flags.get("text_key", "text") == "text":
+        flags["text_key"] = ""
+    if state.get("reader", 1) < (3 if chat else 2):
+        state["reread"] = ["data"]
+    state.setdefault("first_batch_size", flags["micro_batch_size"])
+
+
+# ---- Main ----
+
+
+def demo_text(cfg: Config) -> Path:
+    """A copy of Python's own help text."""
     from pydoc_data import topics
 
     english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
-    cfg = common._without(cfg)
-    folder, _ = common.cached(cfg, [], english, lambda f: common.write(f / "help.txt", english), None, _TRAINING_CODE)
+    folder, _ = common.cached(cfg, "demo", lambda folder: common.write(folder / "help.txt", english), settings=english)
     return folder / "help.txt"
 
 
@@ -1077,9 +1106,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         if cfg.demo and RANK == 0 and not run.stopping:
             generate(cfg, device, "The ")
 
-
-_RELEASED = "encode_texts join_short load_corpus read_differently text_files"  # no longer used here
-__getattr__, __dir__ = common._released_names(globals(), "extras.released_chargclm", _RELEASED)
 
 if __name__ == "__main__":
     main()
