@@ -1,28 +1,28 @@
 """How often --fill restores a hidden cell, beside the column's commonest value and the cell above.
 
-    ./run benchmarks/one.py tabulm/fill RUN FOLDER_OF_TABLES [--fit]
+    ./run benchmarks/one.py tabulm/fill FOLDER_OF_TABLES [--fit]
 
-It hides 2,000 cells, one at a time: a random table, then a random cell of it that is not empty. With --fit, it uses the
-tables that the run held out, and prints the FILL_WEIGHTS that make the true values likeliest.
+It hides 2,000 cells, one at a time: a random table, then a random cell of it that is not empty. With --fit, it also
+prints the FILL_WEIGHTS that make the true values likeliest; do that on other tables than those of the score.
 """
 
 import random
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 import train_tabulm as script
-from extras import tabulm_fill as fill
-from extras.tabulm_questions import data_rows
+from extras import fill
+from extras.questions.tables import GUESS, Place, Table, data_rows, read_cell, with_reader
 
 CELLS = 2000
 
 
-def hidden_cells(tables: list[script.Table]) -> Iterator[tuple[script.Table, script.Place, str]]:
+def hidden_cells(tables: list[Table]) -> Iterator[tuple[Table, Place, str]]:
     """A table without one of its cells, that cell's place, and its text."""
     rng = random.Random(0)
     for _ in range(CELLS):
@@ -30,8 +30,8 @@ def hidden_cells(tables: list[script.Table]) -> Iterator[tuple[script.Table, scr
         filled = [(r, c) for r in data_rows(table) for c, cell in enumerate(table.rows[r]) if cell.text]
         r, c = rng.choice(filled)
         rows = [list(row) for row in table.rows]
-        rows[r][c] = script.read_column([""], False)[0]
-        yield script.Table(table.name, rows, table.facts), (r, c), table.rows[r][c].text
+        rows[r][c] = read_cell(table.reader, "")
+        yield replace(table, rows=rows), (r, c), table.rows[r][c].text
 
 
 def fit(cases: list[tuple[np.ndarray, int]]) -> list[float]:
@@ -47,12 +47,9 @@ def fit(cases: list[tuple[np.ndarray, int]]) -> list[float]:
     return [round(weight, 2) for weight in weights.tolist()]
 
 
-def main(run: Path, folder: Path, fitting: bool) -> None:
-    trained = script.load(run)
-    cfg = script.common.replace(trained.cfg, csv_dir=folder)
-    tables = list(script.read_tables(script.table_files(folder, ["**/*.csv"]), cfg))
-    tables = [table for table in tables if table.name not in trained.trained_on]
-    weights = np.array(list(fill.FILL_WEIGHTS.values()))
+def main(folder: str, fitting: bool) -> None:
+    reader = script.Tables(script.parse_args(["--csv-dir", folder]))
+    tables = [with_reader(table, reader) for table in reader.read_all()]
     right: Counter[str] = Counter()
     confident = []
     cases = []
@@ -60,13 +57,12 @@ def main(run: Path, folder: Path, fitting: bool) -> None:
         column = Counter(row[c].text for row in table.rows[1:] if row[c].text)
         right["the commonest value"] += [text for text, _ in column.most_common(1)] == [truth]
         right["the cell above"] += r > 1 and table.rows[r - 1][c].text == truth
-        text, confidence = fill.fill_cell(trained, table, (r, c))
+        text, confidence = fill.fill_cell(table, (r, c))
         right["--fill"] += text == truth
-        if confidence >= script.GUESS:
+        if confidence >= GUESS:
             confident.append(text == truth)
-        texts, evidence = fill.fill_candidates(trained, table, (r, c)) if fitting else fill.fill_evidence(table, (r, c))
+        texts, evidence = fill.fill_evidence(table, (r, c))
         if texts:
-            right["--fill without TabuLM"] += texts[np.argmax(evidence[:-1, :-1] @ weights[:-1])] == truth
             cases.append((evidence, texts.index(truth) if truth in texts else len(texts) - 1))
     print(f"{len(tables)} tables: " + "; ".join(f"{name} {n / CELLS:.1%}" for name, n in right.items()))
     print(f"{len(confident) / CELLS:.1%} are not marked as guesses, and {np.mean(confident):.1%} of those are right")
@@ -75,4 +71,4 @@ def main(run: Path, folder: Path, fitting: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), "--fit" in sys.argv)
+    main(sys.argv[1], "--fit" in sys.argv)

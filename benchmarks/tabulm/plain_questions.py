@@ -16,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 import train_tabulm
+from extras.questions.tables import GUESS
 
 
 def is_same(given: str, wanted: str) -> bool:
@@ -35,7 +36,7 @@ def main(run: Path, folder: Path, show: bool) -> None:
             text, source, confidence = model.answer(record["question"], folder / "tables" / record["table_file"])
         is_answerable = record["answer"] is not None
         is_right = is_answerable and is_same(text, str(record["answer"]))
-        is_warned = confidence < train_tabulm.GUESS
+        is_warned = confidence < GUESS
         counts["questions"] += 1
         counts["answerable"] += is_answerable
         counts["right"] += is_right

@@ -1,22 +1,27 @@
-"""Using the pre-trained model: filling in cells, and embeddings."""
+"""Filling in cells, which needs no trained model."""
 
 import csv
 import errno
 from pathlib import Path
 
 import kit
-import numpy as np
 import pytest
 
 import train_tabulm as script
-from extras import tabulm_fill as fill
+from extras import fill
+from extras.questions.tables import GUESS, with_reader
 
 TOWNS = [("Huye", "South"), ("Gasabo", "Kigali"), ("Gasabo", "Kigali")] * 4
 
 
-@pytest.fixture(autouse=True)
-def _pretrained(small):
-    kit.run("tabulm", small, "--num-iters 0 --out run")
+@pytest.fixture
+def table():
+    def read(text):
+        Path("t.csv").write_text(text, encoding="utf-8")
+        reader = script.Tables(script.parse_args([]))
+        return with_reader(reader.read(Path("t.csv")), reader)
+
+    return read
 
 
 def test_a_series_and_a_dependent_column_are_filled_and_the_rest_is_kept(capsys):
@@ -25,28 +30,19 @@ def test_a_series_and_a_dependent_column_are_filled_and_the_rest_is_kept(capsys)
     with_gaps = [list(row) for row in rows]
     with_gaps[4][2] = with_gaps[9][0] = ""
     Path("t.csv").write_text(before := "".join(";".join(row) + "\n" for row in with_gaps))
-    kit.run("tabulm", "--out run --fill t.csv --output filled.csv")
+    kit.run("tabulm", "--fill t.csv --output filled.csv")
     filled = list(csv.reader(Path("filled.csv").read_text("utf-8-sig").splitlines(), delimiter=";"))
     rows[1][3] = "'" + rows[1][3]
     assert [row[:4] for row in filled] == rows and filled[0][4:] == ["No confidence", "Province confidence"]
     assert [(r, c) for r in range(1, 13) for c in (4, 5) if filled[r][c]] == [(4, 5), (9, 4)]
     assert int(filled[4][5].rstrip("%")) > 50
-    assert "never replaces" in kit.refused(capsys, "tabulm", "--out run --fill t.csv --output t.csv")
+    assert "exists already" in kit.refused(capsys, "tabulm", "--fill t.csv --output t.csv")
     assert Path("t.csv").read_text() == before
 
 
 def test_a_column_of_unique_values_gives_a_guess(table):
     people = table("Name,Age\nAnn,3\n,4\nCid,9\nDot,1\n")
-    assert fill.fill_cell(script.load("run"), people, (2, 0))[1] < script.GUESS
-
-
-def test_embeddings_cover_every_cell_of_a_table_of_many_windows(table, capsys):
-    table("a,b,c\n" + "".join(f"x{n},{n},\n" for n in range(90)))
-    trained = script.load("run")
-    cells, columns, titles = trained.embed("t.csv")
-    assert (cells.shape[:2], columns.shape, titles) == ((90, 3), cells.shape[1:], ["a", "b", "c"])
-    assert len(np.unique(cells[:, 0], axis=0)) == 90 and np.isfinite(cells).all()
-    assert "--finetune-qa" in kit.refused(capsys, "tabulm", "--out run --table t.csv --ask what")
+    assert fill.fill_cell(people, (2, 0))[1] < GUESS
 
 
 @pytest.mark.parametrize("series", ["0,875 1,000 1,125 1,250", "10% 20% 30% 40%", "001 002 003 004", "$8 $9 $10 $11"])
@@ -63,14 +59,14 @@ def test_a_negative_number_is_read_back_from_the_output(text):
 def test_cells_that_say_na_are_kept_with_a_note(capsys):
     Path("t.csv").write_text(table := "Day,Ozone\n1,41\n2,NA\n3,12\n")
     capsys.readouterr()
-    kit.run("tabulm", "--out run --fill t.csv")
+    kit.run("tabulm", "--fill t.csv")
     out, err = capsys.readouterr()
     assert table in out and "1 cell(s) such as NA are left" in err
 
 
 def test_a_cell_with_a_carriage_return_stays_one_cell():
     Path("t.csv").write_bytes(b'Id,Remark\nu,"see\r@SUM(A1)"\nv,\nw,fine\n')
-    kit.run("tabulm", "--out run --fill t.csv --output filled.csv")
+    kit.run("tabulm", "--fill t.csv --output filled.csv")
     with open("filled.csv", encoding="utf-8-sig", newline="") as file:
         rows = list(csv.reader(file))
     assert [row[0] for row in rows] == ["Id", "u", "v", "w"] and rows[1][1] == "see\r@SUM(A1)"
@@ -104,13 +100,11 @@ def test_a_cell_s_work_does_not_grow_with_the_table_s_width(table, monkeypatch):
     def work(columns):
         wide = table("\n".join(",".join(f"{name}{c}" for c in range(columns)) for name in "habc") + "\n")
         calls.clear()
-        fill.fill_cell(trained, wide, (2, 30))
+        fill.fill_cell(wide, (2, 30))
         return len(calls)
 
     calls = []
-    trained = script.load("run")
     monkeypatch.setattr(fill, "dependence", lambda *_: calls.append(1) or 0)
-    monkeypatch.setattr(trained.vocab, "encode", lambda *_: calls.append(1) or ([], False))
     assert work(60) == work(600) > 0
 
 
@@ -123,7 +117,7 @@ def test_a_full_disk_leaves_no_output_and_the_retry_works(capsys, monkeypatch):
     write_bytes = Path.write_bytes
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", half)
-        assert "filled.csv: cannot be" in kit.refused(capsys, "tabulm", "--out run --fill t.csv --output filled.csv")
+        assert "filled.csv: cannot be" in kit.refused(capsys, "tabulm", "--fill t.csv --output filled.csv")
     assert not list(Path().glob("*filled*"))
-    kit.run("tabulm", "--out run --fill t.csv --output filled.csv")
+    kit.run("tabulm", "--fill t.csv --output filled.csv")
     assert "2,41," in Path("filled.csv").read_text()

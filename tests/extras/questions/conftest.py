@@ -1,9 +1,12 @@
 from pathlib import Path
 
+import kit
 import pytest
 
 import common
 import train_tabulm as script
+from extras.questions.answering import Answerer
+from extras.questions.tables import with_reader
 
 SMALL = (
     "--csv-dir tables --morpho-dim 8 --morpho-tr-nhead 2 --morpho-tr-nlayers 2 --morpho-tr-dim-feedforward 16 "
@@ -26,11 +29,28 @@ def small():
 
 
 @pytest.fixture
-def table():
+def reader():
+    return script.Tables(script.parse_args(["--csv-dir", "tables"]))
+
+
+@pytest.fixture
+def table(reader):
     """Reads text as a table."""
 
     def read(text, name="t.csv"):
         Path(name).write_text(text, encoding="utf-8")
-        return script.read_table(Path(name), script.parse_args([]))
+        return with_reader(reader.read(Path(name)), reader)
 
     return read
+
+
+@pytest.fixture
+def answerer():
+    """Opens the tuned model of a run or an export, as the script does."""
+
+    def open_tuned(out):
+        cfg = script.parse_args(["--device", "cpu"])
+        file = common.find_model(Path(out, "qa") if Path(out, "qa").exists() else Path(out), "tabulm_qa.pt")
+        return Answerer(cfg, file, script.Tables(cfg), script.Encoder, kit.device())
+
+    return open_tuned

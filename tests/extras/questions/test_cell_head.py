@@ -12,11 +12,9 @@ import pytest
 import torch
 
 import common
-import train_tabulm as script
-from extras.tabulm_answering import cell_head
-from extras.tabulm_cell_batch import CellBatch
-from extras.tabulm_cell_head import answer_with_cells
-from extras.tabulm_derivations import (
+from extras.questions import answering
+from extras.questions.cells.batch import CellBatch
+from extras.questions.cells.derivations import (
     ADDEND,
     CHOSEN,
     COUNT,
@@ -30,18 +28,24 @@ from extras.tabulm_derivations import (
     make_example,
     spell_difference,
 )
-from extras.tabulm_features import grid_of
-from extras.tabulm_pooling import count_log_prob
-from extras.tabulm_questions import Question, answer_cell
-from extras.tabulm_words import cell_numbers, match_words, question_numbers
+from extras.questions.cells.features import grid_of
+from extras.questions.cells.pooling import count_log_prob
+from extras.questions.cells.words import match_words, question_numbers
+from extras.questions.tables import Question, read_cell
+from extras.questions.words import cell_numbers
 
 CUP = "Team,Wins,Day\nOtters,9,May 3\nHerons,7,April 9\nBadgers,7,\nFoxes,2,June 1\nTotal,25,\n"
 
 
 @pytest.fixture
-def head():
-    kit.tiny("tabulm", "run")
-    return kit.shake(cell_head(script.load("run", "cpu").model))
+def head(answerer):
+    tuned = answerer(kit.tiny("tabulm", "run")).head
+    kit.shake(tuned.network)
+    return tuned
+
+
+def inputs(head, *examples):
+    return CellBatch(examples, head.lookups, kit.device()).inputs
 
 
 def example(table, text, answer):
@@ -77,13 +81,12 @@ def test_every_derivation_gives_the_answer(table):
 def test_a_question_s_loss_does_not_depend_on_its_batch(head, table):
     cup, other = table(CUP), table("a,b\nx,1\n", "other.csv")
     examples = [example(cup, "How many have 7 Wins?", "2"), example(other, "b of x", "1"), example(cup, "all", "25")]
-    device = kit.device()
-    alone = sum(head.loss(CellBatch([one], head, device)) for one in examples)
-    torch.testing.assert_close(head.loss(CellBatch(examples, head, device)), alone, rtol=1e-4, atol=0)
+    alone = sum(head.network.loss(inputs(head, one)) for one in examples)
+    torch.testing.assert_close(head.network.loss(inputs(head, *examples)), alone, rtol=1e-4, atol=0)
 
 
 def test_the_choices_are_distributions(head, table):
-    _, cells_Q5, _ = head(CellBatch([example(table("a,b\n1,2\n3,x\n"), "?", "1")], head, kit.device()))
+    _, cells_Q5, _ = head.network(inputs(head, example(table("a,b\n1,2\n3,x\n"), "?", "1")))
     assert cells_Q5[:, :3].exp().sum(0).tolist() == pytest.approx([1, 1, 1], abs=1e-4)
     subsets = [(0, []), (0, [0]), (0, [1]), (0, [0, 1]), (2, []), (2, [2])]
     sums = [cells_Q5[top, SUMMED_COLUMN] + cells_Q5[cells, ADDEND].sum() for top, cells in subsets]
@@ -145,7 +148,7 @@ def test_a_guess_is_called_one_and_escapes_stay_text(table, capsys, monkeypatch)
     table("a,b\n" + "".join(f"\x1b[2J{n}x,\x9b{n}y\n" for n in range(30)))
     capsys.readouterr()
     for limit in (0, 1.1):
-        monkeypatch.setattr(script, "GUESS", limit)
+        monkeypatch.setattr(answering, "GUESS", limit)
         kit.run("tabulm", "--out run --table t.csv --ask what")
         out, err = capsys.readouterr()
         assert (
@@ -156,7 +159,7 @@ def test_a_guess_is_called_one_and_escapes_stay_text(table, capsys, monkeypatch)
 def test_odd_tables_and_questions_get_an_answer(head, table):
     texts = ["a\n1\n", "a,b\n,x\n", "a,b\nTotal,1e99\nTotal,-\n", "名前,数\n猫,3\n犬,4\n"]
     for text, question in itertools.product(texts, ["?", "猫の数は", "1 " * 999, "-0.5:1,2,3"]):
-        [(_, given)] = answer_with_cells(head, [Question(table(text), question, "", None)], kit.device())
+        [given] = head.answer_all([Question(table(text), question)])
         assert 0 <= given.confidence <= 1 and math.isfinite(given.confidence), (text, question)
 
 
@@ -170,8 +173,8 @@ def test_odd_tables_and_questions_get_an_answer(head, table):
         "April 9|3 May|Sept. 1|December 2",
     ],
 )
-def test_numbers_inside_text_sort_rightly(rising):
-    keys = [cell_numbers(script, answer_cell(script, text))[1] for text in rising.split("|")]
+def test_numbers_inside_text_sort_rightly(reader, rising):
+    keys = [cell_numbers(reader, read_cell(reader, text))[1] for text in rising.split("|")]
     assert all(a < b for a, b in itertools.pairwise(keys))
 
 
@@ -188,5 +191,5 @@ def test_a_question_s_numbers_follow_the_table_s_style(table):
         ("3:10", "2:05", "", "1:05"),
     ],
 )
-def test_differences_of_dates_and_times(a, b, question, text):
-    assert spell_difference(script, answer_cell(script, a), answer_cell(script, b), question) == text
+def test_differences_of_dates_and_times(reader, a, b, question, text):
+    assert spell_difference(reader, read_cell(reader, a), read_cell(reader, b), question) == text

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import kit
@@ -11,8 +12,8 @@ import torch
 
 import common
 import train_tabulm as script
-from extras import tabulm_answering
-from extras.tabulm_questions import Question
+from extras.questions import answering
+from extras.questions.tables import Question
 
 CUP = "Team,Wins\nOtters,9\nHerons,7\n"
 
@@ -47,24 +48,25 @@ def test_a_part_that_a_fork_freezes_stays_frozen_in_tuning(monkeypatch):
     assert not torch.equal(before["tier2.0.down.weight"], after["tier2.0.down.weight"])
 
 
-def test_two_models_asked_about_one_table_each_use_their_own_states(table):
-    first, second = (script.load(kit.tiny("tabulm", f"run{seed}", f"--seed {seed}"), "cpu") for seed in (1, 2))
+def test_two_models_asked_about_one_table_each_use_their_own_states_and_do_not_keep_it(table, answerer):
+    first, second = (answerer(kit.tiny("tabulm", f"run{seed}", f"--seed {seed}")) for seed in (1, 2))
 
     def ask(model, content):
-        [(_, given)] = model.answer_all([Question(content, "Wins of Herons?", "", None)])
+        [(_, given)] = model.answer_all([Question(content, "Wins of Herons?")])
         return given
 
     shared = table(CUP)
     ask(first, shared)
     assert ask(second, shared) == ask(second, table(CUP))
+    alive = weakref.ref(shared)
     del shared
-    assert not first.model.cell_head.states.by_table  # they go with the table
+    assert not alive()
 
 
 def test_a_table_that_is_too_large_to_ask_about_is_refused(table, monkeypatch, capsys):
     kit.tiny("tabulm", "run")
     table(CUP)
-    monkeypatch.setattr(tabulm_answering, "ASK_CELLS", 5)
+    monkeypatch.setattr(answering, "ASK_CELLS", 5)
     assert "t.csv: has 6 cells" in kit.refused(capsys, "tabulm", "--out run --table t.csv --ask Who")
 
 

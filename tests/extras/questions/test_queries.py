@@ -12,21 +12,23 @@ import torch
 
 import common
 import train_tabulm as script
-from extras.tabulm_links import SAME_STEM, Lexicon, Links, schema_of, title_words
-from extras.tabulm_made_up_tables import made_up_table
-from extras.tabulm_query import OPERATIONS, Query, run_query
-from extras.tabulm_query_examples import draw_example, make_lexicon
-from extras.tabulm_query_head import (
+from extras.questions.head import Setup
+from extras.questions.query.examples import draw_example, known_words
+from extras.questions.query.head import QueryHead, best_answer
+from extras.questions.query.links import SAME_STEM, Lexicon, Links, schema_of, title_words
+from extras.questions.query.made_up_tables import made_up_table
+from extras.questions.query.network import (
     MISSING,
     TITLE,
     UNUSED,
-    QueryHead,
-    best_answer,
+    QueryNetwork,
     column_label,
     find_conditions,
     split_label,
 )
-from extras.tabulm_wordings import KINDS, RELATED, RULES
+from extras.questions.query.queries import OPERATIONS, Query, run_query
+from extras.questions.query.wordings import KINDS, RELATED, RULES
+from extras.questions.tables import GUESS
 
 LOANS = """LoanID,Borrower,Branch,Amount,Signed,Insured
 701,Ada Okafor,North,1200,2021-03-04,Yes
@@ -37,7 +39,7 @@ LOANS = """LoanID,Borrower,Branch,Amount,Signed,Insured
 Total,,,10400,,
 """
 ID, BORROWER, BRANCH, AMOUNT, SIGNED, INSURED = range(6)
-LEXICON = Lexicon(make_lexicon()["words"], RELATED)
+LEXICON = Lexicon(known_words(), RELATED)
 ENGLISH = "--preset laptop --csv-dir tables --out run --seq-tr-nlayers 1"
 TWO_RANKS = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 
@@ -103,7 +105,7 @@ def test_ids_and_dates_are_never_added_and_absent_rows_give_nothing(table, query
     ],
 )
 def test_an_answer_that_the_table_leaves_open_is_a_guess(table, query):
-    assert answer(table(LOANS), *query).confidence < script.GUESS
+    assert answer(table(LOANS), *query).confidence < GUESS
 
 
 @pytest.mark.parametrize(
@@ -177,14 +179,42 @@ def test_rows_are_named_by_names_sooner_than_by_codes_or_repeated_texts(table):
     assert schema_of(table("\n".join(["Iata,Licence,Role,Airport", *rows]))).namer == 3
 
 
-def decode(table, text, operations, shown_K, measured_K, named=()):
-    """The answer if the network gave these probabilities. `named` has pairs of a word's place and its column."""
+def decode(table, text, operations, shown_K, measured_K, named=(), conditions=()):
+    """The answer if the network gave these probabilities.
+
+    `named` has pairs of a word's place and its column. `conditions` also have a relation.
+    """
     links = Links(table, text, LEXICON)
-    labels_TL = np.zeros((len(links.words), column_label(len(shown_K), TITLE)))
-    for t in range(len(links.words)):
-        labels_TL[t, column_label(dict(named)[t], TITLE) if t in dict(named) else UNUSED] = 1
+    labels = {t: column_label(c, TITLE) for t, c in named} | {t: column_label(c, role) for t, c, role in conditions}
+    labels_TL = np.eye(column_label(len(shown_K), TITLE))[[labels.get(t, UNUSED) for t in range(len(links.words))]]
     operations_O = np.array([operations.get(name, 0.0) for name in OPERATIONS])
     return best_answer(links, operations_O, np.array(shown_K), np.array(measured_K), labels_TL)
+
+
+def test_a_question_beyond_the_model_gets_no_number(table):
+    given = decode(table("Farm,Goats\nAu,30\nBach,9\n"), "Median goats?", dict(other=0.7, mean=0.3), [0, 1], [0, 1])
+    assert given == ("", "no answer; this kind of question is beyond the model", 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "conditions", "text", "shown"),
+    [
+        ("over 1.2k", [(1, AMOUNT, ">")], "8900", "Amount > 1200"),
+        ("ada or cy", [(0, BORROWER, "="), (2, BORROWER, "=")], "5700", "Borrower = Ada Okafor or Cy Tanaka"),
+        (
+            "not north since mar 2020",
+            [(1, BRANCH, "!="), (3, SIGNED, ">=")],
+            "300",
+            "Branch != North, and Signed >= March 2020",
+        ),
+        ("sousa", [(0, BORROWER, "=")], "4700", "Borrower = Ben Sousa or Di Sousa"),
+        ("in 2030", [(1, SIGNED, "=")], "", "Signed = 2030; no row or value fits"),
+    ],
+)
+def test_the_source_shows_each_condition_as_it_was_understood(table, words, conditions, text, shown):
+    amount_K = np.eye(6)[AMOUNT]
+    given = decode(table(LOANS), words, dict(sum=1), amount_K, amount_K, conditions=conditions)
+    assert given.text == text and given.source.endswith(f"; where {shown}")
 
 
 def test_a_query_that_ignores_a_named_column_loses_or_is_doubted(table):
@@ -192,7 +222,7 @@ def test_a_query_that_ignores_a_named_column_loses_or_is_doubted(table):
     question, goats = "How many goats?", [0, 1]
     assert decode(farms, question, dict(count=0.6, sum=0.4), goats, goats).text == "2"
     assert decode(farms, question, dict(count=0.6, sum=0.4), goats, goats, [(2, 1)]).text == "39"
-    assert decode(farms, question, dict(count=1), goats, goats, [(2, 1)]).confidence < script.GUESS
+    assert decode(farms, question, dict(count=1), goats, goats, [(2, 1)]).confidence < GUESS
 
 
 def test_the_worst_of_a_bad_thing_is_its_highest(table):
@@ -219,18 +249,18 @@ def test_each_kind_has_held_out_wordings(kind):
     assert held_out and held_out.isdisjoint(wordings)
 
 
-def examples(count):
-    tables = [made_up_table(script._SCRIPT, seed) for seed in range(12)]
+def examples(reader, count):
+    tables = [made_up_table(reader, seed) for seed in range(12)]
     return [draw_example(lambda rng: rng.choice(tables), LEXICON, seed)[1] for seed in range(count)]
 
 
-def test_some_training_questions_name_what_the_table_lacks():
-    assert 0.08 < sum(MISSING in example.labels for example in examples(300)) / 300 < 0.3
+def test_some_training_questions_name_what_the_table_lacks(reader):
+    assert 0.08 < sum(MISSING in example.labels for example in examples(reader, 300)) / 300 < 0.3
 
 
-def test_a_training_question_s_query_uses_the_columns_that_its_words_name():
+def test_a_training_question_s_query_uses_the_columns_that_its_words_name(reader):
     ignored = 0
-    for links, operation, shown, measured, labels in examples(400):
+    for links, operation, shown, measured, labels in examples(reader, 400):
         query = Query(OPERATIONS[operation], shown, measured, find_conditions(links, labels))
         named = {c for c, role in map(split_label, labels) if c >= 0 and role == TITLE}
         if MISSING not in labels and query.operation != "other":
@@ -238,20 +268,19 @@ def test_a_training_question_s_query_uses_the_columns_that_its_words_name():
     assert ignored == 0
 
 
-def test_a_head_of_another_version_is_refused(small):
-    kit.run("tabulm", small, "--num-iters 0 --out run")
+def test_a_head_of_another_version_is_refused(reader):
     with pytest.raises(common.UserError, match="tune again"):
-        QueryHead(script.load("run", "cpu").model, dict(words=["<PAD>", "<UNK>"], related=[]), kit.device())
+        QueryHead(Setup(script.parse_args([]), reader, None, kit.device()), dict(words=["<PAD>", "<UNK>"], related=[]))
 
 
-def test_a_question_s_loss_does_not_depend_on_its_batch(small):
-    kit.run("tabulm", small, "--num-iters 0 --out run")
-    head = QueryHead(script.load("run", "cpu").model, make_lexicon(), kit.device()).eval()
-    batch = examples(8)
-    torch.testing.assert_close(head.loss(batch), sum(head.loss([one]) for one in batch), rtol=1e-4, atol=0)
+@pytest.mark.parametrize("width", ["16", "7"])
+def test_a_question_s_loss_does_not_depend_on_its_batch(reader, width):
+    network = QueryNetwork(Setup(script.parse_args(["--qa-width", width]), reader, None, kit.device()), LEXICON).eval()
+    batch = examples(reader, 8)
+    torch.testing.assert_close(network.loss(batch), sum(network.loss([one]) for one in batch), rtol=1e-4, atol=0)
 
 
-def test_the_preset_picks_the_head_and_an_export_keeps_its_words(capsys, monkeypatch):
+def test_the_preset_picks_the_head_and_an_export_keeps_its_words(answerer, capsys, monkeypatch):
     common.write(Path("tables/loans.csv"), LOANS.encode())
     Path("q.jsonl").write_text(json.dumps(dict(table_file="loans.csv", question="Amount of Ben?", answer=300)))
     short = "--qa-epochs 1 --qa-questions 4 --qa-extra-questions 0 --overwrite"
@@ -259,10 +288,10 @@ def test_the_preset_picks_the_head_and_an_export_keeps_its_words(capsys, monkeyp
     assert "templates only" in kit.refused(capsys, "tabulm", f"{ENGLISH} --finetune-qa q.jsonl --qa-head query")
     for flag, head in [("--finetune-qa q.jsonl", "cells"), ("--finetune-qa", "query")]:
         kit.run("tabulm", ENGLISH, short, flag)
-        assert script.load("run", "cpu").cfg.qa_head == head
+        assert answerer("run").cfg.qa_head == head
     before = script.load("run", "cpu").answer("What does Ben owe?", "tables/loans.csv")
     kit.run("tabulm", "--out run --export model")
-    monkeypatch.setattr("extras.tabulm_query_examples.RELATED", [])
+    monkeypatch.setattr("extras.questions.query.head.RELATED", [])
     exported = script.load("model", "cpu")
     assert exported.answer("What does Ben owe?", "tables/loans.csv") == before
     wordy = f"a,{'netincome ' * 99}{'tax' * 999}\nx,1\n"
@@ -286,7 +315,7 @@ def test_tuning_resumes_exactly_and_runs_in_bf16_and_on_two_ranks():
     tuning = f"{ENGLISH} --finetune-qa --qa-epochs 1 --qa-questions 16 --log-every 1"
 
     def weights():
-        return script.load("run", "cpu").model.query_head.state_dict()
+        return common.load(Path("run/tabulm_qa.pt"))["model_state_dict"]
 
     kit.run("tabulm", tuning, "--qa-batch-size 8")
     unbroken = weights()
@@ -328,4 +357,4 @@ def test_it_learns_to_answer_about_an_unseen_table_and_to_doubt():
         "What is Ben's age?",
         "List all loans",
     ]:
-        assert model.answer(question, "loans.csv").confidence < script.GUESS, question
+        assert model.answer(question, "loans.csv").confidence < GUESS, question

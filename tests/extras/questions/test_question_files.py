@@ -9,8 +9,9 @@ import pytest
 
 import common
 import train_tabulm as script
-from extras.tabulm_question_files import read_questions
-from extras.tabulm_questions import Question, cells_holding, is_right
+from extras.questions import files
+from extras.questions.scoring import cells_holding, is_right
+from extras.questions.tables import Question
 
 GERMAN = "Ort;Leute;Fläche\nAu;7.250;1,125\nBach;3.400;7,25\n"
 AMERICAN = "Shop,Opened\nA,05/06/2021\nB,11/30/2020\nC,06/05/2021\n"
@@ -18,12 +19,12 @@ RECORD = dict(table_file="a/t.csv", question='Who said "hi", ş?', answer="Bob")
 
 
 @pytest.fixture
-def read():
+def read(reader):
     common.write(Path("tables/a/t.csv"), b"Rank,Player,Goals\n1,Ann,7\n2,Bob,7\n")
 
     def questions(text):
         Path("questions").write_text(text, encoding="utf-8")
-        return read_questions(script, Path("questions"), [], None, script.parse_args(["--csv-dir", "tables"]))
+        return files.read_questions(script.parse_args(["--csv-dir", "tables"]), reader, Path("questions"))
 
     return questions
 
@@ -90,7 +91,14 @@ def test_every_question_is_scored_and_written_and_no_file_is_replaced(read, caps
     scores = json.loads(capsys.readouterr().out)
     marks = [json.loads(line)["right"] for line in Path("p.jsonl").read_text().splitlines()]
     assert scores == dict(qa_em=round(100 * sum(marks) / 3, 1), qa_first_row=0, qa_n=3) and len(marks) == 3
-    assert "never replaces" in kit.refused(capsys, "tabulm", flags)
+    assert "exists already" in kit.refused(capsys, "tabulm", flags)
+    kit.run("tabulm", flags, "--overwrite")
+
+
+def test_a_table_of_the_same_name_in_another_folder_is_not_used_instead(read):
+    Path("tables/t.csv").write_text("Rank,Player\n1,Bob\n2,Cy\n")
+    with pytest.raises(common.UserError, match="b/t.csv is not among the tables"):
+        read(json.dumps(RECORD | dict(table_file="b/t.csv")))
 
 
 @pytest.mark.parametrize(
@@ -118,9 +126,9 @@ def test_training_reads_an_answer_by_its_table_s_conventions_and_a_json_number_a
     assert [cells_holding(q.table, q.answers[0]) for q in questions] == [[(1, 1)], [(2, 2)], [(1, 2)]]
 
 
-def test_a_line_or_a_file_that_unpacks_beyond_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(script, "MAX_MIB", 1)
+def test_a_line_or_a_file_that_unpacks_beyond_the_limit_is_refused(reader, monkeypatch):
+    monkeypatch.setattr(files, "MAX_MIB", 1)
     for text, said in [(b"x" * (17 << 20), "q.gz:1: the line is longer"), (b"x" * 999 + b"\n", "larger than 1 MiB")]:
         Path("q.gz").write_bytes(gzip.compress(text * (1 if len(text) > 1000 else 2000), 1))
         with pytest.raises(common.UserError, match=said):
-            read_questions(script, Path("q.gz"), [], "utf-8")
+            files.read_questions(script.parse_args(["--encoding", "utf-8"]), reader, Path("q.gz"))

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from extras.tabulm_features import question_direction
-from extras.tabulm_questions import KINDS, is_right
-from extras.tabulm_templates import TEMPLATES, draw_wording, template_question
+from extras.questions.cells.features import question_direction
+from extras.questions.scoring import is_right
+from extras.questions.templates import KINDS, TEMPLATES, draw_wording, template_question
 
 HEIGHTS = {"Ann": 3, "Bob": -1, "Cid": 3, "Dot": 2.5, "Eve": 40}
 PEOPLE = "Name,Height\n" + "".join(f"{name},{height}\n" for name, height in HEIGHTS.items()) + "Total,47.5\n"

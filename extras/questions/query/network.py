@@ -1,44 +1,29 @@
-"""The query head: a small network that turns a question into a query, which is then run on the table.
+"""The query head's network.
 
 It chooses an operation and two columns, and labels each word: unused, missing from the table, part of a column's
 name, or part of a condition.
 It reads no cells, only links, so what it learns on one table holds for another, of any length.
-Nor does it read TabuLM's states, so it needs no pre-training.
 Shapes: B questions, T a question's words, K columns, C width, F features, O operations, L a word's labels
 """
 
-from __future__ import annotations
-
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import Device, Json, UserError
-
-from .tabulm_cell_head import PAD, UNK
-from .tabulm_links import Lexicon, Links, Mention
-from .tabulm_query import OPERATIONS, RELATIONS, Query, run_query
-from .tabulm_questions import Answer, Question, answer_cell
-from .tabulm_wordings import FAULTS
-
-if TYPE_CHECKING:
-    from train_tabulm import TabuLM
+from ..head import PAD, UNK, Setup
+from ..tables import Table, read_cell
+from .links import Lexicon, Links, Mention
+from .queries import OPERATIONS, RELATIONS
 
 UNUSED, MISSING, FIRST_COLUMN = range(3)  # a word's labels. After these, each column has one for each of ROLES
 TITLE = "title"
 ROLES = (TITLE, *RELATIONS)
 NO_TARGET = -100  # which cross_entropy ignores
 IMPOSSIBLE = -1e4  # a logit
-COUNT, HIGHEST, LOWEST, OTHER = map(OPERATIONS.index, ("count", "highest", "lowest", "other"))
-UNUSED_COLUMN = 0.8  # the share of its probability that a query loses if it ignores a column that a word names
-UNLIKELY = 0.001  # a query with less probability is not run
-VERSION = 3  # of the features and the network; a checkpoint of another is refused
 ROUNDS = 2
 GAIN = 3  # only sets the size of activations at the start of training
 WORD_GAIN = 12  # most words are rare, so their embeddings must learn faster than the other weights
@@ -123,18 +108,16 @@ def mlp(inputs: int, C: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, C), nn.ReLU(), nn.Linear(C, outputs))
 
 
-class QueryHead(nn.Module):
-    def __init__(self, model: TabuLM, stored: Json, device: Device) -> None:
+class QueryNetwork(nn.Module):
+    def __init__(self, setup: Setup, lexicon: Lexicon) -> None:
         super().__init__()
-        if stored.get("version") != VERSION:
-            raise UserError("this model's query head is of another version; tune again with --finetune-qa --overwrite")
-        C = model.cfg.qa_width
-        self.put = device.put
-        self.lexicon = Lexicon(stored["words"], stored["related"])
+        C = setup.cfg.qa_width
+        self.put = setup.device.put
+        self.lexicon = lexicon
 
         # A tiny example tells how many features there are.
-        cell = answer_cell(model.script, "1")
-        probe = Links(model.script.Table("", [[cell], [cell]], {"types": ["NUMERIC"]}), "", self.lexicon)
+        cell = read_cell(setup.reader, "1")
+        probe = Links(Table("", [[cell], [cell]], {"types": ["NUMERIC"]}, setup.reader), "", lexicon)
         self.words = nn.Embedding(len(self.lexicon.ids), C, padding_idx=PAD)
         nn.init.normal_(self.words.weight[1:], std=0.3 / WORD_GAIN)
         self.from_word_features = nn.Linear(probe.features_TF.shape[1], C)
@@ -142,7 +125,7 @@ class QueryHead(nn.Module):
         self.from_column_features = nn.Linear(probe.schema.features_KF.shape[1], C // 2)
         self.rounds = nn.ModuleList(Round(C) for _ in range(ROUNDS))
         self.to_operations = mlp(C + C // 2, C, len(OPERATIONS))
-        self.to_columns = mlp(2 * C, C, 2)
+        self.to_columns = mlp(C + 2 * (C // 2), C, 2)
         self.to_roles = nn.Linear(C // 2, len(ROLES))
         self.to_unlinked = mlp(C, C, FIRST_COLUMN)
 
@@ -181,54 +164,3 @@ class QueryHead(nn.Module):
         labels_BT = self.put(pad([np.array(example.labels) for example in examples], NO_TARGET))
         pairs = [*zip(choices, targets_B3.T, strict=True), (labels_BTL.flatten(0, 1), labels_BT.flatten())]
         return torch.stack([F.cross_entropy(logits, targets, reduction="sum") for logits, targets in pairs]).sum()
-
-    @torch.no_grad()
-    def answer_all(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Answer]]:
-        for question in questions:
-            links = Links(question.table, question.text, self.lexicon)
-            probs = [logits[0].softmax(-1).cpu().numpy() for logits in self([links])]
-            yield question, best_answer(links, *probs)
-
-
-def best_answer(
-    links: Links, operations_O: np.ndarray, shown_K: np.ndarray, measured_K: np.ndarray, labels_TL: np.ndarray
-) -> Answer:
-    """Run the likely queries. Those that give the same answer add up, and the least sure word bounds the confidence."""
-    missing = [word for word, probs_L in zip(links.written, labels_TL, strict=True) if probs_L[MISSING] > 0.5]
-    labels_TL[:, MISSING] = 0
-    titles = slice(column_label(0, TITLE), None, len(ROLES))
-    titles_TK = labels_TL[:, titles].copy()
-    labels_TL[:, titles] = 0
-    labels_TL[:, UNUSED] += titles_TK.sum(1)  # as far as the conditions go
-    conditions = find_conditions(links, labels_TL.argmax(1).tolist())
-
-    is_fault = re.search(FAULTS, links.schema.columns[measured_K.argmax()].title.lower())
-    if is_fault and {"best", "better", "worst", "worse"}.intersection(links.words):
-        operations_O[[HIGHEST, LOWEST]] = operations_O[[LOWEST, HIGHEST]]
-    probs_OKK = operations_O[:, None, None] * shown_K[:, None] * measured_K
-    probs_OKK[COUNT] = 0  # a count reads no column, so its probability is kept in one place
-    probs_OKK[COUNT, 0, 0] = operations_O[COUNT]
-
-    votes: dict[str, float] = defaultdict(float)
-    confidences: dict[str, float] = defaultdict(float)
-    sources: dict[str, str] = {}
-    for o, shown, measured in sorted(np.argwhere(probs_OKK > UNLIKELY).tolist(), key=lambda i: -probs_OKK[*i]):
-        query = Query(OPERATIONS[o], shown, measured, conditions)
-        if given := run_query(links.table, query):
-            unused_TK = np.delete(titles_TK, query.columns(), axis=1)
-            prob = float(probs_OKK[o, shown, measured] * (1 - UNUSED_COLUMN * unused_TK.sum(1).max()))
-            votes[given.text] += prob
-            confidences[given.text] += prob * given.confidence
-            sources.setdefault(given.text, given.source)
-
-    text = max(votes, key=votes.__getitem__, default="")
-    reasons = [sources.get(text, "no answer")]
-    if missing:
-        reasons.append(f'nothing in the table matches "{" ".join(missing)}"')
-    if operations_O[OTHER] > 0.5:
-        reasons.append("this kind of question is beyond the model")
-    elif not votes and not missing:
-        reasons.append("no row or value fits")
-    # The head is too sure of wordings unlike its training's. Squaring its probability makes it warn sooner.
-    confidence = (confidences[text] * float(labels_TL.max(1).min())) ** 2
-    return Answer(text, "; ".join(reasons), min(1.0, confidence))

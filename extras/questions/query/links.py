@@ -4,8 +4,6 @@ A word links to a column through its title, or by being part of a mention: a val
 Shapes: T a question's words, R rows (without the header and totals), K columns, F features
 """
 
-from __future__ import annotations
-
 import calendar
 import functools
 import itertools
@@ -14,16 +12,14 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .tabulm_questions import data_rows, fold, read_as
-from .tabulm_wordings import ALIASES
-from .tabulm_words import NUMBER_WORDS, STOP_WORDS, cell_numbers
-
-if TYPE_CHECKING:
-    from train_tabulm import Cell, Table
+from ..protocols import Cell
+from ..tables import Table, data_rows, per_table, read_as, spell_number
+from ..words import NUMBER_WORDS, SCALES, STOP_WORDS, cell_numbers, fold
+from .wordings import ALIASES
 
 TEXT, AMOUNT, CODE, DATE = "text", "amount", "code", "date"  # a code is a number that is never added up, such as an id
 CODE_TITLE = re.compile(
@@ -77,13 +73,13 @@ class Column:
     """A column's kind, the key that orders each of its rows, and an index of its texts."""
 
     def __init__(self, table: Table, c: int, rows: Sequence[int]) -> None:
-        script = table.script
         self.title = table.rows[0][c].text
         self.words = tuple(word[:30] for word in title_words(self.title))
         self.cells = [table.rows[r][c] for r in rows]
-        filled = [cell for cell in self.cells if cell.plain not in script.NULLS]
+        filled = [cell for cell in self.cells if not cell.is_null]
         ids = {plain: i for i, plain in enumerate(dict.fromkeys(cell.plain for cell in filled))}
         self.value_R = np.array([ids.get(cell.plain, -1) for cell in self.cells])
+        self.spellings = list({cell.plain: cell.text for cell in filled}.values())  # of each distinct value
         self.distinct_share = len(ids) / max(1, len(filled))
 
         numbers = [cell for cell in filled if cell.value is not None or re.fullmatch(QUANTITY, cell.plain)]
@@ -94,7 +90,7 @@ class Column:
             self.kind = DATE
             self.keys_R = np.array([date_key(cell) for cell in self.cells])
         elif len(numbers) > NUMERIC_SHARE * len(filled) and not is_flag:
-            known = {cell: cell_numbers(script, cell)[0] for cell in numbers}
+            known = {cell: cell_numbers(table.reader, cell)[0] for cell in numbers}
             self.keys_R = np.array([known.get(cell, math.nan) for cell in self.cells])
             self.kind = CODE if self.is_code(numbers) else AMOUNT
 
@@ -160,10 +156,7 @@ class Schema:
         )
 
 
-def schema_of(table: Table) -> Schema:
-    if "schema" not in table.cache:
-        table.cache["schema"] = Schema(table)
-    return table.cache["schema"]
+schema_of = per_table(Schema)
 
 
 class Mention(NamedTuple):
@@ -171,6 +164,7 @@ class Mention(NamedTuple):
 
     column: int
     span: range
+    value: str  # as it was understood, for the answer's source
     signs_R: np.ndarray  # 0 where a row has the value, 1 where it is above or other, -1 below, NaN where it is empty
     share: float = 1  # of the cell's words
     is_exact: bool = True  # or else only the stems agree
@@ -196,16 +190,17 @@ def text_mentions(c: int, column: Column, words: Sequence[str]) -> Iterator[Ment
                 signs_by_value[-1] = math.nan
                 signs_R = signs_by_value[column.value_R]
                 share = len(said) / max(len(said), min(len(column.texts[i]) for i in meant))
-                yield Mention(c, range(start, end), signs_R, share, is_exact)
+                value = " or ".join(column.spellings[i] for i in sorted(meant)[:3]) + " or others" * (len(meant) > 3)
+                yield Mention(c, range(start, end), value, signs_R, share, is_exact)
         start = end
 
 
 def find_numbers(table: Table, words: Sequence[str]) -> Iterator[tuple[int, float, float]]:
     """Each number's place, its value, and the scale that follows it."""
-    scales = table.script.SCALES | {"m": 1e6, "b": 1e9, "%": 0.01, "percent": 0.01}
+    scales = SCALES | {"m": 1e6, "b": 1e9, "%": 0.01, "percent": 0.01}
     for t, (word, following) in enumerate(itertools.pairwise([*words, ""])):
         text = "0" if word == "no" else NUMBER_WORDS.get(word, word)
-        value = cell_numbers(table.script, read_as(table, text))[0] if re.fullmatch(r"-?[\d.,:]+", text) else math.nan
+        value = cell_numbers(table.reader, read_as(table, text))[0] if re.fullmatch(r"-?[\d.,:]+", text) else math.nan
         if math.isfinite(value):
             yield t, value, scales.get(following, 1)
 
@@ -214,7 +209,9 @@ def number_mention(c: int, column: Column, t: int, value: float, scale: float) -
     """A column may be in millions or percent already, so the scale is dropped if only the bare number is in range."""
     signs_R = np.sign(column.keys_R - round(value * scale, 9))
     bare_R = np.sign(column.keys_R - value)
-    return Mention(c, range(t, t + 1), bare_R if is_in_range(bare_R) and not is_in_range(signs_R) else signs_R)
+    if is_in_range(bare_R) and not is_in_range(signs_R):
+        return Mention(c, range(t, t + 1), spell_number(value), bare_R)
+    return Mention(c, range(t, t + 1), spell_number(value * scale), signs_R)
 
 
 def is_in_range(signs_R: np.ndarray) -> bool:
@@ -245,7 +242,10 @@ def date_mentions(c: int, column: Column, span: range, key: float) -> Iterator[M
     parts = [(10000, 10000), (100, 100), (1, 100)]  # the unit and the count of years, months and days
     if key:
         asked_R = sum(column.keys_R // unit % count * unit for unit, count in parts if key // unit % count)
-        yield Mention(c, span, np.sign(asked_R - key))
+        year, month, day = (int(key // unit % count) for unit, count in parts)
+        month_name = calendar.month_name[month] if month <= 12 else month  # the season 2011-14 reads as a month
+        value = " ".join(str(part) for part in (day, month_name, year) if part)
+        yield Mention(c, span, value, np.sign(asked_R - key))
 
 
 class Lexicon:

@@ -1,19 +1,14 @@
-"""A query of one step, and running it on a table. R is the rows, without the header and totals."""
-
-from __future__ import annotations
+"""A query of one step, and running it on a table. R is the rows, without the header and totals; M, mentions."""
 
 import math
 import operator
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .tabulm_links import AMOUNT, DATE, NAMING_SHARE, TEXT, Mention, schema_of
-from .tabulm_questions import Answer, describe_cell, list_rows
-
-if TYPE_CHECKING:
-    from train_tabulm import Table
+from ..tables import Answer, Table, describe_cell, list_rows, spell_number
+from .links import AMOUNT, DATE, NAMING_SHARE, TEXT, Mention, schema_of
 
 COLUMNS_USED = dict(lookup=1, count=0, distinct=1, sum=1, mean=1, highest=2, lowest=2, difference=2, other=0)
 OPERATIONS = list(COLUMNS_USED)
@@ -40,13 +35,29 @@ class Query(NamedTuple):
         return used + [mention.column for mention, _ in self.conditions]
 
 
-def select_rows(conditions: list[tuple[Mention, str]], R: int) -> np.ndarray:
-    """The rows that meet all conditions. Several values of one column are alternatives, as in "North and South"."""
-    alternatives = defaultdict(list)
+def clauses(conditions: list[tuple[Mention, str]]) -> list[tuple[list[Mention], str]]:
+    """What must all hold. Several values of one column are alternatives, as in "North and South"."""
+    grouped = defaultdict(list)
     for number, (mention, relation) in enumerate(conditions):
-        meets_R = RELATIONS[relation](mention.signs_R, 0) & ~np.isnan(mention.signs_R)
-        alternatives[mention.column if relation == "=" else -1 - number].append(meets_R)
-    return np.flatnonzero(np.all([np.ones(R, bool), *(np.any(each, 0) for each in alternatives.values())], 0))
+        grouped[mention.column if relation == "=" else -1 - number, relation].append(mention)
+    return [(mentions, relation) for (_, relation), mentions in grouped.items()]
+
+
+def select_rows(conditions: list[tuple[Mention, str]], R: int) -> np.ndarray:
+    meets_R = np.ones(R, bool)
+    for mentions, relation in clauses(conditions):
+        signs_MR = np.array([mention.signs_R for mention in mentions])
+        meets_R &= (RELATIONS[relation](signs_MR, 0) & ~np.isnan(signs_MR)).any(0)
+    return np.flatnonzero(meets_R)
+
+
+def describe_conditions(table: Table, conditions: list[tuple[Mention, str]]) -> str:
+    """Such as "where Branch = North or South, and Amount > 1200"."""
+    parts = []
+    for mentions, relation in clauses(conditions):
+        title = table.rows[0][mentions[0].column].text
+        parts.append(f"{title} {relation} {' or '.join(mention.value for mention in mentions)}")
+    return f"where {', and '.join(parts)}"
 
 
 class Selection:
@@ -66,7 +77,7 @@ class Selection:
     def computed(self, value: float, name: str, rows: np.ndarray, confidence: float = 1) -> Answer:
         column = f"column {self.query.shown + 1} ({self.shown.title})"
         source = f"the {name} of {column} in {list_rows(self.numbers[rows])}"
-        return Answer(self.table.script.spell_number(value), source, confidence)
+        return Answer(spell_number(value), source, confidence)
 
     def cell(self, rows: np.ndarray) -> Answer | None:
         """The shown cell of these rows, which should agree."""
@@ -89,7 +100,7 @@ class Selection:
     def count(self) -> Answer:
         is_absent = any(relation == "=" and 0 not in mention.signs_R for mention, relation in self.query.conditions)
         source = f"the count of {list_rows(self.numbers[self.rows])}"
-        return Answer(str(len(self.rows)), source, AMBIGUOUS if is_absent else 1)
+        return Answer(spell_number(len(self.rows)), source, AMBIGUOUS if is_absent else 1)
 
     def distinct(self) -> Answer:
         values = len(set(self.shown.value_R[self.filled]))
@@ -141,7 +152,7 @@ class Selection:
         if not math.isfinite(gap) or (self.shown.kind == DATE and gap % 10000):
             return None
         source = "the difference between " + " and ".join(describe_cell(self.table, place) for place in places)
-        return Answer(self.table.script.spell_number(gap / 10000 if self.shown.kind == DATE else gap), source, 1)
+        return Answer(spell_number(gap / 10000 if self.shown.kind == DATE else gap), source, 1)
 
     def other(self) -> None:
         """A list, a yes or no, a median, and whatever else is no query of one step."""

@@ -3,38 +3,25 @@
 Shapes: Q cells (column by column), R rows, K columns, O operations, A and S chosen rows and sets of rows
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math
 import re
 from collections import Counter
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .tabulm_features import Matches, grid_of
-from .tabulm_pooling import count_log_prob
-from .tabulm_questions import (
-    CELL_KINDS,
-    KINDS,
-    Answer,
-    Question,
-    cells_holding,
-    describe_cell,
-    list_rows,
-    read_as,
-)
-from .tabulm_words import cell_numbers
-
-if TYPE_CHECKING:
-    from train_tabulm import Cell, Place
-
-    from .tabulm_script import Script
+from ..protocols import DATE, Cell, Tables
+from ..scoring import cells_holding
+from ..tables import Answer, Place, Question, describe_cell, list_rows, read_as, spell_number
+from ..templates import CELL_KINDS, KINDS
+from ..words import cell_numbers
+from .features import Matches, grid_of
+from .pooling import count_log_prob
 
 OPERATIONS = ("cell", "count", "difference", "sum", "other")  # `other` learns which questions have none of these
 POINT, COUNT, DIFFERENCE, SUM, OTHER = range(len(OPERATIONS))
@@ -106,22 +93,21 @@ def make_example(question: Question) -> Example:
     return Example(question, matches, find_derivations(question, matches))
 
 
-def spell_difference(script: Script, a: Cell, b: Cell, question: str) -> str:
+def spell_difference(reader: Tables, a: Cell, b: Cell, question: str) -> str:
     """Dates differ by days, unless years are asked for; and times by a time."""
-    gap = abs(cell_numbers(script, a)[0] - cell_numbers(script, b)[0])
+    gap = abs(cell_numbers(reader, a)[0] - cell_numbers(reader, b)[0])
     with contextlib.suppress(ValueError):
-        if a.type == b.type == script.DATE and "year" not in question.lower():
+        if a.type == b.type == DATE and "year" not in question.lower():
             first, second = (datetime.strptime(cell.plain[:10], "%Y-%m-%d") for cell in (a, b))
             return f"{abs(first - second).days} days"
     if gap >= 60 and ":" in a.text and ":" in b.text:
         minutes, seconds = divmod(gap, 60)
-        return f"{minutes:.0f}:{'0' * (seconds < 10)}{script.spell_number(seconds)}"
-    return script.spell_number(gap)
+        return f"{minutes:.0f}:{'0' * (seconds < 10)}{spell_number(seconds)}"
+    return spell_number(gap)
 
 
 def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, counted_R: Tensor) -> Answer:
     """Each operation's likeliest answer, and then the likeliest of those."""
-    script = question.table.script
     table = question.table
     grid = grid_of(table)
     K, R = grid.shape
@@ -150,7 +136,7 @@ def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, coun
         in_line = a % R == b % R or a // R == b // R
         if a != b and in_line and math.isfinite(numbers_Q[a] - numbers_Q[b]):
             minuend, subtrahend = (table.rows[r][c] for r, c in (place(a), place(b)))
-            text = spell_difference(script, minuend, subtrahend, question.text)
+            text = spell_difference(table.reader, minuend, subtrahend, question.text)
             gaps[text] += probs_Q3[a, MINUEND] * probs_Q3[b, SUBTRAHEND]
             between = f"{describe_cell(table, place(a))} and {describe_cell(table, place(b))}"
             sources.setdefault(text, f"the difference between {between}")
@@ -164,7 +150,7 @@ def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, coun
     if len(rows):
         source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows + 1)}"
         total = math.fsum(grid.number_KR[c, rows])
-        answers[SUM] = Answer(script.spell_number(total), source, math.exp(min(0, log_probs_K[c])))
+        answers[SUM] = Answer(spell_number(total), source, math.exp(min(0, log_probs_K[c])))
 
     probs_O = operations_O.exp().tolist()
     weighted = [given._replace(confidence=float(given.confidence * probs_O[o])) for o, given in answers.items()]

@@ -1,23 +1,20 @@
 """Template questions for the paper's head and the cell head, with answers computed from the table."""
 
-from __future__ import annotations
-
 import random
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import numpy as np
 
 from common import UserError
 
-from .tabulm_questions import CELL_KINDS, Question, data_rows, fold, naming_columns
-from .tabulm_words import STOP_WORDS
+from .tables import Question, Table, data_rows, naming_columns, spell_number
+from .words import STOP_WORDS, fold
 
-if TYPE_CHECKING:
-    from train_tabulm import Table
-
+KINDS = ("lookup", "comparison", "aggregation", "count", "difference", "sum")
+CELL_KINDS = KINDS[:3]  # these have a cell for their answer
 
 # The wordings were written by a language model, and no speaker has checked the Kinyarwanda ones.
 # X and Y name rows by their cells in the column N. C is the column that is asked about, and V one of its values.
@@ -189,7 +186,6 @@ def make_question(
     loose: bool = False,
 ) -> Question | None:
     """A template question with one answer, about at most `rows` random rows; or None, if this draw has none."""
-    script = table.script
     wording = draw_wording(templates[kind], rng, held_out)
     if loose:
         wording = loosen(wording, rng)
@@ -218,7 +214,7 @@ def make_question(
     values = {r: value for r in asked_rows if (value := table.rows[r][column].value) is not None}
     gold = None
     needs_numbers = kind != "lookup" and not counts_text
-    if table.rows[x][column].plain in script.NULLS or (needs_numbers and (len(values) < 2 or x not in values)):
+    if table.rows[x][column].is_null or (needs_numbers and (len(values) < 2 or x not in values)):
         return None
     count = 0
     if kind == "lookup":
@@ -241,7 +237,7 @@ def make_question(
         answer = str(count)
     else:
         result = abs(values[x] - values[y]) if kind == "difference" else sum(values.values())
-        answer = script.StoredNumber(script.spell_number(result))
+        answer = spell_number(result)
 
     direction = f"{sign} or equal" if or_equal else sign
     slots = {name: draw_wording(templates.get(f"{name}{direction}", ""), rng) for name in ("MORE", "MOST", "OVER")}
@@ -258,14 +254,14 @@ def sample_rows(table: Table, most: int, rng: random.Random) -> Table:
     kept += table.facts.get("totals", [])[-1:]
     totals = [len(kept)] if "totals" in table.facts else []
     rows = [table.rows[r] for r in [0, *kept]]
-    return table.script.Table(table.name, rows, table.facts | {"totals": totals}, whole=table)
+    return replace(table, rows=rows, facts=table.facts | {"totals": totals}, whole=table)
 
 
 def uniquely_named_rows(table: Table, namer: int) -> list[int]:
     """The rows that a question can refer to by their cell in the column `namer`."""
     names = [row[namer].plain for row in table.rows]
     counts = Counter(names[1:])
-    return [r for r in data_rows(table) if counts[names[r]] == 1 and names[r] not in table.script.NULLS]
+    return [r for r in data_rows(table) if counts[names[r]] == 1 and not table.rows[r][namer].is_null]
 
 
 def uniquely_titled_columns(table: Table) -> list[int]:

@@ -1,19 +1,12 @@
 """Made-up tables for training the query head, so that it meets every kind of column whatever the user's tables have."""
 
-from __future__ import annotations
-
 import datetime
 import random
 import re
-from typing import TYPE_CHECKING
 
-from .tabulm_wordings import POOLS
-
-if TYPE_CHECKING:
-    from train_tabulm import Table
-
-    from .tabulm_script import Script
-
+from ..protocols import DATE, Tables
+from ..tables import Table, read_cell
+from .wordings import POOLS
 
 # The days between dates, and how they are written.
 PERIODS = {"day": (1, "%F"), "month": (31, "%Y-%m %Y-%m-01 %B"), "year": (366, "%Y %Y %Y-01-01")}
@@ -110,14 +103,15 @@ def write_title(title: str, style: str, rng: random.Random) -> str:
     )
 
 
-def made_up_table(script: Script, seed: object) -> Table:
+def made_up_table(reader: Tables, seed: object) -> Table:
     """Its facts also give the titles in plain words, and what its rows are."""
     rng = random.Random(str(seed))
     noun = draw("noun", rng, 0.25)
     columns = draw_columns(rng, noun)
     style = rng.choice(["spaces", "spaces", "snake", "snake", "camel", "camel", "joined"])
     titles = [write_title(title, style, rng) for title in columns]
-    header = [script.Cell(title, script.normalise(title), script.HEADER) for title in titles]
-    body = [script.read_column(texts, False, title) for title, texts in columns.items()]
-    facts = dict(types=[script.column_type(cells) for cells in body], plain_titles=list(columns), noun=noun)
-    return script.Table("made up", [header, *map(list, zip(*body, strict=True))], facts)
+    header = [read_cell(reader, title) for title in titles]
+    body = [reader.read_column(texts, False, title, False) for title, texts in columns.items()]
+    types = ["DATE" if 2 * sum(cell.type == DATE for cell in cells) > len(cells) else "" for cells in body]
+    facts = dict(types=types, plain_titles=list(columns), noun=noun)
+    return Table("made up", [header, *map(list, zip(*body, strict=True))], facts, reader)

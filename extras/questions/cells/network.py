@@ -1,40 +1,24 @@
-"""The cell head: a small network with one vector for each cell, so that it sees a whole table at once.
+"""The cell head's network. It has one vector for each cell, so that it sees a whole table at once.
 
-TabuLM stays frozen. It supplies a state for each column and an embedding for each word.
+Its `inputs` are the arrays of batch.py.
 Shapes: B questions, T a question's words, Q cells (column by column), R rows, K columns, C width, F features, G gates,
 O operations, D derivations
 """
 
-from __future__ import annotations
-
-import functools
-import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import Config, Device
+from common import Config
 
-from .tabulm_cell_batch import CellBatch, in_groups
-from .tabulm_derivations import ADDEND, COUNT, OPERATIONS, OTHER, SUMMED_COLUMN, Example, best_answer
-from .tabulm_features import LINKS, Matches, grid_of
-from .tabulm_pooling import count_log_prob, pick, pool_logsumexp, pool_max, pool_sum
-from .tabulm_questions import Answer, Question, TableKey, answer_cell, key_of
-from .tabulm_words import match_words
+from ..head import PAD, UNK
+from .derivations import ADDEND, COUNT, OPERATIONS, OTHER, SUMMED_COLUMN
+from .features import LINKS
+from .pooling import count_log_prob, pick, pool_logsumexp, pool_max, pool_sum
 
-if TYPE_CHECKING:
-    from train_tabulm import Table, TabuLM, Vocabulary
-
-
-PAD, UNK = 0, 1  # in the head's own vocabulary
-STATE_ROWS = 12  # TabuLM's state for a column is taken over this many first rows
 GATES = 8  # soft selections of cells that each layer makes
 NUMBER_OF_CHOICES = ADDEND + 1
 IMPOSSIBLE = -1e4  # a logit
@@ -48,40 +32,6 @@ ROW_PEAK = 1  # and of a row's
 GATE_GAIN, GATE_SHIFT = 3, 2  # a gate starts mostly shut
 COUNT_GAIN, COUNT_SHIFT = 4, 1
 CHOICE_GAIN = 2
-
-
-def learn_words(questions: Iterable[Question]) -> list[str]:
-    """The words that get an embedding: those of questions, titles and cells' starts that several tables share."""
-    by_table: dict[str, set[str]] = defaultdict(set)
-    in_cells = {}
-    for question in questions:
-        table = question.table
-        by_table[table.name].update(match_words(question.text), *(match_words(cell.text) for cell in table.rows[0]))
-        if table.name not in in_cells:
-            cells = itertools.chain(*table.rows[1:200])
-            in_cells[table.name] = {word for cell in cells for word in match_words(cell.text)[:1]}
-    words = Counter(itertools.chain(*by_table.values()))
-    cell_words = Counter(itertools.chain(*in_cells.values()))
-    frequent = {word for word, n in words.items() if n >= min(4, len(by_table))}
-    frequent |= {word for word, n in cell_words.items() if n >= 20}
-    return ["<PAD>", "<UNK>", *sorted(word for word in frequent if len(word) < 2 or word.isalpha())]
-
-
-class ColumnStates:
-    """The frozen TabuLM's state of each title, beside the mean state of the cells below it. Computed once a table."""
-
-    def __init__(self, model: TabuLM, vocab: Vocabulary, device: Device) -> None:
-        self.cell_states = functools.partial(model.script.cell_states, model, vocab, device=device)
-        self.width = 2 * model.script.model_width(model.cfg)
-        self.by_table: WeakKeyDictionary[TableKey, Tensor] = WeakKeyDictionary()
-
-    def of(self, table: Table) -> Tensor:
-        table = table.whole or table
-        key = key_of(table)
-        if key not in self.by_table:
-            states_RKC = self.cell_states(table.rows[: STATE_ROWS + 1])
-            self.by_table[key] = torch.cat([states_RKC[0], states_RKC[1:].mean(0)], dim=1)
-        return self.by_table[key]
 
 
 class CellLayer(nn.Module):
@@ -135,61 +85,34 @@ class Choices(NamedTuple):
     counted_R: Tensor  # the probability that each row is counted
 
 
-class CellHead(nn.Module):
-    """Answers by pointing at a cell, counting rows, subtracting two cells, or adding up some of a column."""
+class Sizes(NamedTuple):
+    words: int  # in the head's vocabulary
+    word_features: int
+    cell_features: int
+    column_state: int
 
-    def __init__(self, model: TabuLM, vocab: Vocabulary, words: list[str], device: Device) -> None:
+
+class CellNetwork(nn.Module):
+    def __init__(self, cfg: Config, sizes: Sizes, stems: nn.Embedding) -> None:
         super().__init__()
-        script = model.script
-        cfg = model.cfg
         C = cfg.qa_width
         self.p = cfg.qa_dropout
-        self.ids = {word: i for i, word in enumerate(words)}
-        self.vocab = vocab
-        self.stem_field = script.STEM
-        self.word = functools.lru_cache(1 << 18)(self.encode_word)
-        self.ids_by_table: WeakKeyDictionary[TableKey, np.ndarray] = WeakKeyDictionary()
-        self.states = ColumnStates(model, vocab, device)
-        self.cell_states = self.states.cell_states  # a released name; unused here
-        self.pretrained_stems = model.stems.forward  # a function, so that those weights are not the head's own
-
-        # A tiny example tells how many features there are, so a new one need only be added to its list.
-        cell = answer_cell(script, "1")
-        probe = Question(script.Table("", [[cell], [cell]], {}), "", "", None)
-        matches = Matches(probe)
-        cell_features = grid_of(probe.table).features_QF.shape[1] + matches.features_QF.shape[1]
-
-        self.words = nn.Embedding(len(words), C, padding_idx=PAD)
+        self.pretrained_stems = stems.forward  # a function, so that those weights are not the head's own
+        self.words = nn.Embedding(sizes.words, C, padding_idx=PAD)
         nn.init.normal_(self.words.weight[1:], std=0.1)
-        self.from_stems = nn.Linear(cfg.stem_dim, C)
-        self.from_word_features = nn.Linear(matches.features_TF.shape[1], C)
+        self.from_stems = nn.Linear(stems.embedding_dim, C)
+        self.from_word_features = nn.Linear(sizes.word_features, C)
         self.convolutions = nn.ModuleList(nn.Linear(3 * C, C) for _ in range(3))
         self.to_question = nn.Linear(2 * C, C)
         self.to_links = nn.Linear(C, LINKS * C)
-        self.from_states = nn.Linear(self.states.width, C)
+        self.from_states = nn.Linear(sizes.column_state, C)
         self.to_query = nn.Linear(C, C)
         self.from_attended = nn.Linear(C, C)
-        self.from_features = nn.Linear(cell_features, C)
+        self.from_features = nn.Linear(sizes.cell_features, C)
         self.layers = nn.ModuleList(CellLayer(C) for _ in range(cfg.qa_depth))
         self.to_choices = nn.Linear(C, NUMBER_OF_CHOICES)
         self.to_counted = nn.Sequential(nn.Linear(C, C), nn.ReLU(), nn.Linear(C, 1))
         self.to_operations = nn.Sequential(nn.Linear(2 * C, C), nn.ReLU(), nn.Linear(C, len(OPERATIONS)))
-
-    def encode_word(self, word: str) -> list[int]:
-        """Its id in the head's vocabulary, and then its first four stems in TabuLM's."""
-        stems = [position[self.stem_field] for position in self.vocab.encode(word, 4)[0]]
-        return [self.ids.get(word, UNK), *stems, PAD, PAD, PAD, PAD][:5]
-
-    def table_words(self, table: Table) -> np.ndarray:
-        """The ids of the first four words of each cell, and then of each title."""
-        key = key_of(table)
-        if key not in self.ids_by_table:
-            ids = [[self.ids.get(word, UNK) for word in words[:4]] for words in grid_of(table).words]
-            self.ids_by_table[key] = np.array([(four + [PAD] * 4)[:4] for four in ids])
-        return self.ids_by_table[key]
-
-    def column_states(self, table: Table) -> Tensor:
-        return self.states.of(table)
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.p, self.training)
@@ -231,8 +154,7 @@ class CellHead(nn.Module):
         cell_links_NC = pick(links_NC, inputs.cell_slots) * inputs.cell_weights[:, None]
         return x_QC.index_add(0, inputs.cell_links, cell_links_NC)
 
-    def forward(self, batch: CellBatch) -> Choices:
-        inputs = batch.inputs
+    def forward(self, inputs: Config) -> Choices:
         words_BTC, question_BC = self.read_question(inputs)
         x_QC = self.read_cells(inputs, words_BTC)
         for layer in self.layers:
@@ -260,10 +182,9 @@ class CellHead(nn.Module):
         cells_Q5 = torch.cat([pointers_Q3, pick(none_added_K1, inputs.column_Q), addend_Q1], dim=1)
         return Choices(operations_BO, cells_Q5, counted_R)
 
-    def loss(self, batch: CellBatch) -> Tensor:
+    def loss(self, inputs: Config) -> Tensor:
         """The negative log of the summed probability of each answer's derivations, summed over the questions."""
-        inputs = batch.inputs
-        operations_BO, cells_Q5, counted_R = self(batch)
+        operations_BO, cells_Q5, counted_R = self(inputs)
         B = len(operations_BO)
         count_log_prob_B1 = count_log_prob(counted_R, inputs.question_R, inputs.count_B)[:, None]
         operations_BO = operations_BO + F.pad(count_log_prob_B1, (COUNT, OTHER - COUNT))  # to COUNT's column alone
@@ -273,17 +194,3 @@ class CellHead(nn.Module):
         choices_N = pick(cells_Q5.flatten(), NUMBER_OF_CHOICES * cell_N + kind_N)
         log_probs_D = log_probs_D.index_add(0, derivation_N, choices_N)
         return -pool_logsumexp(log_probs_D[:, None], question_D, B).sum()
-
-
-@torch.no_grad()
-def answer_with_cells(
-    head: CellHead, questions: Iterable[Question], device: Device
-) -> Iterator[tuple[Question, Answer]]:
-    examples = (Example(question, Matches(question), [(OTHER, [])]) for question in questions)
-    for group in in_groups(examples):
-        batch = CellBatch(group, head, device)
-        operations_BO, cells_Q5, counted_R = (output.cpu() for output in head(batch))
-        for (question, _, _), before, operations_O in zip(group, batch.starts, operations_BO, strict=True):
-            K, R = grid_of(question.table).shape
-            own_Q5 = cells_Q5[before.cells :][: K * R]
-            yield question, best_answer(question, operations_O, own_Q5, counted_R[before.rows :][:R])

@@ -1,10 +1,8 @@
 """Filling in empty cells: --fill.
 
-The candidates are the column's own values, and the next number of a series. Each gets a few kinds of evidence, of
-which one is TabuLM's probability for it in the masked cell. A softmax over their weighted sum gives the confidence.
+The candidates are the column's own values, and the next number of a series. Each gets a few kinds of evidence from the
+table, and a softmax over their weighted sum gives the confidence. No trained model is used.
 """
-
-from __future__ import annotations
 
 import csv
 import io
@@ -12,20 +10,14 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 import common
 from common import note
 
-from .tabulm_questions import answer_cell, data_rows
-
-if TYPE_CHECKING:
-    from train_tabulm import EncodedCells, Place, Table, TrainedModel
-
-    from .tabulm_script import Script
+from .questions.protocols import ReadTable, Tables
+from .questions.tables import GUESS, Place, Table, data_rows, per_table, spell_number, with_reader
 
 # Fitted on held-out Wikipedia tables, by benchmarks/tabulm/fill.py --fit.
 FILL_WEIGHTS = dict(
@@ -35,26 +27,20 @@ FILL_WEIGHTS = dict(
     nearness=0.89,
     series=8.34,
     unseen=2.73,
-    model=0.01,
 )
-FILL_CANDIDATES = 12  # how many candidates TabuLM scores
+FILL_CANDIDATES = 12  # the softmax is over the best ones
 
 # These bound the work for one cell, so that the time grows in proportion to the table.
 _MAX_VALUES = 24  # the commonest values of a column, or of a group of its rows, are candidates
 _NEAR_ROWS = 64  # and so are the values this many rows above and below
 _NEAR_COLUMNS = 24  # the first column, and this many on each side, are searched for rows that are alike
-_MODEL_COLUMNS = 2  # TabuLM reads the first column, and this many on each side
-
-
-def _columns_around(table: Table, c: int, reach: int) -> list[int]:
-    return sorted({0, *range(max(0, c - reach), min(len(table.rows[0]), c + reach + 1))})
 
 
 class _Column:
     """What is counted once for all the gaps of a column. A value is a cell's plain text."""
 
     def __init__(self, table: Table, c: int) -> None:
-        self.cells = {r: table.rows[r][c] for r in data_rows(table) if table.rows[r][c].plain not in table.script.NULLS}
+        self.cells = {r: table.rows[r][c] for r in data_rows(table) if not table.rows[r][c].is_null}
         values = [cell.plain for cell in self.cells.values()]
         self.texts = {cell.plain: cell.text for cell in reversed(self.cells.values())}  # the first spelling of each
         self.counts = Counter(values)
@@ -64,7 +50,8 @@ class _Column:
         # For each other column: how far it decides this one, and this one's values by that one's.
         self.others: list[tuple[int, float, dict[str, tuple[int, list]]]] = []
         value_ids_R = _ids(values)
-        for other in _columns_around(table, c, _NEAR_COLUMNS):
+        near = range(max(0, c - _NEAR_COLUMNS), min(len(table.rows[0]), c + _NEAR_COLUMNS + 1))
+        for other in sorted({0, *near}):
             if other != c and values:
                 causes = [table.rows[r][other].plain for r in self.cells]
                 self.others.append((other, dependence(_ids(causes), value_ids_R), _group(causes, values)))
@@ -75,10 +62,14 @@ class _Column:
         self.series_step = next((step for step, count in steps.items() if 2 * count > pairs), 0)
 
 
+_columns = per_table(lambda table: dict[int, _Column]())  # those that have been counted so far
+
+
 def _column(table: Table, c: int) -> _Column:
-    if (key := f"column {c}") not in table.cache:
-        table.cache[key] = _Column(table, c)
-    return table.cache[key]
+    counted = _columns(table)
+    if c not in counted:
+        counted[c] = _Column(table, c)
+    return counted[c]
 
 
 def _ids(texts: list[str]) -> np.ndarray:
@@ -101,7 +92,6 @@ def _step(first: tuple[int, float], second: tuple[int, float]) -> float:
 
 def series_value(table: Table, place: Place) -> str | None:
     """The number that continues the column, if most of it and the cells around this one rise or fall by one step."""
-    script = table.script
     r, c = place
     step = _column(table, c).series_step
     near = sorted(range(max(1, r - 3), min(len(table.rows), r + 4)), key=lambda row: abs(row - r))
@@ -112,9 +102,9 @@ def series_value(table: Table, place: Place) -> str | None:
     value = first + step * (r - first_row)
     neighbours = [table.rows[row][c].text for row, _ in known]
     spellings = [spell_like(value, text) for text in neighbours]
-    spellings += [script.spell_number(value), script.spell_number(value).replace(".", ",")]
+    spellings += [spell_number(value), spell_number(value).replace(".", ",")]
     for text in spellings:  # the first that reads back
-        cell = script.read_column([text, *neighbours], table.cache.get("decimal_comma", False))[0]
+        cell = table.reader.read_column([text, *neighbours], table.facts["decimal_comma"], "", False)[0]
         if cell.value is not None and math.isclose(cell.value, value, abs_tol=1e-9):
             return text
     return None
@@ -188,89 +178,26 @@ def fill_evidence(table: Table, place: Place) -> tuple[list[str], np.ndarray]:
     return list(candidates), np.array(evidence, float)
 
 
-def masked_window(script: Script, cells: EncodedCells, place: Place, length: int, limit: int) -> np.ndarray:
-    """The window that holds the cell, which is masked as in pre-training and has `length` positions."""
-    r, c = place
-    cells = [list(row) for row in cells]
-    cells[r][c] = np.array([script.marker(script.CEL), *[script.marker(script.MSK)] * length], np.int32)
-    cells[r][c][:, script.TYPE] = script.TEXT  # so that `windows` takes it for a cell; hidden again below
-    windows = script.windows(cells, [script.marker(script.CLS)], limit)
-    sequence_TX = next(x_TX for x_TX, _ in windows if script.MSK in x_TX[:, script.STEM])
-    first = np.argmax(sequence_TX[:, script.STEM] == script.MSK)
-    sequence_TX[first - 1 : first + length, script.TYPE] = 0
-    return sequence_TX
-
-
-@torch.no_grad()
-def model_evidence(trained: TrainedModel, table: Table, place: Place, texts: list[str]) -> np.ndarray:
-    """How much likelier TabuLM finds each text in this cell, than in a table with nothing but the column's title."""
-    script = table.script
-    model, vocab, cfg = trained.model, trained.vocab, trained.cfg
-    r, c = place
-    rows = [0, *range(max(1, r - 1), min(len(table.rows), r + 4))]
-    columns = _columns_around(table, c, _MODEL_COLUMNS)
-    cells, _ = script.encode_cells([[table.rows[row][column] for column in columns] for row in rows], vocab, cfg)
-    own = columns.index(c)
-    in_table = cells, (rows.index(r), own)
-    alone = [[cells[0][own]], [cells[1][own]]], (1, 0)  # the title, and one cell to mask
-    encoded = [
-        vocab.encode(answer_cell(script, text).plain, script.cell_limit(cfg))[0] or [script.marker(script.UNK)]
-        for text in texts
-    ]
-    lengths = sorted(set(map(len, encoded)))
-    sequences = [
-        masked_window(script, *context, length, cfg.max_seq_len) for context in (in_table, alone) for length in lengths
-    ]
-    batch = script.Batch(sequences, trained.device)
-    masks = [
-        start + np.flatnonzero(x_TX[:, script.STEM] == script.MSK)
-        for start, x_TX in zip(batch.starts, sequences, strict=True)
-    ]
-    states_NC = model(batch).index_select(0, batch.put(np.concatenate(masks)))
-    in_table_NV, alone_NV = model.stem_head(states_NC, model.stems).log_softmax(1).cpu().chunk(2)
-    gains = dict(zip(lengths, (in_table_NV - alone_NV).split(lengths), strict=True))
-    totals = []
-    for x_TX in encoded:
-        gain_TV = gains[len(x_TX)]
-        totals.append(sum(gain_TV[t, x_X[script.STEM]] for t, x_X in enumerate(x_TX)))
-    return np.array(totals)
-
-
-def fill_candidates(trained: TrainedModel, table: Table, place: Place) -> tuple[list[str], np.ndarray]:
-    """The likeliest candidates with all their evidence, and last the stand-in for any other value."""
+def fill_cell(table: Table, place: Place) -> tuple[str, float]:
+    """The likeliest text for an empty cell, and its probability. A column with no values gives nothing."""
     texts, evidence = fill_evidence(table, place)
     if not texts:
-        return texts, evidence
-    scores = evidence[:-1] @ list(FILL_WEIGHTS.values())
-    kept = [*np.argsort(-scores, kind="stable")[:FILL_CANDIDATES], -1]
-    texts = [texts[i] for i in kept]
-    evidence = evidence[kept]
-    gains = model_evidence(trained, table, place, texts[:-1])
-    evidence[:-1, list(FILL_WEIGHTS).index("model")] = gains - gains.mean()
-    return texts, evidence
-
-
-def fill_cell(trained: TrainedModel, table: Table, place: Place) -> tuple[str, float]:
-    """The likeliest text for an empty cell, and its probability. A column with no values gives nothing."""
-    texts, evidence = fill_candidates(trained, table, place)
-    if not texts:
         return "", 0.0
-    probs = torch.tensor(evidence @ list(FILL_WEIGHTS.values())).softmax(0)[:-1]
-    return texts[int(probs.argmax())], probs.max().item()
+    scores = evidence @ list(FILL_WEIGHTS.values())
+    kept = np.argsort(-scores[:-1], kind="stable")[:FILL_CANDIDATES]
+    return texts[kept[0]], float(1 / np.exp(scores[[*kept, -1]] - scores[kept[0]]).sum())
 
 
-def filled_csv(trained: TrainedModel, table: Table) -> str:
+def filled_csv(read: ReadTable, reader: Tables) -> str:
     """The table with its empty cells filled. Each column that had any gets another at the end, for the confidence."""
-    script = table.script
+    table = with_reader(read, reader)
     grid = [[cell.text for cell in row] for row in table.rows]
-    has_values = [
-        any(cell.plain not in script.NULLS for cell in column) for column in zip(*table.rows[1:], strict=True)
-    ]
+    has_values = [any(not cell.is_null for cell in column) for column in zip(*table.rows[1:], strict=True)]
     if not all(has_values):
         note(f"{has_values.count(False)} column(s) have no values to go by, and stay empty")
     empty = [(r, c) for r in data_rows(table) for c, text in enumerate(grid[r]) if not text and has_values[c]]
     data_cells = (cell for r in data_rows(table) for cell in table.rows[r])
-    if marked := [cell.text for cell in data_cells if cell.text and cell.plain in script.NULLS]:
+    if marked := [cell.text for cell in data_cells if cell.text and cell.is_null]:
         note(f"{len(marked):,} cell(s) such as {marked[0]} are left as they are; empty them to have them filled")
     columns = sorted({c for _, c in empty})
     confidences = [[""] * len(columns) for _ in grid]
@@ -278,10 +205,10 @@ def filled_csv(trained: TrainedModel, table: Table) -> str:
     delimiter = table.facts["delimiter"] or ","
     guesses = 0
     for r, c in common.progress(empty, "filling"):
-        grid[r][c], confidence = fill_cell(trained, table, (r, c))
+        grid[r][c], confidence = fill_cell(table, (r, c))
         confidences[r][columns.index(c)] = f"{confidence:.0%}"
-        guesses += confidence < script.GUESS
-    guessed = f"{guesses:,} of the values are guesses, with a confidence below {script.GUESS:.0%}"
+        guesses += confidence < GUESS
+    guessed = f"{guesses:,} of the values are guesses, with a confidence below {GUESS:.0%}"
     note(f"{len(empty):,} empty cell(s); {guessed}")
     return "".join(_csv_line(row + more, delimiter) for row, more in zip(grid, confidences, strict=True))
 

@@ -3,22 +3,27 @@
 Shapes: B questions, T a question's words, Q cells (column by column), R rows, K columns, F features, D derivations
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common import Config, Device
 
-from .tabulm_derivations import COUNT, Example, answer_number
-from .tabulm_features import LINKS, Grid, grid_of
+from ..tables import Table
+from .derivations import COUNT, Example, answer_number
+from .features import LINKS, Grid, grid_of
 
-if TYPE_CHECKING:
-    from .tabulm_cell_head import CellHead
+
+class Lookups(NamedTuple):
+    """What a batch needs of the head's vocabulary and of TabuLM."""
+
+    word_ids: Callable[[str], list[int]]
+    table_ids: Callable[[Table], np.ndarray]
+    column_states: Callable[[Table], Tensor]
 
 
 class Offsets(NamedTuple):
@@ -52,16 +57,16 @@ def layout_arrays(grid: Grid, before: Offsets) -> dict[str, np.ndarray]:
     )
 
 
-def input_arrays(example: Example, head: CellHead, T: int, before: Offsets) -> dict[str, np.ndarray]:
+def input_arrays(example: Example, lookups: Lookups, T: int, before: Offsets) -> dict[str, np.ndarray]:
     """The question's words, padded to T; the cells' features and words; and the links between the two."""
     question, matches, _ = example
     Q = len(matches.features_QF)
     padding = (0, T - len(matches.words)), (0, 0)
-    ids_Q4 = head.table_words(question.table)
+    ids_Q4 = lookups.table_ids(question.table)
     slots = before.questions * T * LINKS + matches.link_slots
     in_cell = matches.link_owners < Q
     return dict(
-        words_BT5=np.pad([head.word(word) for word in matches.words], padding)[None],
+        words_BT5=np.pad([lookups.word_ids(word) for word in matches.words], padding)[None],
         features_BTF=np.pad(matches.features_TF, padding)[None],
         features_QF=np.concatenate([grid_of(question.table).features_QF, matches.features_QF], axis=1),
         word_Q=ids_Q4[:Q, 0],
@@ -91,21 +96,21 @@ def target_arrays(example: Example, before: Offsets) -> dict[str, np.ndarray]:
 class CellBatch:
     """Examples laid end to end. `inputs` has all the arrays above, on the device."""
 
-    def __init__(self, examples: Sequence[Example], head: CellHead, device: Device) -> None:
+    def __init__(self, examples: Sequence[Example], lookups: Lookups, device: Device) -> None:
         T = max(len(example.matches.words) for example in examples)
         parts = defaultdict(list)
         self.starts = []
         before = Offsets()
         for example in examples:
             grid = grid_of(example.question.table)
-            arrays = layout_arrays(grid, before) | input_arrays(example, head, T, before)
+            arrays = layout_arrays(grid, before) | input_arrays(example, lookups, T, before)
             for name, array in (arrays | target_arrays(example, before)).items():
                 parts[name].append(array)
             self.starts.append(before)
             K, R = grid.shape
             before = Offsets(*np.add(before, [1, K * R, R, K, len(example.derivations)]))
         self.inputs = Config(**{name: device.put(np.concatenate(arrays)) for name, arrays in parts.items()})
-        self.inputs.states_KC = torch.cat([head.column_states(example.question.table) for example in examples])
+        self.inputs.states_KC = torch.cat([lookups.column_states(example.question.table) for example in examples])
 
 
 def in_groups(examples: Iterable[Example]) -> Iterator[list[Example]]:

@@ -1,38 +1,20 @@
 """Questions for the query head, each with its query. Some name what the table lacks, which teaches it to doubt."""
 
-from __future__ import annotations
-
 import calendar
 import random
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .tabulm_links import (
-    AMOUNT,
-    CODE,
-    DATE,
-    RELATED_WORD,
-    SAME_STEM,
-    TEXT,
-    Lexicon,
-    Links,
-    schema_of,
-    stem,
-    written_words,
-)
-from .tabulm_made_up_tables import draw, nonsense
-from .tabulm_query import OPERATIONS
-from .tabulm_query_head import MISSING, NO_TARGET, TITLE, UNUSED, QueryExample, column_label, split_label
-from .tabulm_templates import draw_wording
-from .tabulm_wordings import KINDS, RULES
-from .tabulm_words import CARDINALS, ORDINALS, STOP_WORDS
-
-if TYPE_CHECKING:
-    from train_tabulm import Table
-
+from ..tables import Table, spell_number
+from ..templates import draw_wording
+from ..words import CARDINALS, ORDINALS, STOP_WORDS
+from .links import AMOUNT, CODE, DATE, RELATED_WORD, SAME_STEM, TEXT, Lexicon, Links, schema_of, stem, written_words
+from .made_up_tables import draw, nonsense
+from .network import MISSING, NO_TARGET, TITLE, UNUSED, QueryExample, column_label, split_label
+from .queries import OPERATIONS
+from .wordings import KINDS, RULES
 
 Piece = tuple[str, int]  # some words of a question, and their label
 ABSENT = 0.17  # the probability that a slot names something that the table lacks
@@ -319,7 +301,7 @@ class Writer:
             raise Unfit
         if relation != "=":
             value = float(f"{value * self.rng.choice([1, 1, 1, 1, 0.3, 3]):.{self.rng.choice([1, 2])}g}")
-        spellings = [self.table.script.spell_number(value)] * 4
+        spellings: list[str] = [spell_number(value)] * 4
         if value in range(1, 11):
             spellings += [CARDINALS[int(value) - 1], ORDINALS[int(value) - 1]][: 1 + (relation == "=")]
         elif value and value % 1000 == 0:

@@ -3,19 +3,14 @@
 Shapes: T a question's words, Q cells (column by column), R rows, K columns, M a table's words, F features
 """
 
-from __future__ import annotations
-
 import itertools
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .tabulm_questions import Question, data_rows
-from .tabulm_words import STOP_WORDS, cell_numbers, find_names, match_keys, match_words, question_numbers
-
-if TYPE_CHECKING:
-    from train_tabulm import Cell, Table
-
+from ..protocols import DATE, NUMERIC, TEXT, Cell
+from ..tables import Question, Table, data_rows, per_table
+from ..words import STOP_WORDS, cell_numbers
+from .words import find_names, match_keys, match_words, question_numbers
 
 Features = dict[str, np.ndarray]  # a stored model depends on their order
 # The kinds of link to a question's word: a cell has it; a title has it; a cell's number is above, equal to or below it.
@@ -68,15 +63,13 @@ class Grid:
     """What the cell head is told of a table, whatever the question."""
 
     def __init__(self, table: Table) -> None:
-        script = table.script
         columns = list(zip(*table.rows[1:], strict=True))
         cells = list(itertools.chain(*columns))
         self.shape = K, R = len(columns), len(columns[0])
         self.is_data_R = np.isin(np.arange(1, R + 1), data_rows(table))
-        numbers_Q3 = np.array([cell_numbers(script, cell) for cell in cells])
+        numbers_Q3 = np.array([cell_numbers(table.reader, cell) for cell in cells])
         self.number_KR, order_KR, margin_KR = numbers_Q3.T.reshape(3, K, R)
-        self.is_null_KR = np.array([cell.plain in script.NULLS for cell in cells]).reshape(K, R)
-        self.types = script.NUMERIC, script.DATE, script.TEXT
+        self.is_null_KR = np.array([cell.is_null for cell in cells]).reshape(K, R)
         self.order_KR = np.where(self.is_data_R, order_KR, np.nan)  # a total is never the highest
         texts = [cell.plain for cell in cells]
         ids = {text: i for i, text in enumerate(sorted(set(texts)))}
@@ -87,7 +80,9 @@ class Grid:
         content = [[word for word in words if word not in STOP_WORDS] or words for words in self.words]
         self.lengths = np.array(list(map(len, content)))
         self.owner_M = np.repeat(np.arange(len(content)), self.lengths)
-        self.keys_3M = np.array([match_keys(script, word) for words in content for word in words]).reshape(-1, 3).T
+        self.keys_3M = (
+            np.array([match_keys(table.reader, word) for words in content for word in words]).reshape(-1, 3).T
+        )
 
         self.sort_cells()
         self.features_QF = self.describe_cells(cells, margin_KR)
@@ -117,7 +112,7 @@ class Grid:
         column_K1 = np.arange(K)[:, None]
         first_row, last_row = np.flatnonzero(self.is_data_R)[[0, -1]]
         type_KR = np.array([cell.type for cell in cells]).reshape(K, R)
-        is_numeric_KR, is_date_KR, is_text_KR = (type_KR == kind for kind in self.types)
+        is_numeric_KR, is_date_KR, is_text_KR = (type_KR == kind for kind in (NUMERIC, DATE, TEXT))
         has_number_KR = np.isfinite(self.number_KR)
         amount_KR = np.where(is_numeric_KR, self.number_KR, np.nan)
         smaller_KR, equal_KR, larger_KR = np.diff(self.edges_Q4).T.reshape(3, K, R)
@@ -172,10 +167,7 @@ class Grid:
         return stack_features(self.shape, *features.values())
 
 
-def grid_of(table: Table) -> Grid:
-    if "grid" not in table.cache:
-        table.cache["grid"] = Grid(table)
-    return table.cache["grid"]
+grid_of = per_table(Grid)
 
 
 class Matches:
@@ -189,7 +181,7 @@ class Matches:
         T = len(words)
 
         # For each of the three keys: the fraction of each cell's and each title's words that are in the question.
-        keys_3T = np.array([match_keys(question.table.script, word) for word in words]).T
+        keys_3T = np.array([match_keys(question.table.reader, word) for word in words]).T
         hits_3MT = grid.keys_3M[:, :, None] == keys_3T[:, None]
         hits_3MT[2] &= np.array([word not in STOP_WORDS for word in words])
         counts = np.array([np.bincount(grid.owner_M, hits_MT.any(1), Q + K) for hits_MT in hits_3MT])

@@ -1,44 +1,38 @@
 """The query head's vocabulary, its training questions, and its held-out ones."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
 import random
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-from common import Json, UserError
+from common import UserError
 
-from .tabulm_links import Lexicon
-from .tabulm_made_up_tables import made_up_table
-from .tabulm_query import OPERATIONS, Query, run_query
-from .tabulm_query_head import MISSING, VERSION, QueryExample, find_conditions
-from .tabulm_query_writer import Unfit, Writer, plural
-from .tabulm_questions import UNANSWERABLE, Question, data_rows
-from .tabulm_wordings import KINDS, POOLS, RELATED, RULES
-from .tabulm_words import STOP_WORDS
+from ..protocols import Tables
+from ..scoring import UNANSWERABLE
+from ..tables import Question, Table, data_rows
+from ..words import STOP_WORDS
+from .links import Lexicon
+from .made_up_tables import made_up_table
+from .network import MISSING, QueryExample, find_conditions
+from .queries import OPERATIONS, Query, run_query
+from .wordings import KINDS, POOLS, RELATED, RULES
+from .writer import Unfit, Writer, plural
 
-if TYPE_CHECKING:
-    from train_tabulm import Table
-
-    from .tabulm_script import Script
-
-PARTS = 3  # an epoch has so many times --qa-questions
 OWN_SHARE = 0.2  # of the questions are about the user's tables, and the others about made-up ones
 MADE_UP_TABLES = 1000
 TRAINING_ROWS = 200
 
 
-def make_lexicon() -> Json:
-    """What a checkpoint keeps: every word that training can use, apart from the tables' own."""
+def known_words() -> list[str]:
+    """Every word that training can use, apart from the tables' own."""
     trained = [wording for rule in RULES.values() for wording in rule.split("|") if not wording.strip().startswith("*")]
     nouns = " ".join(POOLS.values()).replace("_", " ").split()
     texts = [*trained, *RELATED, *nouns, *map(plural, nouns), *STOP_WORDS]
     words = set(re.findall(r"[a-z]+|[<>]?=|[<>%#$]", re.sub(r"\{.*?\}", " ", " ".join(texts)).lower()))
-    return dict(version=VERSION, words=["<PAD>", "<UNK>", *sorted(words)], related=RELATED)
+    return ["<PAD>", "<UNK>", *sorted(words)]
 
 
 def draw_example(
@@ -58,12 +52,12 @@ def draw_example(
 class TrainingQuestions:
     """Question number n is always the same one."""
 
-    def __init__(self, script: Script, tables: Sequence[Table], lexicon: Lexicon, seed: int) -> None:
+    def __init__(self, reader: Tables, tables: Sequence[Table], lexicon: Lexicon, seed: int) -> None:
         self.lexicon = lexicon
         self.seed = seed
         self.count = len(tables)
         self.own = functools.lru_cache(2048)(lambda i: shorten(tables[i]))
-        self.made_up = functools.cache(lambda i: made_up_table(script, (seed, i)))
+        self.made_up = functools.cache(lambda i: made_up_table(reader, (seed, i)))
 
     def draw_table(self, rng: random.Random) -> Table:
         if rng.random() < OWN_SHARE:
@@ -78,7 +72,7 @@ def shorten(table: Table) -> Table:
     """At most TRAINING_ROWS rows, evenly spread, and no totals."""
     rows = data_rows(table)
     kept = [0, *rows[:: math.ceil(len(rows) / TRAINING_ROWS)]]
-    return table.script.Table(table.name, [table.rows[r] for r in kept], table.facts | {"totals": []}, whole=table)
+    return replace(table, rows=[table.rows[r] for r in kept], facts=table.facts | {"totals": []}, whole=table)
 
 
 def answered(text: str, example: QueryExample) -> Question | None:
@@ -88,10 +82,8 @@ def answered(text: str, example: QueryExample) -> Question | None:
     conditions = find_conditions(example.links, example.labels)
     given = run_query(table, Query(operation, max(0, example.shown), max(0, example.measured), conditions))
     if not given or MISSING in example.labels:
-        return Question(table, text, UNANSWERABLE, None)
-    is_computed = not given.source.startswith("row")
-    answer = table.script.StoredNumber(given.text) if is_computed else given.text
-    return Question(table, text, operation, None, (answer,)) if given.confidence == 1 else None
+        return Question(table, text, UNANSWERABLE)
+    return Question(table, text, operation, None, (given.text,)) if given.confidence == 1 else None
 
 
 def held_out_question(tables: Sequence[Table], lexicon: Lexicon, seed: object) -> Question:

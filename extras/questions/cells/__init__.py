@@ -1,0 +1,1 @@
+"""The cell head. features.py describes the cells, network.py scores them, and derivations.py gives the answer."""
