@@ -36,11 +36,12 @@ class Result(NamedTuple):
 
 def python(*words: object, executable: str = sys.executable, interrupt_at: float = 1e6) -> Result:
     """Run Python in a process of its own; its time runs from before the imports to the exit."""
+    search_path = os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.getenv("PYTHONPATH")]))
     began = time.perf_counter()
     with tempfile.TemporaryFile("w+") as out:
         child: Any = subprocess.Popen(
             [executable, *map(str, words)],
-            env=os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")} if executable == sys.executable else None,
+            env=os.environ | {"PYTHONPATH": search_path} if executable == sys.executable else None,
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,

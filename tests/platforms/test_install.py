@@ -1,9 +1,11 @@
 """./run with a pip that only keeps count; and the package, installed by pip from its wheel and from git."""
 
+import itertools
 import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tomllib
 import venv
@@ -19,11 +21,16 @@ FAKE_PYTHON = """#!/bin/sh
 case "$1 $2 $3" in
     "-m venv --clear") mkdir -p "$4/bin" && cp "$0" "$4/bin/python" ;;
     "-m pip --version") ;;
-    "-m pip install") echo install >> "$CALLS"; exit "${PIP_STATUS:-0}" ;;
-    -c*) exit "${TOO_OLD:-0}" ;;
-    *) echo "ran $*" ;;
+    "-m pip install") echo install >> "$CALLS"; exit "${{PIP_STATUS:-0}}" ;;
+    -c*) exec {python} -c "import sys; sys.version_info = (3, {minor}, 0); $2" ;;
+    *) echo "3.{minor} ran $*" ;;
 esac
 """
+
+
+def fake_python(path, minor):
+    common.write(Path(path), FAKE_PYTHON.format(python=sys.executable, minor=minor).encode())
+    Path(path).chmod(0o755)
 
 
 @pytest.fixture
@@ -31,10 +38,9 @@ def run():
     """Calls a copy of ./run, in a folder with a space, from another folder. Returns the result and the installs."""
     for name in ("run", "requirements.txt", "train_armt.py"):
         common.write(Path("my kit", name), kit.ROOT / name)
-    common.write(Path("bin/python3"), FAKE_PYTHON.encode())
+    fake_python("bin/python3", 12)
     for tool in ("cmp", "cp", "dirname", "mkdir"):
         Path("bin", tool).symlink_to(shutil.which(tool))
-    Path("bin/python3").chmod(0o755)
     Path("calls").touch()
 
     def call(**env):
@@ -50,21 +56,42 @@ def test_run_installs_once_and_again_after_a_failure_or_a_change(run):
     assert (done.returncode, done.stdout, installs) == (130, "", 1)
     for _ in range(2):
         done, installs = run()
-        assert (done.stdout, installs) == (f"ran {Path('my kit/train_armt.py').resolve()} -h\n", 2)
+        assert (done.stdout, installs) == (f"3.12 ran {Path('my kit/train_armt.py').resolve()} -h\n", 2)
     Path("my kit/requirements.txt").write_text("numpy\n")
     assert run()[1] == 3
 
 
-def test_run_says_what_to_do_about_an_old_python(run):
-    done, installs = run(TOO_OLD="1")
-    assert (done.returncode, installs) == (2, 0) and "3.11 or newer" in done.stderr
+@pytest.mark.parametrize("minor", [10, 15])
+def test_run_says_what_to_do_about_a_python_without_wheels(minor, run):
+    fake_python("bin/python3", minor)
+    done, installs = run()
+    assert (done.returncode, installs) == (2, 0) and "3.11 to 3.14" in done.stderr
+    assert not Path("my kit/.venv").exists()
+
+
+def test_run_passes_over_too_new_a_python_and_replaces_the_environment_that_it_made(run):
+    fake_python("bin/python3", 15)
+    fake_python("my kit/.venv/bin/python", 15)
+    fake_python("bin/python3.14", 14)
+    assert run()[0].stdout.startswith("3.14 ran")
 
 
 def test_each_dependency_is_tested_at_a_version_in_its_range():
     project = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]
     pins = dict(line.split("==") for line in (kit.ROOT / "requirements.txt").read_text().splitlines() if "==" in line)
-    for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["parquet"]):
+    for needed in map(Requirement, itertools.chain(project["dependencies"], *project["optional-dependencies"].values())):
         assert pins[needed.name] in needed.specifier, needed
+
+
+@pytest.mark.parametrize(
+    ("platform", "version", "allowed"),
+    [("linux", "2.11.0", True), ("linux", "2.14.0", False), ("darwin", "2.12.1", False), ("darwin", "2.13.0", True)],
+)
+def test_torch_is_held_to_the_versions_whose_operators_are_known(platform, version, allowed):
+    project = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]
+    ranges = [needed for needed in map(Requirement, project["dependencies"]) if needed.name == "torch"]
+    ranges = [needed for needed in ranges if not needed.marker or needed.marker.evaluate({"sys_platform": platform})]
+    assert all(version in needed.specifier for needed in ranges) == allowed
 
 
 def call(*words):
