@@ -4,7 +4,7 @@ The script passes them as arguments. So a fork's own reader and model are used, 
 Shapes: T positions, N positions of a whole batch, X the fields of a position, R rows, K columns, C width
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,7 +26,7 @@ class ReadTable(Protocol):
     facts: Json  # file, delimiter, types, decimal_comma, month_first (None if nothing tells), and any totals
 
 
-class Tables(Protocol):
+class Tables(Hashable, Protocol):
     """The script's reader, with the flags of this command."""
 
     def read(self, path: Path) -> ReadTable:

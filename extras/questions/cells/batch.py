@@ -63,33 +63,37 @@ def input_arrays(example: Example, lookups: Lookups, T: int, before: Offsets) ->
     Q = len(matches.features_QF)
     padding = (0, T - len(matches.words)), (0, 0)
     ids_Q4 = lookups.table_ids(question.table)
-    slots = before.questions * T * LINKS + matches.link_slots
-    in_cell = matches.link_owners < Q
+    # A cell and a title get one more link, of weight 0, since index_add fails on MPS when its index is empty.
+    owners = np.append(matches.link_owners, [0, Q])
+    slots = before.questions * T * LINKS + np.append(matches.link_slots, [0, 0])
+    weights = np.pad(matches.link_weights, (0, 2))
+    in_cell = owners < Q
     return dict(
         words_BT5=np.pad([lookups.word_ids(word) for word in matches.words], padding)[None],
         features_BTF=np.pad(matches.features_TF, padding)[None],
         features_QF=np.concatenate([grid_of(question.table).features_QF, matches.features_QF], axis=1),
         word_Q=ids_Q4[:Q, 0],
         titles_K4=ids_Q4[Q:],
-        cell_links=before.cells + matches.link_owners[in_cell],
+        cell_links=before.cells + owners[in_cell],
         cell_slots=slots[in_cell],
-        cell_weights=matches.link_weights[in_cell],
-        title_links=before.columns + matches.link_owners[~in_cell] - Q,
+        cell_weights=weights[in_cell],
+        title_links=before.columns + owners[~in_cell] - Q,
         title_slots=slots[~in_cell],
-        title_weights=matches.link_weights[~in_cell],
+        title_weights=weights[~in_cell],
     )
 
 
 def target_arrays(example: Example, before: Offsets) -> dict[str, np.ndarray]:
     """Each derivation's question and operation; and each choice's derivation, cell and kind."""
-    choices = []
+    choices = [(0, 0, 0)]  # of weight 0, so that no index is empty
     for number, (_, made) in enumerate(example.derivations, before.derivations):
         choices += [(number, before.cells + cell, kind) for cell, kind in made]
     count = answer_number(example.question) if (COUNT, []) in example.derivations else 0
     return dict(
         count_B=np.array([count], np.float32),
         derivations_D2=np.array([(before.questions, operation) for operation, _ in example.derivations]),
-        choices_N3=np.array(choices, int).reshape(-1, 3),
+        choices_N3=np.array(choices),
+        choice_weights=np.arange(len(choices)) > 0,
     )
 
 

@@ -192,5 +192,5 @@ class CellNetwork(nn.Module):
         derivation_N, cell_N, kind_N = inputs.choices_N3.unbind(1)
         log_probs_D = pick(operations_BO.flatten(), question_D * len(OPERATIONS) + operation_D)
         choices_N = pick(cells_Q5.flatten(), NUMBER_OF_CHOICES * cell_N + kind_N)
-        log_probs_D = log_probs_D.index_add(0, derivation_N, choices_N)
+        log_probs_D = log_probs_D.index_add(0, derivation_N, choices_N * inputs.choice_weights)
         return -pool_logsumexp(log_probs_D[:, None], question_D, B).sum()
