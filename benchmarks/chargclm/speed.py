@@ -34,17 +34,8 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         text = folder / f"{book}.txt"
         source = args.data / "text" / text.name.replace("_alone", "")
         python(__file__, source, text)  # a child's peak memory starts at its parent's
-        flags: list[object] = [
-            "--preset",
-            "laptop",
-            "--data",
-            text,
-            "--val-frac",
-            0.1,
-            "--val-batches",
-            0,
-            *args.common,
-        ]
+        held_out = "--val-frac 0.1 --val-blocks 1 --val-batches 0".split()  # nanoGPT's split
+        flags: list[object] = ["--preset", "laptop", "--data", text, *held_out, *args.common]
         runs: dict[str, list[tuple[float, Result]]] = defaultdict(list)
         for seed in range(args.rounds):
             peer = python(HERE / "nanogpt.py", text, seed, args.precision, NANOGPT_LR)

@@ -1,3 +1,5 @@
+import importlib
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -5,10 +7,12 @@ import pytest
 
 import common
 
+SOURCE = b"helper\n# ---- Model and loss ----\nlayer\n# ======\n# Options\n# ======\nreader\n"
+
 
 @pytest.fixture
 def upper(tmp_path):
-    cfg = common.Config(cache_dir=tmp_path / "cache", encoding=None, script=Path(__file__))
+    cfg = common.Config(cache_dir=tmp_path / "cache", script=common.Script(Path(__file__), SOURCE, "", print))
     source = tmp_path / "source"
     source.write_text("abc")
 
@@ -20,9 +24,9 @@ def upper(tmp_path):
             raise common.UserError("bad line")
 
     def get():
-        return common.cached(cfg, [source], "key", build)[0] / "upper"
+        return common.cached(cfg, "slot", build, sources=[source], settings=get.settings)[0] / "upper"
 
-    get.builds, get.failing = 0, False
+    get.builds, get.failing, get.settings, get.script = 0, False, 1, cfg.script
     common.NOTES.clear()
     return get
 
@@ -57,3 +61,30 @@ def test_what_the_build_said_is_said_again(upper, capsys):
     common.NOTES.clear()
     upper()
     assert capsys.readouterr().err.count("3 dropped") == 2
+
+
+@pytest.mark.parametrize(("edited", "builds"), [(b"helper", 2), (b"layer", 1), (b"Options", 2), (b"reader", 2)])
+def test_an_edit_rebuilds_it_unless_it_is_to_the_model(upper, edited, builds):
+    upper()
+    upper.script.source = SOURCE.replace(edited, b"edited")
+    upper()
+    assert upper.builds == builds
+
+
+def test_a_changed_setting_rebuilds_it(upper):
+    upper()
+    upper.settings = 2
+    upper()
+    assert upper.builds == 2
+
+
+def test_an_edit_to_a_module_of_your_own_rebuilds_it(upper, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("my_cleaner.py").write_text("CASE = 1")
+    importlib.import_module("my_cleaner")
+    upper()
+    del sys.modules["my_cleaner"]  # as in a new process, whose reader has not imported it yet
+    upper()
+    Path("my_cleaner.py").write_text("CASE = 22")
+    upper()
+    assert upper.builds == 2

@@ -5,6 +5,8 @@ import kit
 import pytest
 import torch
 
+import common
+
 
 @kit.every_script
 def test_help_shows_groups_and_defaults(name, capsys):
@@ -12,7 +14,7 @@ def test_help_shows_groups_and_defaults(name, capsys):
         kit.run(name, "--help")
     text = " ".join(capsys.readouterr().out.split())
     assert stop.value.code == 0
-    assert re.search(r"run: --demo .* --save-minutes \S+ minutes between .*?\(default: 20.0\)", text)
+    assert re.search(r"run: --out .* --save-minutes \S+ minutes between .*?\(default: 20.0\)", text)
 
 
 @kit.every_script
@@ -52,3 +54,13 @@ def test_missing_data_is_one_line(name, capsys):
 def test_running_out_of_memory_names_flags(name, capsys, monkeypatch):
     monkeypatch.setattr(kit.module(name), "train", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     assert re.search("out of memory; lower --", kit.refused(capsys, name, kit.TINY[name]))
+
+
+def test_a_new_number_has_no_bound_unless_one_is_declared():
+    flags = common.Flags(common.Script(Path("train_x.py"), b"", "train_x.py", print), "", {})
+    flags.add("--bias", 0.5, "")
+    flags.add("--p", 0.5, "", low=0, at_most=1)
+    cfg = flags.parse(["--bias", "-1e-3", "--p", "1"])
+    assert (cfg.bias, cfg.p) == (-1e-3, 1)
+    with pytest.raises(common.UserError, match="at most 1"):
+        flags.parse(["--p", "1.0000001"])

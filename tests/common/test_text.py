@@ -26,13 +26,14 @@ def test_files_as_people_save_them_give_the_clean_text(encoding, text):
     ("text", "encoding"),
     [
         ("ok\n今日は晴れです。\n", "shift_jis"),
+        ("今日は晴れです。明日は雨が降るでしょう。\n", "iso2022_jp"),
         ("ok\nПривет, мир\n", "cp1251"),
         ("Mały chłopiec szedł wzdłuż rzeki, a księżyc świecił jasno.\n", "cp1250"),
         ("Günaydın, nasılsınız? Teşekkür ederim.\n", "cp1254"),
         ("Name;Prix\nHélène;3,5\nFrançois;4\n", "cp1252"),
     ],
 )
-def test_a_code_page_is_read_with_a_warning_that_shows_a_line(text, encoding, capsys):
+def test_a_code_page_is_read_with_a_note_that_shows_a_line(text, encoding, capsys):
     common.NOTES.clear()
     assert read(text.encode(encoding)) == text
     warning = capsys.readouterr().err
@@ -40,12 +41,20 @@ def test_a_code_page_is_read_with_a_warning_that_shows_a_line(text, encoding, ca
     assert read(text.encode(encoding), encoding) == text
 
 
-def test_one_stray_byte_in_utf8_shows_the_garbled_line(capsys):
-    common.NOTES.clear()
-    read(b"It\x92s here.\n" + "A café by the river.\n".encode() * 50)
-    warning = capsys.readouterr().err
-    assert warning.startswith("warning") and "--encoding" in warning and "by the river" in warning
-    assert "café" not in warning
+@pytest.mark.parametrize("line", ["A café by the river.", "Привет, мир", "今日は晴れです。"])
+@pytest.mark.parametrize("before", [1, 50, 90_000])
+def test_damaged_utf8_is_refused_by_its_line(line, before):
+    with pytest.raises(common.UserError, match=f"TXT:{before + 1}: .*not valid utf-8"):
+        read(f"{line}\n".encode() * before + b"It\x92s here.\n" + f"{line}\n".encode() * 9)
+
+
+def test_a_damaged_parquet_page_names_the_file():
+    parquet = pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pytest.importorskip("pyarrow").table({"text": [f"line {n}" for n in range(500)]}), "a.parquet")
+    data = Path("a.parquet").read_bytes()
+    Path("a.parquet").write_bytes(data[:4] + b"\xff" * 200 + data[204:])
+    with pytest.raises(common.UserError, match="^a.parquet: "):
+        list(common.read_records(Path("a.parquet"), None))
 
 
 @pytest.mark.parametrize("text", ["plain\n", "\x1b[31mred\x1b[0m é\n", "GIF89a is a format.\n"])

@@ -14,10 +14,11 @@ def spelled(ids, chars=string.printable):
     return "".join(chars[i - 3] for i in ids if i >= 3)
 
 
-def corpus(path, chars=string.printable):
-    ids, facts = script.encode_files(script.parse_args([]), Path(path), chars)
+def corpus(path, chars=string.printable, part="all", flags=""):
+    cfg = script.parse_args(kit.words(flags))
+    ids, _ = script.encode_files(cfg, Path(path), script.list_files(cfg, Path(path)), chars, part)
     assert ids[-1] == script.EOS
-    return spelled(ids, facts["chars"])
+    return spelled(ids, chars)
 
 
 def test_typography_folds_and_the_rest_is_counted():
@@ -49,11 +50,49 @@ def test_a_folder_is_read_in_order_however_its_files_were_saved():
     assert corpus("my books") == "cafe\n\ntwo\nlines\n\n"
 
 
-def test_another_script_is_refused_until_the_data_gives_the_vocabulary(capsys):
-    text = "".join(map(chr, range(0x4E00, 0x4F40))) + "\n"  # more than a byte can number
-    Path("han.txt").write_text(text)
-    assert "--charset auto" in kit.refused(capsys, "chargclm", "--data han.txt")
-    assert corpus("han.txt", None) == text + "\n"
+@pytest.mark.parametrize("line", ["Mèo thích ăn cá.", "Кошка спит.", "".join(map(chr, range(0x4E00, 0x4F40)))])
+def test_the_default_vocabulary_is_ascii_and_the_data_s_characters(line):
+    Path("a.txt").write_text(f"{line}\n" * 40)
+    chars = script.load(kit.tiny("chargclm", "out", "--data a.txt --stop-at 1")).chars
+    assert chars.startswith(string.printable) and len(chars) == len({*string.printable, *line})
+    assert corpus("a.txt", chars) == f"{line}\n" * 40 + "\n"
+
+
+def test_the_original_s_vocabulary_refuses_another_script(capsys):
+    Path("a.txt").write_text("Кошка спит.\n" * 40)
+    assert "without --charset ascii" in kit.refused(capsys, "chargclm", "--data a.txt --charset ascii")
+
+
+def test_held_out_blocks_come_from_all_over_a_sorted_list():
+    Path("names.txt").write_text("".join(f"{letter * 9}\n" * 300 for letter in string.ascii_lowercase[:20]))
+    train, val = (Counter(corpus("names.txt", part=part)) for part in ("train", "val"))
+    assert train + val == Counter(corpus("names.txt"))
+    assert all(130 <= val[letter] <= 140 for letter in string.ascii_lowercase[:20])
+
+
+def test_a_short_validation_samples_every_part_of_the_held_out_text(monkeypatch):
+    Path("a.txt").write_text("".join(letter * 4000 for letter in "abcd"))
+    evaluate, seen = script.evaluate, set()
+
+    def spy(model, batches, device):
+        seen.update(*(spelled(y_BT.flatten()) for _, y_BT in batches))
+        return evaluate(model, [], device)
+
+    monkeypatch.setattr(script, "evaluate", spy)
+    kit.tiny("chargclm", "out", "--data a.txt --stop-at 4")
+    assert seen == set("abcd")
+
+
+def test_a_character_outside_the_vocabulary_counts_against_the_model():
+    model = script.load(kit.tiny("chargclm", "out", "--charset ascii"))
+    Path("plain.txt").write_text("the name of the class is bound to the object\n" * 9)
+    Path("snow.txt").write_text("the name of the class is bound to the ☃object\n" * 9)
+    assert model.score("snow.txt")["bits_per_byte"] > model.score("plain.txt")["bits_per_byte"]
+
+
+def test_json_lines_in_a_json_file_are_records_unless_told_otherwise():
+    Path("a.json").write_text('{"text": "one"}\n')
+    assert (corpus("a.json"), corpus("a.json", flags="--text-key ''")) == ("one\n\n", '{"text": "one"}\n\n')
 
 
 def test_one_long_line_is_whole():
@@ -85,16 +124,16 @@ def test_folding_keeps_the_meaning(text, expected):
     assert spelled(script.encode(text, string.printable, Counter())) == expected
 
 
-def test_lost_accents_are_counted_with_the_flag_that_keeps_them(capsys):
+def test_respelled_characters_are_counted(capsys):
     Path("a.txt").write_text("żółć " * 9)
     corpus("a.txt")
-    assert "36 folded to ASCII, 0 dropped; training with --charset auto" in capsys.readouterr().err
+    assert "36 folded to ASCII, 0 dropped" in capsys.readouterr().err
 
 
-def test_new_characters_in_a_tuning_get_advice_that_works(capsys):
+def test_a_tuning_adds_its_new_characters_and_keeps_the_old_ones_weights():
     Path("han.txt").write_text("猫が好きです。" * 50)
-    kit.tiny("chargclm", "first", "--stop-at 1")
-    flags = kit.TINY["chargclm"], "--data han.txt --charset auto --out second"
-    assert "--charset auto and no --init-from" in kit.refused(capsys, "chargclm", *flags, "--init-from first")
-    kit.run("chargclm", *flags)
-    assert "猫" in script.load("second").chars
+    first = script.load(kit.tiny("chargclm", "first", "--stop-at 1"))
+    second = script.load(kit.tiny("chargclm", "second", "--data han.txt --init-from first --lr 0 --stop-at 1"))
+    assert second.chars == first.chars + "".join(sorted("猫が好きです。"))
+    for name, old in first.model.state_dict().items():
+        kit.assert_identical(second.model.state_dict()[name][: len(old)], old)

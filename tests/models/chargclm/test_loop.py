@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import common
 import train_chargclm as script
 
-SMALL = "--data book.txt --width 8 --blocks 2 --context 16 --global-taps 20"
+SMALL = "--data book.txt --width 8 --blocks 2 --context 16 --global-taps 20 --val-blocks 1"
 TEXT = "".join(f"Line {n} of a made-up book.\n" for n in range(15))
 
 
@@ -136,12 +136,14 @@ def test_a_resume_with_another_batch_size_sees_each_window_once(size, monkeypatc
     assert sorted(seen) == list(range((len(TEXT) + 1) // 16))
 
 
-def test_a_tuning_that_only_gets_worse_says_so(capsys):
-    kit.run("chargclm", SMALL, "--epochs 9 --lr 0.03 --out first")
-    assert "got worse" not in capsys.readouterr().err
-    Path("other.txt").write_text("#" * 400)
-    kit.run("chargclm", "--data other.txt --val-data book.txt --init-from first --out second --epochs 1 --lr 0.3")
-    assert "warning: the model got worse" in capsys.readouterr().err
+def test_sampling_is_random_unless_a_seed_is_given(capsys):
+    kit.run("chargclm", SMALL, "--epochs 1")
+    model = script.load("runs/chargclm")
+    assert len({model.generate("Line", max_new=30, temperature=1) for _ in range(5)}) == 5
+    capsys.readouterr()
+    for _ in range(2):
+        kit.run("chargclm", "--generate Line --max-new 30 --seed 3")
+    assert capsys.readouterr().out == 2 * (model.generate("Line", max_new=30, seed=3) + "\n")
 
 
 def test_short_convolutions_on_a_cpu_stay_in_float32_as_the_bf16_kernel_can_hang():

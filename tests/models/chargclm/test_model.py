@@ -41,7 +41,7 @@ def test_autocast_at_an_awkward_length_is_close_to_float32(dtype):
 
     def gradient(half):
         with torch.autocast("cpu", dtype, enabled=half):
-            loss = model.loss(ids_BT[:, :-1], ids_BT[:, 1:])
+            loss, _ = model.loss(ids_BT[:, :-1], ids_BT[:, 1:])
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
 
     assert F.cosine_similarity(gradient(True), gradient(False), dim=0) > 0.999
@@ -60,6 +60,15 @@ def test_carried_state_writes_what_recomputing_does_in_trained_positions(flags, 
         expected.append(3 + int(logits_V[3:].argmax()))
         window = [*window, expected[-1]][-12 if len(window) == 24 else 0 :]
     assert list(script.sample(model, ids, 24, cfg)) == expected
+
+
+def test_a_new_layer_that_mixes_positions_generates_what_recomputing_does():
+    cfg, model = make("--temperature 0 --max-new 20")
+    model.norm.register_forward_hook(lambda _, __, x_BTC: x_BTC + 3 * F.pad(x_BTC, (0, 0, 1, -1)))
+    ids = [5, 6]
+    for _ in range(20):
+        ids.append(3 + int(model(torch.tensor([ids]))[0, -1, 3:].argmax()))
+    assert list(script.sample(model, ids[:2], 40, cfg)) == ids[2:]
 
 
 def test_muon_agrees_with_pytorch_s():
