@@ -553,30 +553,24 @@ class Device:
         self.scaler = torch.amp.GradScaler(self.type, enabled=self.precision == "fp16")
         self.prefetching = cuda  # a CPU has no idle core for it, and MPS takes only one thread
         self.compiling = cfg.compile == "on" or (cfg.compile == "auto" and cuda)
+        if cuda:
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and lengths vary
         if not configure_process:
             return
 
         if cuda:
             torch.cuda.set_device(self.torch)
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.precision != "fp32"
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and batches vary
         if self.type == "cpu" and sys.platform == "linux":
             tune_allocator()
         if WORLD > 1 and not dist.is_initialized():  # CPU tensors go by gloo, so a vote never waits for the GPU
             join_ranks("cpu:gloo,cuda:nccl" if cuda and dist.is_nccl_available() else "gloo")
         torch.manual_seed(cfg.seed)
 
-    @contextmanager
-    def autocast(self, cache: bool = True) -> Iterator[None]:
+    def autocast(self, cache: bool = True) -> torch.autocast:
         """The context for a forward pass. With `cache`, each weight's half-precision copy is kept until it ends."""
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
-        torch.backends.cuda.enable_cudnn_sdp(False)  # as in __init__, for a process that `load` must leave alone
-        try:
-            with torch.autocast(self.type, dtype, enabled=self.precision != "fp32", cache_enabled=cache):
-                yield
-        finally:
-            torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+        return torch.autocast(self.type, dtype, enabled=self.precision != "fp32", cache_enabled=cache)
 
     def put(self, array: np.ndarray | Tensor) -> Tensor:
         """Copy a batch to the device without waiting for it."""
@@ -1302,9 +1296,7 @@ class Run(Logger):
             names += ["train_log.jsonl", "train.log"]
         refuse_foreign(*matches(out, ["latest", "best", *names]), *(earlier if self.overwrite else []))
         if not (resume or self.overwrite) and (earlier or (out / "train_log.jsonl").exists()):
-            raise UserError(
-                f"{out}: holds an earlier run; pass --resume to continue it, or --overwrite to start afresh"
-            )
+            raise UserError(f"{out}: holds an earlier run; pass --resume to continue it, or --overwrite to replace it")
 
     def __enter__(self) -> Self:
         return self
@@ -1361,9 +1353,7 @@ class Run(Logger):
         for name in self.changed_flags():
             is_training = self.cfg.script.groups[name] not in ("run", "using the model") or name == "seed"
             if self.step >= steps and is_training and not isinstance(getattr(self.cfg, name), Path):
-                raise UserError(
-                    f"{self.out}: has finished, and {self.describe(name)}; use another --out, or --overwrite"
-                )
+                raise UserError(f"{self.out}: has finished, and {self.describe(name)}; use another --out")
             note(f"changed: {self.describe(name)}")
         self.state.pop("reread", None)
         self.steps = steps
@@ -1373,7 +1363,7 @@ class Run(Logger):
             torch.manual_seed(self.cfg.seed + RANK + (self.step << 32))  # equal weights, but each rank its own dropout
         for number in SIGNALS:
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
-        if not self.overwrite:  # an earlier run is deleted only once this one has something to log
+        if not self.overwrite:  # an earlier run is deleted only once this one has taken a step, or logged
             self._take_folder()
         self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
         if self.resumed:
@@ -1510,12 +1500,12 @@ class Run(Logger):
 
         `speeds` are this rank's amounts, logged per second. A value that is a function is called only when logged.
         """
-        now = perf_counter()
         self.count(speeds)
-        self.window.update(seconds=now - self.clock, steps=1)
-        self.clock = now
+        self.window.update(seconds=perf_counter() - self.clock, steps=1)
+        self._take_folder()
+        self.clock = perf_counter()
         self.unsaved = True
-        if self.device.type == "mps" and self.step % 50 == 0:  # its cache grows with each new shape
+        if self.device.type == "mps" and self.step % 50 == 0:  # it keeps a graph for each shape that it has seen
             torch.mps.empty_cache()
         self.bar.update()
         if self.step % self.cfg.log_every == 0 or self.step == self.steps:
