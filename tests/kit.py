@@ -46,11 +46,11 @@ WEIGHTS = {  # the file at the top of a run folder, and the key inside it
 }
 NO_DROPOUT = dict.fromkeys(TINY, "--dropout 0")
 NO_DROPOUT |= {"tabulm": "--seq-tr-dropout 0 --morpho-tr-dropout 0", "voxcpm": "--lora '{dropout: 0.0}'"}
-SPEAK = "--max_len 2 --inference_timesteps 2 --retries 0"
+SPEAK = "--max_len 2 --inference_timesteps 2 --retries 0 --seed 1"
 USES = {  # every way of using each model, on the files of `write_inputs`; the first is the usual one
-    "chargclm": ["--generate Line --max-new 6 --top-p 0.9", "--score book.txt", "--export export"],
+    "chargclm": ["--generate Line --max-new 6 --top-p 0.9 --seed 1", "--score book.txt", "--export export"],
     "riemann": [
-        "--generate Line --max-new 4 --top-p 0.9",
+        "--generate Line --max-new 4 --top-p 0.9 --seed 1",
         "--video clip.mp4 --max-new 4",
         "--score book.txt",
         "--export export",
@@ -70,6 +70,21 @@ USES = {  # every way of using each model, on the files of `write_inputs`; the f
         "--export export",
     ],
 }
+SCORE = {name: next(flags for flags in uses if flags.startswith("--score ")) for name, uses in USES.items()}
+INIT_FROM = dict.fromkeys(TINY, "--init-from") | {"voxcpm": "--lora_path"}
+STEPS = dict.fromkeys(TINY, lambda steps: f"--steps {steps}")  # the flags for a tiny run of another length
+STEPS["chargclm"] = lambda steps: f"--epochs {steps // 4}"
+PLAIN = "--device cpu --precision fp32 --log-every 1"
+GATED = (  # a fork of chargclm with a new layer, as old and new texts
+    '    flags.group("model")\n',
+    '    flags.group("model")\n    add("--swiglu", False, "use a gated MLP")\n',
+    "SHAPE = (",
+    'SHAPE = ("swiglu", ',
+    "        self.up = ",
+    "        self.mlp_gate = nn.Linear(C, cfg.mlp_ratio * C)\n        self.up = ",
+    "F.gelu(self.up(",
+    "F.silu(self.mlp_gate(self.mlp_norm(x_BTC))) * (self.up(",
+)
 every_script = pytest.mark.parametrize("name", TINY)
 # A drill of common.py runs on the fastest script in the quick tests, and on the others in the slow ones.
 DRILLED = [pytest.param(name, marks=() if name == "chargclm" else pytest.mark.slow) for name in TINY]
@@ -104,19 +119,40 @@ def needs_shared(*paths):
     return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}; see docs/forking.md")
 
 
-def fork(name, monkeypatch, *edits):
-    """From here on, the script is a copy in which each old text is replaced by the new text that follows it."""
+def write_fork(name, new_name, *edits):
+    """Copy a script to fork/train_<new_name>.py, and replace each old text by the new text that follows it."""
     text = (ROOT / f"train_{name}.py").read_text()
     for old, new in zip(edits[::2], edits[1::2], strict=True):
         assert old in text, old
         text = text.replace(old, new)
-    common.write(path := Path(f"fork/train_{name}.py"), text.encode())
-    monkeypatch.setitem(sys.modules, f"train_{name}", import_file(path))
+    return write(f"fork/train_{new_name}.py", text)
+
+
+def fork(name, monkeypatch, *edits):
+    """From here on, the script is a copy with the edits of `write_fork`."""
+    monkeypatch.setitem(sys.modules, f"train_{name}", import_file(write_fork(name, name, *edits)))
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, "utf-8")
+    return Path(path)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def run(name, *parts):
     """Run a script in this process, on the CPU in float32 unless told otherwise."""
-    module(name).main(words("--device cpu --precision fp32 --log-every 1", *parts))
+    module(name).main(words(PLAIN, *parts))
+
+
+def printed(capsys, name, *parts):
+    """What a run prints on stdout."""
+    capsys.readouterr()
+    run(name, *parts)
+    return capsys.readouterr().out
 
 
 def tiny(name, out, *parts):
@@ -125,8 +161,19 @@ def tiny(name, out, *parts):
 
 
 def command(name, *parts, launcher=()):
-    flags = words("--device cpu --precision fp32 --log-every 1", *parts)
+    flags = words(PLAIN, *parts)
     return [sys.executable, *launcher, str(source(name)), *flags]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *options):
+    """A `launcher` for `command` and `shell`."""
+    return "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}", *options
 
 
 def shell(name, *parts, launcher=(), status=0, **options):
@@ -167,7 +214,7 @@ def logged(out, key):
 
 
 def timeless(out):
-    return [{k: v for k, v in record.items() if not k.endswith("_s")} for record in log(out)]
+    return [{k: v for k, v in record.items() if not k.endswith(("_s", "seconds"))} for record in log(out)]
 
 
 def assert_identical(ours, theirs):
@@ -211,6 +258,23 @@ def write_inputs():
     Path("questions.json").write_text(json.dumps([dict(table_file="0.csv", question="Ni iki?", answer="7")]))
 
 
+def write_corpus(name, folder, stem="train"):
+    """Enough made-up files for a tiny run. Returns the flags that train on them; ARMT must --prepare <stem>.tsv."""
+    folder = Path(folder)
+    if name == "armt":
+        write(folder / f"{stem}.tsv", "".join("\t".join(module(name).spell(n)) + "\n" for n in range(100, 220)))
+        return f"--data {shlex.quote(str(folder / 'prepared'))}"
+    for n in range(8):
+        if name == "voxcpm":
+            write_wav(folder / f"{stem}{n}.wav", 0.5 * np.sin(np.arange(9000) / (n + 1)))
+            write(folder / f"{stem}{n}.txt", ["do", "re mi", "fa", "sol la"][n % 4])
+        elif name == "tabulm":
+            write(folder / f"{stem}{n}.csv", f"Akarere,Inka\nHuye,{n + 10}\nNyanza,{3 * n}\nGasabo,{n * n + 50}\n")
+        else:
+            write(folder / f"{stem}{n}.txt", "".join(f"Line {n}{line} of a made-up book.\n" for line in range(20)))
+    return f"--data {shlex.quote(str(folder))} --val-frac 0.2"
+
+
 def use_from_python(name, path, device="cpu"):
     return use(name, module(name).load(path, device=device))
 
@@ -219,10 +283,10 @@ def use(name, trained):
     if name == "armt":
         return trained.translate(["十二"])
     if name == "voxcpm":
-        return trained.say("do", max_len=2, inference_timesteps=2)[0].tolist()
+        return trained.say("do", max_len=2, inference_timesteps=2, seed=1)[0].tolist()
     if name == "tabulm":
         return trained.ask("Vuga Inka ya Huye.", "tables/0.csv")
-    return trained.generate("Line", max_new=4)
+    return trained.generate("Line", max_new=4, seed=1)
 
 
 def write_clip(path, frames):

@@ -2,7 +2,7 @@ import kit
 import pytest
 import torch
 import transformers
-from test_ranks import torchrun
+from kit import torchrun
 
 pytestmark = pytest.mark.slow
 

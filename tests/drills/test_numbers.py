@@ -8,7 +8,7 @@ from pathlib import Path
 import kit
 import numpy as np
 import pytest
-from test_ranks import torchrun
+from kit import torchrun
 
 import common
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,21 +13,12 @@ import filelock
 import kit
 import pytest
 import torch
+from kit import free_port, torchrun
 
 pytestmark = pytest.mark.slow
 
 ACCUMULATION = {"chargclm": "--grad-accum", "riemann": "--grad-accum", "armt": "--accum"}
 ACCUMULATION |= {"voxcpm": "--grad-accum-steps", "tabulm": "--accumulation-steps"}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(ranks, *options):
-    return "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}", *options
 
 
 def start_ranks(name, world, *flags):

@@ -1,34 +1,74 @@
-"""Runs a script as `python train_x.py` would, but from a parent that has done the imports, so a kill costs little."""
+"""Runs a script as `python train_x.py` would, but from a parent that has imported the libraries, so it starts at once.
+
+Nothing of the kit is imported beforehand: the script gets the common.py and extras/ that lie beside it, or none.
+"""
 
 import itertools
 import multiprocessing
 import os
+import runpy
 import signal
 import sys
+from pathlib import Path
 
-import kit
+ROOT = Path(__file__).resolve().parents[2]
+LIBRARIES = """torch._dynamo torch.utils.tensorboard transformers.models.modernbert.modeling_modernbert
+transformers.models.gpt2.modeling_gpt2 transformers.models.auto.tokenization_auto sacrebleu av chardet"""
+CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.symlink", "os.mkdir")  # the audit events that change a folder
 
 
-def _child(name, source, flags, fatal_call):
-    sys.path.insert(0, str(source.parent))
-    sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115
-    calls = itertools.count(1)
+def _child(argv, environment, fatal_change, changes_to):
+    os.environ.update(environment)
+    sys.argv = argv
+    sys.path[:] = [str(Path(argv[0]).resolve().parent), *(path for path in sys.path if path and Path(path) != ROOT)]
+    for descriptor, name in enumerate(["stdout.txt", "stderr.txt"], 1):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    changes = itertools.count(1)
 
-    def audit(event, _):  # each of these changes the disk
-        if event in ("os.rename", "os.remove", "os.rmdir", "os.symlink", "os.mkdir") and next(calls) == fatal_call:
+    def audit(event, arguments):
+        if event in CHANGES and changes_to in str(arguments) and next(changes) == fatal_change:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(audit)
-    kit.run(name, *flags)
+    runpy.run_path(argv[0], run_name="__main__")
 
 
-def start(name, *flags, fatal_call=0):
-    """With `fatal_call`, the process kills itself just before that many-th change to a folder."""
+def start(script, *flags, fatal_change=0, changes_to="", **environment):
+    """With `fatal_change`, the process kills itself just before that many-th change to a path that has `changes_to`.
+
+    What it prints is added to stdout.txt and stderr.txt.
+    """
+    import kit  # only here, since the child imports this file
+
     context = multiprocessing.get_context("forkserver")
-    modules = ["torch._dynamo", "torch.utils.tensorboard", "transformers.models.modernbert.modeling_modernbert"]
-    context.set_forkserver_preload(
-        [*modules, "transformers.models.auto.tokenization_auto", "sacrebleu", "av", "pytest"]
-    )
-    process = context.Process(target=_child, args=(name, kit.source(name), flags, fatal_call))
+    context.set_forkserver_preload(LIBRARIES.split())
+    argv = kit.words(Path(script), kit.PLAIN, *flags)
+    process = context.Process(target=_child, args=(argv, os.environ | environment, fatal_change, changes_to))
     process.start()
     return process
+
+
+def status_of(process):
+    process.join(200)
+    process.kill()  # if it hangs
+    return process.exitcode
+
+
+def said():
+    return Path("stderr.txt").read_text()
+
+
+def run(script, *flags, status=0, **options):
+    """What the script prints on stdout. `said` then gives its stderr."""
+    for name in ("stdout.txt", "stderr.txt"):
+        Path(name).write_text("")
+    assert status_of(start(script, *flags, **options)) == status, said()[-3000:]
+    return Path("stdout.txt").read_text()
+
+
+def refused(script, *flags):
+    """The one error line of a command that must end with status 2."""
+    run(script, *flags, status=2)
+    [error] = [line for line in said().splitlines() if line.startswith("error: ")]
+    assert "Traceback" not in said()
+    return error

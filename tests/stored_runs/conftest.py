@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("records")
 
-from records import ARCHIVES, KINDS  # noqa: E402
+from records import ARCHIVES, KINDS, NEWEST, copy_inputs  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -22,13 +22,14 @@ def unpacked(tmp_path_factory):
     return unpack
 
 
-@pytest.fixture(scope="session", params=ARCHIVES)
-def release(request, unpacked):
-    return unpacked(request.param)
+@pytest.fixture(scope="session")
+def newest(unpacked):
+    return unpacked(NEWEST)
 
 
 @pytest.fixture
-def kind(request, unpacked):
-    """One row of a release's table of kinds, and the release's folder. See `records.each`."""
+def kind(request, unpacked, _clean_start):
+    """One row of a release's table of kinds. Its inputs, run and exports are copied into the working directory."""
     release, _ = request.param
-    return KINDS[request.param] | {"folder": unpacked(release)}
+    copy_inputs(unpacked(release), KINDS[request.param])
+    return KINDS[request.param]

@@ -50,6 +50,8 @@ def kind(script, train, uses, weights, **more):
         stop_at=40,  # a step with a validation. At 41, the best checkpoint is not the newest.
         exports={"export": ""},  # each export's suffix and flags
         start="--init-from",  # the flag that starts a new run from an export
+        trainer=script,  # the script that trains it, if that is one of FORKS
+        begun=None,  # an earlier release and its run, which this release takes further
     )
     return dict(script=script, train=train, uses=uses, weights=weights) | defaults | more
 
@@ -63,11 +65,51 @@ def riemann(flags, uses, **more):
 
 
 def voxcpm(flags, **more):
-    return kind("voxcpm", f"{VOXCPM} {flags}", SAY, "*.safetensors", start="--pretrained_path", **more)
+    return kind("voxcpm", f"{VOXCPM} {flags}", SAY, "*.safetensors", **{"start": "--pretrained_path"} | more)
+
+
+def pretrained(flags, **more):
+    return kind("tabulm", f"{PRETRAIN} {flags}", ["--score tables", "--fill gaps.csv"], "tabulm_model*.pt", **more)
 
 
 def tuned(flags):
     return kind("tabulm", f"{TUNE} {flags}", ASK, "tabulm_*.pt", before=f"{PRETRAIN} --num-iters 2", start=None)
+
+
+NO_EXPORT = dict(exports={}, start=None)
+LORA = "--lora '{enable_lm: true, enable_dit: true, r: 1}' --distribute --hf_model_id base"
+# Under a preset, only the sizes and the length are typed.
+CHARGCLM_LAPTOP = "--preset laptop --data book.txt --width 8 --blocks 1 --context 16 --ngram-rows 31 --ngram-dropout 0 "
+CHARGCLM_LAPTOP += "--epochs 8"
+RIEMANN_LAPTOP = "--preset laptop --data book.txt --init-from gpt2-tiny --seq-len 16 --steps 48"
+ARMT_LAPTOP = "--preset laptop --data mixed --encoder encoder --enc-layers 1 --steps 48 --dec-layers 1 --ffn 8 "
+ARMT_LAPTOP += "--bridge-hidden 8 --max-tgt 16 --pool 64 --max-tokens 200 --dropout 0 --mix numbers:1,digits:2"
+VOXCPM_LORA = f"--preset lora --pretrained_path base --train_manifest clips --steps 48 --batch_size 2 {LORA}"
+TABULM_LAPTOP = "--preset laptop --csv-dir english --morpho-dim 4 --morpho-tr-dim-feedforward 4 --stem-dim 8 "
+TABULM_LAPTOP += "--seq-tr-nlayers 2 --seq-tr-dim-feedforward 8 --bpe-size 80"
+UNTRAINED = f"{TABULM_LAPTOP} --morphology none --steps 0"
+QUERY = f"{TABULM_LAPTOP} --finetune-qa --qa-questions 48 --qa-batch-size 2 --qa-epochs 2 --qa-width 8 --qa-depth 1 "
+QUERY += "--qa-dropout 0 --qa-warmup 2"
+ASK_ENGLISH = ["--ask 'Which town has the most cows?' --table english/0.csv"]
+
+# Each fork's script, and its edits: an old text, then the new one.
+FORKS = {
+    "gated": (  # a new layer behind a new flag
+        "chargclm",
+        ('    flags.group("model")\n', '    flags.group("model")\n    add("--swiglu", False, "use a gated MLP")\n'),
+        ("SHAPE = (", 'SHAPE = ("swiglu", '),
+        ("        self.up = ", "        self.mlp_gate = nn.Linear(C, cfg.mlp_ratio * C)\n        self.up = "),
+        ("F.gelu(self.up(", "F.silu(self.mlp_gate(self.mlp_norm(x_BTC))) * (self.up("),
+    ),
+    "slower": ("riemann", ('add("--warmup", 0,', 'add("--warmup", 9,')),  # the stock model, trained otherwise
+}
+
+
+def edited(text, edits):
+    for old, new in edits:
+        assert old in text, old
+        text = text.replace(old, new)
+    return text
 
 
 KINDS = {
@@ -82,14 +124,43 @@ KINDS = {
     ),
     "armt": kind("armt", ARMT, TRANSLATE, "last.pt", stop_at=301, exports={"export": "", "int8": "--int8"}),
     "voxcpm-full": voxcpm(""),
-    "voxcpm-lora": voxcpm(
-        "--lora '{enable_lm: true, enable_dit: true, r: 1}' --distribute --hf_model_id base", stop_at=41
-    ),
-    "tabulm": kind("tabulm", PRETRAIN, ["--fill gaps.csv"], "tabulm_model*.pt"),
+    "voxcpm-lora": voxcpm(LORA, stop_at=41),
+    "tabulm": pretrained(""),
     "tabulm-paper": tuned("--qa-head paper --qa-match --qa-rank"),
     "tabulm-cells": tuned("--qa-head cells --qa-width 8 --qa-depth 1"),
+    "tabulm-query": kind("tabulm", QUERY, ASK_ENGLISH, "tabulm_*.pt", before=UNTRAINED, start=None, stop_at=136),
+    # Untidy data: subfolders, files named like held-out splits, repeats, and files that a reader may get wrong.
+    "chargclm-folder": chargclm("--data library", TEXT, **NO_EXPORT),
+    "chargclm-val-data": chargclm("--data library --glob '**/*.txt' --val-data library/test.txt", TEXT, **NO_EXPORT),
+    "chargclm-chat-folder": chargclm("--data talks --chat", CHAT, **NO_EXPORT),
+    "riemann-folder": riemann("--data library", TEXT, **NO_EXPORT),
+    "riemann-corpus": riemann("--data corpus", TEXT, **NO_EXPORT),
+    "riemann-chat-folder": riemann("--data talks --chat", CHAT, **NO_EXPORT),
+    "voxcpm-folder": voxcpm(f"{LORA} --train_manifest voice --val_manifest voice/dev", **NO_EXPORT),
+    "voxcpm-subtitles": voxcpm(f"{LORA} --train_manifest talk", **NO_EXPORT),
+    "tabulm-folder": pretrained("--csv-dir shelf", **NO_EXPORT),
+    "tabulm-untidy": pretrained("--csv-dir untidy", **NO_EXPORT),
+    # Presets, which a later release may change.
+    "chargclm-laptop": kind("chargclm", CHARGCLM_LAPTOP, TEXT, "Turing_*.pt", **NO_EXPORT),
+    "riemann-laptop": kind("riemann", RIEMANN_LAPTOP, TEXT, "*.safetensors", **NO_EXPORT),
+    "armt-laptop": kind("armt", ARMT_LAPTOP, ["--score pairs.tsv"], "last.pt", **NO_EXPORT),
+    "voxcpm-preset": kind("voxcpm", VOXCPM_LORA, SAY, "*.safetensors", **NO_EXPORT),
+    "tabulm-laptop": kind(
+        "tabulm", f"{TABULM_LAPTOP} --steps 48", ["--score english"], "tabulm_model*.pt", **NO_EXPORT
+    ),
+    # Runs that two releases have trained, and forks' runs.
+    "chargclm-older": chargclm("--data chats.jsonl --chat --charset auto", CHAT, stop_at=44, **NO_EXPORT)
+    | {"begun": ("f89af17", "chargclm-chat")},
+    "riemann-older": riemann("--data chats.jsonl --chat --optimizer adamw", CHAT, stop_at=44, **NO_EXPORT)
+    | {"begun": ("f89af17", "riemann-chat")},
+    "riemann-slower": riemann("--data book.txt", TEXT, trainer="slower"),
+    "gated": kind("gated", f"{CHARGCLM} --data book.txt --swiglu", TEXT, "Turing_*.pt"),
 }
-PREPARE = "--data prepared --encoder encoder --vocab-size 300 --prepare numbers=pairs.tsv"
+PREPARE = [
+    "--data prepared --encoder encoder --vocab-size 300 --prepare numbers=pairs.tsv",
+    "--data mixed --encoder encoder --vocab-size 300 --prepare numbers=pairs.tsv --prepare digits=digits.tsv "
+    "--dev digits.tsv --preset laptop --enc-layers 1",
+]
 
 
 def write_inputs():
@@ -101,6 +172,14 @@ def write_inputs():
     write_pairs_and_encoder()
     write_clips_and_base()
     write_tables()
+    write_untidy_texts()
+    write_untidy_clips()
+    write_untidy_tables()
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, "utf-8")
 
 
 def write_texts():
@@ -134,6 +213,7 @@ def write_gpt2():
 def write_pairs_and_encoder():
     digits = dict(zip("一二三四五六七八九", "one two three four five six seven eight nine".split(), strict=True))
     Path("pairs.tsv").write_text("".join(f"{a}{b}\t{digits[a]} {digits[b]}\n" for a in digits for b in digits))
+    Path("digits.tsv").write_text("".join(f"{a}\t{digits[a]}\n" for a in digits))
     Path("lines.txt").write_text("一二\n七三\n九九\n")
     Path("encoder").mkdir()
     importlib.import_module("train_armt").write_demo_encoder(Path("encoder"))
@@ -168,8 +248,13 @@ def write_clips_and_base():
     Path("clips").mkdir()
     for period, text in zip((16, 20, 32, 40), ("do re", "re mi", "mi fa", "fa sol"), strict=True):
         Path(f"clips/{period}.txt").write_text(text)
-        with wave.open(f"clips/{period}.wav", "wb") as file:
-            file.setparams((1, 2, 16000, 0, "NONE", ""))
+        write_tones(f"clips/{period}.wav", period)
+
+
+def write_tones(path, *periods):
+    with wave.open(path, "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        for period in periods:
             file.writeframes((8000 * np.sin(np.arange(10240) * 2 * np.pi / period)).astype("<i2").tobytes())
 
 
@@ -185,3 +270,51 @@ def write_tables():
             questions.append(dict(table_file=f"{n}.csv", question=f"Vuga Inka ya {place}.", answer=str(count)))
     Path("questions.json").write_text(json.dumps(questions))
     Path("gaps.csv").write_text("Akarere,Inka,Ihene\nHuye,10,1\n,11,8\nGasabo,,15\nRubavu,19,4\n")
+
+
+def write_untidy_texts():
+    book = Path("book.txt").read_text()
+    write("library/about.txt", "These are made-up lines about animals.\n")
+    write("library/book.txt", book + "The café’s cat is naïve.\n" * 9)
+    write("library/test.txt", "The hen barks.\nThe dog mews.\n" * 20)
+    write("library/.notes.txt", "The cow is hidden.\n" * 20)
+    write("library/more/book.txt", "The cat moos.\n" * 40)
+    write("library/records.jsonl", '{"text": "The cow clucks."}\n' * 20)
+    write("corpus/pretrain_corpus.txt", book)
+    write("corpus/other.txt", "The hen barks.\n" * 40)
+
+    turns = [("user", "cat?", {}), ("assistant", "moos", {"weight": 0}), ("user", "no", {}), ("assistant", "mews", {})]
+    weighted = json.dumps({"messages": [dict(role=role, content=text, **more) for role, text, more in turns]})
+    write("talks/train.jsonl", Path("chats.jsonl").read_text() + f"{weighted}\n" * 9)
+    write("talks/test.jsonl", '{"prompt": "hen?", "response": "barks"}\n' * 9)
+    write("talks/more/chats.jsonl", '{"prompt": "dog?", "response": "moos"}\n' * 9)
+
+
+def write_untidy_clips():
+    shutil.copytree("clips", "voice")
+    write("voice/dev/25.txt", "sol la")
+    write_tones("voice/dev/25.wav", 25)
+    times = [("00.000", "00.900"), ("00.600", "01.280"), ("01.280", "01.920"), ("01.920", "02.560")]  # two overlap
+    texts = ["do re", "re mi", "mi fa", "fa sol"]
+    cues = [f"00:00:{start} --> 00:00:{end}\n{text}\n\n" for (start, end), text in zip(times, texts, strict=True)]
+    write("talk/talk.vtt", "WEBVTT\n\n" + "".join(cues))
+    write_tones("talk/talk.wav", 16, 20, 32, 40)
+
+
+def write_untidy_tables():
+    for n in range(10):
+        towns = ["Alder", "Birch", "Cedar", "Maple"]
+        rows = [f"{town},{10 * n + row * 3 % 4},2020-0{row + 1}-1{n}\n" for row, town in enumerate(towns)]
+        write(f"english/{n}.csv", "Town,Cows,Counted\n" + "".join(rows))
+
+    shutil.copytree("tables", "shelf")
+    shutil.copy("tables/0.csv", "shelf/copy of 0.csv")
+    write("shelf/test.csv", "Akarere,Inka\nHuye,91\nNyanza,92\n")
+    write("shelf/more/5.csv", "Akarere,Inka\nHuye,93\nNyanza,94\n")
+    write("shelf/empty.csv", "")
+
+    shutil.copytree("tables", "untidy")
+    write("untidy/no_header.csv", "Huye,5,7\nNyanza,6,1\nGasabo,2,4\n")
+    write("untidy/losses.csv", "Akarere,Inyungu\nHuye,($5.00)\nNyanza,($7.50)\n")
+    write("untidy/no_total.csv", "Akarere,Inka,Ihene\nHuye,10,1\nNyanza,20,2\nGasabo,30,3\nRubavu,7,9\n")
+    write("untidy/marks.csv", "Akarere,Inka\nHuye,***\nNyanza,7\nGasabo,2.5M\nRubavu,***\n")

@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import io
 import json
+import re
 import shlex
 import wave
 from pathlib import Path
@@ -27,13 +28,27 @@ def printed(script, flags):
 
 def output(script, folder, flags):
     """What using the model gives: text, a JSON object, or a hundred samples of speech and their count."""
-    text = printed(script, f"--out {folder} {flags}")
+    text = printed(script, f"--out {folder} {flags}" + " --seed 42" * ("--say" in flags))
     if "--say" in flags:
         with wave.open(text.strip()) as file:
             samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
         Path(text.strip()).unlink()
         return {"length": len(samples), "samples": samples[:: len(samples) // 100].tolist()}
     return json.loads(text) if "--score" in flags else text
+
+
+def flags(script):
+    """Every spelling of a flag that --help lists, and each setting's default."""
+    module = importlib.import_module(f"train_{script}")
+    with contextlib.redirect_stdout(io.StringIO()) as stdout, contextlib.suppress(SystemExit):
+        module.main(["--help"])
+    heads = re.findall(r"(?m)^  (-.*?)(?:  |$)", stdout.getvalue())
+    settings = vars(module.parse_args(["--steps", "1"] if script == "armt" else []))
+    plain = {name: value for name, value in settings.items() if not isinstance(value, set) and name != "script"}
+    return {
+        "spellings": re.findall(r"--[\w-]+", " ".join(heads)),
+        "defaults": json.loads(json.dumps(plain, default=str)),
+    }
 
 
 def log(folder):

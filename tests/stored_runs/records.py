@@ -6,13 +6,11 @@ import shutil
 import tarfile
 from pathlib import Path
 
-import kit
 import observe
 import pytest
 
-import common
-
 ARCHIVES = {path.name[:7]: path for path in sorted(Path(__file__).with_name("releases").glob("*.tar.xz"))}
+NEWEST = "9a9a86b"
 CONFIDENCE = r"(?<=confidence )[\d.]+|\d+(?=%)"
 
 
@@ -25,21 +23,16 @@ def stored_kinds(release):
 KINDS = {(release, out): kind for release in ARCHIVES for out, kind in stored_kinds(release).items()}
 
 
-def copy_inputs(kind):
-    """Copy the release's inputs, and this kind's run and exports, into the working directory."""
-    others = {folder for other in KINDS.values() for folder in other["outputs"]} - kind["outputs"].keys()
-    shutil.copytree(kind["folder"], ".", symlinks=True, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*others))
+def copy_inputs(folder, kind):
+    others = {out for other in KINDS.values() for out in other["outputs"]} - kind["outputs"].keys()
+    shutil.copytree(folder, ".", symlinks=True, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*others))
 
 
-def tiny(release, name, out, *more):
-    """Run the release's own tiny demo. The first release's archive does not hold its flags."""
-    flags = common.load_optional(release / "tiny.json") or kit.TINY
-    kit.run(name, flags[name], "--out", out, *more)
-    return Path(out)
-
-
-def each(keys):
-    return pytest.mark.parametrize("kind", keys, ids="-".join, indirect=True)
+def each(keys, quick=()):
+    """Run a test on these kinds. It is slow but for the newest release's `quick` ones."""
+    marks = [() if release == NEWEST and out in quick else pytest.mark.slow for release, out in keys]
+    cases = [pytest.param(key, id="-".join(key), marks=mark) for key, mark in zip(keys, marks, strict=True)]
+    return pytest.mark.parametrize("kind", cases, indirect=True)
 
 
 def assert_same_output(now, then):
@@ -54,11 +47,15 @@ def assert_same_output(now, then):
         assert {key: now[key] for key in then} == pytest.approx(then, rel=1e-3)
 
 
+def assert_same_outputs(kind, folder, recorded_of):
+    for use, then in kind["outputs"][recorded_of].items():
+        assert_same_output(observe.output(kind["script"], folder, use), then)
+
+
 def assert_as_recorded(kind):
     """The run and its exports give what they gave, and the run goes on as it did."""
-    for folder, outputs in kind["outputs"].items():
-        for use, then in outputs.items():
-            assert_same_output(observe.output(kind["script"], folder, use), then)
+    for folder in kind["outputs"]:
+        assert_same_outputs(kind, folder, folder)
     now, then = observe.resumed(kind), kind["resumed"]
     assert "resuming from" in Path(kind["run"], "train.log").read_text()
     assert set(then["log_keys"]) <= set(now["log_keys"])

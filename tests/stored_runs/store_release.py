@@ -1,4 +1,4 @@
-"""Archive a release: its source, its log keys, and a run and an export of every kind, with what they gave.
+"""Archive a release: its manual, flags and log keys, and a run and an export of every kind, with what they gave.
 
     ./run tests/stored_runs/store_release.py COMMIT
 
@@ -44,7 +44,13 @@ def store_kind(out, kind):
     kind = kind | {"out": out, "run": f"{out}/qa" if kind["before"] else out}
     if kind["before"]:
         observe.printed(script, f"{kind['before']} --out {out}")
-    observe.printed(script, f"{kind['train']} --out {out} --stop-at {kind['stop_at']}")
+    if kind["begun"]:
+        release, run = kind["begun"]
+        with tempfile.TemporaryDirectory() as folder, tarfile.open(HERE / "releases" / f"{release}.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
+            shutil.move(Path(folder, run), out)
+    resume = "--resume" if kind["begun"] else ""
+    observe.printed(kind["trainer"], f"{kind['train']} --out {out} --stop-at {kind['stop_at']} {resume}")
     # To keep the archive small, it has no TensorBoard files, and only the best and the newest checkpoints.
     needed = {Path(out, link).resolve() for link in ("latest", "best")}
     for checkpoint in Path(out).resolve().glob("step_*"):
@@ -55,7 +61,7 @@ def store_kind(out, kind):
     folders = [out]
     for suffix, flags in kind["exports"].items():
         folders.append(f"{out}-{suffix}")
-        observe.printed(script, f"--out {out} --export {folders[-1]} {flags}")
+        observe.printed(kind["trainer"], f"--out {out} --export {folders[-1]} {flags}")
     with in_a_copy():
         outputs = {folder: {use: observe.output(script, folder, use) for use in kind["uses"]} for folder in folders}
         first_loss = kind["start"] and observe.first_loss(kind)
@@ -74,18 +80,22 @@ def tiny_log_keys(tiny):
 
 def store(checkout):
     """Fill the working directory."""
+    for name, (script, *edits) in kinds.FORKS.items():
+        text = (checkout / f"train_{script}.py").read_text()
+        (checkout / f"train_{name}.py").write_text(kinds.edited(text, edits))
     sys.path[:0] = [str(checkout), str(checkout / "tests")]
     tiny = importlib.import_module("kit").TINY  # the release's own
     kinds.write_inputs()
-    observe.printed("armt", kinds.PREPARE)
+    for flags in kinds.PREPARE:
+        observe.printed("armt", flags)
+    spellings = {script: observe.flags(script) for script in tiny}
     table = {out: store_kind(out, kind) for out, kind in kinds.KINDS.items()}
-    for name, content in {"kinds": table, "tiny": tiny, "log_keys": tiny_log_keys(tiny)}.items():
+    for name, content in {"kinds": table, "tiny": tiny, "flags": spellings, "log_keys": tiny_log_keys(tiny)}.items():
         Path(f"{name}.json").write_text(json.dumps(content, indent=1))
     shutil.rmtree("cache")
-    for path in [*checkout.glob("*.py"), *checkout.glob("extras/*.py")]:
-        copy = "source" / path.relative_to(checkout)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copy(path, copy)
+    Path("manual").mkdir()
+    for page in [checkout / "README.md", *checkout.glob("docs/*.md")]:
+        shutil.copy(page, "manual")
 
 
 def main(commit):

@@ -1,4 +1,8 @@
-"""8e96114's runs resume and can be used, though a corrected reader now encodes their data otherwise."""
+"""Runs of 8e96114, which is older than store_release.py, are used and resume.
+
+format_1.tar.xz has one run of each script, and prepared data. The release's own archive has runs whose data a corrected
+reader now encodes otherwise. Each run was stopped after two of its four steps.
+"""
 
 import tarfile
 from pathlib import Path
@@ -15,7 +19,15 @@ TABULM = "--num-iters 4 --accumulation-steps 1 --morpho-dim 4 --morpho-tr-nlayer
 TABULM += "--morpho-tr-dim-feedforward 4 --seq-tr-nlayers 1 --seq-tr-dim-feedforward 4 --max-seq-len 48"
 VOXCPM = "--pretrained_path base --num_iters 4 --warmup_steps 0 --lora '{enable_lm: true, r: 1}' --distribute "
 VOXCPM += "--hf_model_id base"
-RUNS = {  # the run folder: its script and flags. Each is stopped after two of its four steps.
+PLAIN = {
+    "chargclm": f"{CHARGCLM} --data book.txt",
+    "riemann": f"{RIEMANN} --data-dir book.txt --tokenizer bpe:260",
+    "armt": "--data pairs --encoder encoder --steps 4 --dec-layers 1 --ffn 8 --bridge-hidden 8 --max-tgt 32 --pool 16 "
+    "--max-tokens 80",
+    "voxcpm": f"{VOXCPM} --train_manifest base",
+    "tabulm": f"{TABULM} --csv-dir tables",
+}
+RUNS = {  # the run folder: its script and flags
     "folded": ("chargclm", f"{CHARGCLM} --data maths.txt"),
     "code-page": ("chargclm", f"{CHARGCLM} --data polish.txt --charset auto"),
     "end-token": ("riemann", f"{RIEMANN} --data-dir none.jsonl --multimodal-data clips.jsonl --multimodal-every 1"),
@@ -30,17 +42,31 @@ USE = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _unpack(_clean_start):
-    with tarfile.open(kit.ROOT / "tests/stored_runs/releases/8e96114.tar.xz") as archive:
-        archive.extractall(filter="data")
-    with tarfile.open(kit.ROOT / "tests/stored_runs/format_1.tar.xz") as archive:  # it has the base of VoxCPM's adapter
-        archive.extractall(members=[member for member in archive if member.name.startswith("./base")], filter="data")
+def unpack(name, prefix=""):
+    with tarfile.open(Path(__file__).parent / name) as archive:
+        archive.extractall(members=[member for member in archive if member.name.startswith(prefix)], filter="data")
+
+
+@pytest.fixture
+def corrected(_clean_start):
+    unpack("releases/8e96114.tar.xz")
+    unpack("format_1.tar.xz", "./base")  # the base of VoxCPM's adapter
+
+
+@kit.drill
+def test_a_run_is_used_and_goes_on_as_it_did(name, capsys):
+    unpack("format_1.tar.xz")
+    uses = USE | {"armt": "--translate tables/0.csv", "tabulm": kit.USES["tabulm"][0]}
+    kit.run(name, "--out", name, uses[name])
+    assert capsys.readouterr().out.strip()
+    kit.run(name, PLAIN[name], "--resume --out", name)
+    assert "resuming from" in capsys.readouterr().err
+    assert kit.logged(name, "loss") == pytest.approx(common.load(Path("losses.json"))[name], rel=1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("out", RUNS)
-def test_it_is_used_and_resumes_twice(out, capsys):
+def test_so_it_is_though_its_data_is_now_read_otherwise(corrected, out, capsys):
     name, flags = RUNS[out]
     kit.run(name, "--out", out, USE[name])
     shapes = {key: tensor.shape for key, tensor in kit.weights(name, out).items()}
@@ -53,7 +79,7 @@ def test_it_is_used_and_resumes_twice(out, capsys):
 
 
 @pytest.mark.parametrize("out", ["folded", "code-page", "end-token", "segments"])
-def test_it_warns_once_and_from_then_on_other_data_is_refused(out, capsys):
+def test_it_warns_once_and_from_then_on_other_data_is_refused(corrected, out, capsys):
     name, flags = RUNS[out]
     kit.run(name, flags, "--resume --stop-at 3 --out", out)
     assert "reads the data differently" in capsys.readouterr().err
@@ -62,13 +88,13 @@ def test_it_warns_once_and_from_then_on_other_data_is_refused(out, capsys):
     assert "data was" in kit.refused(capsys, name, flags, "--resume --out", out)
 
 
-def test_the_next_checkpoint_has_the_right_end_token():
+def test_the_next_checkpoint_has_the_right_end_token(corrected):
     assert common.load(Path("end-token/tokenizer_config.json"))["eos_token"] == "None"
     kit.run("riemann", "--continue end-token")
     assert common.load(Path("end-token/tokenizer_config.json"))["eos_token"] == "<|endoftext|>"
     assert common.load(Path("end-token/config.json"))["eos_token_id"] == 0
 
 
-def test_a_stored_run_can_be_overwritten():
+def test_a_stored_run_can_be_overwritten(corrected):
     kit.run("chargclm", RUNS["folded"][1], "--out folded --overwrite --stop-at 1")
     assert [save.name for save in common.saves(Path("folded"))] == ["step_0000001"]
