@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -7,12 +8,14 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side; and bit-exactness holds at one thread count
 os.environ["HF_HUB_OFFLINE"] = "1"
 
-import hypothesis
 import pytest
 import torch
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the CUDA tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,9 +55,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """With --fork, only that model's drills run, less those that edit the stock script or open its stored runs."""
+    """With --fork, only that model's drills run, less those that edit the stock script."""
     if config.getoption("--fork"):
         name = config.getoption("--fork").partition("=")[0]
         items[:] = [
-            item for item in items if name in item.name and item.path.stem not in ("test_forks", "test_formats")
+            item for item in items if name in item.name and item.path.stem not in ("test_forks", "test_architectures")
         ]

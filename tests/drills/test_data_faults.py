@@ -37,7 +37,7 @@ def test_the_least_data_still_has_a_target_and_a_finite_loss(name):
 def test_text_from_a_file_is_neither_a_format_nor_a_path(capsys):
     for n in range(3):
         common.write(Path(f"tables/{n}.csv"), b"{0.x},%s{C}\n../../a,1\n{X!r},2\n")
-    item = dict(table_file="../../tables/0.csv", question="{X} %d", answer="2", answer_type="../x")
+    item = dict(table_file="0.csv", question="{X} %d", answer="2", answer_type="../x")
     Path("qa.json").write_text(json.dumps([item]))
     kit.tiny("tabulm", "a/b/out", "--csv-dir tables --num-iters 1")
     kit.run("tabulm", "--out a/b/out --csv-dir tables --score-qa qa.json")
@@ -50,7 +50,7 @@ def test_text_from_a_file_is_neither_a_format_nor_a_path(capsys):
 def test_random_bytes_give_pairs_or_a_clear_error(data):
     Path("f.tsv").write_bytes(data)
     try:
-        pairs = list(kit.module("armt").read_pairs(common.Config(encoding=None), "f.tsv"))
+        pairs = list(kit.module("armt").read_pairs(common.Config(encoding=None, columns=None), "f.tsv"))
     except common.UserError as error:
         assert str(error).startswith("f.tsv")
     else:

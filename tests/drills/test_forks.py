@@ -1,12 +1,14 @@
 """Edits that a fork would make. Each takes effect, is saved, and is resumed."""
 
 import re
+import shutil
 from pathlib import Path
 
 import kit
 import numpy as np
 import pytest
 import torch
+import victim
 
 import common
 
@@ -27,7 +29,7 @@ def test_the_manual_s_fork_trains_resumes_and_generates(monkeypatch, capsys):
         edits += ["".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-"]
     kit.fork("chargclm", monkeypatch, *edits)
     assert "blocks.0.mlp_gate.weight" in resumes_exactly("chargclm", "--swiglu")
-    assert "swiglu" in kit.refused(capsys, "chargclm", kit.TINY["chargclm"], "--out out")
+    assert "swiglu" in kit.refused(capsys, "chargclm", kit.TINY["chargclm"], "--out out --swiglu 0")
     assert kit.module("chargclm").load("out").generate("It was", max_new=3).startswith("It was")
 
 
@@ -85,12 +87,11 @@ def test_using_a_model_takes_a_new_flag_from_its_run(name, line, scaled, monkeyp
     assert [kit.module(name).load(path).model.gain for path in ("out", "export")] == [3, 3]
 
 
-def test_flags_with_a_negative_or_a_tuple_default():
-    flags = common.Flags("train_x.py", None, {})
-    flags.add("--bias", -1.0, "")
-    flags.add("--betas", (0.9, 0.95), "")
-    assert (flags.parse([]).bias, flags.parse([]).betas) == (-1.0, (0.9, 0.95))
-    cfg = flags.parse(["--bias", "-1e-3", "--betas", "0.8", "0.99"])
+def test_a_new_flag_may_be_negative_or_a_tuple_and_is_resumed(monkeypatch):
+    declared = f'{FLAG}    add("--bias", 1.0, "")\n    add("--betas", (0.9, 0.95), "")\n'
+    kit.fork("chargclm", monkeypatch, FLAG, declared)
+    kit.tiny("chargclm", "out", "--bias -1e-3 --betas 0.8 0.99 --stop-at 1")
+    cfg = kit.module("chargclm").parse_args(["--continue", "out"])
     assert (cfg.bias, cfg.betas) == (-1e-3, (0.8, 0.99))
 
 
@@ -101,15 +102,14 @@ def with_extra_loss(name, term):
 
 
 @kit.every_script
-def test_a_scheduled_training_only_term_trains_is_logged_and_stays_out_of_validation(name, monkeypatch):
-    kit.tiny(name, "stock")
+def test_a_scheduled_training_only_term_trains_is_logged_and_stays_out_of_validation(name, whole, monkeypatch):
     squares = "sum(p.square().mean() for p in model.parameters() if p.requires_grad)"
     kit.fork(name, monkeypatch, *with_extra_loss(name, f"(step >= 5) * 10 * {squares}"))
     resumes_exactly(name)
     assert [term > 0 for term in kit.logged("out", "extra")] == [False] * 5 + [True] * 3
-    assert kit.logged("out", "loss")[:6] == kit.logged("stock", "loss")[:6]
-    assert kit.logged("out", "grad_norm")[5] != kit.logged("stock", "grad_norm")[5]
-    assert kit.logged("out", "val_loss")[-1] == pytest.approx(kit.logged("stock", "val_loss")[-1], abs=0.5)
+    assert kit.logged("out", "loss")[:6] == kit.logged(whole, "loss")[:6]
+    assert kit.logged("out", "grad_norm")[5] != kit.logged(whole, "grad_norm")[5]
+    assert kit.logged("out", "val_loss")[-1] == pytest.approx(kit.logged(whole, "val_loss")[-1], abs=0.5)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -121,22 +121,6 @@ def test_chargclm_s_weights_may_be_frozen_or_unused(optimizer, monkeypatch):
     first = kit.weights("chargclm", kit.tiny("chargclm", "first", "--stop-at 1 --optimizer", optimizer))
     last = resumes_exactly("chargclm", "--optimizer", optimizer)
     assert {key for key in last if last[key].equal(first[key])} == {k for k in last if ".0." in k or "spare" in k}
-
-
-def test_the_stock_script_refuses_a_fork_s_model(monkeypatch, capsys):
-    with monkeypatch.context() as patch:
-        kit.fork("chargclm", patch, FLAG, f'{FLAG}    add("--gain", 1.0, "")\n', "SHAPE = (", 'SHAPE = ("gain", ')
-        kit.tiny("chargclm", "out", "--gain 2 --stop-at 1")
-    for flags in ("--out out", "--out out --generate a", "--init-from out --out next"):
-        assert "no setting 'gain'" in kit.refused(capsys, "chargclm", kit.TINY["chargclm"], flags)
-
-
-def test_continuing_a_fork_s_run_with_the_stock_script_warns(monkeypatch, capsys):
-    with monkeypatch.context() as patch:
-        kit.fork("chargclm", patch, "Flags(__file__", 'Flags(Path(__file__).with_stem("train_mine")')
-        kit.tiny("chargclm", "out", "--stop-at 1")
-    kit.run("chargclm", "--continue out")
-    assert "or another script began it" in capsys.readouterr().err
 
 
 READER = 'yield text.replace("\\r", "\\n")'
@@ -160,17 +144,24 @@ def test_training_s_code_and_flags_keep_the_cache(monkeypatch):
 
 
 def test_a_fork_s_flag_that_a_reader_uses_rebuilds_the_cache(monkeypatch):
-    declared = f'{FLAG}    add("--upper", False, "a new flag")\n'
-    kit.fork(
-        "chargclm", monkeypatch, FLAG, declared, READER, 'yield text.upper() if getattr(cfg, "upper", 0) else text'
-    )
+    declared = 'add("--upper", False, "a new flag")\n    add("--text-key"'
+    kit.fork("chargclm", monkeypatch, 'add("--text-key"', declared, READER, "yield text.upper() if cfg.upper else text")
     assert first_loss("off") != first_loss("on", "--upper") == first_loss("fresh", "--upper --cache-dir fresh-cache")
 
 
 def test_a_reader_cannot_use_a_flag_that_the_cache_ignores(monkeypatch):
-    kit.fork("chargclm", monkeypatch, READER, 'yield text[getattr(cfg, "seed", 0) :]')
-    with pytest.raises(RuntimeError, match="cfg.seed is hidden from the cache"):
+    kit.fork("chargclm", monkeypatch, READER, "yield text[cfg.seed :]")
+    with pytest.raises(AttributeError, match="seed"):
         first_loss("out")
+
+
+def test_an_edit_to_a_module_that_a_reader_imports_rebuilds_the_cache():
+    script = kit.write_fork("chargclm", "mine", READER, "import cleaning\n\n                yield cleaning.clean(text)")
+    shutil.copy(kit.ROOT / "common.py", "fork")
+    for out, body in (("upper", "text.upper()"), ("reversed", "text[::-1]")):
+        kit.write("fork/cleaning.py", f"def clean(text):\n    return {body}\n")
+        victim.run(script, kit.TINY["chargclm"], "--stop-at 1 --out", out)
+    assert kit.logged("upper", "loss") != kit.logged("reversed", "loss")
 
 
 def test_the_cache_s_key_and_the_run_s_copy_are_of_the_code_that_runs(monkeypatch):

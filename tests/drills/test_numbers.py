@@ -8,7 +8,7 @@ from pathlib import Path
 import kit
 import numpy as np
 import pytest
-from kit import torchrun
+import victim
 
 import common
 
@@ -50,9 +50,7 @@ def pairs(order, size):
 
 def clips(order, size):
     for n in order:
-        kit.module("voxcpm").write_audio(
-            Path(f"held/{n}.wav"), 0.5 * np.sin(np.arange(3000 + 900 * n) / (n + 1)), 16000
-        )
+        kit.write_wav(f"held/{n}.wav", 0.5 * np.sin(np.arange(3000 + 900 * n) / (n + 1)))
     write_lines("held.jsonl", [json.dumps(dict(audio=f"held/{n}.wav", text="do mi " * (n % 3 + 1))) for n in order])
     return "--lora_path base --val-manifest held.jsonl", "--score held.jsonl", f"--batch-size {size}"
 
@@ -94,10 +92,10 @@ def test_no_number_depends_on_the_batch_size_the_ranks_or_the_order(case, ranks,
 
     def run(ranks, *flags):
         if ranks > 1:
-            return kit.shell(name, *flags, launcher=torchrun(ranks)).stdout
-        capsys.readouterr()
-        kit.run(name, *flags)
-        return capsys.readouterr().out
+            Path("stdout.txt").write_text("")
+            victim.finish(victim.start_ranks(ranks, kit.source(name), *flags))
+            return Path("stdout.txt").read_text()
+        return kit.printed(capsys, name, *flags)
 
     def measure(out, order, size, ranks):
         validating, scoring, batch = write(order, size)

@@ -1,4 +1,4 @@
-"""An output is complete or absent, and a loaded model holds all that it needs."""
+"""An output is complete or absent, and replaces nothing unasked. A loaded model holds all that it needs."""
 
 import os
 import resource
@@ -12,13 +12,14 @@ import kit
 import numpy as np
 import pytest
 import torch
+import victim
 
 import common
 
 
 @kit.drill
-def test_an_export_that_fills_the_disk_is_one_line_and_leaves_nothing(name, capsys):
-    kit.tiny(name, "run", "--stop-at 1")
+def test_an_export_that_fills_the_disk_is_one_line_and_leaves_nothing(name, whole, capsys):
+    shutil.copytree(whole, "run", symlinks=True)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
@@ -43,9 +44,74 @@ def test_an_export_goes_into_a_folder_that_exists(monkeypatch):
     assert not list(Path().glob(".*"))
 
 
+@kit.drill
+@pytest.mark.parametrize("folder_exists", [False, True])
+def test_of_two_exports_at_once_one_is_refused(name, trained, folder_exists, monkeypatch):
+    kit.run(name, "--out run --export alone")
+    if folder_exists:
+        Path("model").mkdir()
+    write = common.write
+    errors = []
+
+    def write_and_let_the_other_start(path, content):
+        write(path, content)
+        if "model" in str(path.relative_to(Path.cwd()).parent) and not errors:
+            errors.append(victim.refused(kit.source(name), "--out run --export model"))
+
+    monkeypatch.setattr(common, "write", write_and_let_the_other_start)
+    kit.run(name, "--out run --export model")
+    assert "another process" in errors[0]
+    assert sorted(os.listdir("model")) == sorted(os.listdir("alone"))
+    assert kit.use_from_python(name, "model") == kit.use_from_python(name, "alone")
+
+
+@kit.drill
+def test_an_export_replaces_only_an_export_and_only_if_asked(name, trained, capsys):
+    kit.write("mine/notes.txt", "mine")
+    kit.run(name, "--out run --export export")
+    before = kit.contents(".")
+    for flags in ("export", "mine", "mine --overwrite", "mine/notes.txt", "run --overwrite", "run/latest --overwrite"):
+        kit.refused(capsys, name, "--out run --export", flags)
+    assert kit.contents(".") == before
+    run = kit.contents("run")
+    kit.run(name, "--out run --export export --overwrite")
+    assert kit.contents("run") == run and kit.contents(".").keys() == before.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "file"),
+    [
+        ("voxcpm", f"--say do {kit.SPEAK} --wav mine.wav", "mine.wav"),
+        ("voxcpm", f"--say do {kit.SPEAK} --wav speech.wav", "speech.wav"),
+        ("voxcpm", f"--say-file clips/a.txt {kit.SPEAK} --wav mine.flac", "mine.flac"),
+        ("voxcpm", f"--say-lines book.txt {kit.SPEAK} --wav mine.wav", "mine-0002.wav"),
+        ("tabulm", "--fill gaps.csv --output mine.csv", "mine.csv"),
+        ("tabulm", "--score-qa questions.json --csv-dir tables --output mine.jsonl", "mine.jsonl"),
+    ],
+)
+def test_an_output_replaces_a_file_only_with_overwrite_which_leaves_the_run_alone(name, flags, file, trained, capsys):
+    Path(file).write_bytes(b"mine")
+    before = kit.contents(".")
+    error = kit.refused(capsys, name, "--out run", flags)
+    assert file in error and "--overwrite" in error and kit.contents(".") == before
+    kit.run(name, "--out run --overwrite", flags)
+    assert {path for path in before if path.read_bytes() != before[path]} == {Path(file)}
+
+
+@pytest.mark.parametrize("name", ["voxcpm"])
+def test_a_default_name_is_numbered(name, trained, capsys):
+    Path("speech.wav").write_bytes(b"mine")
+    files = {kit.printed(capsys, name, "--out run", kit.USES[name][0]).strip() for _ in range(2)}
+    assert len(files) == 2 and all(Path(file).read_bytes().startswith(b"RIFF") for file in files)
+    assert Path("speech.wav").read_bytes() == b"mine"
+
+
 def test_a_failed_output_leaves_the_earlier_file():
     Path("a.txt").write_text("earlier")
-    with pytest.raises(common.UserError, match="a.txt: cannot be written"), common._output(Path("a.txt")) as temp:
+    with (
+        pytest.raises(common.UserError, match="a.txt: cannot be written"),
+        common.output(Path("a.txt"), overwrite=True) as temp,
+    ):
         temp.write_text("half")
         Path("/dev/full").write_text("the rest")
     assert (os.listdir(), Path("a.txt").read_text()) == (["a.txt"], "earlier")
@@ -55,7 +121,7 @@ def test_a_failed_output_leaves_the_earlier_file():
 def test_a_place_that_cannot_be_written_is_refused_before_the_work(path):
     Path("folder").mkdir()
     Path("file").touch()
-    with pytest.raises(common.UserError, match=path), common._output(Path(path)):
+    with pytest.raises(common.UserError, match=path), common.output(Path(path)):
         pytest.fail("the work began")
 
 
@@ -72,23 +138,21 @@ def test_what_a_file_manager_leaves_does_not_keep_a_checkpoint_but_another_file_
 
 
 @kit.every_script
-def test_a_loaded_model_needs_neither_its_folder_nor_the_working_one(name, monkeypatch):
-    kit.write_inputs()
-    expected = kit.use_from_python(name, kit.tiny(name, "run"))
-    trained = kit.module(name).load("run", device="cpu")
+def test_a_loaded_model_needs_neither_its_folder_nor_the_working_one(name, trained, monkeypatch):
+    expected = kit.use_from_python(name, trained)
+    model = kit.module(name).load("run", device="cpu")
     shutil.rmtree("run")
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     kit.write_inputs()
-    assert kit.use(name, trained) == expected
+    assert kit.use(name, model) == expected
 
 
 @kit.drill
-def test_loads_in_several_threads_change_nothing_global(name):
+def test_loads_in_several_threads_change_nothing_global(name, trained):
     def process():
         return torch.get_rng_state().tolist(), dict(vars(torch.nn.init)), torch.get_default_device()
 
-    kit.tiny(name, "run")
     before = process()
     with ThreadPoolExecutor(3) as pool:
         first, *others = pool.map(lambda _: kit.module(name).load("run", device="cpu").model.state_dict(), range(6))

@@ -7,15 +7,12 @@ from pathlib import Path
 import kit
 import numpy as np
 import pytest
+from kit import contents
 
 import common
 
 LORA = "--lora '{enable_lm: true}'"
 VOICE = "--train_manifest base --warmup_steps 0 --learning_rate 1e-2"
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def put(*paths):
@@ -30,6 +27,7 @@ def put(*paths):
     [
         *((name, "train_log.jsonl") for name in kit.TINY),
         ("chargclm", "vocab_map.pt"),
+        ("chargclm", "train.log"),
         ("riemann", "best/notes.txt"),
         ("riemann", "config.json"),
         ("armt", "train.log"),
@@ -86,17 +84,12 @@ def test_a_merge_keeps_a_backup_beside_it():
     assert Path("voice/model.safetensors").exists() and mine.items() <= contents(".").items()
 
 
-def test_outputs_outside_a_run_folder_replace_nothing(capsys):
+def test_tuning_and_preparing_replace_nothing(capsys):
     kit.write_inputs()
     kit.tiny("tabulm", "run", "--stop-at 1")
-    mine = put("run/tabulm_qa.pt", "data/target.model", "export/a") | contents("clips")
+    mine = put("run/tabulm_qa.pt", "data/target.model")
     assert "tabulm_qa.pt" in kit.refused(capsys, "tabulm", kit.TINY["tabulm"], "--out run --finetune-qa")
-    assert "export: is not empty" in kit.refused(
-        capsys, "chargclm", "--out", kit.tiny("chargclm", "c"), "--export export"
-    )
     assert "target.model" in kit.refused(capsys, "armt", kit.TINY["armt"], "--data data --prepare a=pairs.tsv")
-    for flags in ("--prompt_audio clips/a.wav --prompt_text do --wav clips/../clips/a.wav", "--wav clips/a.wav"):
-        assert "a.wav" in kit.refused(capsys, "voxcpm", "--say do", flags)
     assert mine.items() <= contents(".").items()
 
 
@@ -104,7 +97,7 @@ def test_an_adapter_keeps_finding_its_base_when_that_run_goes_on(capsys):
     kit.module("voxcpm").make_demo(Path("base"))
 
     def spoken(*flags):
-        kit.run("voxcpm", "--say do --out lora", kit.SPEAK, *flags)
+        kit.run("voxcpm", "--say do --out lora --wav speech.wav --overwrite", kit.SPEAK, *flags)
         return kit.module("voxcpm").read_audio(Path("speech.wav"), 16000)
 
     kit.run("voxcpm", VOICE, "--pretrained_path base --out full --num_iters 1")

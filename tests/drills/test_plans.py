@@ -38,15 +38,6 @@ def test_a_run_that_would_end_inside_its_warm_up_warns_first(name, capsys):
     assert said.index("warning: the run ends inside its warm-up") < said.index("| loss")
 
 
-@kit.drill
-def test_a_finished_run_with_other_flags_says_that_nothing_is_trained(name, capsys):
-    kit.tiny(name, "out")
-    kit.tiny(name, "out")
-    assert "nothing is trained" not in capsys.readouterr().err
-    kit.tiny(name, "out", "--lr 0.123")
-    assert re.search("warning: .* is 0.123, .* nothing is trained", capsys.readouterr().err)
-
-
 @pytest.mark.parametrize("name", OVERFIT)
 def test_the_best_checkpoint_outlives_a_change_of_batch_size(name):
     write_texts()

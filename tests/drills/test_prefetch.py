@@ -8,8 +8,9 @@ import common
 
 
 @kit.drill
-def test_prefetching_changes_no_weight_and_no_resume(name, monkeypatch):
-    plain, prefetch, threads = kit.tiny(name, "plain"), common.Device.prefetch, set()
+def test_prefetching_changes_no_weight_and_no_resume(name, whole, monkeypatch):
+    prefetch = common.Device.prefetch
+    threads = set()
 
     def as_on_a_gpu(device, items):
         device.prefetching = True
@@ -17,6 +18,6 @@ def test_prefetching_changes_no_weight_and_no_resume(name, monkeypatch):
 
     monkeypatch.setattr(common.Device, "prefetch", as_on_a_gpu)
     kit.tiny(name, "out", "--stop-at 4")
-    kit.assert_identical(kit.weights(name, kit.tiny(name, "out")), kit.weights(name, plain))
-    assert kit.timeless("out") == kit.timeless("plain")
+    kit.assert_identical(kit.weights(name, kit.tiny(name, "out")), kit.weights(name, whole))
+    assert kit.timeless("out") == kit.timeless(whole)
     assert threads and threading.main_thread() not in threads

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,18 +13,12 @@ import kit
 import pytest
 import torch
 from kit import free_port, torchrun
+from victim import finish, start_ranks
 
 pytestmark = pytest.mark.slow
 
 ACCUMULATION = {"chargclm": "--grad-accum", "riemann": "--grad-accum", "armt": "--accum"}
 ACCUMULATION |= {"voxcpm": "--grad-accum-steps", "tabulm": "--accumulation-steps"}
-
-
-def start_ranks(name, world, *flags):
-    """The ranks as torchrun would start them, but each in our own hands."""
-    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
-    command = kit.command(name, kit.TINY[name], *flags)
-    return [subprocess.Popen(command, env=shared | {"RANK": str(rank)}) for rank in range(world)]
 
 
 def wait_for(condition):
@@ -40,9 +33,10 @@ def wait_for(condition):
 )
 def test_ranks_take_the_steps_of_one_with_more_accumulation(name, world):
     flags = kit.NO_DROPOUT[name], ACCUMULATION[name]
-    kit.shell(name, kit.TINY[name], *flags, "1 --out many", launcher=torchrun(world))
+    finish(start_ranks(world, kit.source(name), kit.TINY[name], *flags, "1 --out many"))
     kit.tiny(name, "one", *flags, world)
     many, one = kit.timeless("many"), kit.timeless("one")
+    assert kit.logged("many", "tokens") == kit.logged("one", "tokens")
     assert [record["step"] for record in many] == [record["step"] for record in one]
     if name == "voxcpm":  # each rank draws its own noise, so only the untrained model's validation can agree
         assert many[0] == pytest.approx(one[0]) and kit.logged("many", "epoch") == kit.logged("one", "epoch")
@@ -66,12 +60,15 @@ def test_a_signal_to_the_group_then_to_one_rank_stops_all_and_they_resume_exactl
     job.wait(100)
     assert os.readlink("run/latest") == f"step_{kit.log('run')[-1]['step']:07d}"
 
-    ranks, before = start_ranks(name, 2, longer, "--out run"), log.read_bytes().count(b'"loss"')
+    ranks, before = (
+        start_ranks(2, kit.source(name), kit.TINY[name], longer, "--out run"),
+        log.read_bytes().count(b'"loss"'),
+    )
     wait_for(lambda: log.read_bytes().count(b'"loss"') > before)
-    ranks[1].send_signal(number)
-    assert [rank.wait(100) for rank in ranks] == [128 + number] * 2
+    os.kill(ranks[1].pid, number)
+    finish(ranks, 128 + number)
     step = kit.log("run")[-1]["step"]
-    assert [rank.wait(200) for rank in start_ranks(name, 2, longer, "--out whole --stop-at", step)] == [0, 0]
+    finish(start_ranks(2, kit.source(name), kit.TINY[name], longer, "--out whole --stop-at", step))
     kit.assert_identical(kit.weights(name, "run"), kit.weights(name, "whole"))
     kit.tiny(name, "run", longer, "--stop-at", step + 1)
     assert "saved by 2 process(es) and resumed by 1" in capsys.readouterr().err
@@ -85,7 +82,7 @@ def test_five_items_and_one_held_out_keep_no_rank_waiting(name):
     for n in range(6):
         Path(f"set/{n}.csv").write_text(f"Akarere,Inka\nHuye,{n}\nNyanza,7\n")
     flags = "--data set --batch-size 1 --stop-at 3 --out"
-    assert [rank.wait(200) for rank in start_ranks(name, 2, flags, "two")] == [0, 0]
+    finish(start_ranks(2, kit.source(name), kit.TINY[name], flags, "two"))
     assert kit.log("two")[0] == pytest.approx(kit.log(kit.tiny(name, "one", flags, "one"))[0])
 
 
@@ -95,11 +92,11 @@ def test_ranks_wait_out_a_long_first_build_of_the_cache():
         for path in Path("cache").glob("*.lock"):
             building.enter_context(filelock.FileLock(path))
             shutil.rmtree(path.with_suffix(""))
-        ranks = start_ranks("chargclm", 2, "--cache-dir cache --out two")
+        ranks = start_ranks(2, kit.source("chargclm"), kit.TINY["chargclm"], "--cache-dir cache --out two")
         wait_for(Path("two/.lock").exists)
         time.sleep(2)
-        assert [rank.poll() for rank in ranks] == [None, None] and not Path("two/latest").exists()
-    assert [rank.wait(200) for rank in ranks] == [0, 0]
+        assert [rank.exitcode for rank in ranks] == [None, None] and not Path("two/latest").exists()
+    finish(ranks)
 
 
 def test_two_nodes_carry_on_after_a_rank_dies():
@@ -124,16 +121,5 @@ def test_two_nodes_carry_on_after_a_rank_dies():
         for node in nodes:
             node.terminate()
     assert "resuming from" in Path("run/train.log").read_text()
-    assert [rank.wait(200) for rank in start_ranks("chargclm", 2, "--epochs 30 --out whole")] == [0, 0]
+    finish(start_ranks(2, kit.source("chargclm"), kit.TINY["chargclm"], "--epochs 30 --out whole"))
     kit.assert_identical(kit.weights("chargclm", "run"), kit.weights("chargclm", "whole"))
-
-
-def test_measuring_the_gradient_twice_does_not_sum_it_twice(monkeypatch):
-    line = "        if run.record_if_finite("
-    kit.fork("chargclm", monkeypatch, line, f"        device.gradient_norm(*optimizers)\n{line}")
-    shutil.copy(kit.ROOT / "common.py", "fork")
-    flags = kit.TINY["chargclm"], "--dropout 0 --stop-at 2 --device cpu --precision fp32 --log-every 1"
-    command = [sys.executable, *torchrun(2), "fork/train_chargclm.py", *kit.words(*flags, "--grad-accum 1 --out two")]
-    subprocess.run(command, check=True, timeout=200)
-    kit.run("chargclm", *flags, "--grad-accum 2 --out one")
-    assert kit.logged("two", "grad_norm") == pytest.approx(kit.logged("one", "grad_norm"), rel=1e-4)

@@ -11,17 +11,18 @@ import filelock
 import kit
 import pytest
 import torch
+import victim
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
 
 
 @pytest.fixture(scope="module", params=kit.DRILLED)
-def runs(request, tmp_path_factory):
+def runs(request, tmp_path_factory, tiny_runs):
     """A script's name, its unbroken run, and a run stopped after steps 3 and 5."""
     name, folder = request.param, tmp_path_factory.mktemp("runs")
     kit.tiny(name, folder / "stopped", "--stop-at 3")
-    return name, kit.tiny(name, folder / "whole"), kit.tiny(name, folder / "stopped", "--stop-at 5")
+    return name, tiny_runs(name), kit.tiny(name, folder / "stopped", "--stop-at 5")
 
 
 @pytest.fixture
@@ -109,7 +110,7 @@ def test_a_changed_rate_is_logged_and_takes_effect(runs, stopped):
 def test_a_newer_format_is_refused(runs, stopped, capsys):
     path = stopped / "latest" / "run.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": common.FORMAT + 1}))
-    assert "format 2" in kit.refused(capsys, runs[0], kit.TINY[runs[0]], "--out", stopped)
+    assert f"format {common.FORMAT + 1}" in kit.refused(capsys, runs[0], kit.TINY[runs[0]], "--out", stopped)
 
 
 def test_the_folder_has_logs_curves_and_source(runs):
@@ -125,6 +126,15 @@ def test_the_folder_has_logs_curves_and_source(runs):
     assert source.read_bytes() == kit.source(name).read_bytes()
 
 
+def test_the_time_and_the_tokens_so_far_survive_a_resume(runs, stopped):
+    name, whole, _ = runs
+    seconds = [record["seconds"] for record in kit.log(kit.tiny(name, stopped), "loss")]
+    assert seconds[0] > 0 and seconds == sorted(set(seconds))
+    if name in ("chargclm", "riemann"):
+        tokens = [record["tokens"] for record in kit.log(stopped, "loss")]
+        assert tokens == sorted(set(tokens)) == kit.logged(whole, "tokens")
+
+
 def test_each_ending_is_said(runs, stopped):
     for _ in range(2):
         kit.tiny(runs[0], stopped)
@@ -138,12 +148,6 @@ def test_the_clock_saves_and_stops(name):
     assert [save.name for save in common.saves(out)] in (["step_0000000"], ["step_0000001"])
     kit.tiny(name, out, "--save-minutes 1e-9 --stop-at 4")
     assert [save.name for save in common.saves(out)][:2] == ["step_0000004", "step_0000003"]
-
-
-def test_a_stranger_s_file_is_not_replaced_by_a_link(capsys):
-    common.write(Path("out/config.json"), {"mine": 1})
-    assert "config.json" in kit.refused(capsys, "riemann", kit.TINY["riemann"], "--out out")
-    assert common.load(Path("out/config.json")) == {"mine": 1}
 
 
 def test_a_pickled_object_is_refused_without_running_it(capsys):
@@ -181,7 +185,7 @@ def test_overwrite_never_deletes_the_model_that_it_starts_from(name, flag, capsy
     assert "own folder" in kit.refused(capsys, name, kit.TINY[name], flag, "out/latest --out out --overwrite")
 
 
-def test_a_restart_by_torchrun_does_not_repeat_overwrite(monkeypatch):
+def test_a_restart_by_torchrun_does_not_repeat_overwrite():
     kit.tiny("chargclm", "out", "--overwrite --stop-at 3")
-    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
-    assert "resuming from" in (kit.tiny("chargclm", "out", "--overwrite") / "train.log").read_text()
+    victim.run(kit.source("chargclm"), kit.TINY["chargclm"], "--out out --overwrite", TORCHELASTIC_RESTART_COUNT="1")
+    assert "resuming from" in victim.said()

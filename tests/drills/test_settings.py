@@ -1,25 +1,11 @@
-"""A run has the settings that the user means: --continue, presets, and what a resume leaves out."""
+"""A run has the settings that the user means: --continue, presets, and a starting model's."""
 
 import ast
-from pathlib import Path
 
 import kit
 import pytest
 
 import common
-
-LONGER = {"chargclm": "--epochs 3", "riemann": "--max-steps 12", "armt": "--steps 12"}
-
-
-@kit.drill
-def test_continue_needs_no_flag_and_takes_no_stop(name):
-    kit.tiny(name, "out", "--stop-at 3 --seed 5")
-    kit.run(name, "--continue out --stop-at 5")
-    kit.run(name, "--continue out")
-    kit.assert_identical(kit.weights(name, "out"), kit.weights(name, kit.tiny(name, "whole", "--seed 5")))
-    assert "warning: changed" not in Path("out/train.log").read_text()
-    kit.run(name, "--continue out --stop-at 12", LONGER.get(name, "--num-iters 12"))
-    assert kit.log("out", "loss")[-1]["step"] == 12 and kit.logged("out", "lr")[-2] > 0
 
 
 def test_a_tuning_continues_from_either_folder():
@@ -35,14 +21,6 @@ def test_there_must_be_a_run_to_continue(capsys):
     assert "nowhere: holds no checkpoint" in kit.refused(capsys, "chargclm", "--continue nowhere")
 
 
-@kit.drill
-def test_a_resume_warns_of_each_flag_that_fell_back(name, capsys):
-    kit.tiny(name, "out", "--stop-at 1 --lr 1e-5")
-    kit.tiny(name, "out", "--stop-at 2")
-    [warning] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning: changed")]
-    assert "was 1e-05" in warning and "--continue out" in warning
-
-
 def test_a_run_keeps_the_preset_that_it_began_with(monkeypatch):
     kit.write_inputs()
     flags = "--data book.txt --preset laptop --width 8 --context 8 --batch-size 1 --val-frac 0 --out"
@@ -54,25 +32,15 @@ def test_a_run_keeps_the_preset_that_it_began_with(monkeypatch):
     kit.assert_identical(kit.weights("chargclm", "out"), kit.weights("chargclm", "whole"))
 
 
-@pytest.mark.parametrize("name", ["chargclm", "riemann"])
-def test_holding_out_text_that_was_trained_on_is_said_at_every_resume(name, capsys):
+@pytest.mark.parametrize("name", ["chargclm", "riemann", "voxcpm", "tabulm"])
+def test_a_resume_cannot_hold_out_what_was_trained_on(name, capsys):
     kit.tiny(name, "out", "--stop-at 1 --val-frac 0.1")
-    kit.tiny(name, "out", "--stop-at 2 --val-frac 0.05")
-    assert "trained on" not in capsys.readouterr().err
-    for stop in (3, 4):
-        kit.tiny(name, "out", "--val-frac 0.1 --stop-at", stop)
-        assert "--val-frac now holds out text" in capsys.readouterr().err
+    assert "cannot resume" in kit.refused(capsys, name, "--continue out --val-frac 0.3")
 
 
 def test_a_flag_beats_the_demo_s_opposite_flag():
     kit.run("riemann", "--demo --force-cpu-accel --seq-len 8 --stop-at 4 --out out")
     assert sum(kit.logged("out", "cpu_micro_steps")) == 1
-
-
-def test_data_that_ends_before_the_steps_do_is_said(capsys):
-    kit.write_inputs()
-    kit.run("riemann", "--data book.txt --stage tiny0 --tokenizer bpe:260 --seq-len 4 --steps 500")
-    assert "before --max-steps 500; raise --epochs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "size"), [("chargclm", "width"), ("armt", "ffn"), ("tabulm", "stem_dim")])

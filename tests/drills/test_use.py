@@ -23,16 +23,11 @@ NEEDED = (
 )
 
 
-@pytest.fixture(scope="module", params=kit.DRILLED)
-def trained(request, tmp_path_factory):
-    return request.param, kit.tiny(request.param, tmp_path_factory.mktemp("use") / "run")
-
-
-@pytest.fixture
-def name(trained):
-    shutil.copytree(trained[1], "run", symlinks=True)
+@pytest.fixture(params=kit.DRILLED)
+def name(request, tiny_runs, _clean_start):
+    shutil.copytree(tiny_runs(request.param), "run", symlinks=True)
     kit.write_inputs()
-    return trained[0]
+    return request.param
 
 
 def use(name, out, capsys):
@@ -40,7 +35,7 @@ def use(name, out, capsys):
     kit.run(name, "--out", out, kit.USES[name][0])
     printed = capsys.readouterr()
     assert "using the weights in" in printed.err
-    return Path("speech.wav").read_bytes() if name == "voxcpm" else printed.out
+    return Path(printed.out.strip()).read_bytes() if name == "voxcpm" else printed.out
 
 
 def test_weights_are_usable_without_the_optimizer_and_with_an_edited_config(name, capsys):
@@ -88,10 +83,12 @@ def test_load_leaves_the_process_alone(name):
 
 
 def test_scoring_prints_one_json_object(name, capsys):
-    [flags] = [flags for flags in kit.USES[name] if flags.startswith("--score ")]
-    capsys.readouterr()
-    kit.run(name, "--out run", flags)
-    assert json.loads(capsys.readouterr().out).keys() & {"loss", "val_loss", "chrf", "tuned"}
+    assert json.loads(kit.printed(capsys, name, "--out run", kit.SCORE[name])).keys() & {
+        "loss",
+        "val_loss",
+        "chrf",
+        "tuned",
+    }
 
 
 def test_riemann_grows_from_a_run_without_its_optimizer():

@@ -54,6 +54,18 @@ def status_of(process):
     return process.exitcode
 
 
+def start_ranks(world, script, *flags):
+    """The ranks as torchrun would start them, but each in our own hands."""
+    import kit
+
+    shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(kit.free_port()), WORLD_SIZE=str(world))
+    return [start(script, *flags, RANK=str(rank), **shared) for rank in range(world)]
+
+
+def finish(ranks, status=0):
+    assert list(map(status_of, ranks)) == [status] * len(ranks), said()[-3000:]
+
+
 def said():
     return Path("stderr.txt").read_text()
 

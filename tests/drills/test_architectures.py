@@ -1,0 +1,77 @@
+"""Forks that change the model, each made by editing a copy's text, work from the first step to a shared export."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import kit
+import pytest
+import victim
+
+# Each fork's edits: an old text, then the new one. A layer whose name starts with "added" is the fork's own.
+FORKS = {
+    "chargclm-layer": (
+        "        self.up = ",
+        "        self.added = nn.Conv1d(C, C, 3)\n        self.up = ",
+        "        hidden = F.gelu(",
+        "        x_BTC = x_BTC + self.added(F.pad(x_BTC.mT, (2, 0))).mT\n        hidden = F.gelu(",
+    ),
+    "chargclm-norm": ("nn.LayerNorm(", "nn.RMSNorm("),
+}
+QUICK = ["chargclm-layer"]
+
+
+def write_fork(name, *edits):
+    shutil.copy(kit.ROOT / "common.py", kit.write("fork/common.py", ""))
+    shutil.copytree(kit.ROOT / "extras", "fork/extras", ignore=shutil.ignore_patterns("__pycache__"))
+    return kit.write_fork(name, "mine", *edits)
+
+
+def results(script, name, model):
+    """What the model scores, and what it writes, says or answers."""
+    score = json.loads(victim.run(script, "--out", Path(model), kit.SCORE[name]))
+    used = victim.run(script, "--out", Path(model), kit.USES[name][0]).strip()
+    assert used
+    if name == "voxcpm":
+        return pytest.approx(score["tuned"], rel=1e-4), pytest.approx(Path(used).stat().st_size)
+    return score, used
+
+
+@pytest.mark.parametrize("fork", [pytest.param(key, marks=() if key in QUICK else pytest.mark.slow) for key in FORKS])
+def test_a_fork_trains_is_killed_resumes_is_scored_used_and_exported(fork, tiny_runs, capsys):
+    name = fork.split("-")[0]
+    script = write_fork(name, *FORKS[fork])
+    kit.write_inputs()
+    train = script, kit.TINY[name], "--save-minutes 1e-9 --out"
+    victim.run(*train, "whole")
+    victim.run(*train, "run", fatal_change=2, changes_to="step_0000004", status=-signal.SIGKILL)
+    early = {key: tensor.clone() for key, tensor in kit.weights(name, "run").items()}
+    victim.run(*train, "run")
+    assert "resuming from run/step_0000003" in victim.said()
+    weights = kit.weights(name, "run")
+    kit.assert_identical(weights, kit.weights(name, "whole"))
+    assert kit.logged("run", "loss") != kit.logged(tiny_runs(name), "loss")
+    added = [key for key in weights if "added" in key and key.endswith("weight")]
+    assert bool(added) == ("added" in "".join(FORKS[fork]))
+    assert not any(weights[key].equal(early[key]) for key in added)
+
+    expected = results(script, name, "run")
+    victim.run(script, "--out run --export export")
+    for flags in ("--continue run", f"--out run {kit.SCORE[name]}", f"--out export {kit.USES[name][0]}"):
+        assert "train_mine.py" in kit.refused(capsys, name, flags)
+    start = "--pretrained_path" if name == "voxcpm" else "--init-from"
+    assert "train_mine.py" in kit.refused(capsys, name, kit.TINY[name], "--out next", start, "export")
+
+    for folder in ("fork", "run", "whole"):
+        shutil.rmtree(folder)
+    shutil.move("export", "elsewhere")
+    assert results("elsewhere/train_mine.py", name, "elsewhere") == expected
+
+
+@kit.drill
+def test_a_stock_model_opens_in_a_fork_and_another_fork_s_does_not(name, trained):
+    script = write_fork(name)
+    assert results(script, name, "run") == results(kit.source(name), name, "run")
+    victim.run(script, "--continue run --stop-at 9", kit.STEPS[name](12))
+    assert "train_mine.py" in victim.refused(shutil.copy(script, "fork/train_other.py"), "--continue run")
