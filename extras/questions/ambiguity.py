@@ -11,20 +11,21 @@ from dataclasses import replace
 from .head import Head
 from .protocols import DATE, Cell
 from .tables import Answer, Question, Table, data_rows, per_table
-from .words import cell_numbers, normalise
+from .words import MONTH, cell_numbers, normalise
 
 # A symbol, or a code such as CHF. It is looked for in the text of what the reader has taken as a bare number.
 CURRENCY = re.compile(r"(?:\b[a-z]{1,2})?[$¢£¥฿₠-₿円元]|(?<![a-z[(])[a-złč]{2,4}(?![a-z])")
 SAME_CURRENCY = {"usd": "$", "us$": "$", "eur": "€", "gbp": "£", "jpy": "¥", "円": "¥", "inr": "₹", "frw": "rwf"}
 NO_UNITS = {"st", "nd", "rd", "th", "mn", "bn", "ca"}  # ordinals, scales, and circa
 QUANTITY = re.compile(r"-?[\d.,]+(?:e[-+]?\d+)? ?((?:[^\W\d_]|[°%/]){1,12}[23]?|(?: \d+)?/\d+|)")  # and its unit
+LIKE_A_DATE = re.compile(rf"\d+ ?{MONTH}|\d{{3}}0s|(\d{{4}}|0\d)/\d+")  # 3 May, 1980s, and the season 1998/99
 RATIO = 1e12  # between two units, in another reading: so large that the unit decides any comparison
 
 
 def unit_of(cell: Cell) -> str | None:
     """Such as km, $ or a fraction's /4. It is empty for a bare number, and None for what is no quantity."""
     found = QUANTITY.fullmatch(cell.plain)
-    if not found or cell.is_null:
+    if not found or cell.is_null or LIKE_A_DATE.fullmatch(cell.plain):
         return None
     units = [re.sub(r"(?<=\w\w)s$", "", found[1].strip())] if found[1] else CURRENCY.findall(normalise(cell.text))
     return next((SAME_CURRENCY.get(unit, unit) for unit in units if unit not in NO_UNITS), "")

@@ -14,6 +14,7 @@ CARDINALS = "one two three four five six seven eight nine ten".split()
 ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
 NUMBER_WORDS = {word: str(n) for words in (CARDINALS, ORDINALS) for n, word in enumerate(words, 1)} | {"zero": "0"}
 MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
+MONTH = rf"({'|'.join(MONTHS)})(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 SCALES = dict(k=1e3, thousand=1e3, mn=1e6, million=1e6, bn=1e9, billion=1e9, trillion=1e12)
 
 
@@ -55,7 +56,7 @@ def cell_numbers(reader: Tables, cell: Cell) -> tuple[float, float, float]:
     numbers = [value for digits in texts if (value := read_cell(reader, digits).value) is not None]
     if not numbers:
         return math.nan, math.nan, math.nan
-    month = re.search(rf"\b({'|'.join(MONTHS)})(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b", text)
+    month = re.search(rf"\b{MONTH}\b", text)
     if month and numbers[0] <= 31:
         year = numbers[-1] if numbers[-1] > 1000 else 0
         return year or numbers[0], year + part_of_year(MONTHS.index(month[1]) + 1, numbers[0]), math.nan

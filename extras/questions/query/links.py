@@ -90,7 +90,7 @@ class Column:
             self.kind = DATE
             self.keys_R = np.array([date_key(cell) for cell in self.cells])
         elif len(numbers) > NUMERIC_SHARE * len(filled) and not is_flag:
-            known = {cell: cell_numbers(table.reader, cell)[0] for cell in numbers}
+            known = {cell: cell_numbers(table.reader, cell)[1] for cell in numbers}
             self.keys_R = np.array([known.get(cell, math.nan) for cell in self.cells])
             self.kind = CODE if self.is_code(numbers) else AMOUNT
 

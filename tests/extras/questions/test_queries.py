@@ -139,6 +139,10 @@ def test_a_question_s_numbers_and_dates_follow_the_table(table):
     assert answer(german, "lookup", 0, 0, (2, "=", "03/04/2020")).text == "Au"
 
 
+def test_days_without_a_year_are_ranked_by_the_calendar(table):
+    assert answer(table("Race,Day\nAsh,28 April\nBox,3 June\nCam,19 May\n"), "highest", 0, 1).text == "Box"
+
+
 def test_a_year_in_two_digits_is_not_far_in_the_future(table):
     dams = table("Dam,Built,Licence\nAsh,4/19/71,2066-01-01\nBox,6/23/58,2031-01-01\nCam,2/14/04,1999-01-01\n")
     assert (answer(dams, "lowest", 0, 1).text, answer(dams, "highest", 0, 1).text) == ("Box", "Cam")
