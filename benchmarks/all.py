@@ -8,13 +8,14 @@ docs/benchmarks.md describes FOLDER and the peers' environments.
 """
 
 import argparse
-import importlib
+import importlib.util
 import tempfile
 from pathlib import Path
 
 from timing import ROOT, python
 
 NAMES = ["chargclm", "riemann", "armt", "voxcpm", "tabulm"]
+NEEDS = {"armt": "sacrebleu", "voxcpm": "av"}  # to train, beside the core packages
 
 
 def parse_args() -> argparse.Namespace:
@@ -51,6 +52,9 @@ def main() -> None:
         args.peak_flops_s = machine["peak_flops_s"] if args.precision != "fp32" else None
         print(f"{machine['name']}, {args.precision}: matrix products at {args.flops_s / 1e9:,.0f} GFLOP/s", flush=True)
         for name in args.names:
+            if name in NEEDS and not importlib.util.find_spec(NEEDS[name]):
+                print(f"{name}: skipped, as {NEEDS[name]} is not installed")
+                continue
             benchmark = importlib.import_module(f"{name}.speed")
             with tempfile.TemporaryDirectory() as folder:
                 args.common = ["--device", args.device, "--precision", args.precision, "--cache-dir", f"{folder}/cache"]

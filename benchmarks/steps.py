@@ -10,8 +10,9 @@ import importlib
 import json
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from timing import ROOT  # noqa: F401  (puts the scripts on the path)
@@ -68,20 +69,31 @@ def time_peer(amounts: Iterable[float]) -> None:
     steps.print()
 
 
-def main(mode: str, count: str, name: str, *flags: str) -> None:
-    steps, end_step = Steps(), common.Run.end_step
+class Enough(Exception):
+    """Ends a script's training early."""
+
+
+def take(count: int, name: str, flags: Sequence[str], count_flops: bool = False) -> Steps:
+    """Run the script until it has taken that many steps."""
+    steps = Steps()
+    end_step = common.Run.end_step
 
     def recorded(run: common.Run, speeds: Mapping[str, float], **values: Any) -> None:
         end_step(run, speeds, **values)
         steps.add(next(iter(speeds.values())))
-        if run.step == int(count):
-            steps.print()
-            sys.exit()
+        if run.step == count:
+            raise Enough
 
-    common.Run.end_step = recorded  # type: ignore[assignment, method-assign]
-    with steps if mode == "count" else contextlib.nullcontext():
-        importlib.import_module(f"train_{name}").main([*flags, "--overwrite"])
+    with mock.patch.object(common.Run, "end_step", recorded), contextlib.suppress(Enough):
+        with steps if count_flops else contextlib.nullcontext():
+            importlib.import_module(f"train_{name}").main([*flags, "--overwrite"])
+        sys.exit(f"train_{name}.py ended before step {count}")
+    common.leave_ranks()
+    if any("cannot compile" in note for note in common.NOTES):
+        sys.exit("compiling fell back, so these are not the default path's figures")
+    return steps
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    mode, count, name, *flags = sys.argv[1:]
+    take(int(count), name, flags, count_flops=mode == "count").print()

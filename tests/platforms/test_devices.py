@@ -1,10 +1,14 @@
 """Choices that depend on the machine."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import kit
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import common
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or torch.mps.is_available(), reason="needs a machine with no GPU")
@@ -17,7 +21,7 @@ def test_an_nvidia_card_that_pytorch_cannot_use_gets_a_warning(device, warned, t
 
 
 def test_compiling_on_cuda_leaves_the_user_s_deterministic_algorithms_on(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     device = kit.device()
     vars(device).update(type="cuda", compiling=True)
     torch.use_deterministic_algorithms(True)
@@ -30,3 +34,35 @@ def test_the_vae_stays_on_the_cpu_before_macos_15_1(macos, expected, monkeypatch
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *version: macos >= version)
     device = SimpleNamespace(type="mps", torch=torch.device("mps"))
     assert kit.module("voxcpm").vae_device(device).type == expected
+
+
+def test_mps_s_graphs_are_freed_as_a_run_goes_on(monkeypatch):
+    freed = []
+    end_step = common.Run.end_step
+
+    def end_step_on_mps(run, *args, **values):
+        with mock.patch.object(run.device, "type", "mps"), mock.patch("torch.mps.empty_cache") as empty_cache:
+            end_step(run, *args, **values)
+        freed.append(empty_cache.called)
+
+    monkeypatch.setattr(common.Run, "end_step", end_step_on_mps)
+    kit.tiny("chargclm", "out", "--steps-per-epoch 50 --stop-at 50 --grad-accum 1")
+    assert freed == [False] * 49 + [True]
+
+
+class NoEmptyIndexAdd(TorchDispatchMode):
+    """MPS fails on this. It is also the backward pass of index_select."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert not (op.name().startswith("aten::index_add") and args[2].numel() == 0), "an empty index"
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["paper", "cells", "query"])
+def test_tabulm_adds_at_no_empty_index(head):
+    kit.write_inputs()
+    with NoEmptyIndexAdd():
+        kit.tiny("tabulm", "out", "--qa-batch-size 1 --qa-head", head)
+        for use in [*kit.USES["tabulm"], "--ask Why? --table tables/0.csv"]:  # that question names no title or cell
+            kit.run("tabulm", "--out out", use)

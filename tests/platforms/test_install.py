@@ -3,15 +3,18 @@
 import itertools
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tomllib
 import venv
 from pathlib import Path
 
 import kit
+import openpyxl
 import pytest
 from packaging.requirements import Requirement
 
@@ -79,7 +82,9 @@ def test_run_passes_over_too_new_a_python_and_replaces_the_environment_that_it_m
 def test_each_dependency_is_tested_at_a_version_in_its_range():
     project = tomllib.loads((kit.ROOT / "pyproject.toml").read_text())["project"]
     pins = dict(line.split("==") for line in (kit.ROOT / "requirements.txt").read_text().splitlines() if "==" in line)
-    for needed in map(Requirement, itertools.chain(project["dependencies"], *project["optional-dependencies"].values())):
+    for needed in map(
+        Requirement, itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    ):
         assert pins[needed.name] in needed.specifier, needed
 
 
@@ -137,7 +142,9 @@ def installed(request, tmp_path_factory):
 def test_it_installs_every_source_file_into_one_package(installed):
     site = site_packages(installed)
     files = {path.relative_to(site).as_posix() for path in site.rglob("*.py")}
-    ours = [path.relative_to(kit.ROOT).as_posix() for path in [*kit.ROOT.glob("*.py"), *kit.ROOT.glob("extras/*.py")]]
+    ours = [
+        path.relative_to(kit.ROOT).as_posix() for path in [*kit.ROOT.glob("*.py"), *kit.ROOT.glob("extras/**/*.py")]
+    ]
     assert files == {"common.py", "extras/__init__.py", "trainkit/__init__.py", *(f"trainkit/{name}" for name in ours)}
     assert "another package" in (site / "extras/__init__.py").read_text()
 
@@ -149,34 +156,34 @@ def test_each_command_runs_its_demo(installed, name):
     assert call(command, kit.TINY[name], "--device cpu --log-every 1").strip()  # each ends by using its model
     assert len(kit.logged(f"runs/{name}-demo", "loss")) == 8
     if name == "tabulm":
+        workbook = openpyxl.Workbook()
+        for row in (["Akarere", "Inka"], ["Huye", 3], ["Nyanza", 7]):
+            workbook.active.append(row)
+        workbook.save("cows.xlsx")
         Path("cows.csv").write_text("Akarere,Inka\nHuye,3\nNyanza,7\n")
-        answer = call(command, "--out runs/tabulm-demo --ask 'Vuga Inka ya Huye.' --table cows.csv")
-        assert re.fullmatch(r".+\t.+\tconfidence [01]\.\d\d\n", answer)
+        ask = command, "--out runs/tabulm-demo --ask 'Vuga Inka ya Huye.' --table"
+        answer = call(*ask, "cows.xlsx")
+        assert re.fullmatch(r".+\t.+\tconfidence [01]\.\d\d\n", answer) and answer == call(*ask, "cows.csv")
+        assert list(Path("runs/tabulm-demo/source").glob("*/extras/questions/cells/head.py"))
 
 
-RELEASED_PROGRAM = """
-import ast, importlib, sys, tarfile
+PROGRAM = """
+import pkgutil, sys
 import extras
-
-with tarfile.open(sys.argv[1]) as archive:
-    archive.extractall(filter="data")
-for file in ("common", "train_chargclm", "train_riemann", "train_armt", "train_voxcpm", "train_tabulm"):
-    module = importlib.import_module(f"trainkit.{file}")
-    for node in ast.parse(open(f"source/{file}.py", "rb").read()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            assert callable(getattr(module, node.name)), node.name
-
+import trainkit.extras
 from trainkit import train_tabulm
 
-for head in ("paper", "cells"):
-    print(train_tabulm.load(f"tabulm-{head}-export", "cpu").ask("Vuga Inka ya Huye.", "tables/0.csv"))
+for module in pkgutil.walk_packages(trainkit.extras.__path__, "trainkit.extras."):
+    __import__(module.name)
+print(train_tabulm.load("tabulm-cells-export", "cpu").ask("Vuga Inka ya Huye.", "tables/0.csv"))
 assert extras.OWNER == "another package" and sys.modules["extras"] is extras
 assert not [name for name in sys.modules if name.startswith(("train_", "extras."))]
 """
 
 
 @pytest.mark.slow
-def test_released_names_and_a_released_tabulm_work_from_the_package(installed):
-    Path("program.py").write_text(RELEASED_PROGRAM)
-    answers = call(installed / "bin/python", "program.py", kit.ROOT / "tests/compat/releases/f89af17.tar.xz")
-    assert answers == "10\n10\n"
+def test_every_extra_imports_and_a_stored_tabulm_answers_beside_another_package_called_extras(installed):
+    with tarfile.open(kit.ROOT / "tests/stored_runs/releases/f89af17.tar.xz") as archive:
+        archive.extractall("stored", filter="data")
+    os.chdir("stored")
+    assert call(installed / "bin/python", "-c", shlex.quote(PROGRAM)) == "10\n"

@@ -1,4 +1,4 @@
-"""No script opens a network connection in its demo or when it uses a run. tests/pretend_cuda checks CUDA likewise."""
+"""No script opens a network connection in its demo or when it uses a run. pretend_cuda/ checks CUDA likewise."""
 
 import os
 import subprocess

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import subprocess
 from pathlib import Path
 
 import kit
 import pytest
 import torch
+from ranks import free_port
 
 import common
 
@@ -75,3 +77,15 @@ def test_gpus_use_gloo_where_there_is_no_nccl(nccl, backend, monkeypatch):
     monkeypatch.setattr(torch, "manual_seed", lambda _: None)
     common.Device(common.Config(device="cuda", precision="fp32", compile="off", seed=0))
     assert asked == [backend]
+
+
+@pytest.mark.slow
+def test_ranks_start_by_hand_without_libuv():
+    """torchrun's own store needs libuv, which PyTorch for Windows lacks. So there, each rank is started by hand."""
+    env = os.environ | dict(USE_LIBUV="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE="2")
+    flags = "--dropout 0 --stop-at 3"
+    command = kit.command("chargclm", kit.TINY["chargclm"], flags, "--out two")
+    ranks = [subprocess.Popen(command, env=env | dict(RANK=rank, LOCAL_RANK=rank)) for rank in "01"]
+    assert [rank.wait(300) for rank in ranks] == [0, 0]
+    kit.tiny("chargclm", "one", flags, "--grad-accum 4")
+    assert kit.logged("two", "loss") == pytest.approx(kit.logged("one", "loss"), rel=1e-4)

@@ -1,36 +1,23 @@
 """What runs on the pretend GPU. test_pretend_cuda.py hands this file to pytest in a subprocess."""
 
 import os
-import sys
-import tarfile
-from pathlib import Path
 
 import kit
 import pretend_gpu
 import pytest
+import test_cuda
 import torch
+from test_cuda import (  # noqa: F401  (pytest collects them from here)
+    CUDA,
+    test_each_option_with_device_code_of_its_own,
+    test_float32_takes_the_cpu_s_steps_across_a_resume,
+    test_it_trains_stops_resumes_and_is_used,
+    test_riemann_captions_a_video,
+    train,
+    train_tiny,
+)
 
 import common
-
-CUDA = "--device cuda --compile off"
-SHORT = {  # three steps that cross a validation, and with it every option that TINY has
-    "chargclm": "--steps-per-epoch 3 --val-batches 1",
-    "riemann": "--max-steps 3 --eval-every 2 --val-batches 1 --multimodal-every 2",
-    "armt": "--steps 3 --stage-a 1 --eval-every 2 --eval-n 2 --max-tgt 8",
-    "voxcpm": "--num-iters 3 --valid-interval 2 --grad-accum-steps 1 --val-frac 0.04",
-    "tabulm": "--num-iters 3 --accumulation-steps 1 --val-batches 1 --qa-questions 4 --qa-batch-size 2",
-}
-OPTIONS = [
-    ("chargclm", "--optimizer adamw --gate 0 --ngrams 0"),
-    ("chargclm", "--chat --data chat.jsonl --shift-windows 0"),
-    ("riemann", "--grad-checkpointing --lr 0 --force-cpu-accel 0"),
-    ("riemann", "--optimizer muon --chat --data chat.jsonl --seq-len 48 --val-frac 0.2"),
-    ("riemann", "--optimizer adamw --no-cpu-accel"),
-    ("armt", "--mix kanji --cache-encoder --stage-a 3 --max-tokens 4000 --pool 4 --data few"),
-    ("voxcpm", "--lora {} --grad-checkpointing --max-grad-norm 1 --max-batch-tokens 30"),
-    ("tabulm", "--qa-head paper"),
-    ("tabulm", "--use-tupe-rel --use-affix-bow --qa-layers 1 --csv-dir tables --val-frac 0.3 --eval-every 2"),
-]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,51 +29,12 @@ def _installed():
 def _on_the_gpu(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     kit.write_inputs()
+    pretend_gpu.ATTENTION_CALLS.clear()
     with kit.no_network() as attempts, pretend_gpu.Gpu():
         yield
     assert not attempts
-
-
-def train(name, out, *flags):
-    return kit.tiny(name, out, SHORT[name], CUDA, *flags)
-
-
-@kit.every_script
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
-def test_it_trains_stops_resumes_and_is_used(name, precision, capsys):
-    pretend_gpu.ATTENTION_CALLS.clear()
-    flags = f"--precision {precision}"
-    train(name, "out", flags, "--stop-at 1")
-    train(name, "out", flags)
-    assert "device cuda:0" in capsys.readouterr().err
-    assert any(kit.logged("out", "loss")) and len(kit.log("out")) > 3  # fp16 may overflow as it starts
-    assert all(tensor.dtype == torch.float32 for tensor in kit.weights(name, "out").values())
-    assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == (precision != "fp32")
     # Grouped keys need flash attention, which the cards that train in fp16 or fp32 may not have.
-    assert all(dtype == torch.bfloat16 for dtype, grouped in pretend_gpu.ATTENTION_CALLS if grouped)
-    for use in kit.USES[name]:
-        kit.run(name, "--out out", CUDA, flags, use)
-        assert capsys.readouterr().out.strip(), use
-    assert kit.use_from_python(name, "export", device="cuda") is not None
-
-
-@kit.every_script
-def test_float32_takes_the_cpu_s_steps_and_resumes_exactly(name):
-    flags = kit.NO_DROPOUT[name]
-    train(name, "gpu", flags, "--stop-at 2")
-    assert kit.logged(train(name, "gpu", flags), "loss") == kit.logged(train(name, "whole", flags), "loss")
-    on_cpu = kit.logged(train(name, "cpu", flags, "--device cpu"), "loss")
-    assert kit.logged("gpu", "loss") == pytest.approx(on_cpu, rel=2e-3)
-
-
-@pytest.mark.parametrize(("name", "flags"), OPTIONS)
-def test_each_option_with_device_code_of_its_own(name, flags, capsys):
-    if name == "armt":
-        train(name, "out", "--data few --prepare kanji=pairs.tsv --max-tgt 32 --dev pairs.tsv")
-        flags += " --max-tgt 32"
-    train(name, "out", flags, "--precision auto --stop-at 2")
-    assert None not in kit.logged(train(name, "out", flags, "--precision auto"), "loss")
-    assert name != "armt" or "GiB of encoder states" in capsys.readouterr().err
+    assert all(dtype == torch.bfloat16 for dtype, grouped, _ in pretend_gpu.ATTENTION_CALLS if grouped)
 
 
 def assert_one_wait_a_step(name, monkeypatch):
@@ -101,7 +49,7 @@ def assert_one_wait_a_step(name, monkeypatch):
 
     monkeypatch.setattr(common.Run, "end_step", recorded)
     flags = {"riemann": "--no-cpu-accel", "armt": "--stage-a 0"}.get(name, "")
-    kit.tiny(name, "out", CUDA, "--precision bf16 --log-every 99 --stop-at 2", flags)
+    train_tiny(name, "out", CUDA, "--precision bf16 --log-every 99 --stop-at 2", flags)
     # transformers looks whether ARMT's mask hides anything, to choose the attention kernel.
     ours = [place for place in steps[1] if not (name == "armt" and place.endswith("through transformers"))]
     assert len(ours) == 1 and ours[0].endswith("in record_if_finite"), ours
@@ -131,13 +79,10 @@ def test_a_cpu_tensor_planted_in_chargclm_is_found(monkeypatch):
         train("chargclm", "out")
 
 
-def test_the_first_release_of_armt_is_found_to_reach_for_kernels(monkeypatch):
-    with tarfile.open(kit.ROOT / "tests/compat/releases/8e96114.tar.xz") as archive:
-        archive.extract("./source/train_armt.py", filter="data")
-    monkeypatch.setitem(sys.modules, "train_armt", kit.import_file(Path("source/train_armt.py")))
-    with kit.no_network() as attempts, pytest.raises((Exception, SystemExit)):
-        train("armt", "out")
-    assert attempts
+def test_a_fallback_from_compiling_chargclm_is_found(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", None)
+    with pytest.raises(AssertionError, match="cannot compile"):
+        test_cuda.test_the_default_path_is_compiled_and_takes_the_uncompiled_steps("chargclm", capsys)
 
 
 def test_riemann_keeps_no_half_precision_copy_of_its_weights(monkeypatch):
@@ -153,3 +98,14 @@ def test_riemann_keeps_no_half_precision_copy_of_its_weights(monkeypatch):
     monkeypatch.setattr(script.Riemann, "hidden", spy)
     train("riemann", "out", "--precision bf16 --grad-checkpointing --no-cpu-accel")
     assert cached == {False}
+
+
+@pytest.mark.parametrize("name", ["riemann", "armt", "voxcpm", "tabulm"])
+def test_a_loaded_model_keeps_off_cudnn_s_attention_which_plans_anew_for_each_length(name):
+    test_cuda.need(test_cuda.IS_USED_WITH, name)
+    train(name, "out", "--precision bf16")
+    torch.backends.cuda.enable_cudnn_sdp(True)  # as in a new process
+    pretend_gpu.ATTENTION_CALLS.clear()
+    kit.use_from_python(name, "out", device="cuda")
+    assert pretend_gpu.ATTENTION_CALLS
+    assert not any(cudnn and dtype != torch.float32 for dtype, _, cudnn in pretend_gpu.ATTENTION_CALLS)

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 import common
 
 WAITS = []  # the place of each host wait
-ATTENTION_CALLS = []  # for each: its dtype, and whether its keys were grouped
+ATTENTION_CALLS = []  # for each: its dtype, whether its keys were grouped, and whether cuDNN might have run it
 
 READS_A_RESULT = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "unique_dim", "bincount"}
 INDEXES = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -149,7 +149,7 @@ def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
         half = torch.get_autocast_dtype("cuda")
         inputs = query, key, value, attn_mask
         query, key, value, attn_mask = map_tensors(lambda x: x.to(half) if x.is_floating_point() else x, inputs)
-    ATTENTION_CALLS.append((query.dtype, query.shape[1] != key.shape[1]))
+    ATTENTION_CALLS.append((query.dtype, query.shape[1] != key.shape[1], torch.backends.cuda.cudnn_sdp_enabled()))
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0, -torch.inf).to(query.dtype)
     with torch.autocast("cuda", enabled=False):
