@@ -2,7 +2,7 @@
 
     python train_tabulm.py --demo
     python train_tabulm.py --check-tables tables/
-    python train_tabulm.py --csv-dir tables/ --preset laptop --morphology none   # for Kinyarwanda, leave that out
+    python train_tabulm.py --csv-dir tables/ --preset laptop
     python train_tabulm.py --csv-dir tables/ --preset laptop --finetune-qa questions.jsonl
     python train_tabulm.py --table tables/census.csv --ask "Which district has the most people?"
     python train_tabulm.py --fill tables/gaps.csv
@@ -11,9 +11,9 @@ Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual
 
 Reading path: `mask`, `TabuLM.forward`, `TabuLM.losses`, then `train`. The file has three parts:
 the core, which is the reference's pre-training: settings, data, model, losses, optimizer, evaluation, checkpoint, loop;
-the options: words and vocabularies, the prior for copying, distance buckets, CPU kernels;
-the rest: more flags, the cache, using the model, reading tables, the demo's tables, main.
-Questions and --fill are in extras/tabulm_*.py.
+the options: words and vocabularies, the column loss, the prior for copying, distance buckets;
+the rest: more flags, the cache, using the model, reading tables, the demo, main.
+Questions, --fill and workbooks are in extras/.
 """
 
 # Shapes: B sequences, T positions, N positions of a whole batch, U distinct words, C width, H heads, D head width,
@@ -23,27 +23,22 @@ Questions and --fill are in extras/tabulm_*.py.
 import contextlib
 import csv
 import functools
-import glob
 import io
 import itertools
 import json
 import math
 import os
-import posixpath
 import random
 import re
 import sys
-import threading
 import unicodedata
-import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-from xml.etree import ElementTree
+from typing import Any, NamedTuple
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
@@ -56,20 +51,6 @@ from torch.optim import Optimizer
 
 import common
 from common import RANK, WORLD, Config, Device, Json, Run, UserError, note
-
-if TYPE_CHECKING:
-    from extras.tabulm_questions import Answer, Question
-    from extras.tabulm_script import Script
-
-
-class _Names:
-    """This file's names. The code in extras/ is handed them, so a renamed copy's own model and readers are used."""
-
-    def __init__(self) -> None:
-        self.__dict__ = globals()
-
-
-_SCRIPT: Any = _Names()
 
 # ---- Settings ----
 
@@ -99,6 +80,8 @@ SMALL: Json = dict(
     qa_epochs=1,
 )
 LAPTOP = dict(
+    max_cell_tokens=10,
+    column_every=4,
     copy_prior=True,
     stem_dim=64,
     use_afsets=False,
@@ -120,6 +103,7 @@ LAPTOP = dict(
     log_every=50,
 )
 DEMO = dict(
+    made_up=True,
     seq_tr_nlayers=2,
     seq_tr_dim_feedforward=128,
     num_iters=60,
@@ -133,57 +117,48 @@ DEMO = dict(
 PRESETS = {"laptop": SMALL | LAPTOP, "demo": SMALL | DEMO}
 # Each ablation's flag, and its tag in the checkpoint's name.
 ABLATIONS = {"no_mcr": "_noMCR", "no_ctp": "_noCTP", "no_tabular_emb": "_noTabEmb", "no_bias": "_noBias"}
-# The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
-# model, and inherited by a run that starts from this one.
+# The flags that change what the model computes. They are checked on a resume, and inherited with --init-from.
 SHAPE = (
     *"max_seq_len max_cell_tokens pos stem use_afsets afset_dict_size use_affix_bow use_morpho_encoder".split(),
     *"morpho_dim morpho_tr_nhead morpho_tr_nlayers morpho_tr_dim_feedforward".split(),
     *"stem_dim seq_tr_nhead seq_tr_nlayers seq_tr_dim_feedforward".split(),
-    *"use_tupe_rel use_pos_aware_rel copy_prior layernorm_epsilon morphology".split(),
+    *"use_tupe_rel use_pos_aware_rel copy_prior layernorm_epsilon".split(),
     *ABLATIONS,
 )
 # A masked word's stem, its set of affixes, and its affixes; masked cell recovery; and column type prediction.
 LOSSES = ("stem", "afset", "affix", "mcr", "ctp")
-MAX_MIB = 256  # of a table's file
-MAX_CELLS = 5_000_000
 WINDOW_ROWS = 64
 WINDOW_COLUMNS = 24
 MAX_AFFIXES = 8  # of a word
-QA_WINDOWS = 16  # that a training question sees of a long table
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    flags = common.Flags(__file__, __doc__, PRESETS, __source__)
+    flags = common.Flags(common.Script(Path(__file__), __source__, "train_tabulm.py", upgrade), __doc__, PRESETS)
     add = flags.add
-    add("--gpus -g", 1, "relaunch under torchrun on this many GPUs, if available; 0 is the CPU")
-    common.PER_PROCESS.add("gpus")
+    add("--gpus -g", 1, "relaunch under torchrun on this many GPUs, if available; 0 is the CPU", low=0)
+    flags.script.per_process.add("gpus")
     add("--resume-checkpoint", None, "continue from this checkpoint file", Path)
-    add("--exploratory-model-load --init-from", None, "start from this run's weights, sizes and vocabularies", Path)
+    add("--init-from --exploratory-model-load", None, "start from this model, with its vocabularies", Path, fixed=True)
     add("--save-every", 50, "loops (passes over at most --number-of-load-batches) between checkpoints", low=1)
-    flags.group("tables")
+    flags.group("data", with_model=False)  # other tables may need other values
     add("--csv-dir --data", None, "a folder of tables (default: $TABULM_CSV_DIR, else HOME/data/tables)", Path)
-    add("--glob", None, "read these files of the folder, such as '**/*.csv'; repeatable", action="append")
     add("--home-path", Path("./"), "HOME in the default of --csv-dir")
-    add("--check-tables", None, "show how this file, or each in this folder, is read, and exit", Path)
-    add("--delimiter", None, "the character between cells, or 'tab' (default: detected)")
-    add("--skip-rows", None, "lines above the header (default: detected)", int)
-    add("--val-frac", 0.1, "the fraction of the tables that is held out", high=1)
-    add("--val-batches", 20, "batches in a validation; 0 is all")
-    add("--eval-every", 500, "optimizer steps between validations", low=1)
+    add("--val-frac", 0.1, "the fraction of the tables that is held out", low=0, high=1, fixed=True)
+    _add_reading_flags(flags)
+    flags.group("words")  # the cached encoding sees these too
     add("--max-seq-len", 512, "positions in a window", low=32)
     add("--max-cell-tokens", 63, "a longer cell is cut, as is one over an eighth of a window", low=1)
-    flags.model_flags.clear()  # other tables may need other values, so using a model does not take these from its run
-    flags.group("words")
-    add("--morphology", "kinyarwanda", "none is for other languages", choices=["kinyarwanda", "none"])
+    add("--morphology", None, "how words are split (default: the tables decide)", choices=["kinyarwanda", "none"])
     add("--lexicon", None, "analysed text: the PREFIX of PREFIX_plain.txt, _morpho.txt and _parsed.txt", Path)
     add("--bpe-size", 16000, "pieces for words with no analysis or a rare stem", low=1)
-    add("--pos -p", 1, "part-of-speech slots of a word", high=4)
-    add("--stem -s", 1, "stem slots of a word", high=2)
-    add("--use-afsets", False, "add a slot, and a loss, for the word's set of affixes")
     add("--afset-dict-size", 10000, "affix sets that are told apart", low=1)
+    flags.script.fixed.update(["morphology", "bpe_size"])
+    flags.group("model")
+    add("--pos -p", 1, "part-of-speech slots of a word", low=0, high=4)
+    add("--stem -s", 1, "stem slots of a word", low=0, high=2)
+    add("--use-afsets", False, "add a slot, and a loss, for the word's set of affixes")
     add("--use-affix-bow", False, "add the sum of the affixes' states to a word")
     add("--predict-affixes", True, "train with the affix loss")
-    flags.group("model")
     add("--use-morpho-encoder", True, "use tier 1, the encoder of each word's morphemes")
     add("--morpho-dim", 128, "tier 1's width", low=1)
     add("--morpho-tr-nhead", 4, "tier 1's heads", low=1)
@@ -195,49 +170,31 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--seq-tr-dim-feedforward", 3072, "the width of tier 2's MLP", low=1)
     add("--use-tupe-rel", False, "an attention bias for the distance")
     add("--use-pos-aware-rel", True, "an attention bias for near pairs of parts of speech")
-    add("--layernorm-epsilon", 1e-6, "LayerNorm's epsilon in the prediction heads")
+    add("--layernorm-epsilon", 1e-6, "LayerNorm's epsilon in the prediction heads", low=0)
     add("--tab-init", 0.0, "a third of the heads start with this bias for their row, a third for their column")
     add("--copy-prior", False, "start out able to copy a masked token from the other cells of its column")
     add("--no-mcr", False, "ablation: mask and recover no cells")
     add("--no-ctp", False, "ablation: mask and predict no column types")
     add("--no-tabular-emb", False, "ablation: no row, column and type embeddings")
     add("--no-bias", False, "ablation: no attention bias for rows, columns and the header")
-    model_flags = set(flags.model_flags)  # tuning takes these from pre-training, and has its own values for the rest
-    flags.group("pre-training")
-    add("--num-iters --steps", 200000, "optimizer steps; 0 saves an untrained model")
+    add("--sort-columns", True, "`embed` reads the columns in an order that their cells decide")
+    flags.group("pre-training", with_model=False)
+    add("--num-iters --steps", 200000, "optimizer steps; 0 saves an untrained model", low=0)
     add("--batch-size", 20, "sequences in a batch", low=1)
     add("--accumulation-steps --grad-accum", 128, "batches in an optimizer step, on each rank", low=1)
     add("--number-of-load-batches", 384, "at most this many batches in a loop", low=1)
-    add("--peak-lr --lr", 4e-4, "LAMB's peak learning rate")
-    add("--warmup-iter --warmup", 2000, "steps over which the learning rate rises")
-    add("--wd --weight-decay", 0.01, "weight decay")
-    add("--morpho-tr-dropout", 0.1, "tier 1's dropout, in tuning too", high=1)
-    add("--seq-tr-dropout", 0.1, "tier 2's dropout, in tuning too", high=1)
+    add("--peak-lr --lr", 4e-4, "LAMB's peak learning rate", low=0)
+    add("--warmup-iter --warmup", 2000, "steps over which the learning rate rises", low=0)
+    add("--wd --weight-decay", 0.01, "weight decay", low=0)
+    add("--morpho-tr-dropout", 0.1, "tier 1's dropout, in tuning too", low=0, high=1)
+    add("--seq-tr-dropout", 0.1, "tier 2's dropout, in tuning too", low=0, high=1)
+    add("--column-every", 0, "add a contrastive loss on columns in every Nth step; 0 is never", low=0)
+    add("--column-tables", 8, "tables in that loss's batch, on each rank", low=1)
+    add("--column-weight", 1.0, "that loss's weight", low=0)
+    add("--val-batches", 20, "batches in a validation; 0 is all", low=0)
+    add("--eval-every", 500, "optimizer steps between validations", low=1)
     _add_tuning_and_use_flags(flags)
-    flags.model_flags = model_flags
-
-    words = list(sys.argv[1:] if argv is None else argv)
-    cfg = flags.parse(words)
-    if cfg.finetune_qa is not None:  # a tuning is a run of its own, in the qa folder of the pre-training's
-        out = cfg.out if "finetune_qa" in cfg.typed else cfg.out.parent
-        if not cfg.continue_run or common.saves(out / "qa"):
-            cfg = flags.parse([*words, "--continue" if cfg.continue_run else "--out", str(out / "qa")])
-        cfg.out = out
-    derive_settings(cfg)
-    return cfg
-
-
-def resolve_settings(cfg: Config, saved: Json, continued: Path | None) -> None:
-    """Take the sizes of the model that the run began from. After this, the settings never change."""
-    saved_settings = saved.get("settings", {})
-    sizes = {name: value for name, value in saved_settings.items() if name in SHAPE}
-    if not continued:  # a new run may ablate other parts than its starting model did
-        sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
-    if cfg.exploratory_model_load or saved.get("warm_start"):
-        common.inherit(cfg, sizes, continued or cfg.exploratory_model_load)
-    for name, value in sizes.items():
-        if getattr(cfg, name) != value:
-            raise UserError(f"{continued}: cannot resume: {name} was {value}, is {getattr(cfg, name)}; undo that")
+    return derive_settings(flags, list(sys.argv[1:] if argv is None else argv))
 
 
 def model_width(cfg: Config) -> int:
@@ -260,9 +217,7 @@ ROW = WORD.stop  # 1 for the header; 0 outside the cells
 COLUMN = ROW + 1  # from 1
 TYPE = ROW + 2  # an index into TYPES
 NULL = ROW + 3  # 1 if the cell is empty, N/A or the like
-MATCH = ROW + 4  # only for questions: see `mark_names` in extras/tabulm_paper_head.py
-RANKING = ROW + 5  # only for questions: see `mark_ranks` there
-FIELDS = ROW + 6
+FIELDS = ROW + 6  # the last two are spare; the masks of validation are seeded with all of them
 # `mask` appends the targets:
 TRUE_STEM = FIELDS + STEM
 TRUE_AFSET = FIELDS + AFSET
@@ -276,8 +231,6 @@ PAD, UNK, CLS, SEP, MSK, TAB, NEW_ROW, CEL, EMPTY = range(len(SPECIALS))
 NO_AFFIXES = 1  # the affix set of plain words, of markers, and of rare sets
 TYPES = ("NONE", "HEADER", "NUMERIC", "TEXT", "CATEGORICAL", "DATE")
 HEADER, NUMERIC, TEXT, CATEGORICAL, DATE = range(1, 6)
-NULLS = {"", "-", "–", "na", "n/a", "null", "none"}
-NULLS |= {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a spreadsheet's errors
 
 
 class Cell(NamedTuple):
@@ -285,6 +238,7 @@ class Cell(NamedTuple):
     plain: str  # what the model reads: lower case, with numbers and dates in one spelling
     type: int
     value: float | None = None
+    is_null: bool = False  # empty, N/A or the like
 
 
 @dataclass
@@ -292,13 +246,9 @@ class Table:
     name: str
     rows: list[list[Cell]]  # the header first
     facts: Json  # how it was read; --check-tables prints this
-    whole: "Table | None" = None  # if these are only some rows of a table
-    cache: Json = field(default_factory=dict, compare=False, repr=False)  # what has been worked out about it
-    script: ClassVar["Script"] = _SCRIPT
 
 
 EncodedCells = list[list[np.ndarray]]  # each cell's positions, by row and column
-Place = tuple[int, int]  # a cell's row (the header is 0) and column
 
 
 def marker(special: int) -> list[int]:
@@ -322,7 +272,7 @@ def encode_cells(rows: list[list[Cell]], vocab: "Vocabulary", cfg: Config) -> tu
             content = positions or [marker(EMPTY)]
             cell_TX = np.array([marker(CEL), *content], np.int32)
             cell_TX[:, TYPE] = cell.type
-            cell_TX[:, NULL] = cell.plain in NULLS
+            cell_TX[:, NULL] = cell.is_null
             encoded[-1].append(cell_TX)
             cuts += cut
     return encoded, cuts
@@ -339,8 +289,11 @@ def group_columns(needs: np.ndarray, room: int) -> list[list[int]]:
     return groups
 
 
-def windows(cells: EncodedCells, start: list[list[int]], limit: int) -> Iterator[tuple[np.ndarray, list[Place]]]:
-    """Sequences that cover the table, each with its cells' places. Each has `start`, the header, and whole rows."""
+def windows(cells: EncodedCells, start: list[list[int]], limit: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Sequences that cover the table. Each has `start`, the header, and whole rows.
+
+    With each comes owner_T: the cell that a position is in, as row * columns + column; or -1.
+    """
     lengths = np.array([[len(cell) for cell in row] for row in cells])
     room = limit - len(start)
     needs = lengths[0] + lengths[1:].max(0)  # a column's header and its longest cell must fit, beside two markers
@@ -361,29 +314,21 @@ def windows(cells: EncodedCells, start: list[list[int]], limit: int) -> Iterator
             in_cell_T = sequence_TX[:, TYPE] > 0
             sequence_TX[:, ROW] = (cell_number_T // len(columns) + 1) * in_cell_T
             sequence_TX[:, COLUMN] = (cell_number_T % len(columns) + 1) * in_cell_T
-            yield sequence_TX, list(itertools.product(rows, columns))
-
-
-def held_out(names: Iterable[str], fraction: float) -> set[str]:
-    """The first tables by a hash of the name, so that pre-training and tuning hold out the same ones."""
-    ordered = sorted(set(names), key=lambda name: (zlib.crc32(Path(name).stem.encode(errors="replace")), name))
-    wanted = math.ceil(fraction * len(ordered))
-    return set(ordered[: min(wanted, len(ordered) - 1)])
+            owners = np.add.outer(np.array(rows) * len(needs), columns).ravel()
+            yield sequence_TX, np.where(in_cell_T, owners[cell_number_T], -1)
 
 
 class Corpus:
     """Every window of every table, memory-mapped. `train` and `val` have each window's start and end."""
 
-    def __init__(self, cfg: Config, vocabulary: Json | None) -> None:
-        encode_tables(cfg, vocabulary, then=self._open)
-
-    def _open(self, folder: Path, facts: Json) -> None:
+    def __init__(self, folder: Path, facts: Json) -> None:
         self.facts = facts
         self.vocab = Vocabulary(common.load(folder / "vocabulary.json"))
         self.positions_NX = np.memmap(folder / "windows.bin", np.int32, "r").reshape(-1, FIELDS)
         with np.load(folder / "spans.npz") as spans:
             self.train = spans["train"]
             self.val = spans["val"]
+            self.part_starts = spans["part_starts"]  # in `train`, of each table, or each part of a wide one
 
     def masked(self, spans: np.ndarray, seed: Sequence[int], cfg: Config) -> list[np.ndarray]:
         """These windows, masked. A window's masks follow from the seed and its start, so a resume draws them again."""
@@ -395,18 +340,10 @@ class Corpus:
 
 def load_data(cfg: Config, run: Run, saved: Json) -> Corpus:
     """The corpus. A run that starts from a checkpoint keeps that checkpoint's vocabulary."""
-    inherited = cfg.exploratory_model_load or saved.get("warm_start") or saved.get("own_vocabulary")
-    corpus = Corpus(cfg, saved["vocabulary"] if inherited else None)
-    older_reader = bool(run.resumed) and run.state.get("reader", 1) < READER
+    corpus = encode_tables(cfg, saved["vocabulary"] if cfg.init_from else None)
     if saved and saved["vocabulary"] != corpus.vocab.data:
-        if not older_reader:
-            raise UserError(
-                f"{run.out}: cannot resume: the data or its vocabulary changed; undo that, or use another --out"
-            )
-        corpus = Corpus(cfg, saved["vocabulary"])
-        saved["own_vocabulary"] = True  # `load_checkpoint` copies this into the TrainState
-    data = f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out"
-    run.check_data(READER, older_reader, data=data)
+        corpus = encode_tables(cfg, saved["vocabulary"])
+    run.check(data=f"checksum {corpus.facts['checksum']:x}, with {len(corpus.val):,} windows held out")
     return corpus
 
 
@@ -540,32 +477,30 @@ NEAR = 5  # the bias for pairs of parts of speech reaches this many positions ea
 
 
 class Layer(nn.Module):
-    """A post-norm transformer layer, for both tiers, on sequences laid end to end. `rate` is its dropout."""
+    """A post-norm transformer layer, for both tiers, on sequences laid end to end."""
 
-    def __init__(self, C: int, heads: int, hidden: int, rate: float) -> None:
+    def __init__(self, C: int, heads: int, hidden: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.rate = rate
+        self.dropout = dropout
         self.qkv = nn.Linear(C, 3 * C)
         self.out = nn.Linear(C, C)
         self.norm1 = nn.LayerNorm(C)
         self.up = nn.Linear(C, hidden)
         self.down = nn.Linear(hidden, C)
         self.norm2 = nn.LayerNorm(C)
-        self.dropout_fn: Callable[..., Tensor] = fast_dropout  # F.dropout, faster on a CPU
-        self.attention_fn: Callable[..., Tensor] = unfused_attention  # F.scaled_dot_product_attention, likewise
 
-    def attend(self, qkv_NC: Tensor, B: int, T: int, bias_BHTT: Tensor | None, rate: float) -> Tensor:
+    def attend(self, qkv_NC: Tensor, B: int, T: int, bias_BHTT: Tensor | None, p: float) -> Tensor:
         qkv_BT3HD = qkv_NC.view(B, T, 3, self.heads, -1)
         q_BHTD, k_BHTD, v_BHTD = qkv_BT3HD.permute(2, 0, 3, 1, 4)
-        mixed_BHTD = self.attention_fn(q_BHTD, k_BHTD, v_BHTD, bias_BHTT, rate)
+        mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, bias_BHTT, p)
         return mixed_BHTD.transpose(1, 2).reshape(B * T, -1)
 
     def forward(
         self, x_NC: Tensor, groups: Groups, biases: Sequence[Tensor | None], wanted: Tensor | None = None
     ) -> Tensor:
         """The new states: of every position, or of those that are `wanted`."""
-        p = self.rate if self.training else 0.0
+        p = self.dropout if self.training else 0.0
         parts = self.qkv(x_NC).split([B * T for B, T in groups])
         each_group = zip(parts, groups, biases, strict=True)
         mixed = [self.attend(part, B, T, bias, p) for part, (B, T), bias in each_group]
@@ -573,9 +508,9 @@ class Layer(nn.Module):
         if wanted is not None:
             x_NC = x_NC.index_select(0, wanted)
             mixed_NC = mixed_NC.index_select(0, wanted)
-        x_NC = self.norm1(x_NC + self.dropout_fn(self.out(mixed_NC), p))
-        hidden = self.dropout_fn(F.gelu(self.up(x_NC)), p)
-        return self.norm2(x_NC + self.dropout_fn(self.down(hidden), p))
+        x_NC = self.norm1(x_NC + F.dropout(self.out(mixed_NC), p))
+        hidden = F.dropout(F.gelu(self.up(x_NC)), p)
+        return self.norm2(x_NC + F.dropout(self.down(hidden), p))
 
 
 def tier(cfg: Config, name: str, C: int) -> nn.ModuleList:
@@ -610,9 +545,6 @@ def embedding(rows: int, C: int) -> nn.Embedding:
 
 class TabuLM(nn.Module):
     """Both tiers and all the heads. Every part is made whatever the ablations say, so the others start the same."""
-
-    outputs: Json
-    script: ClassVar["Script"] = _SCRIPT
 
     def __init__(self, cfg: Config, sizes: dict[str, int]) -> None:
         super().__init__()
@@ -781,11 +713,9 @@ class TabuLM(nn.Module):
         final_NC = self.tier2[-1](x_NC, groups, biases, wanted)
         return final_NC if wanted is None else final_NC.new_zeros(x_NC.shape).index_copy(0, wanted, final_NC)
 
-    def losses(self, batch: Batch) -> Tensor:
-        """The LOSSES, in order. Each is a mean over its targets in the batch, and 0 if it is off or has none."""
+    def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The LOSSES, in order, and the final states. A loss is a mean over its targets, and 0 if it has none."""
         states_NC = self(batch, wanted=_scored(batch))
-        if hasattr(self, "outputs"):  # the training loop asks for these, for `_extra_losses`
-            self.outputs.update(states_NC=states_NC)
         targets = _targets(batch)
         losses = dict.fromkeys(LOSSES, states_NC[0, 0].float() * 0)  # a zero that backward() can start from
 
@@ -810,10 +740,7 @@ class TabuLM(nn.Module):
             chosen_NC, x_NX = batch.where(targets["ctp"], states_NC)
             type_logits_N4 = self.type_head(chosen_NC).float()
             losses["ctp"] = F.cross_entropy(type_logits_N4, x_NX[:, LABEL] - 1)
-        return torch.stack([losses[name] for name in LOSSES])
-
-    def score_cells(self, batch: Batch) -> Tensor:
-        return _extra("paper_head").score_cells(self, batch)
+        return torch.stack([losses[name] for name in LOSSES]), states_NC
 
 
 def _targets(batch: Batch) -> dict[str, np.ndarray]:
@@ -918,7 +845,8 @@ def evaluate(cfg: Config, model: TabuLM, corpus: Corpus, batches: Iterable[np.nd
         targets = _targets(batch)
         batch_counts_L = np.array([targets[name].sum() for name in LOSSES])
         with device.autocast():
-            sums_L += batch_counts_L * model.losses(batch).tolist()
+            losses_L, _ = model.losses(batch)
+        sums_L += batch_counts_L * losses_L.tolist()
         counts_L += batch_counts_L
     totals = zip(LOSSES, common.total(sums_L.tolist()), common.total(counts_L.tolist()), strict=True)
     means = {f"val_{name}": total / max(1, count) for name, total, count in totals}
@@ -932,12 +860,14 @@ def in_batches(spans: np.ndarray, size: int) -> list[np.ndarray]:
 
 def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Run) -> None:
     """Log the losses on a sample of the held-out tables, which is fixed when the run begins."""
-    size = cfg.val_batches * run.state.setdefault("first_batch_size", run.state.get("flags", run.flags)["batch_size"])
+    size = cfg.val_batches * run.state.setdefault("first_batch_size", cfg.batch_size)
     sample = in_batches(corpus.val, size or len(corpus.val))[0]
     batches = in_batches(sample, cfg.batch_size)
     model.eval()
     with run.evaluation():
-        run.log(**evaluate(cfg, model, corpus, run.shard(batches), device))
+        scores = evaluate(cfg, model, corpus, run.shard(batches), device)
+        run.log(**scores)
+        run.keep_if_best(scores["val_loss"])
     model.train()
 
 
@@ -954,8 +884,6 @@ class TrainState:
     loop: int = 0
     done: int = 0  # windows, in this loop
     trained_on: list[str] = field(default_factory=list)  # the tables' names
-    warm_start: bool = False  # whether the sizes and the vocabulary are another run's
-    own_vocabulary: bool = False  # whether the vocabulary is the run's, though today's reader would learn another
 
 
 def checkpoint_name(cfg: Config) -> str:
@@ -980,41 +908,27 @@ def save_checkpoint(
         lr_scheduler_state_dict=schedule,
         num_loops=math.ceil(_loops(cfg, corpus)),
         vocabulary=corpus.vocab.data,
-        settings={name: getattr(cfg, name) for name in SHAPE},
+        settings={name: getattr(cfg, name) for name in SHAPE} | {"morphology": corpus.vocab.data["morphology"]},
         **vars(state),
     )
     run.save({checkpoint_name(cfg): checkpoint})
-
-
-def read_checkpoint(source: Path | None, pattern: str = PRETRAINED) -> Json:
-    if not source:
-        return {}
-    saved = common.load(common.find_model(source, pattern), "model_state_dict", "vocabulary", "settings")
-    if unknown := [name for name in saved["settings"] if name not in SHAPE and not name.startswith("qa_")]:
-        raise UserError(f"{source}: its setting {unknown[0]} is unknown here; use the script that trained it")
-    saved["settings"].setdefault("copy_prior", False)  # models from before that flag
-    return saved
 
 
 def load_checkpoint(
     cfg: Config, run: Run, corpus: Corpus, model: TabuLM, optimizer: Optimizer, saved: Json
 ) -> TrainState:
     """Load the weights that the run starts from, if any. A continued run also gets its optimizer and state back."""
-    run.check(optimizer=type(optimizer).__name__)
-    state = TrainState(warm_start=bool(saved))
-    if saved:
-        model.load_state_dict(saved.pop("model_state_dict"))
+    run.check(optimizer=type(optimizer).__name__, **{name: getattr(cfg, name) for name in SHAPE})
+    state = TrainState()
     if run.resumed or cfg.resume_checkpoint:
-        if "optimizer_state_dict" not in saved:
-            raise UserError(f"{cfg.resume_checkpoint}: has no optimizer state; start from it with --init-from")
+        model.load_state_dict(saved["model_state_dict"])
         common.restore_optimizer(optimizer, saved["optimizer_state_dict"])
         state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
         run.step = saved["lr_scheduler_state_dict"]["num_iters"]
-    if cfg.resume_checkpoint and not run.resumed:
-        folder = common.find_model(cfg.resume_checkpoint, PRETRAINED).parent
-        if (folder / "random.pt").exists():
-            run.restore_random(folder)
+    elif saved:
+        start_from(model, saved["model_state_dict"])
     state.trained_on = sorted({*corpus.facts["trained_on"], *saved.get("trained_on", [])})
+    run.validates_on(corpus.facts["checksum"], "val_batches")
     return state
 
 
@@ -1022,9 +936,7 @@ def load_checkpoint(
 
 
 def train(cfg: Config, device: Device, run: Run) -> None:
-    continued = run.resumed or cfg.resume_checkpoint
-    saved = read_checkpoint(continued or cfg.exploratory_model_load)
-    resolve_settings(cfg, saved, continued)
+    saved = read_start(cfg, run)
     corpus = load_data(cfg, run, saved)
     model = build_model(cfg, corpus.vocab, device)
     optimizer = make_optimizer(cfg, model)
@@ -1036,12 +948,11 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
     accum = cfg.accumulation_steps * WORLD  # gradients and logged losses are summed over the ranks
     scheduled = False
-    run.start(cfg.num_iters)
-    _announce(cfg, corpus, run)
+    start_run(cfg, corpus, run)
     while True:
         if len(corpus.val) and run.evaluation_due(cfg.eval_every):
             validate(cfg, model, corpus, device, run)
-        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
+        # A checkpoint is also due at a new best, every --save-minutes, and when the run stops or ends.
         if run.save_due(scheduled):
             save_checkpoint(cfg, run, corpus, model, optimizer, state)
         if run.finished:
@@ -1051,15 +962,18 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         losses_L = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
         terms: Json = defaultdict(float)
         for batch in step.batches:
-            model.outputs = {}  # `losses` fills it
             with device.autocast():
-                micro_losses_L = model.losses(batch) / accum
-                states_NC = vars(model).pop("outputs").get("states_NC")
+                batch_losses_L, states_NC = model.losses(batch)
                 extra = _extra_losses(cfg, model, states_NC, batch, run.step)
+            micro_losses_L = batch_losses_L / accum
             device.scaler.scale(micro_losses_L.sum() + sum(extra.values()) / accum).backward()
             losses_L += micro_losses_L.detach()
             for name, term in extra.items():
                 terms[name] += term.detach() / accum
+        if cfg.column_every and run.step % cfg.column_every == 0:
+            term = cfg.column_weight * column_loss(cfg, model, corpus, device, run.step) / WORLD
+            device.scaler.scale(term).backward()
+            terms["column_loss"] = term.detach()
 
         lr = learning_rate(cfg.peak_lr, run.step + 1, cfg.warmup_iter, cfg.num_iters)
         for group in optimizer.param_groups:
@@ -1192,12 +1106,22 @@ def split_words(plain: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|[^\s_'’]", plain)
 
 
-def count_words(files: list[Path], cfg: Config) -> Counter[str]:
+def count_words(tables: Iterable[Table]) -> Counter[str]:
     words: Counter[str] = Counter()
-    for table in read_tables(files, cfg):
+    for table in tables:
         for cell in itertools.chain(*table.rows):
             words.update(word[:100] for word in split_words(cell.plain[:2000]))
     return words
+
+
+def choose_morphology(words: Iterable[str]) -> str:
+    """Kinyarwanda if most words have only its open syllables, and some of those start like its nouns."""
+    long_words = [word for word in words if len(word) > 3]
+    syllables = re.compile(r"[aeiou]?([bcdfghjkmnprstvwyz]{1,3}[yw]?[aeiou])+")
+    fitting = [word for word in long_words if syllables.fullmatch(word)]
+    nouns = [word for word in fitting if word[:3] in NOUNS]
+    is_kinyarwanda = len(fitting) > 0.5 * len(long_words) and len(nouns) > 0.03 * len(long_words)
+    return "kinyarwanda" if is_kinyarwanda else "none"
 
 
 def for_bpe(word: str) -> str:
@@ -1228,7 +1152,10 @@ class Vocabulary:
     def learn(cls, words: Counter[str], cfg: Config) -> "Vocabulary":
         """The stems that occur twice or more get ids of their own. BPE pieces spell the other words."""
         lexicon = read_lexicon(cfg.lexicon, cfg.encoding) if cfg.lexicon else {}
-        data: Json = {"morphology": cfg.morphology, "lexicon": lexicon}
+        morphology = cfg.morphology or ("kinyarwanda" if lexicon else choose_morphology(words))
+        if not cfg.morphology:
+            note(f"the tables' words suggest --morphology {morphology}, so that is used")
+        data: Json = {"morphology": morphology, "lexicon": lexicon}
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for word, n in words.items():
             tag, stem, affixes = cls.analyse(word, data)
@@ -1282,6 +1209,61 @@ class Vocabulary:
         return positions[:limit], len(positions) > limit or len(plain) > 40 * limit
 
 
+# ---- A contrastive loss on columns: --column-every ----
+# After Starmie (Fan et al., 2023). A table's rows are split into two views, and each column must find its other half
+# among all the columns of the batch. Masked prediction alone makes column embeddings worse than untrained ones.
+
+TEMPERATURE = 0.07
+
+
+def decode_cells(x_TX: np.ndarray) -> EncodedCells:
+    """A window's header and rows."""
+    _, *rows = np.split(x_TX, np.flatnonzero(np.isin(x_TX[:, STEM], [TAB, NEW_ROW])))
+    return [np.split(row_TX, np.flatnonzero(row_TX[:, STEM] == CEL))[1:] for row_TX in rows]
+
+
+def two_views(
+    cfg: Config, corpus: Corpus, part: int, rng: np.random.Generator
+) -> list[tuple[EncodedCells, np.ndarray]]:
+    """Each view has its own rows, and its own order of the columns, which comes with it. Half lose their titles."""
+    spans = corpus.train[corpus.part_starts[part] : corpus.part_starts[part + 1]]
+    some = [decode_cells(np.array(corpus.positions_NX[start:end])) for start, end in rng.permutation(spans)[:4]]
+    header = some[0][0]
+    rows = [row for cells in some for row in cells[1:]]
+    rng.shuffle(rows)
+    [untitled], _ = encode_cells([[title_cell("", c) for c in range(len(header))]], corpus.vocab, cfg)
+    views = []
+    for half in (rows[0::2], rows[1::2] or rows):
+        order_K = rng.permutation(len(header))
+        titles, *body = ([row[c] for c in order_K] for row in [header, *half])
+        views.append(([untitled if rng.random() < 0.5 else titles, *body], order_K))
+    return views
+
+
+def column_loss(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, step: int) -> Tensor:
+    """A symmetric cross-entropy on the cosines between the two views' columns. Its data follows from the step."""
+    rng = np.random.default_rng([cfg.seed, step, RANK, 1])
+    parts = rng.permutation(len(corpus.part_starts) - 1)[: cfg.column_tables]
+    views = [view for part in parts for view in two_views(cfg, corpus, part, rng)]
+    first_windows = [next(windows(cells, [marker(CLS)], cfg.max_seq_len)) for cells, _ in views]
+    batch = Batch([x_TX for x_TX, _ in first_windows], device)
+    with device.autocast():
+        states_NC = model(batch)
+
+    pooling = []  # for each view: what each position adds to each column, in the table's own order of columns
+    for start, (_, order_K), (_, owner_T) in zip(batch.starts, views, first_windows, strict=True):
+        inside = np.flatnonzero(owner_T >= 0)
+        owners = owner_T[inside]
+        weights_KN = np.zeros((len(order_K), len(states_NC)), np.float32)
+        weights_KN[order_K[owners % len(order_K)], start + inside] = 1 / np.bincount(owners)[owners]
+        pooling.append(weights_KN)
+    first_KC = F.normalize(device.put(np.concatenate(pooling[0::2])) @ states_NC.float())
+    second_KC = F.normalize(device.put(np.concatenate(pooling[1::2])) @ states_NC.float())
+    logits_KK = first_KC @ second_KC.T / TEMPERATURE
+    labels_K = torch.arange(len(logits_KK), device=device.torch)
+    return (F.cross_entropy(logits_KK, labels_K) + F.cross_entropy(logits_KK.T, labels_K)) / 2
+
+
 # ---- A prior for copying: --copy-prior ----
 # A masked token is often the one that other cells of its column have at the same offset. A small model is slow to find
 # that out. So it is told the offsets, attends to such tokens from the start, and has weights that pass them on.
@@ -1311,11 +1293,14 @@ def _initialise_for_copying(model: Any) -> None:
     model.offsets.weight.mul_(0.2)  # from a deviation of 1
     model.lengths.weight.mul_(0.2)
     model.stems.weight.mul_(10)  # from 0.02, which tier 1's output would drown
-    model.stem_head.body[0].weight[:, -width:] += torch.eye(width)
-    for layer in model.tier2:
-        _, _, value_CC = layer.qkv.weight.chunk(3)
-        nn.init.orthogonal_(value_CC, gain=0.6)
-        layer.out.weight.copy_(value_CC.T)
+    try:
+        model.stem_head.body[0].weight[:, -width:] += torch.eye(width)
+        for layer in model.tier2:
+            _, _, value_CC = layer.qkv.weight.chunk(3)
+            nn.init.orthogonal_(value_CC, gain=0.6)
+            layer.out.weight.copy_(value_CC.T)
+    except (AttributeError, RuntimeError):
+        raise UserError("--copy-prior needs the stock `qkv`, `out` and `stem_head`; give --copy-prior 0") from None
 
 
 # ---- A bias for distances: --use-tupe-rel ----
@@ -1331,38 +1316,6 @@ def distance_buckets(T: int) -> Tensor:
     return bucket_TT
 
 
-# ---- CPU kernels ----
-# Each is a faster equivalent of a PyTorch function. `Layer` names them, and works as well with those.
-
-
-def fast_dropout(x: Tensor, rate: float) -> Tensor:
-    """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
-    if not (rate and x.is_cpu):
-        return F.dropout(x, rate)
-    draws = x.numel() // 4 + 1
-    bits = torch.empty(draws, dtype=torch.int64).random_(-(2**63), None)
-    noise = bits.view(torch.int16)[: x.numel()].view(x.shape)
-    kept = noise >= round(65536 * rate) - 32768
-    return (x * kept.view(torch.uint8)).div_(1 - rate)
-
-
-def unfused_attention(
-    q_BHTD: Tensor,
-    k_BHTD: Tensor,
-    v_BHTD: Tensor,
-    bias_BHTT: Tensor | None = None,
-    p: float = 0,
-    **options: object,
-) -> Tensor:
-    """Only CUDA has a fused kernel with dropout and a gradient for the bias. PyTorch's fallback makes more copies."""
-    if q_BHTD.is_cuda or options or (bias_BHTT is not None and not bias_BHTT.is_floating_point()):
-        return F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, bias_BHTT, p, **options)  # type: ignore[arg-type]
-    logits_BHTT = (q_BHTD * q_BHTD.shape[3] ** -0.5) @ k_BHTD.mT
-    if bias_BHTT is not None:
-        logits_BHTT.add_(bias_BHTT)
-    return fast_dropout(logits_BHTT.softmax(3), p) @ v_BHTD
-
-
 # ======================================================================================================================
 # The rest. Nothing below changes the model.
 # ======================================================================================================================
@@ -1370,59 +1323,85 @@ def unfused_attention(
 # ---- More flags, checking them, and announcing the run ----
 
 
+def _add_reading_flags(flags: common.Flags) -> None:
+    add = flags.add
+    add("--glob", None, "read these files of the folder, such as '*.csv'; repeatable", action="append")
+    add("--made-up", False, "use the demo's made-up tables, unless a folder is given")
+    add("--skip-unreadable", False, "leave out the tables that cannot be read, instead of stopping")
+    add("--delimiter", None, "the character between cells, or 'tab' (default: detected)")
+    add("--skip-rows", None, "lines above the header (default: detected)", int, low=0)
+    add("--header", None, "whether the first row holds titles (default: detected)", bool)
+    add("--decimal", None, "the decimal mark of a table whose numbers do not show it", choices=["point", "comma"])
+    add("--date-order", None, "the order in 01/02/2024, in a table whose dates do not show it", choices=["dmy", "mdy"])
+
+
 def _add_tuning_and_use_flags(flags: common.Flags) -> None:
     add = flags.add
-    flags.group("tuning for questions")
-    optional_file: Json = dict(kind=os.path.expanduser, nargs="?", const="", metavar="FILE")
+    flags.group("tuning for questions", with_model=False)
+    optional_file: Json = dict(kind=common.location, nargs="?", const="", metavar="FILE")
     add("--finetune-qa", None, "tune the model in --out on these questions, or on template ones", **optional_file)
     heads = ["paper", "cells", "query", "auto"]
-    add("--qa-head", "paper", "auto: query with --morphology none and no FILE, else cells", choices=heads)
+    add("--qa-head", "paper", "auto: query for English with no FILE, else cells", choices=heads)
     add("--qa-width", 64, "the cell or query head's width", low=1)
     add("--qa-depth", 4, "the cell head's layers", low=1)
-    add("--qa-dropout", 0.2, "the cell head's dropout", high=1)
-    add("--qa-weight-decay", 0.01, "AdamW's weight decay")
+    add("--qa-dropout", 0.2, "the cell head's dropout", low=0, high=1)
+    add("--qa-weight-decay", 0.01, "AdamW's weight decay", low=0)
     add("--qa-questions", 2000, "template questions in each epoch; the query head takes three times as many", low=1)
-    add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's")
-    add("--qa-rows", 0, "the paper's or cell head: at most this many rows for a template question; 0 is all")
+    add("--qa-extra-questions", 0, "template questions that are mixed into each epoch of a file's", low=0)
+    add("--qa-rows", 0, "the paper's or cell head: at most this many rows for a template question; 0 is all", low=0)
     add("--qa-epochs", 20, "passes over the questions", low=1)
     add("--qa-batch-size", 1, "questions in an optimizer step, on each rank", low=1)
-    add("--qa-lr", 2e-5, "AdamW's learning rate")
-    add("--qa-warmup", 0, "warm-up steps, followed by a linear decay; 0 keeps --qa-lr constant")
-    add("--qa-layers", 4, "the paper's head: top layers that are tuned; 0 is the whole model")
+    add("--qa-lr", 2e-5, "AdamW's learning rate", low=0)
+    add("--qa-warmup", 0, "warm-up steps, followed by a linear decay; 0 keeps --qa-lr constant", low=0)
+    add("--qa-layers", 4, "the paper's head: top layers that are tuned; 0 is the whole model", low=0)
     add("--qa-match", False, "the paper's head: add features for the cells that the question names")
     add("--qa-rank", False, "the paper's head: add a feature for each number's rank in its column")
-    flags.group("using the model")
+    flags.group("actions")
+    add("--check-tables", None, "show how this file, or each in this folder, is read", Path)
     add("--ask", None, "print the answer from --table, its source and a confidence", metavar="QUESTION")
-    add("--table", None, "the table to --ask about", Path)
     add("--score-qa", None, "score the tuned model on these questions, or on template ones", **optional_file)
     add("--fill", None, "print this table as CSV, with its empty cells filled in", Path, metavar="TABLE")
-    add("--output", None, "a new file for --fill's table, or for each prediction of --score-qa", Path)
     add("--score", None, "print the pre-trained model's losses on this table or folder, as JSON", Path)
     add("--export", None, "write the models, without their optimizers, to this new folder", Path)
+    flags.group("using the model")
+    add("--table", None, "the table to --ask about", Path)
+    add("--output", None, "a new file for --fill's table, or for each prediction of --score-qa", Path)
 
 
-def derive_settings(cfg: Config) -> None:
-    from_home = "home_path" in cfg.given and not os.environ.get("TABULM_CSV_DIR")
-    cfg.made_up = cfg.demo and "csv_dir" not in cfg.given and not from_home
+def derive_settings(flags: common.Flags, words: list[str]) -> Config:
+    cfg = flags.parse(words)
+    if cfg.finetune_qa is not None:  # a tuning is a run of its own, in the qa folder of the pre-training's
+        out = cfg.out if "finetune_qa" in cfg.typed else cfg.out.parent
+        if not cfg.continue_run or common.saves(out / "qa"):
+            cfg = flags.parse([*words, "--continue" if cfg.continue_run else "--out", str(out / "qa")])
+        cfg.out = out
+    elif cfg.resume_checkpoint and not cfg.overwrite:
+        cfg = flags.parse([*words, "--resume"])
+
+    if cfg.typed & {"csv_dir", "home_path"}:
+        cfg.made_up = False
     if not cfg.csv_dir:
         default_dir = cfg.home_path / "data" / "tables"
         cfg.csv_dir = Path(os.environ.get("TABULM_CSV_DIR") or default_dir).expanduser()
     if cfg.gpus == 0:
         cfg.device = "cpu"
-    if cfg.resume_checkpoint:
-        cfg.resume = True
     if cfg.delimiter in ("tab", "\\t"):
         cfg.delimiter = "\t"
+    check_settings(cfg)
+    return cfg
+
+
+def check_settings(cfg: Config) -> None:
     if cfg.delimiter is not None and (len(cfg.delimiter) != 1 or cfg.delimiter in '"\\\n\r'):
         raise UserError(f"--delimiter {cfg.delimiter}: give one character, or 'tab'")
     if (cfg.ask is None) != (cfg.table is None):
         raise UserError("--ask and --table go together; give both")
-    if sum(use is not None for use in (cfg.ask, cfg.score_qa, cfg.fill)) > 1:
-        raise UserError("--ask, --score-qa and --fill exclude each other; give one")
+    if cfg.finetune_qa is not None and "actions" in map(cfg.script.groups.get, cfg.typed):
+        raise UserError("--finetune-qa trains, and the command also asks to use a model; give one command for each")
     if cfg.output and re.fullmatch(WORKBOOK, str(cfg.output)):
         raise UserError(f"{cfg.output}: --output writes text, not a workbook; name it .csv or .jsonl")
-    if cfg.output and not cfg.fill and cfg.score_qa is None:
-        raise UserError("--output is for --fill and --score-qa; the run folder is --out")
+    if cfg.output and (WORLD > 1 or (not cfg.fill and cfg.score_qa is None)):
+        raise UserError("--output is for --fill and --score-qa, in one process; the run folder is --out")
     for name, width in (("morpho", cfg.morpho_dim), ("seq", model_width(cfg))):
         heads = getattr(cfg, f"{name}_tr_nhead")
         if width % heads:
@@ -1436,136 +1415,206 @@ def describe(cfg: Config, model: TabuLM, corpus: Corpus) -> None:
     note(f"effective batch: {cfg.accumulation_steps * WORLD} x {windows}")
 
 
-def _announce(cfg: Config, corpus: Corpus, run: Run) -> None:
+def start_run(cfg: Config, corpus: Corpus, run: Run) -> None:
+    run.start(cfg.num_iters)
+    if cfg.resume_checkpoint and not run.resumed:
+        folder = common.find_model(cfg.resume_checkpoint, PRETRAINED).parent
+        if (folder / "random.pt").exists():
+            run.restore_random(folder)
     fraction_per_loop = min(1, cfg.number_of_load_batches * cfg.batch_size / len(corpus.train))
     validations = math.ceil(cfg.num_iters / cfg.eval_every) + 1 if len(corpus.val) else 0
     if cfg.num_iters:
-        run._announce(_loops(cfg, corpus) * fraction_per_loop, validations, cfg.warmup_iter)
+        run.announce(_loops(cfg, corpus) * fraction_per_loop, validations, cfg.warmup_iter)
 
 
-# ---- Encoding the tables, once ----
-
-# A change to any other setting, or to any other code, encodes the tables again.
-_NOT_FOR_ENCODING = """seed precision resume_checkpoint exploratory_model_load save_every val_batches eval_every
-    pos stem use_afsets use_affix_bow predict_affixes use_morpho_encoder morpho_dim morpho_tr_nhead morpho_tr_nlayers
-    morpho_tr_dim_feedforward morpho_tr_dropout stem_dim seq_tr_nhead seq_tr_nlayers seq_tr_dim_feedforward
-    seq_tr_dropout use_tupe_rel use_pos_aware_rel layernorm_epsilon tab_init copy_prior no_mcr no_ctp no_tabular_emb
-    no_bias num_iters batch_size accumulation_steps number_of_load_batches peak_lr warmup_iter wd score"""
-_TRAINING_CODE = "mask Batch Layer TiedHead TabuLM _extra_losses Lamb make_optimizer learning_rate evaluate train"
+# ---- Holding tables out, and encoding them once ----
 
 
-def encode_tables(cfg: Config, vocabulary: Json | None, then: Callable = lambda *both: both) -> Any:
-    """The cached folder of every table's windows, and facts about them. The training tables may give the vocabulary."""
-    files = table_files(cfg.csv_dir, cfg.glob)
-    tuning_flags = [name for name in vars(cfg) if name.startswith("qa_")]
-    cfg = common._without(cfg, " ".join([_NOT_FOR_ENCODING, *tuning_flags]))
+def held_out(names: Iterable[str], fraction: float) -> set[str]:
+    """The first tables by a hash of the name, so that pre-training and tuning hold out the same ones."""
+    ordered = sorted(set(names), key=lambda name: (zlib.crc32(Path(name).stem.encode(errors="replace")), name))
+    wanted = math.ceil(fraction * len(ordered))
+    return set(ordered[: min(wanted, len(ordered) - 1)])
 
-    def build(folder: Path) -> Json:
-        readable = {table.name: Path(table.facts["file"]) for table in read_tables(files, cfg)}
-        val_names = held_out(readable, cfg.val_frac)
-        train_files = [path for name, path in readable.items() if name not in val_names]
-        vocab = Vocabulary(vocabulary) if vocabulary else Vocabulary.learn(count_words(train_files, cfg), cfg)
-        spans: Json = {"train": [], "val": []}
-        contents: Json = {"train": {}, "val": {}}  # each table's name, by a hash of its cells
-        cuts = 0
-        end = 0
-        with (folder / "windows.bin").open("wb") as file:
-            for table in read_tables(list(readable.values()), cfg):
-                split = "val" if table.name in val_names else "train"
-                contents[split][hash(tuple(cell.plain for row in table.rows for cell in row))] = table.name
-                cells, cut = encode_cells(table.rows, vocab, cfg)
-                cuts += cut
-                for sequence_TX, _ in windows(cells, [marker(CLS)], cfg.max_seq_len):
-                    file.write(sequence_TX.data)
-                    spans[split].append((end, end + len(sequence_TX)))
-                    end += len(sequence_TX)
-        if cuts:
-            limit = f"{cell_limit(cfg)} tokens, of which each digit takes one"
-            note(f"{cuts:,} long cell(s) are cut to {limit}; --max-cell-tokens and --max-seq-len set that")
-        if copies := [name for content, name in contents["val"].items() if content in contents["train"]]:
-            note(f"warning: {len(copies)} held-out table(s), such as {copies[0]}, have a copy that is trained on")
-        np.savez(folder / "spans.npz", **spans)
-        common.write(folder / "vocabulary.json", vocab.data)
-        crc = common.checksum(folder / "windows.bin")
-        return {"trained_on": sorted(readable.keys() - val_names), "held_out": len(val_names), "checksum": crc}
 
+class Tables:
+    """The reader, with the flags that it may use. Questions and --fill read through this too."""
+
+    def __init__(self, cfg: Config) -> None:
+        words = {name: getattr(cfg, name) for name, group in cfg.script.groups.items() if group == "words"}
+        self.cfg = common.reader_settings(cfg, **words)
+        self.read_column = read_column
+        self.paths: dict[str, Path] = {}  # of each table that `read_all` has yielded
+
+    def files(self) -> list[Path]:
+        return common.without_held_out(self.cfg, self.cfg.csv_dir, table_files(self.cfg.csv_dir, self.cfg.glob))
+
+    def read(self, path: Path) -> Table:
+        return read_table(path, self.cfg)
+
+    def read_all(self) -> Iterator[Table]:
+        for table in read_tables(self.files(), self.cfg):
+            self.paths[table.name] = Path(table.facts["file"])
+            yield table
+
+    def read_rows(self, path: Path) -> "Rows":
+        rows, _ = read_rows(path, self.cfg.encoding, delimiter=None, skip_rows=0)
+        return rows
+
+    def split(self, tables: Iterable[Table]) -> tuple[set[str], set[str]]:
+        """The names to train on, and those held out. A copy has the same cells, whatever its titles and order."""
+        contents = {}
+        for table in tables:
+            rows = [tuple(sorted(cell.plain for cell in row)) for row in table.rows[1:]]
+            contents[table.name] = hash(tuple(sorted(rows)))
+        val_names = held_out(contents, self.cfg.val_frac)
+        val_contents = set() if self.cfg.train_on_held_out else {contents[name] for name in val_names}
+        copies = {name for name in contents.keys() - val_names if contents[name] in val_contents}
+        if copies:
+            note(f"{len(copies):,} copies of held-out tables are left out of training, such as {min(copies)}")
+        train_names = contents.keys() - val_names - copies
+        if not train_names:
+            raise UserError(f"{self.cfg.csv_dir}: no table is left to train on; add others, or give --val-frac 0")
+        return train_names, val_names
+
+
+def encode_tables(cfg: Config, vocabulary: Json | None) -> Corpus:
+    """Every table's windows, from the cache. Without a `vocabulary`, the training tables give one."""
+    tables = Tables(cfg)
     lexicon = lexicon_files(cfg.lexicon) if cfg.lexicon and not vocabulary else []
-    # Runs that differ in these can share the tables without replacing each other's cache.
-    settings = "glob delimiter skip_rows val_frac max_seq_len max_cell_tokens morphology bpe_size afset_dict_size"
-    slot = cfg.csv_dir.resolve(), [getattr(cfg, name) for name in settings.split()], lexicon, vocabulary
-    return common.cached(cfg, files + lexicon, vocabulary, build, slot, _TRAINING_CODE, then)
+    settings = tables.cfg, vocabulary
+    slot = "tables", cfg.csv_dir.resolve(), settings  # so runs with other flags keep each other's cache
+    build = functools.partial(write_windows, tables, vocabulary)
+    return common.cached(cfg, slot, build, sources=tables.files() + lexicon, settings=settings, read=Corpus)
+
+
+def write_windows(tables: Tables, vocabulary: Json | None, folder: Path) -> Json:
+    cfg = tables.cfg
+    train_names, val_names = tables.split(tables.read_all())
+    train_files = [path for name, path in tables.paths.items() if name in train_names]
+    val_files = [path for name, path in tables.paths.items() if name in val_names]
+    vocab = Vocabulary(vocabulary) if vocabulary else Vocabulary.learn(count_words(read_tables(train_files, cfg)), cfg)
+    # A window's start seeds its masks. With the held-out tables last, they have no effect on training.
+    files = list(tables.paths.values()) if cfg.train_on_held_out else train_files + val_files
+
+    spans: Json = {"train": [], "val": [], "part_starts": []}
+    cuts = 0
+    end = 0
+    with (folder / "windows.bin").open("wb") as file:
+        for table in read_tables(files, cfg):
+            split = "val" if table.name in val_names else "train"
+            cells, cut = encode_cells(table.rows, vocab, cfg)
+            cuts += cut
+            for sequence_TX, owner_T in windows(cells, [marker(CLS)], cfg.max_seq_len):
+                has_first_row = len(cells[0]) in owner_T
+                if split == "train" and has_first_row:
+                    spans["part_starts"].append(len(spans["train"]))
+                file.write(sequence_TX.data)
+                spans[split].append((end, end + len(sequence_TX)))
+                end += len(sequence_TX)
+    spans["part_starts"].append(len(spans["train"]))
+    if cuts:
+        limit = f"{cell_limit(cfg)} tokens, of which each digit takes one"
+        note(f"{cuts:,} long cell(s) are cut to {limit}; --max-cell-tokens and --max-seq-len set that")
+    np.savez(folder / "spans.npz", **spans)
+    common.write(folder / "vocabulary.json", vocab.data)
+    crc = common.checksum(folder / "windows.bin")
+    return {"trained_on": sorted(train_names), "held_out": len(val_names), "checksum": crc}
+
+
+# ---- Opening a saved model ----
+
+TUNED = "tabulm_qa.pt"
+
+
+def read_checkpoint(cfg: Config, file: Path) -> Json:
+    common.open_state(cfg.script, file.parent)  # which refuses another script's model
+    saved = common.load(file, "model_state_dict", "vocabulary", "settings")
+    if unknown := [name for name in saved["settings"] if name not in cfg.script.groups]:
+        raise UserError(f"{file}: its setting {unknown[0]} is unknown here; use the script that trained it")
+    return saved
+
+
+def saved_shape(saved: Json) -> Json:
+    """The model's own settings, without a head's. Models that do not mention the prior for copying have none."""
+    return {"copy_prior": False} | {name: value for name, value in saved["settings"].items() if name[:3] != "qa_"}
+
+
+def read_start(cfg: Config, run: Run) -> Json:
+    """The checkpoint that training goes on from, if any. A new run takes that model's sizes."""
+    source = run.resumed or cfg.resume_checkpoint or cfg.init_from
+    if not source:
+        return {}
+    file = common.find_model(source, PRETRAINED)
+    saved = read_checkpoint(cfg, file)
+    if run.resumed:
+        return saved
+    sizes = saved_shape(saved)
+    if not cfg.resume_checkpoint:  # a new run may ablate other parts than its starting model did
+        sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
+    elif "optimizer_state_dict" not in saved:
+        raise UserError(f"{source}: has no optimizer state; start from it with --init-from")
+    else:
+        state = common.open_state(cfg.script, file.parent)
+        run.state |= {key: state[key] for key in ("identity", "reread") if key in state}  # so other data is refused
+    common.inherit(cfg, sizes, source)
+    return saved
+
+
+def start_from(model: TabuLM, weights: Json) -> None:
+    """Load the weights. Any layer that a fork has added keeps its initial values."""
+    initial = model.state_dict()
+    if added := initial.keys() - weights.keys():
+        note(f"{len(added)} tensor(s) are new, such as {min(added)}, and keep their initial values")
+    model.load_state_dict(initial | weights)
+
+
+def upgrade(state: Json, save: Path) -> None:
+    """Write what a run of format 1 did as settings: its files, its reading of them, and its order of columns."""
+    flags = state["flags"]
+    flags["sort_columns"] = False
+    if "step" not in state:  # an export
+        return
+    flags.update(init_from=flags.get("exploratory_model_load"), train_on_held_out=True)
+    flags.update(skip_unreadable=True, header=True)
+    top_level = [
+        "*.[cCtT][sS][vV]",
+        "*.[cCtT][sS][vV].[gG][zZ]",
+        "*.[xX][lL][sS]",
+        "*.[xX][lL][sS][xXmM]",
+        "*.[oO][dD][sS]",
+    ]
+    flags["glob"] = flags.get("glob") or top_level
+    state.setdefault("first_batch_size", flags["batch_size"])
+    if flags.get("finetune_qa") is None:
+        state["identity"] = {name: flags[name] for name in SHAPE if name in flags} | state.get("identity", {})
+
+    # Some tables are now read otherwise. That can explain a difference, unless they were edited after this save.
+    folder = Path(flags["csv_dir"])
+    files = [file for pattern in flags["glob"] for file in folder.glob(pattern)]
+    edited = any(file.stat().st_mtime > (save / "run.json").stat().st_mtime for file in files)
+    if not edited or state.get("reader", 1) < 5 or flags.get("finetune_qa") is not None or flags.get("made_up"):
+        state["reread"] = ["data"]
+
+
+def find_models(path: Path) -> tuple[Path | None, Path | None]:
+    """The files of the pre-trained and of the tuned model, in a run, a checkpoint or an export. One may be missing."""
+    if path.is_file():
+        is_tuned = "qa_match" in common.load(path, "settings")["settings"]
+        return (None, path.resolve()) if is_tuned else (path.resolve(), None)
+    tuning = path / "qa" if common.saves(path / "qa") else path
+    tuned = common.find_model(tuning, TUNED) if tuning != path or (path / TUNED).exists() else None
+    if tuned and not any(path.glob(PRETRAINED)) and not any(path.glob(f"step_*/{PRETRAINED}")):
+        return None, tuned
+    pretrained = common.find_model(path, PRETRAINED)
+    tuned_from = common.read_state(path / "qa").get("identity", {}).get("pretrained_model")
+    if tuned_from and tuned_from != f"checksum {common.checksum(pretrained):x}":
+        problem = f"the tuned model is from earlier or other weights than the pre-trained ones in {pretrained.parent}"
+        note(f"warning: {problem}; --finetune-qa --overwrite tunes those")
+    return pretrained, tuned
 
 
 # ---- Using the model ----
-
-TUNED = "tabulm_qa.pt"
-GUESS = 0.5  # an answer with less confidence comes with a warning
-_LOCK = threading.Lock()  # held while a model is built, and while a sheet is loaded
-
-
-def _copy_extras(run: Run) -> None:
-    """Have the run keep a copy of extras/ with its source."""
-    run._sources |= {f"extras/{path.name}": path.read_bytes() for path in common._EXTRAS.glob("*.py")}
-
-
-def _extra(job: str) -> Any:
-    """Questions and --fill are in extras/, such as extras/tabulm_tuning.py."""
-    return common._import_own(f"extras.tabulm_{job}")
-
-
-def open_model(
-    cfg: Config, path: Path, pattern: str, device: Device, tuning: Json | None = None
-) -> tuple[TabuLM, "Vocabulary", Json]:
-    """A saved model, its vocabulary, and the rest of its checkpoint. Its settings become those of `cfg`."""
-    file = common.find_model(path, pattern)
-    saved = read_checkpoint(file)
-    for name, value in saved["settings"].items():
-        if name in cfg.typed.intersection(SHAPE) and getattr(cfg, name) != value:
-            note(f"warning: this model has {name} {value}, from pre-training; the flag is unused")
-    common.use_settings(cfg, file, {"qa_head": "paper"} | saved["settings"] | (tuning or {}))
-    vocab = Vocabulary(saved["vocabulary"])
-    model = build_model(cfg, vocab, device)
-    weights = saved.pop("model_state_dict")
-    if saved.get("qa_words"):
-        _extra("answering").add_head(model, vocab, saved["qa_words"], device)
-    unused_heads = tuple(name for name in ("cell_head", "query_head") if not hasattr(model, name))
-    weights = {name: tensor for name, tensor in weights.items() if not name.startswith(unused_heads)}
-    model.load_state_dict(weights)
-    return model, vocab, saved
-
-
-def find_tuned(path: Path) -> Path | None:
-    """The tuned model's file, in a run, a checkpoint or an export. Says so if the pre-training has changed since."""
-    if path.is_file():
-        return path
-    if not common.saves(path / "qa"):
-        return common.find_model(path, TUNED) if (path / TUNED).exists() else None
-    tuned_from = common.read_state(path / "qa").get("identity", {}).get("pretrained_model")
-    for save in common.saves(path)[:1]:
-        if tuned_from not in [None, *(f"checksum {crc:x}" for crc in common.checksums(save).values())]:
-            problem = f"the tuned model is from earlier or other weights than the pre-trained ones in {save}"
-            note(f"warning: {problem}; --finetune-qa --overwrite tunes those")
-    return common.find_model(path / "qa", TUNED)
-
-
-@torch.no_grad()
-def cell_states(model: TabuLM, vocab: "Vocabulary", rows: list[list[Cell]], device: Device) -> Tensor:
-    """TabuLM's state of each cell of these rows, the header first: the mean over its positions and windows."""
-    cells, _ = encode_cells(rows, vocab, model.cfg)
-    K = len(rows[0])
-    sums_QC = torch.zeros(len(rows) * K, model_width(model.cfg), device=device.torch)
-    counts_Q = np.zeros(len(sums_QC), np.float32)
-    remaining = windows(cells, [marker(CLS)], model.cfg.max_seq_len)
-    while some := list(itertools.islice(remaining, 32)):
-        batch = Batch([sequence_TX for sequence_TX, _ in some], device)
-        states_NC = model(batch)
-        for start, (sequence_TX, places) in zip(batch.starts, some, strict=True):
-            inside = np.flatnonzero(sequence_TX[:, ROW])
-            cell_in_window = np.cumsum(sequence_TX[inside, STEM] == CEL) - 1
-            owners = np.array([r * K + c for r, c in places])[cell_in_window]
-            sums_QC.index_add_(0, device.put(owners), states_NC.index_select(0, device.put(start + inside)))
-            np.add.at(counts_Q, owners, 1)
-    return (sums_QC / device.put(counts_Q)[:, None]).unflatten(0, (-1, K))
 
 
 class Embeddings(NamedTuple):
@@ -1576,43 +1625,100 @@ class Embeddings(NamedTuple):
     titles: list[str]
 
 
+class Encoder:
+    """A saved TabuLM with its vocabulary. The question heads read tables through this too."""
+
+    def __init__(self, cfg: Config, saved: Json, device: Device) -> None:
+        self.cfg = common.replace(cfg, **saved_shape(saved))
+        self.device = device
+        self.vocab = Vocabulary(saved["vocabulary"])
+        self.model = build_model(self.cfg, self.vocab, device)
+        start_from(self.model, saved["model_state_dict"])
+
+    def encode(self, plain: str) -> list[list[int]]:
+        return [position for word in split_words(plain) for position in self.vocab.word(word[:100])]
+
+    def windows(self, rows: list[list[Cell]], opening: list[list[int]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Sequences that start with the `opening`, such as a question."""
+        cells, _ = encode_cells(rows, self.vocab, self.cfg)
+        return windows(cells, [marker(CLS), *opening, marker(SEP)], self.cfg.max_seq_len)
+
+    def batch(self, sequences: list[np.ndarray]) -> Batch:
+        return Batch(sequences, self.device)
+
+    @torch.no_grad()
+    def cell_states(self, rows: list[list[Cell]]) -> Tensor:
+        """The state of each cell of these rows, the header first: the mean over its positions and windows."""
+        put = self.device.put
+        cells, _ = encode_cells(rows, self.vocab, self.cfg)
+        K = len(rows[0])
+        sums_QC = torch.zeros(len(rows) * K, model_width(self.cfg), device=self.device.torch)
+        counts_Q = np.zeros(len(sums_QC), np.float32)
+        remaining = windows(cells, [marker(CLS)], self.cfg.max_seq_len)
+        while some := list(itertools.islice(remaining, 32)):
+            batch = self.batch([sequence_TX for sequence_TX, _ in some])
+            states_NC = self.model(batch)
+            for start, (_, owner_T) in zip(batch.starts, some, strict=True):
+                inside = np.flatnonzero(owner_T >= 0)
+                sums_QC.index_add_(0, put(owner_T[inside]), states_NC.index_select(0, put(start + inside)))
+                np.add.at(counts_Q, owner_T[inside], 1)
+        return (sums_QC / put(counts_Q)[:, None]).unflatten(0, (-1, K))
+
+    def embed(self, rows: list[list[Cell]]) -> Embeddings:
+        header, *body = rows
+        order = list(range(len(header)))
+        if self.cfg.sort_columns:  # so that the file's own order changes nothing
+            order.sort(key=lambda c: [row[c].plain for row in [*body, header]])
+        states_RKC = self.cell_states([[row[c] for c in order] for row in rows]).cpu().numpy()
+        states_RKC = states_RKC[:, np.argsort(order)]
+        return Embeddings(states_RKC[1:], states_RKC.mean(0), [title.text for title in header])
+
+
+def open_encoder(cfg: Config, file: Path, device: Device) -> tuple[Encoder, Json]:
+    """The model in the file, ready to be used, and its checkpoint."""
+    saved = read_checkpoint(cfg, file)
+    cfg = common.replace(cfg)
+    common.use_settings(cfg, file, {})
+    common.inherit(cfg, saved_shape(saved), file)
+    encoder = Encoder(cfg, saved, device)
+    encoder.model.eval()
+    return encoder, saved
+
+
+def open_answerer(cfg: Config, path: Path, device: Device) -> Any:
+    answering = common.extra("questions.answering")
+    pretrained, tuned = find_models(path)
+    return answering.Answerer(cfg, tuned or pretrained, Tables(cfg), Encoder, device)  # which refuses an untuned one
+
+
 class TrainedModel:
-    """The models of a run, a checkpoint or an export, with the settings that trained them. Each is opened once."""
+    """The models of a run, a checkpoint or an export. `embed` uses the pre-trained one, and `ask` the tuned one."""
 
     def __init__(self, cfg: Config, path: Path) -> None:
         self.path = path
-        self.cfg = common.replace(cfg)
-        self.device = Device(cfg, configure_process=False)
-        self.tuned = None if cfg.fill else find_tuned(path)
-        with _LOCK, torch.random.fork_rng([]):
-            self.model, self.vocab, saved = open_model(self.cfg, self.tuned or path, PRETRAINED, self.device)
-        self.model.eval()
-        self.answers = "qa_match" in saved["settings"]
-        self.trained_on = set(saved["trained_on"])
+        self.encoder = self.answerer = None
+        device = Device(cfg, configure_process=False)
+        pretrained, tuned = find_models(path)
+        with common.private_rng():
+            if pretrained:
+                self.encoder, _ = open_encoder(cfg, pretrained, device)
+            if tuned:
+                self.answerer = open_answerer(cfg, tuned, device)
 
-    def read(self, table: str | Path) -> Table:
-        return read_table(Path(table).expanduser(), self.cfg)
-
-    def answer_all(self, questions: Iterable["Question"]) -> Iterator[tuple["Question", "Answer"]]:
-        if not self.answers:
+    def answer(self, question: str, table: str | Path) -> tuple[str, str, float]:
+        """The answer's text, its source in the table, and the model's confidence."""
+        if not self.answerer:
             raise UserError(f"{self.path}: holds no model tuned for questions; make one with --finetune-qa")
-        return _extra("answering").answer_all(self.model, questions, self.vocab, self.device)
-
-    def answer(self, question: str, table: str | Path) -> "Answer":
-        """The answer's text, where it came from, and the model's confidence."""
-        return _extra("answering").answer(self, question, table)
+        return self.answerer.answer(question, table)
 
     def ask(self, question: str, table: str | Path) -> str:
-        return self.answer(question, table).text
+        text, _, _ = self.answer(question, table)
+        return text
 
     def embed(self, table: str | Path) -> Embeddings:
-        content = self.read(table)
-        states_RKC = cell_states(self.model, self.vocab, content.rows, self.device).cpu().numpy()
-        return Embeddings(states_RKC[1:], states_RKC.mean(0), content.facts["header"])
-
-    def score(self, path: str, output: Path | None = None) -> Json:
-        """Exact match on the questions in that file, or else on 1,000 template questions in held-out wordings."""
-        return _extra("answering").score(self, path, output)
+        if not self.encoder:
+            raise UserError(f"{self.path}: holds only a model tuned for questions; load a pre-trained one")
+        return self.encoder.embed(read_table(Path(table).expanduser(), self.encoder.cfg).rows)
 
 
 def load(path: str | Path, device: str = "auto") -> TrainedModel:
@@ -1620,252 +1726,174 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
     return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
 
 
-def json_line(record: Json) -> str:
-    """JSON in which non-ASCII text stays readable. Control characters are escaped, as a terminal would obey them."""
-    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(record, ensure_ascii=False))
+def check_tables(cfg: Config) -> None:
+    for table in read_tables(table_files(cfg.check_tables, cfg.glob), cfg):
+        line = json.dumps(
+            table.facts, ensure_ascii=False
+        )  # which leaves some control characters for a terminal to obey
+        print(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", line))
 
 
-def use_model(cfg: Config, device: Device) -> None:
-    """--ask, --score-qa or --fill."""
-    if cfg.output and (os.path.lexists(cfg.output) or WORLD > 1):
-        raise UserError(f"{cfg.output}: --output never replaces a file, and takes one process; give a new name")
-    extra = _extra("fill" if cfg.fill else "answering")
-    trained = TrainedModel(cfg, cfg.checkpoint or cfg.out)
-    if cfg.fill and cfg.output:
-        table = trained.read(cfg.fill)
-        with common._output(cfg.output) as temp:
-            temp.write_bytes(extra.filled_csv(trained, table).encode("utf-8-sig"))
-    elif cfg.fill:
-        print(common.printable(extra.filled_csv(trained, trained.read(cfg.fill))), end="")
-    elif cfg.table:
-        extra.print_answer(trained, cfg.ask, cfg.table)
-    else:
-        print(json.dumps(trained.score(cfg.score_qa, cfg.output)))
+def fill(cfg: Config) -> None:
+    tables = Tables(cfg)
+    filled_csv = common.extra("fill").filled_csv
+    if not cfg.output:
+        return print(common.printable(filled_csv(tables.read(cfg.fill), tables)), end="")
+    with common.output(cfg.output, cfg.overwrite) as temp:
+        temp.write_bytes(filled_csv(tables.read(cfg.fill), tables).encode("utf-8-sig"))
 
 
 def score(cfg: Config, device: Device) -> Json:
     """The pre-training losses on every window of the tables at --score."""
-    cfg = common.replace(cfg, csv_dir=cfg.score, val_frac=0.0)
-    model, vocab, saved = open_model(cfg, cfg.checkpoint or cfg.out, PRETRAINED, device)
-    corpus = Corpus(cfg, vocab.data)
-    if seen := len(set(corpus.facts["trained_on"]) & set(saved["trained_on"])):
+    encoder, saved = open_encoder(cfg, common.find_model(common.model_path(cfg), PRETRAINED), device)
+    cfg = common.replace(encoder.cfg, csv_dir=cfg.score, val_frac=0.0, train_on_held_out=True)
+    corpus = encode_tables(cfg, encoder.vocab.data)
+    if seen := len(set(corpus.facts["trained_on"]) & set(saved.get("trained_on", []))):
         note(f"warning: {seen} of these tables have the names of tables that the model was trained on")
     batches = common.progress(in_batches(corpus.train, cfg.batch_size)[RANK::WORLD], "scoring")
-    return evaluate(cfg, model.eval(), corpus, batches, device) | {"windows": len(corpus.train)}
+    return evaluate(cfg, encoder.model, corpus, batches, device) | {"windows": len(corpus.train)}
 
 
 def export(cfg: Config) -> None:
-    """The pre-trained model, and the tuned one if there is one."""
-    path = cfg.checkpoint or cfg.out
-    models = [find_tuned(path)]
-    if not path.is_file() and (not models[0] or common.saves(path) or any(path.glob(PRETRAINED))):
-        models.append(common.find_model(path, PRETRAINED))
-    cfg = common.replace(cfg)
+    """The pre-trained model, and the tuned one if there is one. Neither keeps the names of its tables."""
+    pretrained, tuned = find_models(common.model_path(cfg))
     files = {}
-    for file in filter(None, models):
-        saved = read_checkpoint(file)
-        common.use_settings(cfg, file, saved["settings"])
-        name = TUNED if "qa_match" in saved["settings"] else checkpoint_name(cfg)
-        kept = "model_state_dict", "vocabulary", "settings", "trained_on", "qa_words"
-        files[name] = {key: saved[key] for key in kept if key in saved}
+    if tuned:
+        saved = common.load(tuned, "model_state_dict", "settings")
+        common.use_settings(cfg, tuned, saved_shape(saved))
+        files[TUNED] = common.extra("questions.checkpoints").for_export(saved)
+    if pretrained:
+        state = common.open_state(cfg.script, pretrained.parent)
+        is_untrained = state.get("step") == 0 and not state["flags"].get("init_from")
+        is_unread = tuned and "vocabulary" not in files[TUNED]
+        if not (is_untrained and is_unread):  # or it would do nothing but spell out the tables' words
+            saved = read_checkpoint(cfg, pretrained)
+            common.use_settings(cfg, pretrained, saved_shape(saved))
+            files[checkpoint_name(cfg)] = {key: saved[key] for key in ("model_state_dict", "vocabulary", "settings")}
     common.export(cfg, cfg.export, files)
 
 
-# ---- Reading tables: cells ----
+# ---- Reading tables: folders, and the four steps ----
 
-READER = 5  # raised whenever a correction changes how some tables are read
-# Its groups are the sign, the digits with their separators, the exponent, and the unit.
-NUMBER = re.compile(r"([-+−]?)[$€£]?(?=[., ]*\d)([\d,. ']+)(e[-+]?\d\d?)? ?(%|frw|rwf|km|kg|ha|m|m2|l|mw|usd|acres|€)?")
-# What people write around a number. `strip_marks` takes these off.
-CURRENCY = re.compile(
-    r"(?:\b[a-z]{1,2})?[$€£¥₹₩₽₦₺₪₫₱฿₴₵]|(?<![a-z])(?:rwf|frw|usd|eur|gbp|chf|jpy|cny|rmb|inr|kes|ksh|ugx|tzs|bif|zar|ngn"
-    r"|cad|aud|nzd|sek|nok|dkk|pln|czk|huf|brl|mxn|rub|krw|xof|xaf|fcfa|cfa|kr\.?|rs\.?|zł|kč)(?![a-z])|[円元]"
-)
-FOOTNOTE = re.compile(r"(?<=[\d%)])( ?([*†‡§#+]+|\[[^]]{1,8}\]|\([a-z]{1,3}\.?\))| [bdepru])+$|^(?:[*†~≈<>≤≥]+|ca?\. )")
-SCALES = dict(k=1e3, thousand=1e3, mn=1e6, million=1e6, bn=1e9, billion=1e9, trillion=1e12)
-ABBREVIATED = re.compile(r"[-+−]?\d[\d.,]* ?([kmbKMB])")
-YEAR_TITLE = re.compile(r"year|date|season|born|founded|built|umwaka|itariki|année|jahr|año|年")
-MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
-DECIMAL_COMMA = re.compile(r".*\..*,\d+|[^,]*,(\d\d?|\d{4,})|(0|\d{4,}),\d+|\d{1,3}(\.\d{3}){2,}")
-YEAR = r"(?:1[89]|2[0-2])\d\d"
-DATE_FORMS = tuple(
-    """%Y-%m-%d %d-%m-%Y %m-%d-%Y %d-%m-%y %m-%d-%y %d-%b-%Y %d-%B-%Y %b-%d-%Y %B-%d-%Y %d-%b-%y %Y-%m %b-%Y %B-%Y
-    %b-%y""".split()
-)
+MAX_MIB = 256  # of a table's file
+MAX_CELLS = 5_000_000
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
+WORKBOOK = r"(?i)(.*\.(?:xlsx|xlsm|xls|ods))(?:#(.*))?"  # book.xlsx#Sales is one sheet
+Rows = list[tuple[int, list[str]]]  # each row's last line in the file, and its cells
+
+
+def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
+    """The file itself, or one sheet of a workbook; or the folder's tables, at any depth."""
+    if re.fullmatch(WORKBOOK, str(path)) and not path.exists():
+        return [path]
+    files = common.list_files(path, TABLE_SUFFIXES, patterns)
+    return [file for file in files if not file.name.startswith("~$")]  # Excel's lock, beside an open workbook
+
+
+def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
+    """A table for each file or sheet. If any cannot be read, all such are named in the end."""
+    if any(re.fullmatch(WORKBOOK, str(file)) for file in files):
+        common.extra("formats.workbooks")  # if that is missing, no file is at fault
+    problems = {}
+    for file in common.progress(files, "reading tables"):
+        try:
+            for path, (lines, facts) in read_file(file, cfg).items():
+                try:
+                    yield make_table(path, lines, facts, cfg)
+                except UserError as error:
+                    problems[path] = error
+        except (UserError, OSError) as error:
+            problems[file] = error
+    for problem in problems.values():
+        note(f"unreadable: {problem}")
+    if problems and not cfg.skip_unreadable:
+        names = ", ".join(map(str, problems))
+        raise UserError(f"{names:.500}: cannot be read, as listed above; fix that, or give --skip-unreadable")
+    if problems:
+        note(f"{len(problems):,} unreadable table(s) are skipped")
+
+
+def read_table(path: Path, cfg: Config) -> Table:
+    sheets = read_file(path, cfg)
+    if len(sheets) > 1:
+        raise UserError(f"{path}: has several sheets; name one of {', '.join(map(str, sheets))}")
+    [(path, (lines, facts))] = sheets.items()
+    return make_table(path, lines, facts, cfg)
+
+
+def make_table(path: Path, lines: Rows, facts: Json, cfg: Config) -> Table:
+    """From the rows of step 1, take steps 2 to 4: find the layout, type the cells, and find the totals."""
+    grid = find_grid(path, lines, guess_header=cfg.skip_rows is None)
+    columns = [column for column in zip(*grid, strict=True) if any(column)]
+    has_header = not starts_with_data(columns) if cfg.header is None else cfg.header
+    if not has_header:
+        note(f"{path}: the first row is read as data, and the columns are numbered; --header 1 makes it the header")
+        columns = [(f"column {c}", *column) for c, column in enumerate(columns, 1)]
+
+    decimal_comma = has_decimal_comma(path, columns, facts["delimiter"], cfg.decimal)
+    month_first = has_month_first(columns, cfg.date_order)
+    header = [title_cell(column[0], c) for c, column in enumerate(columns)]
+    body = [read_column(column[1:], decimal_comma, column[0].lower(), bool(month_first)) for column in columns]
+    if starts_with_titles(body):
+        note(f"warning: {path}: its first row of data looks like a header; if it is, give --skip-rows")
+
+    rows = [list(row) for row in zip(*body, strict=True)]
+    facts = dict(file=str(path), **facts, decimal_comma=decimal_comma, month_first=month_first)
+    facts.update(header=[cell.text for cell in header], types=[column_type(column) for column in body], rows=len(rows))
+    if totals := find_totals(rows):
+        facts["totals"] = totals
+    name = path.relative_to(cfg.csv_dir).as_posix() if cfg.csv_dir in path.parents else path.name
+    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *rows], facts)
+
+
+# ---- Reading tables, step 1: from a file to rows ----
 
 
 class StoredNumber(str):
     """A number from a workbook. Its point is a decimal point, whatever the text around it suggests."""
 
 
-def normalise(text: str) -> str:
-    text = re.sub(r"(?<=\d)[¹²³⁰⁴-⁹]+$", "*", text)  # a footnote mark, which NFKC would turn into more digits
-    text = re.sub("^'(?=[-+=@])", "", text)  # what keeps a spreadsheet from running a cell
-    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
-
-
-@functools.lru_cache(1 << 16)
-def strip_marks(plain: str) -> tuple[str, float]:
-    """A would-be number without its currency and footnote marks, its minus sign in front; and its scale, as in 3bn."""
-    if len(plain) > 40 or (NUMBER.fullmatch(plain) and not plain.endswith("m")):  # $5m is millions, and 5m metres
-        return plain, 1
-    text, is_money = CURRENCY.subn("", FOOTNOTE.sub("", plain))
-    text = re.sub(r"(?<=\d)[.,][-–]$", "", text.strip()).replace("’", "'")  # as in CHF 1’200.–
-    text = re.sub(r"^\( ?(.*?) ?\)$", r"-\1", text)  # accountants write a loss in parentheses
-    text = re.sub(r"^(.*[.,]\d+)-$", r"-\1", text)  # and some ledgers put the sign last
-    text = re.sub(r"^[-–—−‒‐‑] ?", "-", text) if re.match(r"\D ?[\d.]", text) else text
-    scales = SCALES | dict(m=1e6, b=1e9) if is_money else SCALES
-    scaled = re.fullmatch(r"(.*\d) ?([a-z]+)", text)
-    return (scaled[1], scales[scaled[2]]) if scaled and scaled[2] in scales else (text, 1)
-
-
-def decimal_votes(texts: Iterable[str]) -> int:
-    """Above 0 if these numbers show a decimal comma, and below 0 if a point. One like 1,234 shows neither."""
-    votes = 0
-    for text in texts:
-        if len(text) < 40 and (found := NUMBER.fullmatch(strip_marks(text)[0])):
-            digits = found[2].strip()
-            votes += bool(DECIMAL_COMMA.fullmatch(digits))
-            votes -= bool(DECIMAL_COMMA.fullmatch(digits.translate(str.maketrans(",.", ".,"))))
-    return votes
-
-
-def date_votes(texts: Iterable[str]) -> int:
-    """1 if any of these dates must have its month first; else -1 if any must have its day first; else 0."""
-    pairs = [(int(found[1]), int(found[2])) for text in texts if (found := re.match(r"(\d\d?)[-/.](\d\d?)[-/.]", text))]
-    if any(a <= 12 < b for a, b in pairs):
-        return 1
-    return -1 if any(b <= 12 < a for a, b in pairs) else 0
-
-
-def read_date(plain: str, month_first: bool) -> str | None:
-    """The ISO spelling, if the text is a date."""
-    in_digits = rf"{YEAR}[-/.]\d\d?[-/.]\d\d?|{YEAR}-\d\d|\d\d?/\d\d?/\d{{2,4}}|\d\d?[-.]\d\d?[-.](\d\d|{YEAR})"
-    in_words = rf"(\d\d?[-. ]+)?(?:{'|'.join(MONTHS)})[a-z]*[-., ]+(\d\d?,? )?(\d\d|{YEAR})"
-    plain = re.sub(r"(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|[ t]00:00(:00)?$", "", plain)
-    found = re.fullmatch(rf"({in_digits}|{in_words})([ t](?P<time>\d\d?:\d\d[\d:.+z-]*( ?[ap]m)?))?", plain)
-    if not found or re.fullmatch(r"[a-z]+\.? \d\d", found[1]):  # May 12 is a day, and May-12 a month
-        return None
-    for form in ("%m-%d-%Y", "%m-%d-%y", *DATE_FORMS) if month_first else DATE_FORMS:
-        with contextlib.suppress(ValueError):
-            date = datetime.strptime(re.sub(r"[-/., ]+", "-", found[1]), form)
-            day = date.strftime("%Y-%m-%d" if "%d" in form else "%Y-%m")
-            return f"{day} {found['time'] or ''}".strip()
-    return plain if re.fullmatch(rf"\d+/\d+/\d+|{YEAR}-\d\d(-\d\d)?", plain) else None
-
-
-def read_cell(text: str, plain: str, decimal_comma: bool, month_first: bool) -> Cell:
-    if plain in NULLS or len(plain) > 40:
-        return Cell(text, plain, TEXT)
-    if not re.search(r"\d", plain):
-        return Cell(text, plain, TEXT if " " in plain else CATEGORICAL)
-    if year := re.fullmatch(rf"({YEAR})|\(({YEAR})\)", FOOTNOTE.sub("", plain)):
-        return Cell(text, year[1] or year[2], DATE, float(year[1] or year[2]))
-    if date := read_date(plain, month_first):
-        return Cell(text, date, DATE)
-    bare, scale = strip_marks(plain)
-    if found := NUMBER.fullmatch(bare):
-        sign, digits, exponent, unit = found.groups("")
-        decimal_comma = decimal_comma and not isinstance(text, StoredNumber)
-        whole = digits.strip().partition("," if decimal_comma else ".")[0]
-        is_grouped_well = re.fullmatch(r"\d*|\d{1,3}(\D\d{2,3})*\D\d{3}", whole)  # 1,2,3 and 5'11 are not
-        digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", digits).replace(",", ".")
-        number = ("-" if sign in ("-", "−") else "") + digits + exponent
-        value = float(number) * scale if number.count(".") < 2 and is_grouped_well else None
-        if value is not None and scale != 1:
-            number = spell_number(value)
-        return Cell(text, f"{number} {unit}".strip(), NUMERIC, value)
-    return Cell(text, plain, TEXT if " " in plain else CATEGORICAL)
-
-
-def spell_number(value: float) -> str:
-    return np.format_float_positional(round(value, 6) + 0.0, trim="-")
-
-
-def read_column(texts: Sequence[str], decimal_comma: bool, title: str = "", month_first: bool = False) -> list[Cell]:
-    """Type each cell. The rest of the column decides what 1,234, (12) and 01/02/2024 mean, and if 2000 is a year."""
-    plains = {text: normalise(text) for text in texts}
-    decimal_comma = (decimal_votes(plains[text] for text in texts) or decimal_comma) > 0
-    month_first = (date_votes(plains.values()) or month_first) > 0
-    distinct = {text: read_cell(text, plain, decimal_comma, month_first) for text, plain in plains.items()}
-    cells = [distinct[text] for text in texts]
-
-    if is_abbreviated(cells):  # read them as money, where m and b are always millions and billions
-        cells = [read_cell(text, "$" + plains[text], decimal_comma, False) if ABBREVIATED.fullmatch(text) else cell
-                 for text, cell in zip(texts, cells, strict=True)]  # fmt: skip
-    with_value = [cell for cell in cells if cell.value is not None]
-    if len(with_value) > 1 and all(cell.text.startswith("(") for cell in with_value):  # a style, and not all losses
-        cells = [read_cell(cell.text, plains[cell.text].strip("()"), decimal_comma, month_first) for cell in cells]
-    numeric = sum(cell.type == NUMERIC for cell in cells)
-    filled = sum(cell.plain not in NULLS for cell in cells)
-    unlike_years = sum(cell.type == NUMERIC or (cell.value or 0) > 2100 for cell in with_value)
-    if 2 * numeric > filled or (10 * unlike_years > filled and not YEAR_TITLE.search(title)):
-        cells = [cell if cell.value is None else as_amount(cell) for cell in cells]
-    return cells
-
-
-def is_abbreviated(cells: list[Cell]) -> bool:
-    """Whether a column is like 950K, 1.2M and 3B. Races such as 5k and 800m are not, nor are seats 3B, 4C and 9K."""
-    found = [ABBREVIATED.fullmatch(cell.text) for cell in cells]
-    letters = {match[1] for match in found if match}
-    are_numbers = (
-        match or cell.value is not None or cell.plain in NULLS for match, cell in zip(found, cells, strict=True)
+def read_file(path: Path, cfg: Config) -> dict[Path, tuple[Rows, Json]]:
+    """The rows after --skip-rows, and how they were read: of a text file, or of each sheet of a workbook."""
+    book = (
+        None if path.is_file() and not path.name.lower().endswith(TABLE_SUFFIXES) else re.fullmatch(WORKBOOK, str(path))
     )
-    is_metres = "m" in letters and "b" not in letters
-    return len({letter.lower() for letter in letters}) > 1 and not is_metres and all(are_numbers)
+    file = Path(book[1]) if book else path
+    if file.stat().st_size > MAX_MIB << 20:
+        raise UserError(f"{file}: larger than {MAX_MIB} MiB; split it")
+    if not book:
+        encoding = cfg.encoding or common.detect_encoding(path)
+        lines, delimiter = read_rows(path, encoding, cfg.delimiter, cfg.skip_rows)
+        return {path: (lines, dict(encoding=encoding, delimiter=delimiter))}
+    sheets = {}
+    for name, grid in common.extra("formats.workbooks").read_sheets(file, book[2]).items():
+        texts = [[value if isinstance(value, str) else StoredNumber(f"{value:.15g}") for value in row] for row in grid]
+        lines = list(enumerate(texts, 1))[cfg.skip_rows :]
+        sheets[Path(f"{file}#{name}")] = lines, dict(encoding=None, delimiter=None)
+    return sheets
 
 
-def as_amount(cell: Cell) -> Cell:
-    """Among amounts, 1990 is no year, and (1990) is a loss."""
-    if cell.type == DATE and cell.value and cell.text.startswith("("):
-        return Cell(cell.text, f"-{cell.plain}", NUMERIC, -cell.value)
-    return cell._replace(type=NUMERIC)
-
-
-TOTAL = (
-    r"(sub-?)?tota(l|ls|le|al)|suma?|\w*summe|(ins)?gesamt|razem|ogółem|toplam|igiteranyo|jumla"
-    r"|итого|всего|[合总小][計计]"
-)
-
-
-def find_totals(body: list[list[Cell]]) -> list[int]:
-    """The rows (from 1) that sum up others: all the rest, or those since the last such row."""
-    values_RK = np.array([[(cell.value or 0) if cell.type == NUMERIC else 0 for cell in row] for row in body], float)
-    slack_K = np.where((values_RK % 1 == 0).all(0), 1e-4, 2e-3)  # published parts are rounded
-    parts_R2K = np.stack([values_RK, values_RK != 0], axis=1)  # summed, these give a total and its count of addends
-    remaining_2K = parts_R2K.sum(0)
-    recent_2K = np.zeros_like(remaining_2K)
-    last = int(max(np.flatnonzero(values_RK.any(1)), default=len(body) - 1))
-    totals = []
-    for r, row in enumerate(body):
-        own_K = values_RK[r]
-        label = next((cell.plain for cell in row if cell.plain not in NULLS), "")[:40]
-        is_total = False
-        if re.fullmatch(rf"(grand |overall )?({TOTAL}):?", label):  # but it may be the name of a company
-            is_total = r == last or bool((2 * own_K >= remaining_2K[0])[own_K > 0].any())
-        elif re.fullmatch("(average|mean|median):?", label):
-            is_total = r >= last - 2
-        for sums_K, addends_K in (remaining_2K - parts_R2K[r], recent_2K):
-            summed_K = (abs(sums_K - own_K) < slack_K * abs(own_K)) & (addends_K > 1)
-            if summed_K.any():
-                is_total |= bool(re.search(rf"\b({TOTAL})\b", label)) or beyond_chance(own_K, summed_K, addends_K)
-        if is_total:
-            totals.append(r + 1)
-            remaining_2K = remaining_2K - parts_R2K[r]
-        recent_2K = np.zeros_like(recent_2K) if is_total else recent_2K + parts_R2K[r]
-    return totals if len(totals) < len(body) else []
-
-
-def beyond_chance(own_K: np.ndarray, summed_K: np.ndarray, addends_K: np.ndarray) -> bool:
-    """100 + 200 = 300 happens by chance, and 410 + 220 + 530 = 1160 hardly. So count the digits that are not round."""
-    digits = math.prod(int(spell_number(abs(value)).replace(".", "").strip("0") or 1) for value in own_K[summed_K])
-    return 2 * summed_K.sum() >= np.count_nonzero(own_K) and digits >= (100 if addends_K.max() > 2 else 2000)
-
-
-# ---- Reading tables: text files, and the layout ----
-
-SOURCE_NOTE = r"(?i)(sources?|notes?|quelle|fuente|fonte|źródło|isoko) ?:|\*"  # below a table
-Rows = list[tuple[int, list[str]]]  # each row's last line in the file, and its cells
+def read_rows(path: Path, encoding: str | None, delimiter: str | None, skip_rows: int | None) -> tuple[Rows, str]:
+    """A text file's rows, and its delimiter."""
+    pieces = list(itertools.islice(common.read_text(path, encoding), MAX_MIB + 2))  # of a million characters each
+    if len(pieces) > MAX_MIB + 1:
+        raise UserError(f"{path}: larger than {MAX_MIB} MiB; split it")
+    *skipped, text = "".join(pieces).split("\n", skip_rows or 0)
+    hint = re.match(r'"?sep=([,;\t|])"?(?=\n)', text)  # Excel's own note on the delimiter
+    text = "\n" * len(skipped) + text[hint.end() if hint else 0 :]  # blank, so that lines keep their numbers
+    present = [mark for mark in ",\t;|" if mark == "," or mark in text]
+    candidates = delimiter or (hint[1] if hint else present)
+    best = max(candidates, key=lambda mark: delimiter_fit(split_rows(text, mark, len(skipped) + 200), mark))
+    if text.count(best) + text.count("\n") > MAX_CELLS:
+        raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
+    if best == "," and skip_rows is None:
+        text = quote_title(path, text)
+    lines = split_rows(text, best)
+    is_all_quoted = text.lstrip().startswith('"')  # then a program wrote the quotes
+    if not (delimiter or is_all_quoted) and (line := swallows_rows(lines, best)):
+        problem = "a quoted cell that looks like several rows ends here"
+        raise UserError(f"{path}:{line}: {problem}; remove the stray quotes, or give --delimiter if it is one cell")
+    return lines, best
 
 
 def split_rows(text: str, delimiter: str, limit: int | None = None) -> Rows:
@@ -1907,7 +1935,8 @@ def swallows_rows(rows: Rows, delimiter: str) -> int:
     """The last line of a quoted cell whose every line break comes with a whole row's delimiters; or else 0."""
     for line, cells in rows:
         for cell in cells:
-            if "\n" in cell and len(cells) > 1 and cell.count(delimiter) == cell.count("\n") * (len(cells) - 1):
+            delimiters = cell.count(delimiter) - cell.count(f"{delimiter} ")  # in prose, a space follows
+            if "\n" in cell and len(cells) > 1 and delimiters == cell.count("\n") * (len(cells) - 1):
                 return line
     return 0
 
@@ -1919,7 +1948,7 @@ def evenness(rows: Rows) -> tuple[float, int]:
     return (lengths[width] / lengths.total() if width > 1 else 0), width
 
 
-def fit(rows: Rows, delimiter: str) -> tuple[float, float, bool]:
+def delimiter_fit(rows: Rows, delimiter: str) -> tuple[float, float, bool]:
     """How well a delimiter splits: without the notes that it leaves whole, then with them. A comma loses a tie."""
     rows = [row for row in rows if any(row[1])]
     split = [i for i, (_, cells) in enumerate(rows) if len(cells) > 1]
@@ -1929,9 +1958,153 @@ def fit(rows: Rows, delimiter: str) -> tuple[float, float, bool]:
     return evenness(body)[0], overall, delimiter != "," and overall > 0
 
 
+def quote_title(path: Path, text: str) -> str:
+    """Keep a title such as 'Sales, by region' in one cell. A space follows its commas, but not the next row's."""
+    found = re.match(r'((?:[^\n,]*,*\n)*)([^\n,"]+(?:, [^\n,"]+)+)\n+((?:[^\n,]|,(?! ))+)\n+(.*)', text[:10000])
+    if not found or "," not in found[3] or has_number(found[3].split(",")):
+        return text
+    above, line, below, second_below = found.groups()
+    is_title = re.match(r"[A-Z].*, [a-z\d]", line) or has_number(second_below.split(","))
+    if not is_title and line.count(",") == below.count(","):
+        raise UserError(f"{path}: '{line}' may be a title or the header; give --skip-rows, which may be 0")
+    return f'{above}"{line}"{text[found.end(2) :]}'
+
+
+# ---- Reading tables, step 2: the layout ----
+
+SOURCE_NOTE = r"(?i)(sources?|notes?|quelle|fuente|fonte|źródło|isoko) ?:|\*"  # below a table
+
+
+def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
+    """The header and data, as a rectangle: without blank rows, empty last columns, or notes above and below."""
+    rows = [(line, cells) for line, cells in lines if any(cells)]
+    if not rows:
+        raise UserError(f"{path}: is empty after any --skip-rows, or has a quote that never closes; fix or remove it")
+    refuse_stacked_tables(path, lines)
+    if len(rows) > 1 and all(re.fullmatch("(:?-{3,}:?)?", cell) for cell in rows[1][1]):
+        del rows[1]  # Markdown's line under the header
+    blank_lines = {line for line, cells in lines if not any(cells)}
+    _, length = evenness(rows)
+    width = max(used(cells) for _, cells in rows if len(cells) == length)
+
+    start = 0
+    if guess_header:
+        start, rows = find_header(path, lift_index_name(rows), width, blank_lines)
+    end = find_end(rows, start, width, blank_lines)
+    if end - start < 2:
+        raise UserError(f"{path}: has a header but no data rows; add some, or give --skip-rows or --delimiter")
+    if end - start < len(rows):
+        note(f"{path}: {start} line(s) above the header and {len(rows) - end} below the table are taken as notes")
+
+    rows = rows[start:end]
+    header_line, header = rows[0]
+    are_years = all(re.fullmatch(YEAR, cell) for cell in header if cell)
+    if start and not are_years and all(NUMBER.fullmatch(cell) for cell in header if cell):
+        raise UserError(f"{path}:{header_line}: this looks like data, not a header; give --skip-rows or --delimiter")
+    for line, cells in rows:
+        if used(cells) > len(header):
+            problem = f"{used(cells)} cells, but the header on line {header_line} has {len(header)}"
+            raise UserError(f"{path}:{line}: {problem}; fix it, or give --delimiter or --skip-rows")
+    width = max(used(cells) for _, cells in rows)
+    if short := [line for line, cells in rows if len(cells) < width]:
+        note(f"warning: {path}:{short[0]}: {len(short)} ragged row(s) are filled out with empty cells")
+    grid = [(cells + [""] * width)[:width] for _, cells in rows]
+    refuse_adjacent_tables(path, grid)
+    return grid
+
+
 def used(cells: list[str]) -> int:
     """The length of a row without its empty last cells."""
     return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
+
+
+def has_number(texts: Iterable[str]) -> bool:
+    return any(read_column([text])[0].type == NUMERIC for text in texts)
+
+
+def refuse_stacked_tables(path: Path, lines: Rows) -> None:
+    """Among the blocks that blank rows set apart, only one may start with a row of titles."""
+    blocks = [
+        [row for row in block if used(row[1]) > 1] for _, block in itertools.groupby(lines, lambda row: any(row[1]))
+    ]
+    blocks = [block for block in blocks if len(block) > 1]
+    headed = []
+    for block in blocks:
+        (_, first), (_, second) = block[:2]
+        if (
+            used(first) >= used(second)
+            and not has_number(first)
+            and not any(map(MISSING.fullmatch, first[1 : used(first)]))
+        ):
+            headed.append(block)
+    if len(headed) < 2:
+        return
+    with_numbers = [sum(has_number(cells) for _, cells in block[1:9]) for block in headed]
+    upper_width, lower_width = (used(block[0][1]) for block in headed[:2])
+    is_preamble = len(headed) == 2 and upper_width == 2 < lower_width and with_numbers[0] < 2  # as in 'Author:,Ann'
+    if not is_preamble and (any(with_numbers) or upper_width != lower_width):
+        line, _ = headed[1][0]
+        raise UserError(f"{path}:{line}: a second table starts here; move it to a sheet or a file of its own")
+
+
+def refuse_adjacent_tables(path: Path, grid: list[list[str]]) -> None:
+    """An empty column may only space a table out. But two tables beside it have different numbers of rows."""
+    for c in range(2, len(grid[0]) - 2):
+        if not any(row[c] for row in grid) and grid[0][c + 1] and not has_number([grid[1][c + 1]]):
+            sides = [[any(row[:c]) for row in grid], [any(row[c:]) for row in grid]]
+            if any(2 < sum(filled) < len(grid) and all(filled[: sum(filled)]) for filled in sides):
+                problem = f"a second table starts at the column {grid[0][c + 1]}"
+                raise UserError(f"{path}: {problem}; move it to a sheet or a file of its own, or delete the gap")
+
+
+def lift_index_name(rows: Rows) -> Rows:
+    """Under two header rows, pandas gives the first column's title a third row. Move it up."""
+    label_rows = [r for r, (_, cells) in enumerate(rows) if used(cells) == 1]
+    if label_rows != [2] or len(rows) < 4:
+        return rows
+    (first, upper), (second, lower), (_, label) = rows[:3]
+    if lower[0] or not any(a and a == b for a, b in itertools.pairwise(upper)):
+        return rows
+    return [(first, ["", *upper[1:]]), (second, [label[0], *lower[1:]]), *rows[3:]]
+
+
+def find_header(path: Path, rows: Rows, width: int, blank_lines: set[int]) -> tuple[int, Rows]:
+    """The header's index, below any titles and notes; and the rows, with a header of two or three rows made one."""
+    for start, (line, cells) in enumerate(rows):
+        below = [cells for _, cells in rows[start + 1 : start + 4]]
+        depth = 2
+        titles = len(below) > 1 and join_titles(cells, *below[:2])
+        if not titles and len(below) > 2 and not below[0][0] and (lower := join_titles(*below)):
+            depth = 3
+            titles = join_titles(cells, lower, below[2])
+        if titles:
+            note(f"{path}:{line}: {depth} header rows are joined; --skip-rows turns that off")
+            return start, [*rows[:start], (line, titles), *rows[start + depth :]]
+        if not is_title(line, cells, width, rows, blank_lines):
+            return start, rows
+    return len(rows), rows
+
+
+def join_titles(upper: list[str], lower: list[str], data: list[str]) -> list[str] | None:
+    """The titles, if two rows are one header: titles over several columns, or over their units."""
+    upper = upper + [""] * (len(lower) - len(upper))
+    if len(upper) > len(lower) or sum(map(bool, upper)) < 2:
+        return None
+    spread = upper[:1]
+    for title in upper[1:]:
+        spread.append(title or spread[-1])
+    types = [[read_column([text])[0].type for text in row] for row in (lower, data + [""] * len(lower))]
+    over_numbers = [c for c in range(1, len(lower)) if types[1][c] == NUMERIC and not MISSING.fullmatch(lower[c])]
+    has_span = any(
+        spread[c] and spread[c] == spread[c - 1] and lower[c - 1] not in ("", lower[c]) for c in over_numbers
+    )
+    has_units = over_numbers and all(upper) and not lower[0] and DATE not in types[0]
+    names_rows_once = not (lower[0] and upper[0]) or lower[0] == upper[0]
+    if not ((has_span and names_rows_once) or has_units) or NUMERIC in types[0]:
+        return None
+    return [
+        " ".join(dict.fromkeys(text for text in pair if text not in NULLS)) for pair in zip(spread, lower, strict=True)
+    ]
 
 
 def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: set[int]) -> bool:
@@ -1951,66 +2124,8 @@ def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: s
     return short or (sparse and (set_apart or likelier_header_follows))
 
 
-def join_headers(rows: Rows) -> list[str] | None:
-    """The titles, if the first two rows are one header: titles over several columns, or over their units."""
-    if len(rows) < 3:
-        return None
-    (_, upper), (_, lower), (_, data) = rows[:3]
-    upper = upper + [""] * (len(lower) - len(upper))
-    if len(upper) > len(lower) or sum(map(bool, upper)) < 2:
-        return None
-    spread = upper[:1]
-    for title in upper[1:]:
-        spread.append(title or spread[-1])
-    types = [[read_column([text], False)[0].type for text in row] for row in (lower, data + [""] * len(lower))]
-    over_numbers = [c for c in range(1, len(lower)) if types[1][c] == NUMERIC and lower[c].lower() not in NULLS]
-    has_span = any(
-        spread[c] and spread[c] == spread[c - 1] and lower[c - 1] not in ("", lower[c]) for c in over_numbers
-    )
-    has_units = over_numbers and all(upper) and not lower[0] and DATE not in types[0]
-    names_rows_once = not (lower[0] and upper[0]) or lower[0] == upper[0]
-    if not ((has_span and names_rows_once) or has_units) or NUMERIC in types[0]:
-        return None
-    return [
-        " ".join(dict.fromkeys(text for text in pair if text not in NULLS)) for pair in zip(spread, lower, strict=True)
-    ]
-
-
-def is_rule(cells: list[str]) -> bool:
-    """Markdown's line under the header."""
-    return all(re.fullmatch("(:?-{3,}:?)?", cell) for cell in cells)
-
-
-def lift_index_name(rows: Rows) -> Rows:
-    """Under two header rows, pandas gives the first column's title a third row. Move it up."""
-    label_rows = [r for r, (_, cells) in enumerate(rows) if used(cells) == 1]
-    if label_rows != [2] or len(rows) < 4:
-        return rows
-    (first, upper), (second, lower), (_, label) = rows[:3]
-    if lower[0] or not any(a and a == b for a, b in itertools.pairwise(upper)):
-        return rows
-    return [(first, ["", *upper[1:]]), (second, [label[0], *lower[1:]]), *rows[3:]]
-
-
-def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
-    """The header and data, as a rectangle: without blank rows, empty last columns, or notes above and below."""
-    rows = [(line, cells) for line, cells in lines if any(cells)]
-    if len(rows) > 1 and is_rule(rows[1][1]):
-        del rows[1]
-    if guess_header:
-        rows = lift_index_name(rows)
-    blank_lines = {line for line, cells in lines if not any(cells)}
-    _, length = evenness(rows)
-    width = max(used(cells) for _, cells in rows if len(cells) == length)
-
-    start = 0
-    while guess_header and start < len(rows):
-        if titles := join_headers(rows[start : start + 3]):
-            note(f"{path}:{rows[start][0]}: two header rows are joined; --skip-rows turns that off")
-            rows[start : start + 2] = [(rows[start][0], titles)]
-        if titles or not is_title(*rows[start], width, rows, blank_lines):
-            break
-        start += 1
+def find_end(rows: Rows, start: int, width: int, blank_lines: set[int]) -> int:
+    """The index after the last row of data."""
     end = max(i + 1 for i, (_, cells) in enumerate(rows) if used(cells) >= min(2, width))
     # Lone cells at the end are notes only if a blank line sets them apart, and the rows are not all spaced so.
     after_blank = [line - 1 in blank_lines for line, _ in rows]
@@ -2018,320 +2133,299 @@ def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
         end = len(rows)
     while end > start + 2 and used(rows[end - 1][1]) == 1 < width and re.match(SOURCE_NOTE, rows[end - 1][1][0]):
         end -= 1
-    if end - start < 2:
-        raise UserError(f"{path}: has a header but no data rows; add some, or give --skip-rows or --delimiter")
-    if end - start < len(rows):
-        note(f"{path}: {start} line(s) above the header and {len(rows) - end} below the table are taken as notes")
-
-    rows = rows[start:end]
-    header_line, header = rows[0]
-    are_years = all(re.fullmatch(YEAR, cell) for cell in header if cell)
-    if start and not are_years and all(NUMBER.fullmatch(cell) for cell in header if cell):
-        raise UserError(f"{path}:{header_line}: this looks like data, not a header; give --skip-rows or --delimiter")
-    for line, cells in rows:
-        if used(cells) > len(header):
-            problem = f"{used(cells)} cells, but the header on line {header_line} has {len(header)}"
-            raise UserError(f"{path}:{line}: {problem}; fix it, or give --delimiter or --skip-rows")
-    width = max(used(cells) for _, cells in rows)
-    if short := [line for line, cells in rows if len(cells) < width]:
-        note(f"warning: {path}:{short[0]}: {len(short)} ragged row(s) are filled out with empty cells")
-    return [(cells + [""] * width)[:width] for _, cells in rows]
+    return end
 
 
-def _quote_title(path: Path, text: str) -> str:
-    """Keep a title such as 'Sales, by region' in one cell. A space follows its commas, but not the next row's."""
-    found = re.match(r'((?:[^\n,]*,*\n)*)([^\n,"]+(?:, [^\n,"]+)+)\n+((?:[^\n,]|,(?! ))+)\n+(.*)', text[:10000])
-    if not found or "," not in found[3] or _has_number(found[3]):
-        return text
-    above, line, _, second_below = found.groups()
-    if re.match(r"[A-Z].*, [a-z\d]", line) or _has_number(second_below):
-        return f'{above}"{line}"{text[found.end(2) :]}'
-    note(f"warning: {path}: '{line}' may be a title or the header; --skip-rows settles that")
-    return text
-
-
-def _has_number(line: str) -> bool:
-    return any(read_column([text], False)[0].type == NUMERIC for text in line.split(","))
-
-
-def read_rows(path: Path, encoding: str | None, cfg: Config) -> tuple[Rows, str]:
-    """The file's rows after --skip-rows, and its delimiter."""
-    pieces = list(itertools.islice(common.read_text(path, encoding), MAX_MIB + 2))  # of a million characters each
-    if len(pieces) > MAX_MIB + 1:
-        raise UserError(f"{path}: larger than {MAX_MIB} MiB; split it")
-    *skipped, text = "".join(pieces).split("\n", cfg.skip_rows or 0)
-    hint = re.match(r'"?sep=([,;\t|])"?(?=\n)', text)  # Excel's own note on the delimiter
-    text = "\n" * len(skipped) + text[hint.end() if hint else 0 :]  # blank, so that lines keep their numbers
-    present = [mark for mark in ",\t;|" if mark == "," or mark in text]
-    candidates = cfg.delimiter or (hint[1] if hint else present)
-    sample_rows = len(skipped) + 200
-    delimiter = max(candidates, key=lambda mark: fit(split_rows(text, mark, sample_rows), mark))
-    if text.count(delimiter) + text.count("\n") > MAX_CELLS:
-        raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
-    if delimiter == "," and cfg.skip_rows is None:
-        text = _quote_title(path, text)
-    lines = split_rows(text, delimiter)
-    if not any(any(cells) for _, cells in lines):
-        raise UserError(f"{path}: is empty, or has a quote that never closes; fix or remove it")
-    is_all_quoted = text.lstrip().startswith('"')  # then a program wrote the quotes
-    if not is_all_quoted and (line := swallows_rows(lines, delimiter)):
-        note(f"warning: {path}:{line}: a quoted cell ends here that looks like several rows; check for a stray quote")
-    return lines, delimiter
-
-
-# ---- Reading tables: workbooks ----
-
-WORKBOOK = r"(?i)(.*\.(?:xlsx|xlsm|xls|ods))(?:#(.*))?"  # book.xlsx#Sales is one sheet
-
-
-@functools.lru_cache(1)
-def _open_workbook(path: Path, modified: int) -> Any:
-    import python_calamine
-
-    _check_size(path)
-    if zipfile.is_zipfile(path):  # the sheets of an .xlsx are checked one by one, when they are used
-        with zipfile.ZipFile(path) as archive:
-            if sum(part.file_size for part in archive.filelist if "worksheets/" not in part.filename) > MAX_MIB << 20:
-                raise UserError(f"{path}: larger than {MAX_MIB} MiB when unzipped; split it")
-            if path.suffix.lower() == ".ods":
-                _scan_ods(path, archive.read("content.xml"))
-    return python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
-
-
-def _scan_ods(path: Path, xml: bytes) -> None:
-    """Refuse a far cell. Calamine expands every sheet of an .ods file as it opens it."""
-    row = column = width = 0
-    for tag in re.finditer(rb"<table:(table|table-row|table-cell)(?!-)([^<>]*)>", xml):
-        repeats = int(found[1]) if (found := re.search(rb'-repeated="(\d+)', tag[2])) else 1
-        if tag[1] == b"table":
-            row = width = 0
-        elif tag[1] == b"table-row":
-            row += repeats
-            column = 0
-        else:
-            column += repeats
-            if b"value-type" in tag[2] and row * (width := max(width, column)) > MAX_CELLS:
-                raise UserError(f"{path}: more than {MAX_CELLS:,} cells up to row {row:,}; clear that row, or split it")
-
-
-def _sheet_xml(path: Path, name: str) -> bytes:
-    """One sheet of an .xlsx file."""
-    with zipfile.ZipFile(path) as archive:
-        sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("*/{*}sheet")
-        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-        [link_id] = [value for s in sheets for key, value in s.items() if key.endswith("}id") and s.get("name") == name]
-        [target] = [link.attrib["Target"] for link in links if link.get("Id") == link_id]
-        part = archive.getinfo(posixpath.join("xl", target).lstrip("/"))
-        if part.file_size > MAX_MIB << 20:
-            raise UserError(f"{path}#{name}: larger than {MAX_MIB} MiB when unzipped; split it")
-        return archive.read(part)
-
-
-def _scan_sheet(path: Path, name: str) -> dict[Place, str]:
-    """Refuse a far cell before calamine expands the sheet to it. Returns the errors, which calamine reads as empty."""
-    xml = _sheet_xml(path, name)
-    cell_value = re.compile(rb"v>(#[^<]*)<")
-    errors = {}
-    height = width = 0
-    for cell in re.finditer(rb'<(?:\w+:)?c [^<>]*?\br="([A-Z]{1,3})(\d{1,9})"[^<>]*(?<!/)>(?!</)', xml):
-        row = int(cell[2])
-        column = functools.reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, cell[1], 0)
-        height = max(height, row)
-        width = max(width, column)
-        if height * width > MAX_CELLS:
-            far = (cell[1] + cell[2]).decode()
-            raise UserError(f"{path}#{name}: more than {MAX_CELLS:,} cells up to {far}; clear that cell, or split it")
-        if b't="e"' in cell[0] and (error := cell_value.search(xml, cell.end(), cell.end() + 10000)):
-            errors[row - 1, column - 1] = error[1].decode()
-    return errors
-
-
-def _cell_text(value: object) -> str:
-    """Numbers and dates are taken as stored, and not as displayed."""
-    if isinstance(value, timedelta):
-        minutes, seconds = divmod(round(abs(value).total_seconds(), 3), 60)
-        clock = f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".rstrip("0").rstrip(".")
-        return "-" + clock if value.days < 0 else clock
-    return StoredNumber(f"{value:.15g}") if isinstance(value, float) else str(value).strip()
-
-
-def _copy_labels_down(place: str, grid: list[list[str]], merged: list[tuple[Place, Place]]) -> None:
-    """A label that is merged downwards applies to each of its rows. An amount counts once, and so does the header."""
-    header = next((r for r, row in enumerate(grid) if sum(map(bool, row)) > 1), 0)
-    first_column = min((c for row in grid for c, text in enumerate(row) if text), default=0)
-    typed = functools.cache(lambda c: read_column([row[c] for row in grid], False))
-    for (top, left), (bottom, _) in merged:
-        below = [row for row in grid[top + 1 : bottom + 1] if any(row) and left < len(row)]
-        if top <= header or not below:
+def starts_with_data(columns: list[tuple[str, ...]]) -> bool:
+    """Whether the columns of numbers or dates start with one more; or, in a table of words, a first cell recurs."""
+    if not columns[0][0]:  # the corner of a header
+        return False
+    alike = []
+    for first, *rest in (column[:30] for column in columns):
+        [cell] = read_column([first])
+        cells = read_column(rest)
+        kind = column_type(cells)
+        if MISSING.fullmatch(first):
             continue
-        if left > first_column and typed(left)[top].type == NUMERIC:
-            note(f"warning: {place}: a number that is merged over several rows is read in the first of them only")
-            continue
-        for row in below:
-            row[left] = grid[top][left]
+        if kind in ("NUMERIC", "DATE") and cell.type in (NUMERIC, DATE):
+            alike.append((cell, TYPES[cell.type] == kind))
+        elif kind in ("NUMERIC", "DATE") or (mostly_digits(rest) and not mostly_digits([first])):
+            return False  # a word above numbers is a title
+    values = [cell.value or 0 for cell, _ in alike]
+    steps = set(np.diff(values))
+    is_series = len(steps) == 1 and 0 not in steps and (len(values) > 2 or values in ([0, 1], [1, 2]))  # laps, say
+    recurring = [column[0] != "" and column[0] in column[1:50] for column in columns]
+    if alike:
+        return any(same for _, same in alike) and not is_series
+    return any(recurring) and not all(recurring)
 
 
-@functools.lru_cache(1)
-def read_workbook(path: Path, modified: int, only: str | None = None) -> dict[str, Rows]:
-    """The rows of `only` that sheet, or else of each visible sheet. Empty sheets are left out."""
-    import python_calamine
-
-    sheets = {}
-    try:
-        book = _open_workbook(path, modified)
-        for about in book.sheets_metadata:
-            place = f"{path}#{about.name}"
-            if only not in (None, about.name):
-                continue
-            if only is None and about.visible != python_calamine.SheetVisibleEnum.Visible:
-                note(f"{place}: this sheet is hidden, so it is read only if it is named so")
-                continue
-            errors = _scan_sheet(path, about.name) if path.suffix.lower() in (".xlsx", ".xlsm") else {}
-            with _LOCK:
-                sheet = book.get_sheet_by_name(about.name)
-            if sheet.total_height * sheet.total_width > MAX_CELLS:
-                raise UserError(f"{place}: more than {MAX_CELLS:,} cells; split it")
-            grid = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
-            for (r, c), error in errors.items():
-                grid[r][c] = error
-            _copy_labels_down(place, grid, sheet.merged_cell_ranges or [])
-            if any(map(any, grid)):
-                sheets[about.name] = list(enumerate(grid, 1))
-    except (python_calamine.CalamineError, zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, ValueError) as why:
-        raise UserError(f"{path}: cannot be read as a workbook ({why}); save it again, or as CSV") from None
-    return sheets
+def starts_with_titles(columns: list[list[Cell]]) -> bool:
+    """Whether the first row of data is all words, some of them above nothing but numbers."""
+    if any(re.search(r"\d", cells[0].text) for cells in columns):
+        return False
+    below_words = [cells[1:] for cells in columns if not cells[0].is_null]
+    return any(cells and all(cell.type == NUMERIC for cell in cells) for cells in below_words)
 
 
-def find_sheets(path: Path) -> dict[Path, Rows] | None:
-    """The sheets of a workbook, or the one that the path names. None for any other file."""
-    found = re.fullmatch(WORKBOOK, str(path))
-    if not found or (found[2] and path.exists()):
+# ---- Reading tables, step 3: the cells ----
+
+NULLS = {"", "-", "–", "na", "n/a", "null"}
+NULLS |= {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # a spreadsheet's errors
+MISSING = re.compile(r"(?i)[-–—−*.…?:_/]*|none|null|nan|x|#?n[./]?[ad]\.?")  # but only among numbers
+CODE = re.compile(r"(?!YES|NO|TRUE|FALSE)[A-Z]{2,5}")  # among these, NA is one more
+# Its groups are the sign, the digits with their separators, the exponent, and the unit.
+NUMBER = re.compile(r"([-+−]?)[$€£]?(?=[., ]*\d)([\d,. ']+)(e[-+]?\d\d?)? ?(%|frw|rwf|km|kg|ha|m|m2|l|mw|usd|acres|€)?")
+# What people write around a number. `strip_marks` takes these off.
+CURRENCY = re.compile(
+    r"(?:\b[a-z]{1,2})?[$€£¥₹₩₽₦₺₪₫₱฿₴₵]|(?<![a-z])(?:rwf|frw|usd|eur|gbp|chf|jpy|cny|rmb|inr|kes|ksh|ugx|tzs|bif|zar|ngn"
+    r"|cad|aud|nzd|sek|nok|dkk|pln|czk|huf|brl|mxn|rub|krw|xof|xaf|fcfa|cfa|kr\.?|rs\.?|zł|kč)(?![a-z])|[円元]"
+)
+FOOTNOTE = re.compile(r"(?<=[\d%)])( ?([*†‡§#+]+|\[[^]]{1,8}\]|\([a-z]{1,3}\.?\))| [bdepru])+$|^(?:[*†~≈<>≤≥]+|ca?\. )")
+SCALES = dict(k=1e3, thousand=1e3, mn=1e6, million=1e6, bn=1e9, billion=1e9, trillion=1e12)
+ABBREVIATED = re.compile(r"[-+−]?\d[\d.,]* ?([kmbKMB])")
+MONEY_TITLE = re.compile(r"profit|loss|income|earning|balance|amount|cost|expense|cash|ebit|\bnet\b")
+YEAR_TITLE = re.compile(r"year|date|season|born|founded|built|umwaka|itariki|année|jahr|año|年")
+MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
+DECIMAL_COMMA = re.compile(r".*\..*,\d+|[^,]*,(\d\d?|\d{4,})|(0|\d{4,}),\d+|\d{1,3}(\.\d{3}){2,}")
+YEAR = r"(?:1[89]|2[0-2])\d\d"
+DATE_FORMS = tuple(
+    """%Y-%m-%d %d-%m-%Y %m-%d-%Y %d-%m-%y %m-%d-%y %d-%b-%Y %d-%B-%Y %b-%d-%Y %B-%d-%Y %d-%b-%y %Y-%m %b-%Y %B-%Y
+    %b-%y""".split()
+)
+
+
+def has_decimal_comma(path: Path, columns: list[tuple[str, ...]], delimiter: str | None, flag: str | None) -> bool:
+    """The table's numbers decide; then --decimal; then semicolons, which usually go with a decimal comma."""
+    samples = [column[1:200] for column in columns]
+    if votes := decimal_votes(text.lower() for text in itertools.chain(*samples)):
+        return votes > 0
+    if flag or delimiter != ";":
+        return flag == "comma"
+    doubtful = {text: texts for texts in samples for text in texts if re.fullmatch(r"-?\d+\.\d{3}", text)}
+    beside_integers = any(text.isdigit() for texts in set(doubtful.values()) for text in texts)  # 987 and 745.213
+    if doubtful and not beside_integers:
+        raise UserError(f"{path}: the point in {min(doubtful)} may group thousands; give --decimal point or comma")
+    return True
+
+
+def decimal_votes(texts: Iterable[str]) -> int:
+    """Above 0 if these numbers show a decimal comma, and below 0 if a point. One like 1,234 shows neither."""
+    votes = 0
+    for text in texts:
+        if len(text) < 40 and (found := NUMBER.fullmatch(strip_marks(text)[0])):
+            digits = found[2].strip()
+            votes += bool(DECIMAL_COMMA.fullmatch(digits))
+            votes -= bool(DECIMAL_COMMA.fullmatch(digits.translate(str.maketrans(",.", ".,"))))
+    return votes
+
+
+def has_month_first(columns: list[tuple[str, ...]], flag: str | None) -> bool | None:
+    """The table's dates decide, and then --date-order. None if nothing does."""
+    if votes := date_votes(itertools.chain(*columns)):
+        return votes > 0
+    return flag == "mdy" if flag else None
+
+
+def date_votes(texts: Iterable[str]) -> int:
+    """1 if any of these dates must have its month first; else -1 if any has its day first, or has points; else 0."""
+    matches = (re.match(r"(\d\d?)([-/.])(\d\d?)\2(\d\d){1,2}\b", text) for text in texts)
+    dates = [(int(found[1]), found[2], int(found[3])) for found in matches if found]
+    if any(a <= 12 < b for a, _, b in dates):
+        return 1
+    return -1 if any(b <= 12 < a or mark == "." for a, mark, b in dates) else 0
+
+
+def title_cell(text: str, column: int) -> Cell:
+    plain = normalise(text) or f"col_{column}"
+    return Cell(text, plain, HEADER, is_null=plain in NULLS)
+
+
+def normalise(text: str) -> str:
+    text = re.sub(r"(?<=\d)[¹²³⁰⁴-⁹]+$", "*", text)  # a footnote mark, which NFKC would turn into more digits
+    text = re.sub("^'(?=[-+=@])", "", text)  # what keeps a spreadsheet from running a cell
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
+
+
+def read_column(
+    texts: Sequence[str], decimal_comma: bool = False, title: str = "", month_first: bool = False
+) -> list[Cell]:
+    """Type each cell. The rest of the column decides what NA, 1,234, 2.5M, (12), 01/02/2024 and 2000 mean."""
+    plains = {text: normalise(text) for text in texts}
+    decimal_comma = (decimal_votes(plains[text] for text in texts) or decimal_comma) > 0
+    month_first = (date_votes(plains.values()) or month_first) > 0
+    nulls = find_nulls(plains)
+    cells = {
+        text: read_cell(text, plain, decimal_comma, month_first) for text, plain in plains.items() if text not in nulls
+    }
+
+    if is_abbreviated(list(cells.values())):  # read them as money, where m and b are always millions and billions
+        for text in filter(ABBREVIATED.fullmatch, plains):
+            cells[text] = read_cell(text, "$" + plains[text], decimal_comma, month_first)
+    with_value = [cells[text] for text in texts if text in cells and cells[text].value is not None]
+    if len(with_value) > 1 and all(cell.text.startswith("(") for cell in with_value):
+        is_money = MONEY_TITLE.search(title) or any(map(CURRENCY.search, [title, *plains.values()]))
+        if not is_money:  # a style, as of standard errors, and not losses
+            cells = {text: read_cell(text, plains[text].strip("()"), decimal_comma, month_first) for text in cells}
+    types = [cells[text].type for text in texts if text in cells]
+    unlike_years = sum(cell.type == NUMERIC or (cell.value or 0) > 2100 for cell in with_value)
+    if 2 * types.count(NUMERIC) > len(types) or (10 * unlike_years > len(types) and not YEAR_TITLE.search(title)):
+        cells = {text: cell if cell.value is None else as_amount(cell) for text, cell in cells.items()}
+    cells |= {text: Cell(text, plains[text], TEXT, is_null=True) for text in nulls}
+    return [cells[text] for text in texts]
+
+
+def find_nulls(plains: dict[str, str]) -> set[str]:
+    """The texts of a column that stand for a missing value. `plains` has each text's normalised form."""
+    nulls = {text for text, plain in plains.items() if plain in NULLS}
+    marks = {text for text in plains if MISSING.fullmatch(text)}
+    others = plains.keys() - nulls - marks
+    if mostly_digits(others):
+        return nulls | marks
+    are_codes = 2 * sum(bool(CODE.fullmatch(text)) for text in others) > len(others)
+    return nulls - ({"NA", "Na"} if are_codes else {"Na"})
+
+
+def mostly_digits(texts: Collection[str]) -> bool:
+    return 2 * sum(bool(re.search(r"\d", text)) for text in texts) > len(texts)
+
+
+def read_cell(text: str, plain: str, decimal_comma: bool, month_first: bool) -> Cell:
+    words = Cell(text, plain, TEXT if " " in plain or len(plain) > 40 else CATEGORICAL)
+    if len(plain) > 40 or not re.search(r"\d", plain):
+        return words
+    if year := re.fullmatch(rf"({YEAR})|\(({YEAR})\)", FOOTNOTE.sub("", plain)):
+        return Cell(text, year[1] or year[2], DATE, float(year[1] or year[2]))
+    if date := read_date(plain, month_first):
+        return Cell(text, date, DATE)
+    bare, scale = strip_marks(plain)
+    found = NUMBER.fullmatch(bare)
+    if not found:
+        return words
+    sign, digits, exponent, unit = found.groups("")
+    decimal_comma = decimal_comma and not isinstance(text, StoredNumber)
+    whole = digits.strip().partition("," if decimal_comma else ".")[0]
+    is_grouped_well = re.fullmatch(r"\d*|\d{1,3}(\D\d{2,3})*\D\d{3}", whole)  # 1,2,3 and 5'11 are not
+    digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", digits).replace(",", ".")
+    number = ("-" if sign in ("-", "−") else "") + digits + exponent
+    value = float(number) * scale if number.count(".") < 2 and is_grouped_well else None
+    if value is not None and scale != 1:
+        number = spell_number(value)
+    return Cell(text, f"{number} {unit}".strip(), NUMERIC, value)
+
+
+def read_date(plain: str, month_first: bool) -> str | None:
+    """The ISO spelling, if the text is a date."""
+    in_digits = rf"{YEAR}[-/.]\d\d?[-/.]\d\d?|{YEAR}-\d\d|\d\d?/\d\d?/\d{{2,4}}|\d\d?[-.]\d\d?[-.](\d\d|{YEAR})"
+    in_words = rf"(\d\d?[-. ]+)?(?:{'|'.join(MONTHS)})[a-z]*[-., ]+(\d\d?,? )?(\d\d|{YEAR})"
+    plain = re.sub(r"(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b|[ t]00:00(:00)?$", "", plain)
+    found = re.fullmatch(rf"({in_digits}|{in_words})([ t](?P<time>\d\d?:\d\d[\d:.+z-]*( ?[ap]m)?))?", plain)
+    if not found or re.fullmatch(r"[a-z]+\.? \d\d", found[1]):  # May 12 is a day, and May-12 a month
         return None
-    book = Path(found[1])
-    modified = book.stat().st_mtime_ns
-    sheets = read_workbook(book, modified, found[2])
-    if not sheets:
-        names = _open_workbook(book, modified).sheet_names
-        raise UserError(f"{path}: no such sheet with anything in it; the workbook has {names}")
-    return {Path(f"{book}#{name}"): rows for name, rows in sheets.items()}
+    for form in ("%m-%d-%Y", "%m-%d-%y", *DATE_FORMS) if month_first else DATE_FORMS:
+        with contextlib.suppress(ValueError):
+            date = datetime.strptime(re.sub(r"[-/., ]+", "-", found[1]), form)
+            day = date.strftime("%Y-%m-%d" if "%d" in form else "%Y-%m")
+            return f"{day} {found['time'] or ''}".strip()
+    return plain if re.fullmatch(rf"\d+/\d+/\d+|{YEAR}-\d\d(-\d\d)?", plain) else None
 
 
-# ---- Reading tables: whole tables and folders ----
+@functools.lru_cache(1 << 16)
+def strip_marks(plain: str) -> tuple[str, float]:
+    """A would-be number without its currency and footnote marks, its minus sign in front; and its scale, as in 3bn."""
+    if len(plain) > 40 or (NUMBER.fullmatch(plain) and not plain.endswith("m")):  # $5m is millions, and 5m metres
+        return plain, 1
+    text, is_money = CURRENCY.subn("", FOOTNOTE.sub("", plain))
+    text = re.sub(r"(?<=\d)[.,][-–]$", "", text.strip()).replace("’", "'")  # as in CHF 1’200.–
+    text = re.sub(r"^\( ?(.*?) ?\)$", r"-\1", text)  # accountants write a loss in parentheses
+    text = re.sub(r"^(.*[.,]\d+)-$", r"-\1", text)  # and some ledgers put the sign last
+    text = re.sub(r"^[-–—−‒‐‑] ?", "-", text) if re.match(r"\D ?[\d.]", text) else text
+    scales = SCALES | dict(m=1e6, b=1e9) if is_money else SCALES
+    scaled = re.fullmatch(r"(.*\d) ?([a-z]+)", text)
+    return (scaled[1], scales[scaled[2]]) if scaled and scaled[2] in scales else (text, 1)
 
 
-def _check_size(path: Path) -> None:
-    if path.exists() and path.stat().st_size > MAX_MIB << 20:
-        raise UserError(f"{path}: larger than {MAX_MIB} MiB; split it")
+def spell_number(value: float) -> str:
+    return np.format_float_positional(round(value, 6) + 0.0, trim="-")
 
 
-def read_grid(path: Path, cfg: Config) -> tuple[list[list[str]], Json]:
-    """The header and rows of a text file or a sheet, and how they were read."""
-    _check_size(path)
-    encoding = delimiter = None
-    if sheets := find_sheets(path):
-        if len(sheets) > 1:
-            raise UserError(f"{path}: has several sheets; name one of {', '.join(map(str, sheets))}")
-        [(path, lines)] = sheets.items()
-        lines = lines[cfg.skip_rows or 0 :]
-        if not any(any(cells) for _, cells in lines):
-            raise UserError(f"{path}: --skip-rows leaves nothing of it; lower that")
-    else:
-        encoding = cfg.encoding or common.detect_encoding(path)
-        lines, delimiter = read_rows(path, encoding, cfg)
-    grid = find_grid(path, lines, guess_header=cfg.skip_rows is None)
-    return grid, dict(file=str(path), encoding=encoding, delimiter=delimiter)
+def is_abbreviated(cells: list[Cell]) -> bool:
+    """Whether M and B are millions and billions: in 950K 1.2M 3B, or in 850000 2.5M; not in 5k 800m, or 1 2 3B."""
+    suffixed = [found for cell in cells if (found := ABBREVIATED.fullmatch(cell.text))]
+    others = [cell.value for cell in cells if not ABBREVIATED.fullmatch(cell.text)]
+    if not suffixed or None in others:
+        return False
+    letters = {found[1] for found in suffixed}
+    if any(value >= 100_000 for value in filter(None, others)):  # too large for metres, or for flats
+        return True
+    if "m" in letters and "b" not in letters:
+        return False
+    is_clear_alone = all(found[1] == "M" or "." in found[0] for found in suffixed)
+    return len({letter.lower() for letter in letters}) > 1 or (bool(others) and is_clear_alone)
 
 
-def read_table(path: Path, cfg: Config) -> Table:
-    grid, facts = read_grid(path, cfg)
-    columns = [column for column in zip(*grid, strict=True) if any(column)]
-
-    some_cells = [text.lower() for column in columns for text in column[1:200]]
-    votes = decimal_votes(some_cells)
-    decimal_comma = votes > 0 if votes else facts["delimiter"] == ";"
-    if decimal_comma and not votes and any(re.fullmatch(r"\d+[.,]\d{3}", text) for text in some_cells):
-        note(f"warning: {path}: as is usual with semicolons, the comma is read as the decimal mark, so 1.234 is 1234")
-    header = [Cell(column[0], normalise(column[0]) or f"col_{c}", HEADER) for c, column in enumerate(columns)]
-    month_first = date_votes(some_cells) > 0
-    body = [read_column(column[1:], decimal_comma, column[0].lower(), month_first) for column in columns]
-    if looks_like_data(header, body):
-        note(f"warning: {path}: its first row is taken as the header, but looks like data; if it is, add a header")
-    firsts = [cells[0] for cells in body if cells[0].text and column_type(cells[1:]) == "NUMERIC"]
-    if firsts and all(cell.type in (TEXT, CATEGORICAL) and cell.plain not in NULLS for cell in firsts):
-        note(f"warning: {path}: its first row of data looks like a header; if it is, give --skip-rows")
-
-    rows = [list(row) for row in zip(*body, strict=True)]
-    facts.update(header=[cell.text for cell in header], types=[column_type(column) for column in body], rows=len(rows))
-    if totals := find_totals(rows):
-        facts["totals"] = totals
-    path = Path(facts["file"])
-    name = path.relative_to(cfg.csv_dir).as_posix() if cfg.csv_dir in path.parents else path.name
-    return Table(re.sub(r"(?i)\.gz$", "", name), [header, *rows], facts, cache={"decimal_comma": decimal_comma})
-
-
-def looks_like_data(header: list[Cell], columns: list[list[Cell]]) -> bool:
-    """Whether each column of numbers or dates has one more for its title; or, in a table of words, a title recurs."""
-    titles = [read_column([cell.text], False)[0] for cell in header]
-    pairs = list(zip(titles, columns, strict=True))
-    alike = [TYPES[title.type] == kind for title, cells in pairs if (kind := column_type(cells)) in ("NUMERIC", "DATE")]
-    recurring = [title.text != "" and any(cell.text == title.text for cell in cells[:50]) for title, cells in pairs]
-    return all(alike) if alike else any(recurring) and not all(recurring)
+def as_amount(cell: Cell) -> Cell:
+    """Among amounts, 1990 is no year, and (1990) is a loss."""
+    if cell.type == DATE and cell.value and cell.text.startswith("("):
+        return Cell(cell.text, f"-{cell.plain}", NUMERIC, -cell.value)
+    return cell._replace(type=NUMERIC)
 
 
 def column_type(cells: list[Cell]) -> str:
-    types = [cell.type for cell in cells if cell.plain not in NULLS]
+    types = [cell.type for cell in cells if not cell.is_null]
     return TYPES[np.bincount(types or [TEXT]).argmax()]
 
 
-def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
-    """The file itself; or the folder's files that match the patterns of --glob, else its CSV, TSV and workbooks."""
-    if path.is_file() or (re.fullmatch(WORKBOOK, str(path)) and not path.exists()):  # or one sheet of a workbook
-        return [path]
+# ---- Reading tables, step 4: rows of totals ----
 
-    def find(*patterns: str) -> list[Path]:
-        found = {path / name for pattern in patterns for name in glob.glob(pattern, root_dir=path, recursive=True)}
-        unpacked = {file for file in found if file.suffix.lower() != ".gz" or file.with_suffix("") not in found}
-        return sorted(file for file in unpacked if file.is_file())
-
-    def is_table(name: str) -> bool:
-        is_lock = name.startswith("~$")  # Excel's, beside a workbook that is open
-        return bool(re.search(r"(?i)\.([ct]sv(\.gz)?|xls[xm]?|ods)$", name)) and not is_lock
-
-    files = find(*patterns) if patterns else [file for file in find("*") if is_table(file.name)]
-    skipped = sorted(set(find("**")) - set(files))
-    if not files:
-        problem = "no such table, nor a folder with .csv, .tsv, .xlsx, .xls or .ods files"
-        raise UserError(f"{path}: {problem}; point --csv-dir at your tables, or pick them with --glob '**/*.csv'")
-    if skipped:
-        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {skipped[0]}; --glob picks others")
-    return files
+TOTAL = (
+    r"(sub-?)?tota(l|ls|le|al)|suma?|\w*summe|(ins)?gesamt|razem|ogółem|toplam|igiteranyo|jumla"
+    r"|итого|всего|[合总小][計计]"
+)
 
 
-def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
-    """The tables that can be read, one for each sheet of a workbook. The others are named and counted."""
-    good = bad = 0
-    for file in common.progress(files, "reading tables"):
-        pending = [file]
-        while pending:
-            path = pending.pop(0)
-            try:
-                if len(sheets := find_sheets(path) or {}) > 1:
-                    pending = list(sheets)
-                    continue
-                yield read_table(path, cfg)
-                good += 1
-            except (UserError, OSError) as error:
-                note(f"{'error' if cfg.check_tables else 'warning: skipped'}: {error}")
-                bad += 1
-    if bad and cfg.check_tables:
-        sys.exit(2)
-    if bad and not good:
-        raise UserError(f"{files[0].parent}: no table could be read; fix the problems listed above")
-    if bad:
-        note(f"{bad} of {good + bad} tables could not be read")
+def find_totals(body: list[list[Cell]]) -> list[int]:
+    """The rows (from 1) that sum up all the rest, or those since the last total.
+
+    The sums alone are not enough: a total has a label that says so, or no label, or comes last.
+    """
+    values_RK = np.array([[(cell.value or 0) if cell.type == NUMERIC else 0 for cell in row] for row in body], float)
+    slack_K = np.where((values_RK % 1 == 0).all(0), 1e-4, 2e-3)  # published parts are rounded
+    parts_R2K = np.stack([values_RK, values_RK != 0], axis=1)  # summed, these give a total and its count of addends
+    remaining_2K = parts_R2K.sum(0)
+    recent_2K = np.zeros_like(remaining_2K)
+    last = int(max(np.flatnonzero(values_RK.any(1)), default=len(body) - 1))
+    totals = []
+    for r, row in enumerate(body):
+        own_K = values_RK[r]
+        labels = [cell.plain[:40] for cell in row if not cell.is_null and cell.type != NUMERIC]
+        first = next((cell.plain for cell in row if not cell.is_null), "")[:40]
+        is_total = False
+        if re.fullmatch(rf"(grand |overall )?({TOTAL}):?", first):  # but it may be the name of a company
+            is_total = r == last or bool((2 * own_K >= remaining_2K[0])[own_K > 0].any())
+        elif re.fullmatch("(average|mean|median):?", first):
+            is_total = r >= last - 2
+        for sums_K, addends_K in (remaining_2K - parts_R2K[r], recent_2K):
+            summed_K = (abs(sums_K - own_K) < slack_K * abs(own_K)) & (addends_K > 1)
+            if summed_K.any():
+                is_total |= bool(re.search(rf"\b({TOTAL})\b", " ".join(labels)))
+                says_all = any(re.match(r"(all|overall|combined|world)\b", label) for label in labels)
+                if says_all or (row[0].is_null and not labels) or r == last:
+                    is_total |= beyond_chance(own_K, summed_K, addends_K)
+        if is_total:
+            totals.append(r + 1)
+            remaining_2K = remaining_2K - parts_R2K[r]
+        recent_2K = np.zeros_like(recent_2K) if is_total else recent_2K + parts_R2K[r]
+    return totals if len(totals) < len(body) else []
 
 
-# ---- The demo's made-up tables ----
+def beyond_chance(own_K: np.ndarray, summed_K: np.ndarray, addends_K: np.ndarray) -> bool:
+    """100 + 200 = 300 happens by chance, and 410 + 220 + 530 = 1160 hardly. So count the digits that are not round."""
+    digits = math.prod(int(spell_number(abs(value)).replace(".", "").strip("0") or 1) for value in own_K[summed_K])
+    return 2 * summed_K.sum() >= np.count_nonzero(own_K) and digits >= (100 if addends_K.max() > 2 else 2000)
+
+
+# ---- The demo ----
 
 
 def make_demo_tables(folder: Path) -> None:
@@ -2348,22 +2442,54 @@ def make_demo_tables(folder: Path) -> None:
         common.write(folder / f"{number}.csv", csv_text.encode())
 
 
-def with_demo_tables(cfg: Config) -> Config:
-    note("the demo's tables, and their numbers, are made up")
-    folder, _ = common.cached(common._without(cfg), [], "demo", make_demo_tables, ignored_code=_TRAINING_CODE)
-    return common.replace(cfg, csv_dir=folder)
+def show_columns(cfg: Config) -> None:
+    """Match the columns of two tables by their embeddings."""
+    model = TrainedModel(cfg, cfg.out)
+    names = sorted(held_out((file.name for file in table_files(cfg.csv_dir)), 0.03))
+    first, second = (model.embed(cfg.csv_dir / name) for name in names)
+    print(f"each column of {names[0]}, and the nearest one of {names[1]}, which has {', '.join(second.titles)}:")
+    cosines_KK = F.normalize(torch.tensor(first.columns)) @ F.normalize(torch.tensor(second.columns)).T
+    for title, cosines_K in zip(first.titles, cosines_KK, strict=True):
+        print(f"{title}\t{second.titles[cosines_K.argmax()]}\tcosine {cosines_K.max():.2f}")
+
+
+def finish_demo(cfg: Config, device: Device) -> None:
+    """Go on to tune, and ask a question. Without extras/, show the pre-trained model at work instead."""
+    shows = cfg.made_up and RANK == 0
+    try:
+        common.extra("questions.tuning")
+    except ModuleNotFoundError as missing:
+        note(f"the demo does not go on to questions: {missing}")
+        if shows:
+            show_columns(cfg)
+        return
+    run = tune(common.replace(cfg, stop_at=0))
+    if shows and not run.stopping:
+        open_answerer(cfg, cfg.out, device).show_demo()
 
 
 # ---- Main ----
 
 
-def check_resume_checkpoint(cfg: Config) -> None:
-    if not cfg.resume_checkpoint.exists() and not (cfg.continue_run and common.saves(cfg.out)):
-        raise UserError(f"{cfg.resume_checkpoint}: no such checkpoint; fix --resume-checkpoint, or leave it out")
-    if cfg.overwrite and cfg.resume_checkpoint.resolve().is_relative_to(cfg.out.resolve()):
+def pretrain(cfg: Config, device: Device) -> Run:
+    if cfg.resume_checkpoint and cfg.overwrite and cfg.resume_checkpoint.resolve().is_relative_to(cfg.out.resolve()):
         raise UserError(f"{cfg.resume_checkpoint}: --overwrite would delete it; continue it in another --out")
-    if common.saves(cfg.out) and not cfg.overwrite:
-        note(f"{cfg.out} holds a run, and its newest checkpoint goes on; to go back to another, give a new --out")
+    if "resume_checkpoint" in cfg.typed and not cfg.resume_checkpoint.exists():
+        raise UserError(f"{cfg.resume_checkpoint}: no such checkpoint; fix --resume-checkpoint, or leave it out")
+    with Run(cfg, device, shown=[PRETRAINED], starts_from=[cfg.init_from]) as run:
+        if run.resumed and "resume_checkpoint" in cfg.typed:
+            note(f"{cfg.out} holds a run, and its newest checkpoint goes on; to go back to another, give a new --out")
+        train(cfg, device, run)
+    return run
+
+
+def tune(cfg: Config) -> Run:
+    """Tune --checkpoint; or else the run in --out, or what that run would have started from."""
+    own = cfg.out if common.saves(cfg.out) else cfg.resume_checkpoint or cfg.init_from
+    path = cfg.checkpoint or own or cfg.out
+    is_gone = not (path.is_file() or common.saves(path) or any(path.glob(PRETRAINED)))  # a resume does without it
+    pretrained = None if is_gone else common.find_model(path, PRETRAINED)
+    return common.extra("questions.tuning").tune(cfg, Tables(cfg), Encoder, pretrained)
 
 
 def relaunch_on_gpus(cfg: Config, argv: Sequence[str] | None) -> None:
@@ -2378,59 +2504,35 @@ def relaunch_on_gpus(cfg: Config, argv: Sequence[str] | None) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
     if cfg.check_tables:
-        for table in read_tables(table_files(cfg.check_tables, cfg.glob), cfg):
-            print(json_line(table.facts))
-        return
+        return check_tables(cfg)
+    if cfg.fill:
+        return fill(cfg)
     relaunch_on_gpus(cfg, argv)
     device = Device(cfg)
     if cfg.made_up:
-        cfg = with_demo_tables(cfg)
-    if cfg.ask is not None or cfg.score_qa is not None or cfg.fill:
-        return use_model(cfg, device)
-    if cfg.score:
-        return print(json.dumps(score(cfg, device)))
-    if cfg.export:
-        return export(cfg)
-    if cfg.resume_checkpoint:
-        check_resume_checkpoint(cfg)
-    if cfg.finetune_qa is None:
-        with Run(cfg, device, shown=[PRETRAINED], starts_from=[cfg.exploratory_model_load]) as run:
-            _copy_extras(run)
-            train(cfg, device, run)
-        if not cfg.demo or run.stopping:
-            return
-        try:
-            _extra("tuning")
-        except UserError as missing:
-            return note(f"the demo stops after pre-training, as it cannot tune for questions: {missing}")
-        cfg = common.replace(cfg, stop_at=0)  # the demo goes on to tune
-    elif cfg.typed & {"num_iters", "peak_lr", "batch_size"}:
-        tuning_flags = "--qa-epochs, --qa-lr and --qa-batch-size"
-        note(f"warning: --steps, --lr and --batch-size are for pre-training only; tuning takes {tuning_flags}")
-    run = _extra("tuning").run_tuning(_SCRIPT, cfg)
-    if cfg.made_up and RANK == 0 and not run.stopping:
-        _extra("answering").show_demo(_SCRIPT, cfg, device)
+        note("the demo's tables, and their numbers, are made up")
+        cfg.csv_dir, _ = common.cached(cfg, "demo", make_demo_tables)
 
+    if cfg.table:
+        open_answerer(cfg, common.model_path(cfg), device).print_answer(cfg.ask, cfg.table)
+    elif cfg.score_qa is not None:
+        print(json.dumps(open_answerer(cfg, common.model_path(cfg), device).score(cfg.score_qa, cfg.output)))
+    elif cfg.score:
+        print(json.dumps(score(cfg, device)))
+    elif cfg.export:
+        export(cfg)
+    elif cfg.finetune_qa is not None:
+        if cfg.typed & {"num_iters", "peak_lr", "batch_size"}:
+            tuning_flags = "--qa-epochs, --qa-lr and --qa-batch-size"
+            note(f"warning: --steps, --lr and --batch-size are for pre-training only; tuning takes {tuning_flags}")
+        run = tune(cfg)
+        if cfg.made_up and RANK == 0 and not run.stopping:
+            open_answerer(cfg, cfg.out, device).show_demo()
+    else:
+        run = pretrain(cfg, device)
+        if cfg.demo and not run.stopping:
+            finish_demo(cfg, device)
 
-__getattr__, __dir__ = common._released_names(
-    globals(),
-    "extras.released_tabulm",
-    """accelerate ADDEND Answer answer answer_all answer_cell answer_number answer_with_cells answer_with_paper_head
-    as_text ASKS bare_text best_answer best_place CARDINALS cell_head CELL_KINDS cell_numbers CellBatch CellHead
-    CellLayer cells_holding Choices CHOSEN COUNT count_log_prob data_rows deal dependence Derivation
-    describe_cell DIFFERENCE draw_wording dropout exact_match Example FILL_CANDIDATES fill_candidates fill_cell
-    fill_evidence FILL_WEIGHTS filled_csv find_derivations find_gold find_names find_pretrained find_table
-    finetune fold GATES GREATEST Grid grid_of in_groups input_arrays is_greatest IS_NAMED is_right KINDS
-    layout_arrays learn_words LEAST LINKS list_rows loosen made_question make_example make_qa_optimizer
-    make_question mark_names mark_ranks masked_window match_keys match_words Matches MAX_WORDS MINUEND
-    model_evidence naming_columns NUMBER_WORDS Offsets OPERATIONS ORDINALS OTHER part_of_year pick POINT
-    pool_logsumexp pool_max pool_sum prediction_line qa_backward Question question_direction QUESTION_FIELDS
-    question_inputs question_kinds question_loss question_numbers question_records question_windows QuestionData
-    read_differently read_questions run_tuning same_value sample_rows score_answers score_questions series_value
-    SHARES_A_WORD Shelf show_demo SLAB spell_difference spell_key spell_like stack_features STATE_ROWS STOP_WORDS
-    SUBTRAHEND SUM SUMMED_COLUMN target_arrays template_question TEMPLATES TUNING unescape uniquely_named_rows
-    uniquely_titled_columns warn_of_mixed_units write_new""",
-)
 
 if __name__ == "__main__":
     main()
