@@ -19,7 +19,7 @@ SAME_CURRENCY = {"usd": "$", "us$": "$", "eur": "€", "gbp": "£", "jpy": "¥",
 NO_UNITS = {"st", "nd", "rd", "th", "mn", "bn", "ca"}  # ordinals, scales, and circa
 QUANTITY = re.compile(r"-?[\d.,]+(?:e[-+]?\d+)? ?((?:[^\W\d_]|[°%/]){1,12}[23]?|(?: \d+)?/\d+|)")  # and its unit
 LIKE_A_DATE = re.compile(rf"\d+ ?{MONTH}|\d{{3}}0s|(\d{{4}}|0\d)/\d+")  # 3 May, 1980s, and the season 1998/99
-RATIO = 1e12  # between two units, in another reading: so large that the unit decides any comparison
+SHIFT = 1e13  # between two units, in another reading: so large that the unit decides any comparison
 
 
 def unit_of(cell: Cell) -> str | None:
@@ -33,7 +33,7 @@ def unit_of(cell: Cell) -> str | None:
 
 def mixed_units(cells: list[Cell]) -> list[str]:
     """The units of a column of quantities, the commonest first, if it has several."""
-    units = Counter(unit_of(cell) for cell in cells if not cell.is_null)
+    units = Counter(unit_of(cell) for cell in cells if not cell.is_null and cell.text != "0")  # 0 needs no unit
     others = units.pop(None, 0)
     if others > units.total():
         return []
@@ -51,13 +51,13 @@ def with_columns(table: Table, columns: dict[int, Sequence[Cell]], **facts: obje
     return replace(table, rows=rows, facts=table.facts | facts)
 
 
-def rescale(table: Table, cell: Cell, units: list[str], ratio: float) -> Cell:
-    """The cell's value if each of the units were `ratio` times the one before."""
+def shifted(table: Table, cell: Cell, units: list[str], shift: float) -> Cell:
+    """The cell's value if each of the units lay `shift` above the one before."""
     unit = unit_of(cell)
     if unit not in units:
         return cell
     number, _, _ = cell_numbers(table.reader, cell)
-    return cell._replace(value=number * ratio ** min(units.index(unit), 20))
+    return cell._replace(value=number + shift * units.index(unit))
 
 
 @per_table
@@ -70,8 +70,8 @@ def other_readings(table: Table) -> list[tuple[Table, str]]:
         if units := mixed_units([table.rows[r][c] for r in rows]):
             listed = ", ".join(unit or "none" for unit in units[:5])
             reason = f"column {c + 1} ({title.text}) mixes units ({listed}); convert it to one"
-            for ratio in (RATIO, 1 / RATIO):
-                readings.append((with_columns(table, {c: [rescale(table, x, units, ratio) for x in cells]}), reason))
+            for shift in (SHIFT, -SHIFT):
+                readings.append((with_columns(table, {c: [shifted(table, x, units, shift) for x in cells]}), reason))
         if table.facts["month_first"] is None and any(cell.type == DATE for cell in cells):
             again = table.reader.read_column([x.text for x in cells], table.facts["decimal_comma"], title.plain, True)
             if any(a.plain != b.plain for a, b in zip(cells, again, strict=True)):

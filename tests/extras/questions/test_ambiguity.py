@@ -42,7 +42,7 @@ def ask(table, *query):
         "12 EUR|900 JPY|80 JPY",
         "2 GB|900 MB|1 KB",
         "1/2|3/8|5/16",
-        "20 °C|70 °F|60 °F",
+        "-5 °C|70 °F|60 °F",
     ],
 )
 @pytest.mark.parametrize("query", [("highest", 0, 1), ("lowest", 0, 1), ("sum", 1, 1), ("count", 0, 0, (1, ">", "4"))])
@@ -71,6 +71,7 @@ def test_what_does_not_turn_on_the_units_is_answered(table, query, text):
         "$5|7 USD|US$9",
         "1 year|3 years|5 years",
         "1st|2nd|3rd",
+        "0|5 km|7 km",
         "3 May|9 June|1 Sept",
         "1957|1980s|1961",
         "1998/99|1999/00|2000/01",
