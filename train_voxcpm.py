@@ -26,7 +26,6 @@ import contextlib
 import csv
 import difflib
 import functools
-import html
 import itertools
 import json
 import math
@@ -34,14 +33,13 @@ import operator
 import os
 import re
 import sys
-import unicodedata
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
@@ -82,24 +80,21 @@ AUDIO_END = 102
 REFERENCE_START = 103
 REFERENCE_END = 104
 MAX_SECONDS = 300  # of one clip
-VAL_BATCHES = 10  # a validation takes at most this many times 16 clips, whatever --batch-size is
+VAL_CLIPS = 160  # a validation takes at most this many
 # What a full checkpoint takes over from its base, byte for byte.
 COPIED = ["config.json", "audiovae.*", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
-def presets(v2: bool) -> dict[str, Json]:
-    """Upstream's example settings, which differ for release 2; but with more validations."""
-    shared: Json = dict(warmup_steps=100, max_batch_tokens=8192, batch_size=16, num_iters=2000, valid_interval=25)
-    lora = dict(enable_lm=True, enable_dit=True, r=8, alpha=16)
-    if v2:
-        shared.update(batch_size=2, grad_accum_steps=8, num_iters=1000, max_grad_norm=1.0)
-        lora.update(r=32, alpha=32)
-    demo = dict(num_iters=200, batch_size=4, learning_rate=3e-3, warmup_steps=10, val_frac=0.15, valid_interval=100)
-    return {
-        "lora": shared | {"learning_rate": 1e-4, "lora": [lora]},
-        "full": shared | {"learning_rate": 1e-5},
-        "demo": demo | {"max_len": 12},
-    }
+# Upstream's fine-tuning guide. `fit_to_data` sets what is None here.
+RECIPE: Json = dict(batch_size=None, num_iters=None, warmup_steps=None, valid_interval=None)
+RECIPE |= dict(val_frac=0.1, trim_silence=True, max_batch_tokens=8192, max_grad_norm=1.0)
+PRESETS: dict[str, Json] = {
+    "lora": RECIPE | dict(epochs=3.0, learning_rate=1e-4, lora=[dict(enable_lm=True, enable_dit=True, r=32, alpha=32)]),
+    "full": RECIPE | dict(epochs=2.0, learning_rate=1e-5),
+    "demo": dict(
+        num_iters=200, batch_size=4, learning_rate=3e-3, warmup_steps=10, val_frac=0.15, valid_interval=100, max_len=12
+    ),
+}
 
 
 def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
@@ -204,7 +199,7 @@ def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, C
 class Sample(NamedTuple):
     """A clip, ready for the model. Its spans are rows of the corpus's patches. Most have an empty reference."""
 
-    place: str
+    clip: "Clip"
     ids: list[int]
     span: range
     reference: range
@@ -217,25 +212,23 @@ class Sample(NamedTuple):
 
 def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sample], list[Sample], np.memmap, int]:
     """Training and validation samples, all their patches (encoded once, memory-mapped), and a checksum."""
-    clips, faults = read_manifest(cfg.train_manifest, cfg.encoding, config.v2)
-    val_clips: list[Clip] = []
-    if cfg.val_manifest:
-        val_clips, val_faults = read_manifest(Path(cfg.val_manifest), cfg.encoding, config.v2)
-        faults += val_faults
-    all_clips = clips + val_clips
+    faults: list[str] = []
+    clips = read_manifest(cfg.train_manifest, cfg, faults)
+    val_clips = read_manifest(Path(cfg.val_manifest), cfg, faults) if cfg.val_manifest else []
     slot = cfg.train_manifest.resolve(), cfg.val_manifest
-    samples, patches_APD, crc = encode_clips(cfg, config, device, all_clips, faults, slot)
+    samples, patches_APD, crc = encode_clips(cfg, config, device, clips + val_clips, faults, slot)
 
     is_held_out = np.arange(len(samples)) >= len(clips)
     if not cfg.val_manifest:
         order = np.random.default_rng(0).permutation(len(clips))
         is_held_out[order[: math.ceil(cfg.val_frac * len(clips))]] = True
-    warn_of_overlap(itertools.compress(all_clips, ~is_held_out), itertools.compress(all_clips, is_held_out))
     train_samples = [sample for sample in itertools.compress(samples, ~is_held_out) if sample]
     val_samples = [sample for sample in itertools.compress(samples, is_held_out) if sample]
-    if len(train_samples) < cfg.batch_size:
-        problem = f"{len(train_samples)} usable clip(s) do not fill a batch of {cfg.batch_size}"
-        raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size or raise --max_batch_tokens")
+    if not cfg.keep_all_clips:
+        train_samples = without_held_out(train_samples, val_samples, patches_APD)
+    if len(train_samples) < (cfg.batch_size or 1):
+        problem = f"{len(train_samples)} usable clip(s) do not fill a batch, and {len(val_samples)} are held out"
+        raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size, or hold out fewer")
     return train_samples, val_samples, patches_APD, crc
 
 
@@ -273,7 +266,7 @@ class Batch(NamedTuple):
 
     ids_N: Tensor
     audio_A: Tensor  # the positions that hold a patch
-    heard_A: Tensor  # those input patches [A, P, D]; or the frozen local encoder's outputs for them [A, E]
+    inputs_A: Tensor  # those input patches [A, P, D]; or the frozen local encoder's outputs for them [A, E]
     spread_BT: Tensor  # an index that lays the positions out as padded rows, for attention
     gather_N: Tensor  # and an index that undoes that
     before_K: Tensor  # the position before each scored patch, which predicts it
@@ -282,27 +275,27 @@ class Batch(NamedTuple):
     last_K: Tensor  # 1 for a clip's last patch: the stop head's target
 
 
-def collate(samples: list[Sample], patches_APD: np.ndarray, heard_A: np.ndarray, device: Device) -> Batch:
+def collate(samples: list[Sample], patches_APD: np.ndarray, inputs_A: np.ndarray, device: Device) -> Batch:
     rows = [prefix(sample.ids, len(sample.reference), len(sample.span) - 1) for sample in samples]
     ids_N = np.concatenate(rows)
     lengths_B = np.array([len(row) for row in rows])
     ends_B = lengths_B.cumsum()
     real_BT = np.arange(lengths_B.max()) < lengths_B[:, None]
-    ranges = [np.arange(end - len(s.span), end) for s, end in zip(samples, ends_B, strict=True)]
+    ranges = [np.arange(end - len(sample.span), end) for sample, end in zip(samples, ends_B, strict=True)]
     before_K = np.concatenate(ranges)
     last_K = np.isin(before_K, ends_B - 1)
     target_KPD = patches_APD[[i for sample in samples for i in sample.span]]
     input_rows = [i for sample in samples for i in (*sample.reference, *sample.span[:-1])]
-    before_KPD = np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)
+    previous_KPD = np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)
     return Batch(
         ids_N=device.put(ids_N.clip(0)),
         audio_A=device.put(np.flatnonzero(ids_N < 0)),
-        heard_A=device.put(heard_A[input_rows]),
+        inputs_A=device.put(inputs_A[input_rows]),
         spread_BT=device.put((real_BT.cumsum() - 1).reshape(real_BT.shape)),
         gather_N=device.put(np.flatnonzero(real_BT)),
         before_K=device.put(before_K),
         target_KPD=device.put(target_KPD),
-        previous_KPD=device.put(before_KPD),
+        previous_KPD=device.put(previous_KPD),
         last_K=device.put(last_K.astype(np.int64)),
     )
 
@@ -349,7 +342,6 @@ class Linear(nn.Linear):
 
     scale = 0.0  # of the adapter; 0 while there is none
     dropout = 0.0
-    linear_fn: Callable[..., Tensor] = F.linear
     packed: Tensor | None = None  # set by `accelerate`, for speaking on a CPU
 
     def adapt(self, r: int, alpha: int, dropout: float) -> None:
@@ -362,21 +354,26 @@ class Linear(nn.Linear):
     def pack(self) -> None:
         """Replace the weight with a copy in oneDNN's own layout, which cannot be trained or saved."""
         self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, 10)
-        self.weight = None  # type: ignore[assignment]
+        del self.weight
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and self.packed is not None:  # code that reads a packed weight gets a plain copy
+            return self.packed.to_dense()
+        return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
         update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.scale else None
         if self.packed is not None:  # the same result, faster
             y = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
         else:
-            y = self.linear_fn(x, self.weight, self.bias)
+            y = F.linear(x, self.weight, self.bias)
         return y if update is None else y + F.dropout(update, self.dropout, self.training)
 
 
-def rotate(x_BHTC: Tensor, turn_2TC: Tensor) -> Tensor:
-    """Rotary position embedding. Here and below, `turn` holds RoPE's cosines and signed sines."""
+def rotate(x_BHTC: Tensor, rope_2TC: Tensor) -> Tensor:
+    """Rotary position embedding. `rope` holds the cosines and the signed sines."""
     swapped_BHTC = x_BHTC.roll(x_BHTC.shape[3] // 2, 3)
-    return (x_BHTC * turn_2TC[0] + swapped_BHTC * turn_2TC[1]).to(x_BHTC.dtype)
+    return (x_BHTC * rope_2TC[0] + swapped_BHTC * rope_2TC[1]).to(x_BHTC.dtype)
 
 
 class Layer(nn.Module):
@@ -411,14 +408,14 @@ class Layer(nn.Module):
         return x_BTC.unflatten(2, (heads, self.head_width)).transpose(1, 2)
 
     def attend(
-        self, x: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
+        self, x: Tensor, rope_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
     ) -> Tensor:
         q_BHTC = self.split_heads(self.self_attn["q_proj"](x[:, wanted]), batch)
         k_BHTC = self.split_heads(self.self_attn["k_proj"](x), batch)
         v_BHTC = self.split_heads(self.self_attn["v_proj"](x), batch)
-        if turn_2TC is not None:
-            q_BHTC = rotate(q_BHTC, turn_2TC[:, wanted])
-            k_BHTC = rotate(k_BHTC, turn_2TC)
+        if rope_2TC is not None:
+            q_BHTC = rotate(q_BHTC, rope_2TC[:, wanted])
+            k_BHTC = rotate(k_BHTC, rope_2TC)
         causal = batch is not None or (cache is not None and self not in cache)
         if cache is not None:
             if self in cache:
@@ -438,9 +435,9 @@ class Layer(nn.Module):
         return self.self_attn["o_proj"](mixed_BTC)
 
     def forward(
-        self, x_BTC: Tensor, turn_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
+        self, x_BTC: Tensor, rope_2TC: Tensor | None, wanted: slice, batch: Batch | None, cache: Cache | None
     ) -> Tensor:
-        mixed_BTC = self.attend(self.input_layernorm(x_BTC), turn_2TC, wanted, batch, cache)
+        mixed_BTC = self.attend(self.input_layernorm(x_BTC), rope_2TC, wanted, batch, cache)
         x_BTC = x_BTC[:, wanted].add(mixed_BTC, alpha=self.scale)
         normed_BTC = self.post_attention_layernorm(x_BTC)
         hidden_BTC = F.silu(self.mlp["gate_proj"](normed_BTC)) * self.mlp["up_proj"](normed_BTC)
@@ -467,12 +464,11 @@ class Stack(nn.Module):
         )
         self.norm = nn.RMSNorm(self.width, lm["rms_norm_eps"])
 
-        # LongRoPE. These are not in the checkpoint, so they are made on the CPU even when the weights are on "meta".
-        rope = lm["rope_scaling"]
+        rope = lm["rope_scaling"]  # LongRoPE
         longest = lm["max_position_embeddings"]
         original = rope["original_max_position_embeddings"]
-        factors = torch.tensor(rope["long_factor" if longest > original else "short_factor"], device="cpu")
-        exponents = torch.arange(0, head_width, 2, device="cpu") / head_width
+        factors = torch.tensor(rope["long_factor" if longest > original else "short_factor"])
+        exponents = torch.arange(0, head_width, 2) / head_width
         inv_freq = lm["rope_theta"] ** -exponents / factors
         self.inv_freq = nn.Buffer(inv_freq, persistent=False) if rotary else None
         self.gain = math.sqrt(1 + math.log(longest / original) / math.log(original))
@@ -512,7 +508,8 @@ class LocalEncoder(nn.Module):
         super().__init__()
         self.encoder = Stack(config.encoder_config, config.lm_config)
         self.in_proj = Linear(config.feat_dim, self.encoder.width)
-        self.special_token = nn.Parameter(torch.randn(1, 1, 1, self.encoder.width))
+        self.special_token = nn.Parameter(torch.empty(1, 1, 1, self.encoder.width))
+        nn.init.normal_(self.special_token)
 
     def forward(self, patches_APD: Tensor) -> Tensor:
         token_A1E = self.special_token[0].expand(len(patches_APD), 1, -1)
@@ -562,11 +559,10 @@ class VoxCPM(nn.Module):
     `config` is the checkpoint's config.json (see `read_config`). The run's flags are in `config.flags`.
     """
 
-    outputs: Json
-
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
+        self.not_in_base: set[str] = set()  # names of the tensors whose values the base model's file does not give
         lm = config.lm_config
         H = lm["hidden_size"]
         Q = config.scalar_quantization_latent_dim
@@ -598,11 +594,11 @@ class VoxCPM(nn.Module):
         return self.fsq_layer["out_proj"](smooth_AQ + (rounded_AQ - smooth_AQ).detach()).float()
 
     def read(
-        self, ids_N: Tensor, audio_A: Tensor, heard_A: Tensor, at_K: Tensor, **context: Batch | Cache
+        self, ids_N: Tensor, audio_A: Tensor, inputs_A: Tensor, at_K: Tensor, **context: Batch | Cache
     ) -> tuple[Tensor, Tensor]:
         """Run both LMs. For the patch after each position in `at`: the DiT's condition `mu`, and the stop logits."""
         lm = self.config.lm_config
-        encoded_AE = self.feat_encoder(heard_A) if heard_A.ndim == 3 else heard_A  # they may come from the cache
+        encoded_AE = self.feat_encoder(inputs_A) if inputs_A.ndim == 3 else inputs_A  # they may come from the cache
         patch_AH = self.enc_to_lm_proj(encoded_AE).float()
         embedding_scale = lm["scale_emb"] if lm.get("use_mup", True) else 1
         text_NH = self.base_lm.get_submodule("embed_tokens")(ids_N).float() * embedding_scale
@@ -631,15 +627,14 @@ class VoxCPM(nn.Module):
         noise_KPD = torch.randn(target_KPD.shape, device=where, generator=generator)
         return keep_K.to(target_KPD), t_K.to(target_KPD), noise_KPD.to(target_KPD)
 
-    def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor) -> Tensor:
-        """The LOSSES of the batch, given what `draw` returned."""
-        mu_KSW, stop_K2 = self.read(batch.ids_N, batch.audio_A, batch.heard_A, batch.before_K, batch=batch)
+    def forward(self, batch: Batch, keep_K: Tensor, t_K: Tensor, noise_KPD: Tensor) -> tuple[Tensor, Json]:
+        """The LOSSES of the batch, given what `draw` returned; and the outputs, for `_extra_losses`."""
+        mu_KSW, stop_K2 = self.read(batch.ids_N, batch.audio_A, batch.inputs_A, batch.before_K, batch=batch)
         noisy_KPD = batch.target_KPD.lerp(noise_KPD, t_K[:, None, None])
         kept_KSW = mu_KSW * keep_K[:, None, None]  # dropped at times, for classifier-free guidance
         velocity_KPD = self.dit(noisy_KPD, kept_KSW, self.dit.embed_time(t_K), batch.previous_KPD)
-        if hasattr(self, "outputs"):  # the training loop asks for these, for `_extra_losses`
-            self.outputs.update(mu_KSW=mu_KSW, stop_K2=stop_K2, velocity_KPD=velocity_KPD, t_K=t_K, noise_KPD=noise_KPD)
-        return _losses(batch, noise_KPD, velocity_KPD, stop_K2)
+        outputs = dict(mu_KSW=mu_KSW, stop_K2=stop_K2, velocity_KPD=velocity_KPD, t_K=t_K, noise_KPD=noise_KPD)
+        return _losses(batch, noise_KPD, velocity_KPD, stop_K2), outputs
 
 
 LOSSES = ("loss/diff", "loss/stop")  # their names in the log and in --lambdas, in the order of `_losses`
@@ -660,20 +655,6 @@ def _extra_losses(cfg: Config, model: VoxCPM, outputs: Json, batch: Batch, step:
     return {}
 
 
-def loss_weights(cfg: Config, device: Device) -> Tensor:
-    weights = [float(cfg.lambdas.get(name, 1)) for name in LOSSES]
-    return torch.tensor(weights, device=device.torch)
-
-
-def build_model(cfg: Config, config: Config, folder: Path, frozen_dtype: torch.dtype = torch.float32) -> VoxCPM:
-    """The model with the weights in `folder`. Training and speaking both build it here.
-
-    Every weight must be in the file. So give a new layer its first values in a copy of the base's file.
-    The model is built on the "meta" device. So make any constant tensor with device="cpu", as `Stack` does.
-    """
-    return load_module(VoxCPM, common.replace(config, flags=cfg), weights_file(folder), frozen_dtype)
-
-
 # ---- Optimizer ----
 
 
@@ -686,49 +667,51 @@ def learning_rate(cfg: Config, step: int) -> float:
     """The learning rate of the update that follows `step` finished ones. Past --max-steps it stays at 0."""
     if step < cfg.warmup_steps:
         return cfg.learning_rate * step / cfg.warmup_steps
-    progress = (step - cfg.warmup_steps) / max(1, cfg.max_steps - cfg.warmup_steps)
+    progress = (step - cfg.warmup_steps) / max(1, (cfg.max_steps or cfg.num_iters) - cfg.warmup_steps)
     return cfg.learning_rate * (1 + math.cos(math.pi * min(1, progress))) / 2
 
 
 # ---- Evaluation ----
 
-ToBatch = Callable[[list[Sample]], Batch]
 
-
-def _clip_seed(sample: Sample) -> int:
+def clip_seed(sample: Sample) -> int:
     """A number that follows from the clip's text and length, and not from its place in a file or a batch."""
     return zlib.crc32(repr((sample.ids, len(sample.span))).encode())
 
 
 @torch.no_grad()
-def evaluate(
-    cfg: Config, model: VoxCPM, samples: list[Sample], firsts: Iterable[int], to_batch: ToBatch, device: Device
-) -> dict[str, float]:
-    """The losses of the micro-batches that start at `firsts`, as means over the scored patches of all ranks.
+def evaluate(cfg: Config, model: VoxCPM, data: Data, batches: Iterable[list[Sample]], device: Device) -> Json:
+    """The losses of this rank's micro-batches, as means over the scored patches of all ranks.
 
     Each clip has its own fixed noise and keeps its condition, and --lambdas do not apply, so any two can be compared.
     """
     sums = torch.zeros(len(LOSSES), device=device.torch)
     count = 0
-    for first in firsts:
-        for part, _ in in_parts(samples[first : first + cfg.batch_size], cfg.max_batch_tokens):
-            batch = to_batch(part)
+    for samples in batches:
+        for part, _ in in_parts(samples, cfg.max_batch_tokens):
+            batch = data.batch(part, device)
             targets = batch.target_KPD.split([len(sample.span) for sample in part])
-            generators = [torch.Generator().manual_seed(_clip_seed(sample)) for sample in part]
-            keep_K, t_K, noise_KPD = map(torch.cat, zip(*map(model.draw, targets, generators), strict=True))
+            generators = [torch.Generator().manual_seed(clip_seed(sample)) for sample in part]
+            draws = map(model.draw, targets, generators)
+            keep_K, t_K, noise_KPD = map(torch.cat, zip(*draws, strict=True))
             with device.autocast():
-                sums += len(t_K) * model(batch, torch.ones_like(keep_K), t_K, noise_KPD)
+                means, _ = model(batch, torch.ones_like(keep_K), t_K, noise_KPD)
+            sums += len(t_K) * means
             count += len(t_K)
     *totals, patches = common.total([*sums.tolist(), count])
     losses = {f"val_{name}": total / patches for name, total in zip(LOSSES, totals, strict=True)}
     return {"val_loss": sum(losses.values()), **losses}
 
 
+def in_batches(samples: list[Sample], size: int) -> list[list[Sample]]:
+    return [samples[first : first + size] for first in range(0, len(samples), size)]
+
+
 def validate(cfg: Config, model: VoxCPM, samples: list[Sample], to_batch: ToBatch, device: Device, run: Run) -> float:
     """Log the held-out losses and a spoken sample. Returns val_loss, or infinity if a stop signal came first."""
     val_loss = math.inf
-    last_seed = sorted(map(_clip_seed, samples))[: 16 * VAL_BATCHES][-1]  # a fair choice, whatever their order
-    chosen = [sample for sample in samples if _clip_seed(sample) <= last_seed]
+    last_seed = sorted(map(clip_seed, samples))[:VAL_CLIPS][-1]  # a fair choice, whatever their order
+    chosen = [sample for sample in samples if clip_seed(sample) <= last_seed]
     speech_due = run.step % 250 < cfg.valid_interval or run.step == run.steps  # speaking is slow
     model.eval()
     with run.evaluation():
@@ -764,7 +747,7 @@ class TrainState:
         return improved
 
 
-def _model_files(model: VoxCPM) -> Json:
+def model_files(model: VoxCPM) -> Json:
     return base_files(model.config.folder) | {"model.safetensors": model.state_dict()}
 
 
@@ -772,7 +755,7 @@ def save_checkpoint(
     cfg: Config, run: Run, model: VoxCPM, optimizer: Optimizer, state: TrainState, best: bool, keep: bool
 ) -> None:
     """Upstream's files: an adapter under LoRA, and else a complete model."""
-    files = _adapter_files(cfg, run, model) if cfg.lora else _model_files(model)
+    files = adapter_files(cfg, run, model) if cfg.lora else model_files(model)
     files["training_state.json"] = {"step": run.step, **vars(state)}
     files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
     files["optimizer.pth"] = optimizer.state_dict()
@@ -782,9 +765,9 @@ def save_checkpoint(
 def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
     """The model to train: resumed, or the base with a new adapter or that of --lora_path."""
     if cfg.lora:
-        model = _lora_model(cfg, run, config, device)
+        model = lora_model(cfg, run, config, device)
     else:
-        model = build_model(cfg, config, run.resumed or config.folder)
+        model = build_model(cfg, config, run.resumed or config.folder, is_base=not run.resumed)
     for module in model.modules():
         if isinstance(module, Stack):
             module.recompute = cfg.grad_checkpointing
@@ -800,7 +783,7 @@ def load_checkpoint(cfg: Config, run: Run, data: Data, optimizer: Optimizer) -> 
         common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
         saved = common.load(run.resumed / "training_state.json")
         state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
-    val_setup_hash = sum(map(_clip_seed, data.val_samples))
+    val_setup_hash = sum(map(clip_seed, data.val_samples))
     if state.val_setup_hash != val_setup_hash:
         run._retire_best()
         state.untuned_val_loss = state.best_val_loss = None
@@ -824,7 +807,7 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     describe(cfg, model, data)
 
     accum = cfg.grad_accum_steps * WORLD  # gradients and logged losses are summed over the ranks
-    lambdas = loss_weights(cfg, device)
+    lambdas = torch.tensor([float(cfg.lambdas.get(name, 1)) for name in LOSSES], device=device.torch)
     run.start(cfg.num_iters, curves=cfg.tensorboard)
     _announce_plan(cfg, run, data)
     while True:
@@ -844,11 +827,11 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         losses = torch.zeros(len(LOSSES), device=device.torch)  # summed on the device: .item() would stall a GPU
         extra_sums: Any = Counter()
         for batch, weight in step.batches:
-            model.outputs = {}  # `forward` fills it
             with device.autocast():
                 keep_K, t_K, noise_KPD = model.draw(batch.target_KPD)
-                micro_losses = model(batch, keep_K, t_K, noise_KPD) * weight / accum
-                extra_losses = _extra_losses(cfg, model, vars(model).pop("outputs"), batch, run.step)
+                means, outputs = model(batch, keep_K, t_K, noise_KPD)
+                extra_losses = _extra_losses(cfg, model, outputs, batch, run.step)
+            micro_losses = means * weight / accum
             device.scaler.scale(micro_losses @ lambdas + sum(extra_losses.values()) * weight / accum).backward()
             losses += micro_losses.detach()
             extra_sums.update({name: term.detach() * weight / accum for name, term in extra_losses.items()})
@@ -876,6 +859,24 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
 # ======================================================================================================================
 # Options. The reference's training is all above this line. These change it when a flag or preset asks.
 # ======================================================================================================================
+
+# ---- The recipe (--preset, --epochs) ----
+
+
+def fit_to_data(cfg: Config, clips: int) -> None:
+    """Set what a preset or --epochs has left open. The run records the values, so a resume keeps them."""
+    micro_batches = cfg.grad_accum_steps * WORLD  # in a step
+    if cfg.batch_size is None:  # upstream's 16 clips a step would leave a small data set only a few steps
+        clips_per_step = min(16, clips // 32)
+        cfg.batch_size = max(1, clips_per_step // micro_batches)
+    steps_per_epoch = clips // cfg.batch_size / micro_batches
+    if cfg.num_iters is None:
+        cfg.num_iters = math.ceil(cfg.epochs * steps_per_epoch)
+    if cfg.warmup_steps is None:
+        cfg.warmup_steps = min(100, cfg.num_iters // 10)
+    if cfg.valid_interval is None:
+        cfg.valid_interval = min(100, math.ceil(steps_per_epoch))
+
 
 # ---- LoRA (--lora, --preset lora) ----
 
@@ -913,9 +914,12 @@ def lora_settings(given: Json, v2: bool) -> Json:
     return lora
 
 
-def add_lora(model: VoxCPM, lora: Json, weights_from: Path | None) -> None:
-    """Freeze the model, and add an adapter to each layer that `lora` names."""
-    model.requires_grad_(False)
+def add_lora(model: VoxCPM, lora: Json) -> None:
+    """Freeze the base model's weights, and add an adapter to each layer that `lora` names."""
+    fixed = {layer for layer in model.modules() if isinstance(layer, Linear) and not layer.weight.requires_grad}
+    for name, parameter in model.named_parameters():
+        if name not in model.not_in_base:
+            parameter.requires_grad_(False)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
     for switch, key, scope in (
         ("enable_lm", "target_modules_lm", r"(base|residual)_lm\..*\."),
@@ -929,32 +933,46 @@ def add_lora(model: VoxCPM, lora: Json, weights_from: Path | None) -> None:
                 raise UserError(f"lora: {key} names {target}, and this model has no such layer there; remove it")
             for name in matches:
                 layers[name].adapt(lora["r"], lora["alpha"], lora["dropout"])
-    if not adapter(model):
+    if not any(layer.scale for layer in layers.values()):
         raise UserError("lora: no layer is named; fill the lists of target modules")
-    if weights_from:
-        folder = common.find_model(weights_from, "lora_weights.*").parent
-        path = first_file(folder, "lora_weights.safetensors", "lora_weights.ckpt")
-        weights = {name: tensor.float().clone() for name, tensor in read_tensors(path, adapter(model)).items()}
-        model.load_state_dict(weights, strict=False, assign=True)
-
-
-def _lora_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
-    frozen_dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32  # as autocast would round them
-    model = build_model(cfg, config, config.folder, frozen_dtype)
-    frozen = [layer for layer in model.modules() if isinstance(layer, Linear) and not layer.weight.requires_grad]
-    add_lora(model, lora_settings(cfg.lora, config.v2), run.resumed or cfg.lora_path)
-    for layer in frozen:  # a fork has frozen it, so its adapter does not train either
+    for layer in fixed:  # the model's __init__ has frozen it, so its adapter does not train either
         layer.requires_grad_(False)
-    return model
 
 
 def adapter(model: VoxCPM) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in model.state_dict().items() if ".lora_" in name}
+    """Every tensor that may differ from the base model's. Unless a fork adds others, those are the LoRA matrices."""
+    return {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if ".lora_" in name or name in model.not_in_base or tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+    }
 
 
-def _adapter_files(cfg: Config, run: Run, model: VoxCPM) -> Json:
-    if any(p.requires_grad and ".lora_" not in name for name, p in model.named_parameters()):
-        note("warning: weights outside the adapter are trained, but only the adapter is saved; use a full tune")
+def load_adapter(model: VoxCPM, folder: Path) -> None:
+    path = common.find_model(folder, "lora_weights.*").with_name("lora_weights.safetensors")
+    path = first_file(path.parent, path.name, "lora_weights.ckpt")
+    found = read_tensors(path)
+    needed = adapter(model).keys() if made_here(path.parent) else [name for name in adapter(model) if ".lora_" in name]
+    tensors = model.state_dict(keep_vars=True)
+    wanted = {name: tensor for name, tensor in tensors.items() if name in needed or name in found}
+    refuse_misfits(path, found, wanted)
+    for name, tensor in wanted.items():
+        tensor.data = found[name].to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+    model.not_in_base.update(found)
+
+
+def lora_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
+    model = build_model(cfg, config, config.folder, is_base=True, matrix_dtype=frozen_dtype(device))
+    add_lora(model, lora_settings(cfg.lora, config.v2))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    if folder := run.resumed or cfg.lora_path:
+        load_adapter(model, folder)
+    return model
+
+
+def adapter_files(cfg: Config, run: Run, model: VoxCPM) -> Json:
     origin = str(model.config.folder.resolve()) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
     info = {
         "base_model": cfg.hf_model_id if cfg.distribute else origin,
@@ -979,7 +997,7 @@ def cache_encoder(cfg: Config, model: VoxCPM, patches_APD: np.memmap, device: De
     sources = [weights_file(model.config.folder), model.config.folder / "config.json"]
     key = zlib.crc32(patches_APD.data), device.precision
     slot = patches_APD.filename, sources[0].resolve(), device.precision
-    states, _ = common.cached(cfg, sources, key, build, slot, f"{_TRAINING_CODE} parse_args", _open_floats)
+    states, _ = common.cached(cfg, sources, key, build, slot, f"{_TRAINING_CODE} parse_args", open_floats)
     return states.reshape(len(patches_APD), -1)
 
 
@@ -1036,7 +1054,8 @@ class Conv(nn.Module):
         self.up = up
         self.options = options
         shape = (C, out, size) if up else (out, C // options.get("groups", 1), size)
-        self.weight_v = nn.Parameter(torch.randn(shape))
+        self.weight_v = nn.Parameter(torch.empty(shape))
+        nn.init.normal_(self.weight_v)
         self.weight_g = nn.Parameter(torch.full((shape[0], 1, 1), 0.7))
         self.bias = nn.Parameter(torch.zeros(out))
 
@@ -1159,7 +1178,13 @@ class AudioVAE(nn.Module):
 
 
 def load_vae(config: Config) -> AudioVAE:
-    return load_module(AudioVAE, config, first_file(config.folder, "audiovae.safetensors", "audiovae.pth"))
+    path = first_file(config.folder, "audiovae.safetensors", "audiovae.pth")
+    found = read_tensors(path)
+    with SkipInit():
+        vae = AudioVAE(config)
+    refuse_misfits(path, found, vae.state_dict())
+    vae.load_state_dict(found)
+    return vae
 
 
 def vae_device(device: Device) -> torch.device:
@@ -1170,14 +1195,17 @@ def vae_device(device: Device) -> torch.device:
 
 # ---- Finding and loading weights ----
 
-Module = TypeVar("Module", bound=nn.Module)
 WEIGHTS = "*model.[sb]*"  # model.safetensors or pytorch_model.bin
+LM_KEYS = """hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size
+rms_norm_eps rope_theta rope_scaling max_position_embeddings scale_emb scale_depth""".split()
 
 
 def read_config(folder: Path) -> Config:
     """A checkpoint's config.json, with upstream's defaults. Options that no release uses are refused."""
     raw = common.load(folder / "config.json", "lm_config", "encoder_config", "dit_config")
     raw = {key: value for key, value in raw.items() if value is not None}
+    if missing := [key for key in LM_KEYS if raw["lm_config"].get(key) is None]:
+        raise UserError(f"{folder / 'config.json'}: lm_config has no {missing[0]}; use a release's config")
     architecture = str(raw.get("architecture", "voxcpm")).lower()
     v2 = architecture == "voxcpm2"
     model = dict(patch_size=2, max_length=4096, residual_lm_num_layers=6, scalar_quantization_latent_dim=256)
@@ -1222,39 +1250,72 @@ def weights_file(folder: Path) -> Path:
     return first_file(folder, "model.safetensors", "pytorch_model.bin")
 
 
-def read_tensors(path: Path, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The file's tensors, which must have exactly the wanted names and shapes: a misnamed one would stay random."""
+def read_tensors(path: Path) -> dict[str, Tensor]:
     found = common.load(path)
     found = found.get("state_dict", found) if isinstance(found, dict) else {}
-    for old, new in (("original0", "weight_g"), ("original1", "weight_v")):  # weight norm, as newer PyTorch names it
-        found = {name.replace(f"parametrizations.weight.{old}", new): tensor for name, tensor in found.items()}
-    shapes = {name: list(getattr(tensor, "shape", ())) for name, tensor in found.items()}
-    expected = {name: list(tensor.shape) for name, tensor in wanted.items()}
-    if wrong := [name for name in expected | shapes if shapes.get(name) != expected.get(name)]:
-        first = f"{wrong[0]} is {shapes.get(wrong[0], 'missing')} where {expected.get(wrong[0], 'none')} is expected"
-        raise UserError(f"{path}: {len(wrong)} tensor(s) do not fit the config: {first}; give matching files")
+    if path.stem == "audiovae":  # newer PyTorch has other names for weight norm
+        for old, new in (("original0", "weight_g"), ("original1", "weight_v")):
+            found = {name.replace(f"parametrizations.weight.{old}", new): tensor for name, tensor in found.items()}
     return found
 
 
-def load_module(
-    kind: Callable[[Config], Module], config: Config, path: Path, frozen_dtype: torch.dtype = torch.float32
-) -> Module:
-    """Build a module without initialising it, and give it the file's weights. Matrices get `frozen_dtype`."""
-    try:
-        with torch.device("meta"):
-            module = kind(config)
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise UserError(f"{config.folder / 'config.json'}: is at fault ({error!r}); use a release's") from None
-    placeholders = module.state_dict(keep_vars=True)
-    found = read_tensors(path, placeholders)
-    loaded: dict[int, Tensor] = {}  # by placeholder, so that tied weights stay tied, with the first one's values
-    for name, placeholder in placeholders.items():  # one at a time, so that there is never a second complete copy
-        if id(placeholder) not in loaded:
-            tensor = found[name].to(frozen_dtype if placeholder.ndim == 2 else placeholder.dtype, copy=True)
-            loaded[id(placeholder)] = nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor
-        found[name] = loaded[id(placeholder)]
-    module.load_state_dict(found, assign=True)
-    return module
+def misfits(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, str]:
+    """The tensors that only one side has, or whose shapes differ, each with a description."""
+    shapes = {name: list(getattr(tensor, "shape", ())) for name, tensor in found.items()}
+    expected = {name: list(tensor.shape) for name, tensor in wanted.items()}
+    return {
+        name: f"{name} is {shapes.get(name, 'missing')} where {expected.get(name, 'none')} is expected"
+        for name in expected | shapes
+        if shapes.get(name) != expected.get(name)
+    }
+
+
+def refuse_misfits(path: Path, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
+    if wrong := list(misfits(found, wanted).values()):
+        raise UserError(f"{path}: {len(wrong)} tensor(s) do not fit the model: {wrong[0]}; give matching files")
+
+
+class SkipInit(torch.overrides.TorchFunctionMode):
+    """In this context, weights are not filled with random numbers. That saves time and memory before a load."""
+
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: Any = None) -> Any:
+        is_fill = func in (nn.init.kaiming_uniform_, nn.init.uniform_, nn.init.normal_)
+        if is_fill and isinstance(kwargs["tensor"], nn.Parameter):
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def build_model(
+    cfg: Config, config: Config, folder: Path, is_base: bool, matrix_dtype: torch.dtype = torch.float32
+) -> VoxCPM:
+    """The model with the weights in `folder`. Training and speaking both build it here.
+
+    A fork's model may differ from its base. Tensors that the base lacks, or has in another shape, keep their initial
+    values. In the stock script, or for weights that are not a base, every tensor must fit.
+    """
+    path = weights_file(folder)
+    found = read_tensors(path)
+    config = common.replace(config, flags=cfg)
+    with SkipInit():
+        model = VoxCPM(config)
+    if not (is_base and is_fork(cfg)):
+        refuse_misfits(path, found, model.state_dict())
+    elif different := misfits(found, model.state_dict()):
+        note_some([f"{path}: {description}" for description in different.values()], "differences from this model")
+        model = VoxCPM(config)
+        model.not_in_base = different.keys() & model.state_dict()
+        note(f"{len(model.not_in_base):,} tensor(s) do not come from that file, and start at their initial values")
+
+    matrices = {layer.weight for layer in model.modules() if type(layer) in (Linear, nn.Embedding)}
+    for name, tensor in reversed(model.state_dict(keep_vars=True).items()):  # tied weights get the first one's values
+        if name not in model.not_in_base:
+            tensor.data = found.pop(name).to(matrix_dtype if tensor in matrices else tensor.dtype, copy=True)
+    return model
+
+
+def frozen_dtype(device: Device) -> torch.dtype:
+    """The type in which to keep matrices that are not trained. Autocast would round them to it anyway."""
+    return torch.bfloat16 if device.precision == "bf16" else torch.float32
 
 
 def adapter_settings(folder: Path) -> Json:
@@ -1389,7 +1450,7 @@ def open_model(cfg: Config) -> VoxCPM:
 
 def export(cfg: Config) -> None:
     model = open_model(cfg)
-    files = _model_files(model)
+    files = model_files(model)
     if shape := {name: getattr(model.config.flags, name) for name in SHAPE}:
         note(f"warning: upstream's package does not know {shape}, so it will run this model without that")
         files["shape.json"] = shape
@@ -1399,6 +1460,7 @@ def export(cfg: Config) -> None:
 # ---- Speaking ----
 
 Schedule = list[tuple[Tensor, Tensor]]  # for each Euler step: the embedded time, and the step's size
+DOTTED_ORDINALS = "cs da de et eu fi hr hu is lv nb nn no pl sk sl sr tr".split()  # languages that write "3." for 3rd
 
 
 def draw_patch(
@@ -1421,10 +1483,10 @@ def draw_patch(
 
 
 @torch.no_grad()
-def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: int, cfg: Config) -> tuple[Tensor, bool]:
+def sample(model: VoxCPM, ids: list[int], inputs_APD: Tensor, limit: int, seed: int, cfg: Config) -> tuple[Tensor, bool]:
     """At most `limit` patches that follow a `prefix` and its input patches; and whether the model ended them itself."""
-    where = heard_APD.device
-    _, P, D = heard_APD.shape
+    where = inputs_APD.device
+    _, P, D = inputs_APD.shape
     points = cfg.inference_timesteps + 1
     skipped = max(1, int(0.04 * points))
     even = torch.linspace(1, 0, points, device=where)[skipped:]  # upstream skips the first steps
@@ -1433,40 +1495,54 @@ def sample(model: VoxCPM, ids: list[int], heard_APD: Tensor, limit: int, seed: i
     schedule = list(zip(embedded_times, -times.diff(), strict=True))
     generator = torch.Generator().manual_seed(seed)  # its own, so that a sample never changes the training
     ids_N = torch.tensor(ids, device=where)
-    patch_1PD = heard_APD[-1:] if ids[-1] < 0 else heard_APD.new_zeros(1, P, D)
+    patch_1PD = inputs_APD[-1:] if ids[-1] < 0 else inputs_APD.new_zeros(1, P, D)
     cache: Cache = {}
     patches: list[Tensor] = []
     for i in range(limit):
         audio_A = (ids_N < 0).nonzero()[:, 0]
         last_1 = torch.tensor([len(ids_N) - 1], device=where)
-        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), audio_A, heard_APD, last_1, cache=cache)
+        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), audio_A, inputs_APD, last_1, cache=cache)
         noise_1PD = torch.randn(1, D, P, generator=generator).mT.to(where)
         patch_1PD = draw_patch(model, mu_1SW, patch_1PD, noise_1PD, schedule, cfg.cfg_value)
         patches.append(patch_1PD)
         if i > cfg.min_len and stop_12[0, 1] > stop_12[0, 0]:
             return torch.cat(patches), True
         ids_N = ids_N.new_full((1,), -1)
-        heard_APD = patch_1PD
+        inputs_APD = patch_1PD
     return torch.cat(patches), False
 
 
-def log_speech(cfg: Config, model: VoxCPM, clip: Sample, device: Device, run: Run) -> None:
-    """Speak the start of a validation text, for TensorBoard."""
+def log_speech(cfg: Config, model: VoxCPM, held_out: Sample, device: Device, run: Run) -> None:
+    """Speak a validation text, for TensorBoard."""
     config = model.config
     nothing_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
+    limit = min(cfg.max_len, 2 * len(held_out.span))  # twice the recording's length, should the model not stop
     with device.autocast(), torch.compiler.set_stance("force_eager"):
-        patches_APD, _ = sample(model, prefix(clip.ids, 0, 0), nothing_APD, min(len(clip.span), 25), 0, cfg)
+        patches_APD, _ = sample(model, prefix(held_out.ids, 0, 0), nothing_APD, limit, 0, cfg)
     wav_L = load_vae(config).to(vae_device(device)).decode(patches_APD)
-    run.show_sample(Tokenizer(config.folder).core.decode(clip.ids))
+    run.show_sample(held_out.clip.text)
     run.board.add_audio("speech", np.nan_to_num(wav_L), run.step, config.vae.out_sample_rate)
 
 
-def split_text(text: str, tokenizer: Tokenizer, most: int) -> list[str]:
+def split_text(text: str, tokenizer: Tokenizer, most: int, language: str | None) -> list[str]:
+    """The parts in which to speak a text. A blank line ends a part, and a wrapped line does not."""
+    paragraphs = [re.sub(r"\s+", " ", lines) for lines in re.split(r"\n\s*\n", text) if lines.strip()]
+    if len(paragraphs) == 1 and len(tokenizer(paragraphs[0])) <= 2 * most:
+        return paragraphs
+    return [part for paragraph in paragraphs for part in split_paragraph(paragraph, tokenizer, most, language)]
+
+
+def split_paragraph(text: str, tokenizer: Tokenizer, most: int, language: str | None) -> list[str]:
     """Parts of at most `most` tokens, cut at sentence ends; or, inside a longer sentence, at a comma or a space."""
     import sentencex
 
-    # Other languages' rules differ only in their abbreviations.
-    pieces = [re.sub(r"\s+", " ", sentence) for sentence in sentencex.segment("en", text)]
+    code = re.split("[-_]", language or "en")[0].lower()  # each language has its own abbreviations
+    pieces: list[str] = []
+    for sentence in sentencex.segment(code, text):
+        if code in DOTTED_ORDINALS and pieces and re.search(r"\b\d{1,3}\. $", pieces[-1]):
+            pieces[-1] += sentence
+        else:
+            pieces.append(sentence)
     for gap in (r"(?<=[,;:、，；])(?!\d)", "(?= )", ""):  # what is still too long is cut into clauses, words, letters
         cuts = [re.split(gap, piece) if len(tokenizer(piece)) > most else [piece] for piece in pieces]
         pieces = list(itertools.chain(*cuts))
@@ -1481,17 +1557,19 @@ def split_text(text: str, tokenizer: Tokenizer, most: int) -> list[str]:
 def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) -> np.ndarray:
     """The samples of the text. A long one is spoken in parts that continue one prompt, so the voice stays."""
     config = model.config
+    tokenizer = config.tokenizer
     if not text.strip():
         raise UserError("there is nothing to say; give a text")
     if bool(cfg.prompt_audio) != bool(cfg.prompt_text):
         raise UserError("--prompt_audio and --prompt_text go together; give both")
     if cfg.ref_audio and not config.v2:
         raise UserError("only release 2 can use --ref_audio; try --prompt_audio")
-    tokenizer = getattr(config, "tokenizer", None) or Tokenizer(config.folder)
+    style = ""  # release 2 takes one in parentheses, as in "(whispering) Good night."
+    if config.v2 and (match := re.match(r"\s*[(（][^()（）]*[)）]\s*(?=\S)", text)):
+        style = re.sub(r"\s+", " ", match[0])
+        text = text[match.end() :]
     part_tokens = min(48, config.max_length // 16)  # a part and its speech must fit twice: once as the prompt
-    parts = [re.sub(r"\s+", " ", text)]
-    if len(tokenizer(parts[0])) > 2 * part_tokens:
-        parts = split_text(text, tokenizer, part_tokens)
+    parts = split_text(text, tokenizer, part_tokens, cfg.language)
 
     reference_APD = prompt_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
     if cfg.ref_audio:
@@ -1499,18 +1577,18 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
     if cfg.prompt_audio:
         prompt_APD = vae.encode(read_audio(cfg.prompt_audio, config.vae.sample_rate), left=True).to(device.torch)
 
-    prompt_text = cfg.prompt_text
+    opening = ""  # with no voice given, the first parts become the prompt: enough of them to outlast a heading
     speech = bytearray()  # it grows in place, where joining the parts would hold every sample twice
     for part in common.progress(parts, "speaking") if len(parts) > 1 else parts:
-        ids = prefix(tokenizer(prompt_text + part), len(reference_APD), len(prompt_APD))
+        ids = prefix(tokenizer(cfg.prompt_text + style + opening + part), len(reference_APD), len(prompt_APD))
         inputs_APD = torch.cat([reference_APD, prompt_APD])
-        patches_APD = sample_with_retries(cfg, model, device, ids, inputs_APD, usual=6 * len(tokenizer(part)))
+        patches_APD = sample_with_retries(cfg, model, device, ids, inputs_APD, usual=6 * len(tokenizer(style + part)))
         context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
         context = len(context_APD) * config.patch_size * math.prod(config.vae.decoder_rates)
         speech += vae.decode(torch.cat([context_APD, patches_APD]))[context:].astype(np.float32).tobytes()
-        if not (prompt_text or cfg.ref_audio):  # the first part sets the voice for the rest
-            prompt_text = part + " "
-            prompt_APD = patches_APD
+        if not (cfg.prompt_audio or cfg.ref_audio) and len(tokenizer(opening)) < part_tokens // 2:
+            opening += f"{part} "
+            prompt_APD = torch.cat([prompt_APD, patches_APD])
     return np.frombuffer(speech, np.float32)
 
 
@@ -1533,22 +1611,12 @@ def sample_with_retries(
     return patches_APD
 
 
-def onednn_is_faster(device: Device) -> bool:
-    return device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available()
-
-
-def accelerate(model: VoxCPM, device: Device) -> None:
+def accelerate(model: nn.Module, device: Device) -> None:
     """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is faster."""
-    if onednn_is_faster(device):
+    if device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available():
         for layer in model.modules():
-            if isinstance(layer, Linear):
+            if type(layer) is Linear:
                 layer.pack()
-
-
-def open_speaker(cfg: Config, device: Device) -> tuple[VoxCPM, AudioVAE]:
-    model = open_model(cfg).to(device.torch)
-    accelerate(model, device)  # a fork may delete this
-    return model, load_vae(model.config).to(vae_device(device))
 
 
 class TrainedModel:
@@ -1557,7 +1625,9 @@ class TrainedModel:
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self.device = Device(cfg, configure_process=False)
-        self.model, self.vae = open_speaker(cfg, self.device)
+        self.model = open_model(cfg, frozen_dtype(self.device)).to(self.device.torch)
+        accelerate(self.model, self.device)
+        self.vae = load_vae(self.model.config).to(vae_device(self.device))
         self.sample_rate = self.model.config.vae.out_sample_rate
 
     def say(self, text: str, **options: object) -> tuple[np.ndarray, int]:
@@ -1656,7 +1726,7 @@ def score(cfg: Config, device: Device) -> Json:
     samples = [sample for sample in encoded if sample]
     if not samples:
         raise UserError(f"{cfg.score}: every clip is dropped, as the warnings say; give others")
-    to_batch = functools.partial(collate, patches_APD=patches_APD, heard_A=patches_APD, device=device)
+    to_batch = functools.partial(collate, patches_APD=patches_APD, inputs_A=patches_APD, device=device)
     result: Json = {"clips": len(samples)}
     for name, folder in models.items():
         trained = TrainedModel(common.replace(cfg, checkpoint=folder))
@@ -1673,21 +1743,10 @@ def score(cfg: Config, device: Device) -> Json:
     return result
 
 
-def edit_distance(first: Sequence[str], second: Sequence[str]) -> int:
-    row = list(range(len(second) + 1))
-    for i, a in enumerate(first, 1):
-        previous = row
-        row = [i]
-        for j, b in enumerate(second, 1):
-            replaced = previous[j - 1] + (a != b)
-            row.append(min(previous[j] + 1, row[-1] + 1, replaced))
-    return row[-1]
-
-
 # ---- Reading and writing audio ----
 
 AUDIO_SUFFIXES = ".wav .flac .mp3 .m4a .ogg .opus .aac .aiff".split()
-OTHER_MEDIA_SUFFIXES = ".aif .oga .wma .m4b .mp4 .mkv .mov .webm .amr .caf".split()
+MEDIA_SUFFIXES = AUDIO_SUFFIXES + ".aif .oga .wma .m4b .mp4 .mkv .mov .webm .amr .caf".split()
 CODECS = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame", ".m4a": "aac", ".aac": "aac"}
 CODECS |= {".ogg": "libopus", ".opus": "libopus", ".aiff": "pcm_s16be"}
 
@@ -1711,18 +1770,16 @@ def decode_audio(path: Path, rate: int) -> Iterator[np.ndarray]:
     try:
         with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
             for (frame_rate, *_), frames in itertools.groupby(decode_frames(path, container), frame_kind):
-                if not 1000 <= frame_rate <= 768_000:
-                    raise ValueError(f"its sample rate is {frame_rate}")
                 resampler = av.AudioResampler("flt", rate=rate)
-                for frame in itertools.chain(frames, [None]):
+                for frame in itertools.chain(frames, [None]):  # None flushes the resampler
                     seconds += frame.samples / frame_rate if frame else 0
                     for part in resampler.resample(frame):
                         block_LM = part.to_ndarray().reshape(part.samples, -1)
                         channels = channels or block_LM.shape[1]
                         if block_LM.shape[1] != channels:
                             block_LM = block_LM.mean(1, keepdims=True).repeat(channels, 1)
-                        # Resamplers round. The length is made exact, so that it does not depend on the file's rate.
-                        block_LM = block_LM[: max(0, round(seconds * rate) - emitted)] if not frame else block_LM
+                        if not frame:  # resamplers round, and the length must not depend on the file's rate
+                            block_LM = block_LM[: max(0, round(seconds * rate) - emitted)]
                         emitted += len(block_LM)
                         yield block_LM
     except (av.FFmpegError, OSError, IndexError, ValueError) as error:
@@ -1732,31 +1789,33 @@ def decode_audio(path: Path, rate: int) -> Iterator[np.ndarray]:
 
 
 def decode_frames(path: Path, container: "av.container.InputContainer") -> Iterator["av.AudioFrame"]:
+    """The sound's frames, and silence where the container's clock shows a gap, so that later times still fit."""
     import av
 
     skipped = 0
-    end = math.inf  # of the frame before, on the container's clock
+    clock = None  # the time at which the frames so far end
     for packet in container.demux(container.streams.audio[0]):
         try:
-            for frame in packet.decode():
-                if (frame.time or 0) > end + 0.2:
-                    note(f"warning: {path}: its sound has gaps, which are closed up; subtitles after one will not fit")
-                end = (frame.time or 0) + frame.samples / frame.sample_rate
-                yield frame
-        except av.InvalidDataError:
+            frames = packet.decode()
+        except av.FFmpegError:
             skipped += 1
+            continue
+        for frame in frames:
+            if not 1000 <= frame.sample_rate <= 768_000:
+                raise ValueError(f"its sample rate is {frame.sample_rate}")
+            time = frame.time or 0
+            clock = time if clock is None else clock
+            while time - clock > 0.05:  # less is only the jitter of timestamps
+                samples = round(min(1, time - clock) * frame.sample_rate)
+                zeros_1L = np.zeros((1, samples * frame.layout.nb_channels), np.float32)
+                silence = av.AudioFrame.from_ndarray(zeros_1L, "flt", frame.layout.name)
+                silence.sample_rate = frame.sample_rate
+                clock += samples / frame.sample_rate
+                yield silence
+            clock += frame.samples / frame.sample_rate
+            yield frame
     if skipped:
-        note(f"warning: {path}: {skipped} packet(s) cannot be decoded, and are skipped")
-
-
-def _audio_delay(path: Path) -> float:
-    """The seconds by which a video's sound starts after the video itself."""
-    import av
-
-    with contextlib.suppress(av.FFmpegError, IndexError, TypeError), av.open(str(path.resolve())) as container:
-        stream: Any = container.streams.audio[0]
-        return round(stream.start_time * stream.time_base - container.start_time / av.time_base, 3)
-    return 0  # it has no clock; or it cannot be read, which decoding will report
+        note(f"{path}: {skipped} packet(s) cannot be decoded, and are skipped")
 
 
 def to_mono(path: Path, wav_LM: np.ndarray) -> np.ndarray:
@@ -1766,13 +1825,13 @@ def to_mono(path: Path, wav_LM: np.ndarray) -> np.ndarray:
     wav_L = wav_LM.mean(1)
     power_M = np.square(wav_LM, dtype=np.float64).mean(0)
     if np.square(wav_L, dtype=np.float64).mean() < 0.15 * power_M.max():
-        note(f"warning: {path}: its channels cancel out when mixed, so only the loudest is used")
+        note(f"{path}: its channels cancel out when mixed, so only the loudest is used")
         wav_L = wav_LM[:, power_M.argmax()].copy()
     peak = float(np.abs(wav_L).max())
     if peak > 2:  # floats that were written on an integer's scale
         integer_scales = (2.0**bits for bits in (15, 23, 31) if 128 < peak <= 2**bits)
         scale = next(integer_scales, peak)
-        note(f"warning: {path}: its samples reach {peak:,.0f}, not 1, so they are divided by {scale:,.0f}")
+        note(f"{path}: its samples reach {peak:,.0f}, not 1, so they are divided by {scale:,.0f}")
         wav_L = wav_L / np.float32(scale)
     return wav_L
 
@@ -1809,26 +1868,15 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
     return wav_L
 
 
-def loudness(wav_L: np.ndarray, rate: int) -> np.ndarray:
-    """The RMS of every 20 ms."""
-    size = rate // 50
-    padded_L = np.pad(wav_L, (0, -len(wav_L) % size), "edge")
-    return padded_L.reshape(-1, size).std(1)
-
-
 def find_speech(wav_L: np.ndarray, rate: int) -> tuple[float, float]:
     """The seconds at which the sound starts and ends. The threshold follows the room's noise, within limits."""
-    levels = loudness(wav_L, rate)
+    size = rate // 50
+    levels = np.pad(wav_L, (0, -len(wav_L) % size), "edge").reshape(-1, size).std(1)  # the RMS of every 20 ms
     noise_level = np.quantile(levels, 0.1)
     threshold = np.clip(3 * noise_level, 0.02 * levels.max(), 0.15 * levels.max())
     loud = np.flatnonzero(levels > max(threshold, 1e-5))
     duration = len(wav_L) / rate
     return (loud[0] / 50, min((loud[-1] + 1) / 50, duration)) if len(loud) else (0, 0)
-
-
-def resample(wav_L: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
-    spectrum = np.fft.rfft(wav_L, norm="forward")
-    return np.fft.irfft(spectrum, round(len(wav_L) * new_rate / rate), norm="forward").astype(np.float32)
 
 
 def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
@@ -1849,57 +1897,30 @@ def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
 
 # ---- Encoding the clips ----
 
-READER = 3  # raised whenever a correction changes how some data sets are read
-
-# The encoded audio and the local encoder's states are cached. Any flag and any edit rebuilds them, except these.
-_NOT_FOR_ENCODING = """demo seed precision config_path tensorboard save_interval keep asr asr_language train_manifest
-val_manifest val_frac valid_interval sample_rate out_sample_rate num_workers max_batch_tokens pretrained_path lora
-lora_path hf_model_id distribute num_iters batch_size grad_accum_steps learning_rate warmup_steps max_steps
-weight_decay max_grad_norm lambdas grad_checkpointing say say_file say_lines wav prompt_audio prompt_text ref_audio
-cfg_value inference_timesteps max_len min_len retries score export merge allow_other_base"""
-_TRAINING_CODE = """presets draw _losses _extra_losses loss_weights make_optimizer learning_rate evaluate validate
-TrainState save_checkpoint load_checkpoint train"""
-_MODEL_CODE = "Linear rotate Layer Stack LocalEncoder DiT VoxCPM"  # only the audio survives an edit to this
-
 
 class Clip(NamedTuple):
-    """One entry of a data set."""
+    """One entry of a data set: a recording, or with an end a segment of one."""
 
     place: str  # FILE:LINE
     text: str
     audio: Path
-    reference: Path | None  # another clip of the same voice, for release 2
-
-
-class _TimedClip(NamedTuple):
-    place: str
-    text: str
-    audio: Path
-    reference: Path | None
+    reference: Path | None = None  # another clip of the same voice, for release 2
     start: float = 0.0  # seconds
     end: float | None = None
 
-
-class Segment(_TimedClip, Clip):  # type: ignore[misc]
-    """A clip that is only a part of its file."""
-
-    @functools.cached_property
+    @property
     def sound(self) -> Sound:
         return Sound(self.audio, self.start, self.end)
 
 
-def sound_of(clip: Clip) -> Sound:
-    return clip.sound if isinstance(clip, Segment) else Sound(clip.audio)
+class Measures(NamedTuple):
+    """Of one sound."""
 
-
-def make_clip(place: str, text: str, sound: Sound, reference: Path | None = None) -> Clip:
-    if not text.strip():
-        raise UserError(f"{place}: the text is empty; write the clip's words")
-    if sound.end is None:
-        return Clip(place, text, sound.path, reference)
-    if not 0 <= sound.start < sound.end:
-        raise UserError(f"{place}: the segment runs from {sound.start} to {sound.end} s; fix its start and end")
-    return Segment(place, text, sound.path, reference, sound.start, sound.end)
+    seconds: float
+    speech_start: float
+    speech_end: float  # 0 if it is silent
+    peak: float
+    clipped: float  # the fraction of samples at full scale
 
 
 def note_some(messages: list[str], what: str) -> None:
@@ -1910,77 +1931,69 @@ def note_some(messages: list[str], what: str) -> None:
         note(f"... and {len(messages) - 5:,} more {what}")
 
 
-def _check_sounds(places: dict[Sound, str], faults: list[str], rate: int, spool: Path, workers: int) -> dict:
-    """Decode every sound, and stop at any fault. Returns each one's length and speech times.
+def check_audio(by_file: dict[Path, dict[Sound, str]], faults: list[str], rate: int, workers: int) -> None:
+    """Decode every sound before the slow work of encoding, and stop if there is any fault."""
 
-    Segments wait in the folder `spool` until they are encoded, so that a long recording is decoded only once.
-    """
-    by_file = defaultdict(list)
-    for sound in places:
-        by_file[sound.path].append(sound)
-    times = {}
-
-    def inspect(path: Path) -> str | None:
+    def find_fault(path: Path) -> str | None:
+        unread = dict(by_file[path])
         try:
-            for sound, wav_L in read_sounds(path, rate, by_file[path]):
-                times[sound] = len(wav_L) / rate, *find_speech(wav_L, rate)
-                if sound.end is not None:
-                    wav_L.tofile(spool / common.digest(sound))
+            for sound, _ in read_sounds(path, rate, list(unread)):
+                del unread[sound]
         except UserError as error:
-            at_fault = next(sound for sound in by_file[path] if sound not in times)
-            return f"{places[at_fault]}: {error}"
+            return f"{unread[min(unread, key=lambda sound: sound.start)]}: {error}"
         return None
 
     with ThreadPoolExecutor(max(1, workers)) as pool:
-        inspected = common.progress(pool.map(inspect, by_file), "checking the audio")
-        found = [*faults, *filter(None, inspected)]
+        found = [*faults, *filter(None, common.progress(pool.map(find_fault, by_file), "checking the audio"))]
     if found:
         note_some(found[1:], "problems")
         raise UserError(found[0] + (f" ({len(found):,} problems in all)" if found[1:] else ""))
-    return times
 
 
-def _open_floats(folder: Path, facts: Json) -> tuple[np.memmap, Json]:
+def trim_and_measure(wav_L: np.ndarray, rate: int, trim: bool) -> tuple[np.ndarray, Measures]:
+    start, end = find_speech(wav_L, rate)
+    if trim and end:
+        wav_L = wav_L[max(0, round((start - 0.1) * rate)) : round((end + 0.2) * rate)]
+        start = 0
+        end = len(wav_L) / rate
+    size_L = np.abs(wav_L)
+    return wav_L, Measures(len(wav_L) / rate, start, end, float(size_L.max()), float(np.mean(size_L > 0.99)))
+
+
+def open_floats(folder: Path, facts: Json) -> tuple[np.memmap, Json]:
     return np.memmap(folder / "floats.bin", np.float32, "r"), facts
 
 
 def encode_sounds(
-    cfg: Config, config: Config, device: Device, places: dict[Sound, str], faults: list[str], slot: object, workers: int
-) -> tuple[Path, Json]:
-    """The file of every sound's patches, which is cached; its memory map; and each sound's patch count and times."""
-    cfg = common._without(cfg, _NOT_FOR_ENCODING)
+    cfg: Config, config: Config, device: Device, places: dict[Sound, str], faults: list[str], slot: object
+) -> tuple[np.memmap, Json]:
+    """Every sound's patches, which are cached; and their rows, their measures, and a checksum of the files."""
     rate = config.vae.sample_rate
-    files = list(dict.fromkeys(sound.path for sound in places))
+    by_file: dict[Path, dict[Sound, str]] = defaultdict(dict)
+    for sound, place in places.items():
+        by_file[sound.path][sound] = place
 
-    def build(folder: Path) -> Json:
-        sizes = []
-        with common.scratch_folder(folder / "spool") as spool, (folder / "floats.bin").open("wb") as file:
-            times = _check_sounds(places, faults, rate, spool, workers)
-            common.show(f"encoding {len(places):,} clips")
-            vae = load_vae(config).to(vae_device(device))
-            for sound in common.progress(places, "encoding"):
-                if sound.end is None:
-                    wav_L = read_audio(sound.path, rate)
-                else:
-                    wav_L = np.fromfile(spool / common.digest(sound), np.float32)
-                _, start, end = times[sound]
-                if cfg.trim_silence and end:
-                    first_sample = max(0, round((start - 0.1) * rate))
-                    last_sample = round((end + 0.2) * rate)
-                    wav_L = wav_L[first_sample:last_sample]
-                    times[sound] = len(wav_L) / rate, 0, len(wav_L) / rate
+    def build(folder: Path, settings: Config) -> Json:
+        check_audio(by_file, faults, rate, cfg.num_workers)
+        common.show(f"encoding {len(places):,} clips")
+        vae = load_vae(config).to(vae_device(device))
+        sounds = (pair for path in by_file for pair in read_sounds(path, rate, list(by_file[path])))
+        facts = {}
+        row = 0
+        with (folder / "floats.bin").open("wb") as file:
+            for sound, wav_L in common.progress(sounds, "encoding"):
+                wav_L, measures = trim_and_measure(wav_L, rate, settings.trim_silence)
                 patches_APD = vae.encode(wav_L).cpu().numpy()
                 file.write(patches_APD.tobytes())
-                sizes.append(len(patches_APD))
-        return {"patches": sizes, "times": [times[sound] for sound in places], "checksum": common.checksum(*files)}
+                facts[sound] = dict(rows=(row, row + len(patches_APD)), measures=measures)
+                row += len(patches_APD)
+        return {"sounds": [facts[sound] for sound in places], "checksum": common.checksum(*by_file)}
 
     vae_files = sorted(config.folder.glob("audiovae.*"))
     cuts = [(sound.path.name, sound.start, sound.end) for sound in places]
     key = vars(config.vae), config.v2, config.patch_size, cuts, faults
     slot = slot, [path.resolve() for path in vae_files], cfg.trim_silence
-    ignored_code = f"{_TRAINING_CODE} {_MODEL_CODE} parse_args"
-    floats, facts = common.cached(cfg, [*vae_files, *files], key, build, slot, ignored_code, _open_floats)
-    return floats.filename, facts | {"memmap": floats}
+    return CACHED
 
 
 def encode_clips(
@@ -1989,13 +2002,14 @@ def encode_clips(
     """Each clip's sample, or None if it is dropped; all their patches; and a checksum. Doubtful clips are named."""
     places = {}
     for clip in clips:
-        places[sound_of(clip)] = clip.place
+        places[clip.sound] = clip.place
         if clip.reference:
             places[Sound(clip.reference)] = clip.place
-    _, facts = encode_sounds(cfg, config, device, places, faults, slot, cfg.num_workers)
-    ends = itertools.pairwise(itertools.accumulate(facts["patches"], initial=0))
-    spans = dict(zip(places, itertools.starmap(range, ends), strict=True))
-    times = dict(zip(places, facts["times"], strict=True))
+        if clip.reference and not config.v2:
+            faults.append(f"{clip.place}: only release 2 can use ref_audio; remove it")
+    floats, facts = encode_sounds(cfg, config, device, places, faults, slot)
+    encoded = dict(zip(places, facts["sounds"], strict=True))
+    spans = {sound: range(*encoded[sound]["rows"]) for sound in places}
 
     tokenizer = Tokenizer(config.folder)
     limit = min(config.max_length, cfg.max_batch_tokens or math.inf)
@@ -2004,93 +2018,102 @@ def encode_clips(
     for clip in clips:
         reference = spans[Sound(clip.reference)] if clip.reference else range(0)
         ids = tokenizer(clip.text[:100_000])  # no clip can hold so long a text
-        sample = Sample(clip.place, ids, spans[sound_of(clip)], reference)
-        doubts = find_doubts(clip.text, *times[sound_of(clip)])
+        sample = Sample(clip, ids, spans[clip.sound], reference)
+        doubts = find_doubts(clip.text, Measures(*encoded[clip.sound]["measures"]), cfg.keep_all_clips)
         if sample.positions > limit:
-            doubts["are dropped"] = f"is dropped: its {sample.positions} positions are over {limit}"
+            doubts = {"are dropped": f"is dropped: its {sample.positions} positions are over {limit}"}
         samples.append(None if "are dropped" in doubts else sample)
         for kind, doubt in doubts.items():
             remarks[kind].append(f"warning: {clip.place}: {clip.audio.name} {doubt}")
     for kind, messages in remarks.items():
         note_some(messages, f"clips {kind}")
 
-    contents = [(clip.text, spans[sound_of(clip)], bool(clip.reference)) for clip in clips]
-    segments = [clip.sound[1:] for clip in clips if isinstance(clip, Segment)]
+    contents = [(clip.text, spans[clip.sound], bool(clip.reference)) for clip in clips]
+    segments = [(clip.start, clip.end) for clip in clips if clip.end is not None]
     crc = zlib.crc32(repr(contents + segments).encode(), facts["checksum"])
-    return samples, facts["memmap"].reshape(-1, config.patch_size, config.feat_dim), crc
+    return samples, floats.reshape(-1, config.patch_size, config.feat_dim), crc
 
 
-def find_doubts(text: str, seconds: float, speech_start: float, speech_end: float) -> dict[str, str]:
+def find_doubts(text: str, sound: Measures, keep_silent: bool) -> dict[str, str]:
     """What may be wrong with a clip, by kind."""
-    doubts = {}
-    if not speech_end:
-        doubts["are silent"] = "is silent; remove it"
-    elif seconds - speech_end > 1:  # this teaches the model not to stop
-        doubts["end in silence"] = f"ends in {seconds - speech_end:.1f} s of silence; add --trim-silence"
-    if speech_start > 1:
-        doubts["start with silence"] = f"starts with {speech_start:.1f} s of silence; add --trim-silence"
     # People say 10 to 20 letters a second. A Chinese, Japanese or Korean character takes as long as three.
     letters = len(text) + 2 * len(re.findall("[\u3040-\u9fff\uac00-\ud7af]", text))
-    if letters > 60 * seconds:
-        doubts["are dropped"] = f"lasts {seconds:.2f} s, which cannot hold {len(text)} characters, so it is dropped"
-    elif letters > 8 + 28 * seconds or speech_end - speech_start > 1.5 + 0.4 * letters:
-        problem = f"lasts {seconds:.1f} s, which does not fit its text of {len(text)} characters"
+    if letters > 60 * sound.seconds:
+        return {"are dropped": f"is dropped: {sound.seconds:.2f} s cannot hold {len(text)} characters"}
+    if not sound.speech_end:
+        return {} if keep_silent else {"are dropped": "is dropped: it is silent"}
+    doubts = {}
+    if (silence := sound.seconds - sound.speech_end) > 0.5:  # this teaches the model not to stop
+        doubts["end in silence"] = f"ends in {silence:.1f} s of silence; add --trim-silence"
+    if sound.speech_start > 1:
+        doubts["start with silence"] = f"starts with {sound.speech_start:.1f} s of silence; add --trim-silence"
+    if sound.peak < 0.03:
+        doubts["are very quiet"] = f"is very quiet, with a peak of {20 * math.log10(sound.peak):.0f} dB; make it louder"
+    if sound.clipped > 0.002:
+        doubts["are clipped"] = f"is clipped: {sound.clipped:.1%} of its samples are at full scale; record it again"
+    if letters > 8 + 28 * sound.seconds or sound.speech_end - sound.speech_start > 1.5 + 0.4 * letters:
+        problem = f"lasts {sound.seconds:.1f} s, which does not fit its text of {len(text)} characters"
         doubts["do not fit their texts"] = f"{problem}; check that neither is cut short"
     return doubts
 
 
-def warn_of_overlap(clips: Iterable[Clip], val_clips: Iterable[Clip]) -> None:
-    trained, validated = ({(c.audio.resolve(), *sound_of(c)[1:]) for c in part} for part in (clips, val_clips))
-    if both := len(trained & validated):
-        note(f"warning: {both} validation clip(s) are also in the training data, so val_loss will be too low")
+def without_held_out(samples: list[Sample], val_samples: list[Sample], patches_APD: np.ndarray) -> list[Sample]:
+    """The samples that share no sound with a held-out one: neither a stretch of a file, nor a copy under any name."""
+
+    def content(sample: Sample) -> str:
+        return common.digest(patches_APD[sample.span.start : sample.span.stop].tobytes())
+
+    copies = set(map(content, val_samples))
+    stretches = defaultdict(list)
+    for sample in val_samples:
+        stretches[sample.clip.audio.resolve()].append((sample.clip.start, sample.clip.end or math.inf))
+
+    def overlaps(clip: Clip) -> bool:
+        return any(start < (clip.end or math.inf) and clip.start < end for start, end in stretches[clip.audio.resolve()])
+
+    kept = [sample for sample in samples if not (overlaps(sample.clip) or content(sample) in copies)]
+    if len(kept) < len(samples):
+        note(f"{len(samples) - len(kept):,} clip(s) are left out of training, as their sound is held out")
+    return kept
 
 
 # ---- Data set layouts ----
+# A reader adds each entry that is at fault to `faults` and goes on, so that one fault does not hide the next.
 
-Entry = Callable[[], Clip | None]  # reads one clip, or raises UserError; so one fault does not hide the next
 AUDIO_KEYS = ("audio", "file_name", "path", "audio_filepath", "audio_file")
 TEXT_KEYS = ("text", "transcription", "sentence", "transcript", "normalized_text")
+OTHER_KEYS = ("start", "end", "offset", "duration", "ref_audio", "ref_duration", "is_prompt", "dataset_id")
 LISTS = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "train.tsv", "validated.tsv", "train.jsonl")
-TIMESTAMP = r"(?:(\d+):)?(\d+):(\d+[.,]\d+)"
-_OTHER_KEYS = "start,end,offset,duration,ref_audio,ref_duration,is_prompt,dataset_id,extra cells".split(",")
-_MARKUP = re.compile(
-    r"""</?(?:[bicsuv]|em|font|lang|span|strong)\b[^<>]*> | <[\d:.]+> | \{\\[^{}]*\}  # tags
-    | \[[^\[\]]*\]  # [a sound]
-    | \n\n(?:NOTE|STYLE|REGION)\b.*  # WebVTT's other blocks
-    | \n\n[^\n]+\n\Z | \n\n\d+\s*\Z | \n\d+\n\Z  # the next cue's name or number""",
-    re.VERBOSE | re.DOTALL,
-)
-# Lyrics, a line break, a change of speaker; and at a line's start: a dash, a NAME: or (a sound).
-_UNSPOKEN = re.compile(
-    r"[♪♫][^♪♫]*[♪♫]?|<br ?/?>|^(?:>>+ ?|- ?(?!\d)|[A-Z][A-Z .]+: ?|\([^()]*\) ?)+|>>+", re.MULTILINE
-)
+TEXT_SUFFIXES = [".srt", ".vtt", ".txt"]  # in order of preference
 
 
-def read_manifest(path: Path, encoding: str | None, v2: bool) -> tuple[list[Clip], list[str]]:
-    """The clips of a data set in any layout, and a message for each entry that is at fault."""
+def read_manifest(path: Path, cfg: Config, faults: list[str]) -> list[Clip]:
+    """The clips of a data set in any layout."""
     if path.is_dir():
-        entries = folder_entries(path, encoding, v2)
-    elif path.suffix.lower() in AUDIO_SUFFIXES + OTHER_MEDIA_SUFFIXES:
-        entries = recording_entries([path], asr_manifest(path), encoding, v2)
+        found = read_folder(path, cfg, faults)
+    elif path.suffix.lower() in MEDIA_SUFFIXES:
+        found = read_recordings({path: find_texts(path.parent).get(path, [])}, asr_manifest(path), cfg, faults)
     elif path.suffix.lower() in (".srt", ".vtt"):
-        entries = subtitle_entries(path, recording_beside(path), encoding)
+        recordings = [recording for recording, texts in find_texts(path.parent).items() if path in texts]
+        if not recordings:
+            raise UserError(f"{path}: has no recording of the same name beside it; put one there")
+        found = read_text_beside(recordings[0], [path], cfg.encoding)
     else:
-        entries = list_entries(path, encoding, v2)
+        found = read_list(path, cfg.encoding, faults)
     clips = []
-    faults = []
-    for entry in entries:
-        try:
-            clips.append(entry())
-        except UserError as error:
-            faults.append(str(error))
-    if None in clips:
-        note(f"{path}: {clips.count(None)} entries are skipped: is_prompt lines, or subtitles with no new words")
-    if not (any(clips) or faults):
-        faults.append(f"{path}: holds no clips; add some")
-    return list(filter(None, clips)), faults
+    for clip in found:
+        if not clip.text.strip():
+            faults.append(f"{clip.place}: the text is empty; write the clip's words")
+        elif clip.end is not None and not 0 <= clip.start < clip.end:
+            faults.append(f"{clip.place}: the segment runs from {clip.start} to {clip.end} s; fix its start and end")
+        else:
+            clips.append(clip)
+    if not (clips or faults):
+        faults.append(f"{path}: holds no clips with a text; add some, or use --asr")
+    return clips
 
 
-def _read_whole(path: Path, encoding: str | None, limit: int = 10_000_000) -> str:
+def read_whole(path: Path, encoding: str | None, limit: int = 10_000_000) -> str:
     text = ""
     for piece in common.read_text(path, encoding):
         text += piece
@@ -2099,16 +2122,29 @@ def _read_whole(path: Path, encoding: str | None, limit: int = 10_000_000) -> st
     return text
 
 
-def find_recordings(folder: Path) -> list[Path]:
-    """The audio files. Videos and rarer formats count if they have subtitles, or if there is nothing else."""
-    files = sorted(file for file in folder.rglob("[!.]*") if file.is_file())
-    audio = [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
-    stems = {file.with_suffix("") for file in audio}
-    other = [
-        file for file in files if file.suffix.lower() in OTHER_MEDIA_SUFFIXES and file.with_suffix("") not in stems
-    ]
-    subtitled = [file for file in other if (text := text_beside(file)) and text.suffix.lower() != ".txt"]
-    return sorted(audio + subtitled) if audio else other
+def find_texts(folder: Path) -> dict[Path, list[Path]]:
+    """Each recording directly in the folder, with the texts that are named after it, such as a.txt or a.en.sdh.srt."""
+    files = sorted(folder.iterdir())
+    recordings = [file for file in files if file.suffix.lower() in MEDIA_SUFFIXES]
+    texts: dict[str, list[Path]] = {recording.stem: [] for recording in recordings}
+    for file in files:
+        stem = file.stem
+        while file.suffix.lower() in (".srt", ".vtt") and stem not in texts and "." in stem:
+            stem = stem.rpartition(".")[0]
+        if file.suffix.lower() in TEXT_SUFFIXES and stem in texts:
+            texts[stem].append(file)
+    return {recording: texts[recording.stem] for recording in recordings}
+
+
+def find_recordings(folder: Path, cfg: Config) -> dict[Path, list[Path]]:
+    """The folder's recordings, each with its texts. A video is left out if its sound lies beside it."""
+    files = LISTING
+    texts: dict[Path, list[Path]] = {}
+    for parent in {file.parent for file in files}:
+        texts |= find_texts(parent)
+    audio_names = {file.with_suffix("") for file in files if file.suffix.lower() in AUDIO_SUFFIXES}
+    files = [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES or file.with_suffix("") not in audio_names]
+    return {file: texts[file] for file in files if file in texts}
 
 
 def find_list(folder: Path) -> Path | None:
@@ -2121,122 +2157,74 @@ def find_list(folder: Path) -> Path | None:
     return None
 
 
-def folder_entries(folder: Path, encoding: str | None, v2: bool) -> Iterable[Entry]:
-    recordings = find_recordings(folder)
+def read_folder(folder: Path, cfg: Config, faults: list[str]) -> list[Clip]:
+    recordings = find_recordings(folder, cfg)
     listing = find_list(folder)
-    if listing and not (recordings and all(map(text_beside, recordings))):
-        entries = list(list_entries(listing, encoding, v2))
-        note(f"{folder}: has {len(recordings):,} audio file(s); reading the {len(entries):,} entries of {listing.name}")
-        return entries
-    subfolders = {name for path in recordings for name in path.relative_to(folder).parts}
-    if splits := subfolders & {"dev", "test", "val", "valid", "validation"}:
-        note(f"warning: {folder}: the clips in {', '.join(sorted(splits))} are read too; give one split's folder")
-    stems = {path.with_suffix("") for path in recordings}
-    texts = [path for path in folder.rglob("[!.]*") if path.suffix.lower() == ".txt"]
-    if lonely := sum(path.with_suffix("") not in stems for path in texts):
-        note(f"warning: {folder}: {lonely} .txt file(s) have no clip ({' '.join(AUDIO_SUFFIXES)})")
-    return recording_entries(recordings, asr_manifest(folder), encoding, v2)
+    if not listing or (recordings and all(recordings.values())):
+        return read_recordings(recordings, asr_manifest(folder), cfg, faults)
+    clips = read_list(listing, cfg.encoding, faults)
+    note(f"{folder}: has {len(recordings):,} recording(s); reading the {len(clips):,} clips in {listing.name}")
+    return clips
 
 
-def text_beside(recording: Path) -> Path | None:
-    """Its subtitles, such as talk.srt or talk.en.vtt; else its transcript."""
-    for suffix in (".srt", ".SRT", ".vtt", ".VTT", ".txt", ".TXT"):
-        if recording.with_suffix(suffix).exists():
-            return recording.with_suffix(suffix)
-    subtitles = list_subtitles(recording.parent, recording.parent.stat().st_mtime_ns)
-    tagged = [path for path in subtitles if path.with_suffix("").stem == recording.stem]
-    return tagged[0] if len(tagged) == 1 else None
-
-
-@functools.lru_cache(16)
-def list_subtitles(folder: Path, _modified: int) -> list[Path]:
-    return [path for path in folder.iterdir() if path.suffix.lower() in (".srt", ".vtt")]
-
-
-def recording_beside(subtitles: Path) -> Path:
-    for path in sorted(subtitles.parent.iterdir()):
-        is_media = path.suffix.lower() in AUDIO_SUFFIXES + OTHER_MEDIA_SUFFIXES
-        if is_media and path.stem in (subtitles.stem, subtitles.with_suffix("").stem):
-            return path
-    raise UserError(f"{subtitles}: has no recording of the same name beside it; put one there")
-
-
-def recording_entries(recordings: list[Path], transcribed: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
+def read_recordings(recordings: dict[Path, list[Path]], manifest: Path, cfg: Config, faults: list[str]) -> list[Clip]:
     """Each recording with the text beside it. Those that have none may be in the manifest that --asr wrote."""
-
-    def with_transcript(recording: Path, transcript: Path | None) -> Clip:
-        if not transcript:
-            raise UserError(f"{recording}: has no .txt, .srt or .vtt beside it; write its words there, or use --asr")
-        text = " ".join(_read_whole(transcript, encoding).split())
-        return make_clip(str(recording), text, Sound(recording))
-
-    untranscribed = 0
-    for recording in recordings:
-        beside = text_beside(recording)
-        if beside and beside.suffix.lower() != ".txt":
-            yield from subtitle_entries(beside, recording, encoding)
-        elif beside or not transcribed.exists():
-            yield functools.partial(with_transcript, recording, beside)
-        else:
-            untranscribed += 1
-    if untranscribed:
-        entries = list(list_entries(transcribed, None, v2))
-        records = common.read_jsonl(transcribed, None, audio=str)
-        names = {record.get("audio") for _, record in records}
-        note(
-            f"{transcribed}: gives {len(entries):,} clips of {len(names):,} of the {untranscribed:,} files with no text"
-        )
-        yield from entries
+    clips = []
+    for recording, texts in recordings.items():
+        try:
+            clips += read_text_beside(recording, texts, cfg.encoding) if texts else []
+        except UserError as error:
+            faults.append(str(error))
+    if manifest.exists() and not all(recordings.values()):
+        clips += [clip for clip in read_list(manifest, None, faults) if not recordings.get(clip.audio)]
+    for recording in untranscribed(recordings, manifest):
+        if recording.suffix.lower() in AUDIO_SUFFIXES:
+            faults.append(f"{recording}: has no .txt, .srt or .vtt beside it; write its words there, or use --asr")
+    if unused := recordings.keys() - {clip.audio for clip in clips}:
+        note(f"{len(unused):,} recording(s) give no clip, such as {min(unused)}")
+    return clips
 
 
-def _read_cues(path: Path, encoding: str | None) -> dict[tuple[str, str], list[str]]:
-    """Each cue's lines without their markup, by its place and its line of times."""
-    lines = [line.strip() for line in _read_whole(path, encoding).split("\n")]
-    starts = [i for i, line in enumerate(lines) if "-->" in line]
-    cues = {}
-    for start, following in itertools.pairwise([*starts, len(lines)]):
-        body = "\n".join(["", *lines[start + 1 : following], ""])
-        shown = html.unescape(_MARKUP.sub("", body))
-        cues[f"{path}:{start + 1}", lines[start]] = [" ".join(line.split()) for line in shown.strip().split("\n")]
-
-    # Automatic captions roll: most cues show the line before them again, and then a new one.
-    pairs = list(itertools.pairwise([[], *cues.values()]))
-    if sum(cue[0] in before and cue[-1] not in before for before, cue in pairs) <= len(cues) / 10:
-        return cues
-    note(f"{path}: these captions roll, so only the new lines of each cue are read")
-    return {key: [line for line in cue if line not in before] for key, (before, cue) in zip(cues, pairs, strict=True)}
+def read_text_beside(recording: Path, texts: list[Path], encoding: str | None) -> list[Clip]:
+    """The recording as one clip, or with subtitles as many. A text of exactly its name comes before talk.en.srt."""
+    exact = [text for text in texts if text.stem == recording.stem]
+    if not exact and len(texts) > 1:
+        names = " and ".join(text.name for text in texts)
+        raise UserError(f"{recording}: has the subtitles {names}; move all but one away, or give one as the data")
+    path = min(exact or texts, key=lambda text: TEXT_SUFFIXES.index(text.suffix.lower()))
+    content = read_whole(path, encoding)
+    if path.suffix.lower() == ".txt":
+        return [Clip(str(recording), " ".join(content.split()), recording)]
+    cues = EXTRA("formats.subtitles").read_cues(path, content, recording)
+    return [Clip(cue.place, cue.text, recording, start=cue.start, end=cue.end) for cue in cues]
 
 
-def subtitle_entries(path: Path, recording: Path, encoding: str | None) -> Iterator[Entry]:
-    """What is spoken in each cue of an SRT or WebVTT file. Cues are on the container's clock."""
-    delay = _audio_delay(recording)
-
-    def from_cue(place: str, timing: str, text: str) -> Clip | None:
-        times = re.findall(TIMESTAMP, timing)
-        if len(times) < 2:
-            raise UserError(f"{place}: cannot read these times; write them as in 00:01:02,500 --> 00:01:04,000")
-        start, end = (3600 * int(h or 0) + 60 * int(m) + float(s.replace(",", ".")) - delay for h, m, s in times[:2])
-        return make_clip(place, text, Sound(recording, start, end)) if start >= 0 and re.search(r"\w", text) else None
-
-    doubts = []
-    for (place, timing), lines in _read_cues(path, encoding).items():
-        text = " ".join(_UNSPOKEN.sub(" ", "\n".join(lines)).split())
-        if text != " ".join(lines) or re.search(r"[(<>]|^\w+:", text):
-            doubts.append(f"warning: {place}: check that only this is spoken: {text!r:.200}, of {lines!r:.200}")
-        yield functools.partial(from_cue, place, timing, text)
-    note_some(doubts, "cues to check")
+def read_list(path: Path, encoding: str | None, faults: list[str]) -> list[Clip]:
+    clips = []
+    unused = set()
+    for place, entry in list_entries(path, encoding, faults):
+        try:
+            record = common.parse_record(place, entry) if isinstance(entry, str) else entry
+            clips.append(from_record(path, place, record))
+            unused |= record.keys() - {*AUDIO_KEYS, *TEXT_KEYS, *OTHER_KEYS}
+        except UserError as error:
+            faults.append(str(error))
+    if unused:
+        note(f"{path}: these fields are not used: {', '.join(sorted(unused)):.200}")
+    if skipped := clips.count(None):
+        note(f"{path}: {skipped:,} is_prompt line(s) are skipped, as they have no loss")
+    return [clip for clip in clips if clip]
 
 
-def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
-    """The entries of JSON Lines, of LJ Speech's id|text lines, or of a CSV or TSV file with a header."""
+def list_entries(path: Path, encoding: str | None, faults: list[str]) -> Iterator[tuple[str, str | Json]]:
+    """Each entry with its place: a line of JSON, a row of a table with a header, or LJ Speech's id|text."""
     lines = list(itertools.islice(common.read_lines(path, encoding), 5_000_001))
     if len(lines) > 5_000_000:
         raise UserError(f"{path}: has more than 5,000,000 lines; split it")
     numbered = [(f"{path}:{number}", line) for number, line in enumerate(lines, 1) if line.strip()]
     first_line = numbered[0][1] if numbered else "{"
     if first_line.lstrip().startswith("{") or re.search(r"(?i)\.json\w*(\.gz)?$", path.name):
-        for place, line in numbered:
-            yield lambda place=place, line=line: from_record(path, place, common.parse_record(place, line), v2)  # type: ignore[misc]
+        yield from numbered
         return
     for delimiter in "\t|,;":
         # Common Voice's TSV and LJ Speech's list have quotes in their texts, and no quoting.
@@ -2244,24 +2232,25 @@ def list_entries(path: Path, encoding: str | None, v2: bool) -> Iterator[Entry]:
         rows = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, quoting=quoting)  # type: ignore[arg-type]
         try:
             header = [name.strip().lower() for name in next(row for row in rows if row)]
-            if set(header) & set(AUDIO_KEYS):
-                for row in (row for row in rows if "".join(row).strip()):
-                    record: Json = dict(zip(header, map(str.strip, row), strict=False))
-                    record["extra cells"] = any(row[len(header) :])
-                    yield functools.partial(from_record, path, f"{path}:{rows.line_num}", record, v2)
-                return
+            if not set(header) & set(AUDIO_KEYS):
+                continue
+            for row in rows:
+                if any(row[len(header) :]):
+                    faults.append(f"{path}:{rows.line_num}: has more cells than the header; put the text in quotes")
+                elif "".join(row).strip():
+                    yield f"{path}:{rows.line_num}", dict(zip(header, map(str.strip, row), strict=False))
+            return
         except csv.Error as error:
             raise UserError(f"{path}:{rows.line_num}: cannot be read as a table ({error}); fix that line") from None
-    if "|" not in first_line:
-        raise UserError(f"{numbered[0][0]}: no known layout; start it with a header such as file_name,text")
-    for place, line in numbered:  # id|text, and perhaps |the text with its numbers spelled out
-        name, *texts = line.split("|")
-        transcript = next(filter(None, map(str.strip, texts[1::-1])), "")
-        record = {"audio": name.strip(), "text": transcript, "a fourth cell": any(texts[2:])}
-        yield functools.partial(from_record, path, place, record, v2)
+    for place, line in numbered:
+        name, *texts = [cell.strip() for cell in line.split("|")]
+        if "|" not in first_line or any(texts[2:]):
+            raise UserError(f"{place}: no known layout; start the file with a header such as file_name,text")
+        texts = [text for text in texts if text]  # a second one has its numbers spelled out
+        yield place, {"audio": name, "text": texts[-1] if texts else ""}
 
 
-def from_record(listing: Path, place: str, record: Json, v2: bool) -> Clip | None:
+def from_record(listing: Path, place: str, record: Json) -> Clip | None:
     def field(keys: Sequence[str]) -> str:
         for key in keys:
             value = record.get(key) if isinstance(record, dict) else None
@@ -2277,15 +2266,8 @@ def from_record(listing: Path, place: str, record: Json, v2: bool) -> Clip | Non
 
     audio = field(AUDIO_KEYS)
     text = field(TEXT_KEYS)
-    for key in record:
-        if record[key] and key not in (*AUDIO_KEYS, *TEXT_KEYS, *_OTHER_KEYS):
-            note(f"warning: {listing}: {key!r} is not used")
-    if record.get("extra cells"):
-        raise UserError(f"{place}: has more cells than the header; put the text in quotes")
-    if record.get("ref_audio") and not v2:
-        raise UserError(f"{place}: only release 2 can use ref_audio; remove it")
     reference = locate(listing, place, field(["ref_audio"])) if record.get("ref_audio") else None
-    if record.get("is_prompt") and not reference:  # such a line has no loss
+    if record.get("is_prompt") and not reference:
         return None
     start = seconds("start")
     end = seconds("end")
@@ -2293,8 +2275,7 @@ def from_record(listing: Path, place: str, record: Json, v2: bool) -> Clip | Non
         end = start + (seconds("duration") or math.inf)
     if start and end is None:
         end = math.inf
-    sound = Sound(locate(listing, place, audio), start or 0.0, end)
-    return make_clip(place, text, sound, reference)
+    return Clip(place, text, locate(listing, place, audio), reference, start or 0.0, end)
 
 
 def locate(listing: Path, place: str, name: str) -> Path:
@@ -2307,137 +2288,42 @@ def locate(listing: Path, place: str, name: str) -> Path:
     raise UserError(f"{place}: {name} is neither beside the manifest nor in the working folder; fix the path")
 
 
-# ---- Transcribing ----
-
-ASR_RATE = 16000
-
-
-class Recogniser:
-    """A Whisper model."""
-
-    def __init__(self, cfg: Config, device: Device) -> None:
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
-            self.processor = transformers.WhisperProcessor.from_pretrained(cfg.asr)
-            self.model = transformers.WhisperForConditionalGeneration.from_pretrained(
-                cfg.asr, dtype=torch.float32, use_kernels=False
-            )
-        except Exception as error:  # no network, no such model, another architecture, ...
-            problem = f"cannot be downloaded, or opened as a Whisper model ({type(error).__name__})"
-            raise UserError(f"{cfg.asr}: {problem}; try --asr openai/whisper-small") from None
-        self.where = device.torch
-        nn.Module.to(self.model, self.where)
-        self.options = {}
-        if getattr(self.model.generation_config, "is_multilingual", False):
-            self.options = {"task": "transcribe", "language": cfg.asr_language}
-
-    def transcribe(self, sounds: Iterable[np.ndarray]) -> Iterator[str]:
-        return map(self._text_of, sounds)
-
-    def _text_of(self, wav_L: np.ndarray) -> str:
-        """Whisper reads at most 30 s and writes at most 448 tokens. A sound that needs more is split at a pause."""
-        seconds = len(wav_L) / ASR_RATE
-        if seconds <= 30:
-            features = self.processor(wav_L, sampling_rate=ASR_RATE, return_tensors="pt").input_features
-            most = min(440, 20 + round(70 * seconds))  # a letter of Bengali or Khmer takes about two tokens
-            try:
-                [ids] = self.model.generate(features.to(self.where), max_new_tokens=most, **self.options)
-            except ValueError as error:
-                raise UserError(f"--asr: {error!s:.60}...; --asr-language takes a code such as en") from None
-            if len(ids) < most or seconds < 4:
-                return " ".join(self.processor.decode(ids, skip_special_tokens=True).split())
-        cut = _find_pause(wav_L, seconds / 4, seconds * 3 / 4)
-        return " ".join(self.transcribe([wav_L[:cut], wav_L[cut:]])).strip()
-
-    def words(self, text: str, english: bool) -> list[str]:
-        """Without case or punctuation. In English, Whisper's normaliser also gives numbers one spelling."""
-        tokenizer = self.processor.tokenizer
-        if english and tokenizer.english_spelling_normalizer:
-            text = tokenizer.normalize(text)
-        text = unicodedata.normalize("NFC", text.lower())
-        text = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text)  # M: vowel signs
-        return re.findall(r"[\u3040-\u9fff]|[^ \u3040-\u9fff]+", text)
-
-    def word_error_rate(self, clips: list[Clip], sounds: Iterable[np.ndarray]) -> float:
-        errors = total = 0
-        for clip, transcript in zip(common.progress(clips, "transcribing"), self.transcribe(sounds), strict=True):
-            english = all(char.isascii() for char in clip.text if char.isalpha())
-            wanted = self.words(clip.text, english)
-            errors += edit_distance(wanted, self.words(transcript, english))
-            total += len(wanted)
-        return errors / max(1, total)
-
-
-def _find_pause(wav_L: np.ndarray, earliest: float, latest: float) -> int:
-    """The sample in the middle of the quietest 0.3 s between these two times."""
-    levels = np.convolve(loudness(wav_L, ASR_RATE), np.ones(15), "same")  # 50 a second
-    first = round(50 * earliest)
-    return (first + int(levels[first : round(50 * latest)].argmin())) * ASR_RATE // 50
-
-
-def split_at_pauses(path: Path) -> Iterator[tuple[float, np.ndarray]]:
-    """A recording in pieces of at most 15 s, each with its start."""
-    held = []
-    start = end = 0  # of what is held, in samples
-    for block_LM in decode_audio(path, ASR_RATE):
-        held.append(block_LM)
-        end += len(block_LM)
-        while end - start >= 15 * ASR_RATE:
-            wav_L = to_mono(path, np.concatenate(held))
-            cut = _find_pause(wav_L, 4, 14)
-            yield start / ASR_RATE, wav_L[:cut]
-            held = [np.concatenate(held)[cut:]]
-            start += cut
-    yield start / ASR_RATE, to_mono(path, np.concatenate(held))
+# ---- Recordings with no text (--asr) ----
 
 
 def asr_manifest(path: Path) -> Path:
     return path / "transcribed.jsonl" if path.is_dir() else path.with_suffix(".jsonl")
 
 
-def transcribe(cfg: Config, device: Device, path: Path) -> None:
-    """Write a manifest for the recordings at `path` that have no text, unless there is one already."""
-    manifest = asr_manifest(path)
-    recordings = [path] if path.suffix.lower() in AUDIO_SUFFIXES + OTHER_MEDIA_SUFFIXES else []
-    if path.is_dir() and not find_list(path):
-        recordings = find_recordings(path)
-    recordings = [recording for recording in recordings if not text_beside(recording)]
-    if not recordings:
-        return note(f"{path}: everything has a text, so there is nothing for --asr to do")
-    if os.path.lexists(manifest):
-        return note(f"{manifest} exists, and is kept as it is; move it away to transcribe again")
+def asr_record(manifest: Path) -> Path:
+    """The list of recordings that have been transcribed. It keeps a clip that the user deletes from coming back."""
+    return manifest.with_name(f".{manifest.stem}.done.json")
 
-    recogniser = Recogniser(cfg, device)
-    journal = manifest.with_name(f".{manifest.name}.trainkit.partial")  # each text at once, for a second attempt
-    lines = []
-    wordless = 0
-    with common._output(manifest) as temp, journal.open("a+", encoding="utf-8", errors="ignore") as file:
-        file.seek(0)
-        texts = dict(re.findall(r"\n(\w+)\t(.*)\t", file.read()))  # a line that was cut short has no second tab
-        pieces = ((recording, *piece) for recording in recordings for piece in split_at_pauses(recording))
-        for recording, offset, wav_L in common.progress(pieces, "transcribing"):
-            start, end = find_speech(wav_L, ASR_RATE)
-            start = max(0, start - 0.15)
-            end = min(len(wav_L) / ASR_RATE, end + 0.25) if end else 0
-            speech_L = wav_L[round(start * ASR_RATE) : round(end * ASR_RATE)]
-            key = common.digest(cfg.asr, cfg.asr_language, speech_L.tobytes())
-            if key not in texts and np.abs(speech_L).max(initial=0) > 1e-3:
-                [texts[key]] = recogniser.transcribe([speech_L])
-                print(f"\n{key}\t{texts[key]}", end="\t", file=file, flush=True)
-            if not re.search(r"\w", texts.get(key, "")):
-                wordless += 1
-                continue
-            name = recording.relative_to(manifest.parent).as_posix()
-            record = dict(audio=name, start=round(offset + start, 2), end=round(offset + end, 2), text=texts[key])
-            lines.append(json.dumps(record, ensure_ascii=False))
-        if not lines:
-            raise UserError(f"{path}: {cfg.asr} found no words in it; check the recordings")
-        temp.write_text("\n".join([*lines, ""]), "utf-8")
-    journal.unlink()
-    note(f"wrote {len(lines):,} clips, and left out {wordless:,} without words; check their texts in {manifest}")
+
+def untranscribed(recordings: dict[Path, list[Path]], manifest: Path) -> list[Path]:
+    names = list(common.load_optional(asr_record(manifest)).get("recordings", []))
+    if manifest.exists() and not all(recordings.values()):
+        names += [record["audio"] for _, record in common.read_jsonl(manifest, None, audio=str)]
+    done = {manifest.parent / name for name in names} if manifest.exists() else set()
+    return [recording for recording, texts in recordings.items() if not texts and recording not in done]
+
+
+def transcribe(cfg: Config, device: Device, path: Path) -> None:
+    """Add the recordings at `path` that have no text to its manifest, unless that was done before."""
+    asr = EXTRA("asr")
+    manifest = asr_manifest(path)
+    recordings = {}
+    if path.is_dir() and not find_list(path):
+        recordings = find_recordings(path, cfg)
+    elif path.suffix.lower() in MEDIA_SUFFIXES:
+        recordings = {path: find_texts(path.parent)[path]}
+    new = untranscribed(recordings, manifest)
+    if not new:
+        return note(f"{path}: has no new recording without a text, so there is nothing for --asr to do")
+    recogniser = asr.Recogniser(cfg.asr, cfg.language, device.torch)
+    asr.extend_manifest(manifest, new, recogniser, asr.AudioTools(decode_audio, to_mono, find_speech))
+    done = [file.relative_to(manifest.parent).as_posix() for file, texts in recordings.items() if not texts]
+    common.write(asr_record(manifest), {"recordings": done})
 
 
 # ---- Config files ----
@@ -2456,7 +2342,7 @@ def nearest(word: object, known: Iterable[str]) -> str:
 
 def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[str]:
     """A config file's keys as flags, so that they are checked like flags. A key with no value is left out."""
-    text = _read_whole(path, encoding, 100_000)
+    text = read_whole(path, encoding, 100_000)
     try:
         for token in yaml.scan(text):
             if isinstance(token, yaml.AliasToken) and text.count("&") > 4:  # nested, a few lines spell gigabytes
@@ -2513,7 +2399,7 @@ def _announce_plan(cfg: Config, run: Run, data: Data) -> None:
 
 # ---- The demo's made-up checkpoint and clips ----
 
-_DEMO_CONFIG = """
+DEMO_CONFIG = """
 lm_config: {hidden_size: 64, intermediate_size: 128, num_hidden_layers: 2, num_attention_heads: 4,
   num_key_value_heads: 2, vocab_size: 128, rms_norm_eps: 1.0e-5, rope_theta: 10000,
   rope_scaling: {long_factor: &ones [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0], short_factor: *ones,
@@ -2534,7 +2420,7 @@ audio_vae_config: {encoder_dim: 4, decoder_dim: 32, latent_dim: 8}
 def make_demo(folder: Path) -> None:
     """A tiny random model, and clips in which each word is a tone."""
     pitches = {"do": 262, "re": 294, "mi": 330, "fa": 349, "sol": 392}
-    common.write(folder / "config.json", mapping(_DEMO_CONFIG))
+    common.write(folder / "config.json", mapping(DEMO_CONFIG))
     vocab = {word: i for i, word in enumerate(["<unk>", *pitches])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -2572,7 +2458,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.say is not None:
         return say(cfg, device, cfg.say)
     if cfg.say_file:
-        return say(cfg, device, _read_whole(cfg.say_file, cfg.encoding).strip())
+        return say(cfg, device, read_whole(cfg.say_file, cfg.encoding).strip())
     if cfg.say_lines:
         return say_lines(cfg)
     if cfg.score:
@@ -2591,10 +2477,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.demo and RANK == 0 and not run.stopping:
         show_demo(cfg, device)
 
-
-_RELEASED = """SENTENCE_END FrozenMatmul accelerate_frozen check_sounds deal frame_format frozen_linear merge
-pack read_differently subtitles_in to_pcm write_wav"""
-__getattr__, __dir__ = common._released_names(globals(), "extras.released_voxcpm", _RELEASED)
 
 if __name__ == "__main__":
     main()

@@ -10,6 +10,38 @@ import pytest
 import torch
 
 import train_voxcpm as script
+from extras import asr
+
+
+@pytest.fixture
+def base(_clean_start):
+    script.make_demo(Path("base"))
+
+
+@pytest.fixture
+def deaf(monkeypatch):
+    """In Whisper's place, a recogniser that always hears "do re". Returns the lengths of the sounds that it got."""
+    lengths = []
+
+    class FakeRecogniser(asr.Recogniser):
+        def __init__(self, name, *_):
+            self.name, self.options = name, {}
+
+        def transcribe(self, wav_L):
+            lengths.append(len(wav_L))
+            return "do re"
+
+        def words(self, text, english):
+            return text.split()
+
+    monkeypatch.setattr(asr, "Recogniser", FakeRecogniser)
+    return lengths
+
+
+def texts_by_file(folder):
+    faults = []
+    clips = script.read_manifest(Path(folder), script.parse_args([]), faults)
+    return {clip.audio.name: clip.text for clip in clips}, faults
 
 
 def test_asr_cuts_at_pauses_writes_a_manifest_once_and_trains_on_the_corrected_one(base, deaf):
@@ -34,7 +66,7 @@ def test_the_score_has_the_base_the_tuned_model_and_the_recordings(base, deaf, c
         kit.logged("runs/voxcpm", "val_loss")
     )
     assert [scores[name]["wer"] for name in ("base", "tuned", "recordings")] == [0.5] * 3
-    assert script.edit_distance("kitten", "sitting") == 3
+    assert asr.edit_distance("kitten", "sitting") == 3
 
 
 def test_a_bad_file_costs_no_earlier_transcription(deaf, capsys):
@@ -50,8 +82,29 @@ def test_a_bad_file_costs_no_earlier_transcription(deaf, capsys):
     Path("good.wav").replace("set/c.wav")
     kit.run("voxcpm", "--data set --asr whisper")
     assert deaf == [16000, 32000, 32000, 48000]
-    assert [clip.text for clip in script.read_manifest(Path("set"), None, False)[0]] == ["do re"] * 3
+    assert texts_by_file("set") == (dict.fromkeys(["a.wav", "b.wav", "c.wav"], "do re"), [])
     assert not journal.exists()
+
+
+def test_new_recordings_are_transcribed_and_corrections_and_deletions_stay(deaf):
+    for name in "ab":
+        script.write_audio(Path(f"set/{name}.wav"), 0.5 * np.sin(np.arange(16000)), 16000)
+    kit.run("voxcpm", "--data set --asr whisper")
+    manifest = Path("set/transcribed.jsonl")
+    manifest.write_text(manifest.read_text().splitlines()[0].replace("do re", "café"), "utf-16")
+    script.write_audio(Path("set/c.flac"), 0.5 * np.sin(np.arange(8000)), 16000)
+    _, [fault] = texts_by_file("set")
+    assert "c.flac" in fault and "--asr" in fault
+    for _ in range(2):
+        kit.run("voxcpm", "--data set --asr whisper")
+        assert texts_by_file("set") == ({"a.wav": "café", "c.flac": "do re"}, [])
+
+
+def test_resampling_keeps_a_tone_and_removes_what_is_too_high():
+    time_L = np.arange(44100) / 44100
+    wav_L = 0.5 * np.sin(2 * np.pi * 440 * time_L) + 0.3 * np.sin(2 * np.pi * 12000 * time_L)
+    tone_L = 0.5 * np.sin(2 * np.pi * 440 * np.arange(16000) / 16000)
+    assert np.allclose(asr.resample(wav_L, 44100), tone_L, atol=1e-4)
 
 
 def recogniser(tokens_per_second):
@@ -73,22 +126,22 @@ def recogniser(tokens_per_second):
         def decode(self, ids, **_):
             return " x" * len(ids)
 
-    made = object.__new__(script.Recogniser)
-    vars(made).update(processor=Processor(), model=SimpleNamespace(generate=generate), where="cpu", options={})
+    made = object.__new__(asr.Recogniser)
+    vars(made).update(processor=Processor(), model=SimpleNamespace(generate=generate), device="cpu", options={})
     return made
 
 
 @pytest.mark.parametrize(("seconds", "tokens_per_second"), [(3, 50), (15, 50), (70, 3)])
 def test_a_text_of_many_tokens_is_transcribed_whole(seconds, tokens_per_second):
-    [text] = recogniser(tokens_per_second).transcribe([np.random.default_rng(0).normal(size=16000 * seconds)])
+    text = recogniser(tokens_per_second).transcribe(np.random.default_rng(0).normal(size=16000 * seconds))
     assert len(text.split()) == pytest.approx(seconds * tokens_per_second, abs=2)
 
 
 def test_an_unknown_language_is_one_short_line():
     made = recogniser(3)
     made.options = {"language": "en-US"}
-    with pytest.raises(script.UserError, match="^.{20,100}--asr-language"):
-        list(made.transcribe([np.ones(16000)]))
+    with pytest.raises(script.UserError, match="^.{20,100}--language"):
+        made.transcribe(np.ones(16000))
 
 
 def test_words_keep_their_vowel_signs():

@@ -36,6 +36,16 @@ def test_mp3_files_joined_end_to_end_are_read_whole():
     assert len(script.read_audio(Path("joined.mp3"), 16000)) / 16000 == pytest.approx(1.5, abs=0.2)
 
 
+def test_a_bad_packet_costs_only_itself():
+    """FFmpeg's AAC decoder has other errors for damage than InvalidDataError."""
+    data = write("a.m4a", [np.tile(TONE, 4)], "aac").read_bytes()
+    with av.open("a.m4a") as file:
+        packet = [packet.pos for packet in file.demux()][30]
+    for first_byte in range(0, 256, 16):
+        Path("bad.m4a").write_bytes(data[:packet] + bytes([first_byte]) * 8 + data[packet + 8 :])
+        assert len(script.read_audio(Path("bad.m4a"), 16000)) / 16000 == pytest.approx(4, abs=0.1)
+
+
 def test_doubtful_clips_are_named_and_silence_is_trimmed(base, capsys):
     room = np.random.default_rng(0).normal(0, 0.01, 48000)
     clips = {
@@ -45,25 +55,23 @@ def test_doubtful_clips_are_named_and_silence_is_trimmed(base, capsys):
         "cut": (TONE[:4000], "do re mi fa sol do re mi fa sol"),
         "rushed": (TONE, "do re mi fa sol " * 3),
         "terse": (np.tile(TONE, 6), "do"),
+        "quiet": (TONE / 50, "do re mi"),
+        "overdriven": ((3 * TONE).clip(-1, 1), "do re mi"),
+        "mute": (0 * TONE, "do re mi"),
     }
     for name, (wav_L, text) in clips.items():
         script.write_audio(Path(f"set/{name}.wav"), wav_L, 16000)
         Path(f"set/{name}.txt").write_text(text)
     kit.run("voxcpm", "--pretrained_path base --data set --num_iters 1")
     err = capsys.readouterr().err
-    assert all(
-        warning in err
-        for warning in ("noisy.wav ends in 3.0", "late.wav starts with 3.0", "cut.wav lasts 0.2", "terse.wav lasts 6.0")
-    )
+    named = "noisy.wav ends in 3.0", "late.wav starts with 3.0", "cut.wav is dropped", "terse.wav lasts 6.0"
+    named += "quiet.wav is very quiet", "overdriven.wav is clipped", "mute.wav is dropped: it is silent"
+    assert [warning for warning in named if warning not in err] == []
     assert "fine.wav" not in err and "rushed.wav lasts 1.0 s, which does not fit" in err
-    cfg = script.parse_args(["--data", "set", "--trim-silence"])
+    cfg = script.parse_args(["--data", "set", "--preset", "lora", "--val-frac", "0", "--keep-all-clips"])
     samples, *_ = script.load_corpus(cfg, script.read_config(base), kit.device())
-    assert [len(sample.span) for sample in samples] == [13, 14, 15, 13, 75]  # all but cut, which cannot hold its text
-
-
-def test_a_tuning_that_makes_the_model_worse_says_so(base, capsys):
-    kit.run("voxcpm", "--pretrained_path base --data base --val-frac 0.1 --num_iters 2 --warmup_steps 0 --lr 1")
-    assert "the model got worse" in capsys.readouterr().err
+    lengths = {sample.clip.audio.stem: len(sample.span) for sample in samples}
+    assert lengths == dict(fine=13, late=14, noisy=15, terse=75, mute=13, overdriven=13, quiet=13, rushed=13)
 
 
 @pytest.mark.parametrize("suffix", sorted(script.CODECS))
@@ -72,24 +80,6 @@ def test_the_suffix_picks_the_format(suffix):
     with av.open(path) as file:
         assert file.streams.audio[0].codec_context.codec.id == av.Codec(script.CODECS[suffix], "w").id
     assert len(script.read_audio(path, 16000)) == pytest.approx(16000, abs=2100)
-
-
-def test_a_long_text_is_spoken_in_parts_that_continue_the_first(base, monkeypatch):
-    sample, calls = script.sample, []
-    monkeypatch.setattr(script, "sample", lambda *args: calls.append(args[1:3]) or sample(*args))
-    Path("story.txt").write_text("do re mi. " * 30 + "\n\n" + "fa " * 50)
-    kit.run("voxcpm", "--pretrained_path base --say-file story.txt --wav story.mp3", kit.SPEAK)
-    first, *later = (ids for ids, _ in calls)
-    assert all(ids[: len(first) - 1] == first[:-1] and ids[-2:] == [-1, -1] for ids in later)
-    assert len(first) - 1 + sum(len(ids) - len(first) - 2 for ids in later) == 4 * 30 + 50  # every token, once
-    assert all(prompt.equal(calls[1][1]) for _, prompt in calls[1:])
-
-
-def test_many_lines_go_into_many_files(base, capsys):
-    Path("lines.txt").write_text("do\n\nre mi\n")
-    for _ in range(2):
-        kit.run("voxcpm", "--pretrained_path base --say-lines lines.txt --wav out/a.flac", kit.SPEAK)
-        assert capsys.readouterr().out.split() == ["out/a-0001.flac", "out/a-0003.flac"]
 
 
 def test_a_prompt_that_is_too_long_is_refused(base, capsys):
@@ -101,9 +91,3 @@ def test_a_prompt_that_is_too_long_is_refused(base, capsys):
 def test_from_python_a_prompt_needs_its_transcript(base):
     with pytest.raises(script.UserError, match="give both"):
         script.load(base).say("do", prompt_audio=base / "do-re.wav")
-
-
-def test_resampling_keeps_a_tone_and_removes_what_is_too_high():
-    time_L = np.arange(44100) / 44100
-    wav_L = 0.5 * np.sin(2 * np.pi * 440 * time_L) + 0.3 * np.sin(2 * np.pi * 12000 * time_L)
-    assert np.allclose(script.resample(wav_L, 44100, 16000), TONE, atol=1e-4)

@@ -1,8 +1,10 @@
 """Edits that a fork would make."""
 
+import json
 from pathlib import Path
 
 import kit
+import numpy as np
 import pytest
 
 import common
@@ -10,7 +12,7 @@ import common
 RUN = "--pretrained_path base --data base --val-frac 0.1 --num_iters 2 --warmup_steps 0 --lr 1e-2 --cache-dir cache"
 LORA = "--lora '{enable_lm: true, enable_dit: true}'"
 INIT = "        self.stop_proj = Linear(H, H)\n"
-FLAGS = '    flags.group("model")\n'
+SLOW = pytest.mark.slow
 NO_TERMS = '    """\n    return {}\n'
 Z_LOSS = '    """\n    return {"z": step * outputs["stop_K2"].logsumexp(1).square().mean()}\n'
 
@@ -56,7 +58,7 @@ def test_an_edit_rebuilds_only_the_caches_that_it_can_change(edits, flags, rebui
 
 @pytest.mark.parametrize("tuning", ["", LORA])
 def test_a_frozen_part_stays_frozen_and_a_new_table_is_built(tuning, monkeypatch):
-    edit = f"{INIT}        self.residual_lm.requires_grad_(False)\n        self.table = torch.ones(2, device='cpu')\n"
+    edit = f"{INIT}        self.residual_lm.requires_grad_(False)\n        self.table = torch.ones(2)\n"
     kit.fork("voxcpm", monkeypatch, INIT, edit, "base_KH))).float()", "base_KH))).float() * self.table")
     kit.run("voxcpm", RUN, tuning, "--out run")
     before = common.load(Path("base/model.safetensors"))
@@ -66,12 +68,78 @@ def test_a_frozen_part_stays_frozen_and_a_new_table_is_built(tuning, monkeypatch
     assert model.table.tolist() == [1, 1]
 
 
-def test_a_model_with_an_unknown_shape_setting_is_refused(monkeypatch, capsys):
-    declared = f'{FLAGS}    add("--gain", 1.0, "")\n    add("--harmless", 1.0, "")\n'
+NEW_LAYER = (  # with weights, running statistics, a constant and a frozen random matrix; and one in the local encoder
+    INIT,
+    f"""{INIT}        self.extra = nn.Sequential(nn.Linear(H, H), nn.BatchNorm1d(H))
+        self.ramp = nn.Buffer(torch.tensor(torch.linspace(0, 1, H).tolist()), persistent=False)
+        self.mix = nn.Parameter(torch.randn(H) / 10, requires_grad=False)
+""",
+    "        base_KH = base_NH.index_select(0, at_K)\n",
+    "        base_KH = base_NH.index_select(0, at_K)\n        base_KH = base_KH + self.extra(base_KH) * self.ramp + self.mix\n",
+    "        self.in_proj = Linear(config.feat_dim, self.encoder.width)\n",
+    "        self.in_proj = Linear(config.feat_dim, self.encoder.width)\n"
+    "        self.gain = nn.Parameter(torch.ones(self.encoder.width))\n",
+    "return slots_ASE[:, 0]",
+    "return slots_ASE[:, 0] * self.gain",
+)
+CHANGES = {
+    "new layer": NEW_LAYER,
+    "other norm": ("nn.RMSNorm(", "nn.LayerNorm("),
+    "multi-query attention": ('lm["num_key_value_heads"] * head_width', "head_width"),
+    "no weight in a norm": ('nn.RMSNorm(self.width, lm["rms_norm_eps"])', "nn.RMSNorm(self.width, 1e-5, False)"),
+}
+
+
+def score(capsys, *flags):
+    capsys.readouterr()
+    kit.run("voxcpm", "--score base", *flags)
+    return json.loads(capsys.readouterr().out)["tuned"]["val_loss"]
+
+
+@pytest.mark.parametrize("tuning", ["", LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("change", [pytest.param(name, marks=() if name == "new layer" else SLOW) for name in CHANGES])
+def test_another_architecture_tunes_a_stock_base_and_works_to_the_end(change, tuning, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        kit.fork("voxcpm", patch, FLAGS, declared, "SHAPE: tuple[str, ...] = ()", 'SHAPE = ("gain",)')
-        kit.run("voxcpm", RUN, "--gain 2 --out run --stop-at 1")
+        kit.fork("voxcpm", patch, *CHANGES[change])
+        script = kit.module("voxcpm")
+        flags = RUN, tuning, "--val-frac 0 --val_manifest base --keep-all-clips --num_iters 3 --max_len 1"
+        for more in ("--out whole", "--out run --stop-at 1", "--out run"):
+            kit.run("voxcpm", *flags, more)
+        assert "start at their initial values" in capsys.readouterr().err
+        kit.assert_identical(kit.weights("voxcpm", "run"), kit.weights("voxcpm", "whole"))
         kit.run("voxcpm", "--out run --export export")
-        assert "upstream's package does not know {'gain': 2.0}" in capsys.readouterr().err
+        for model in ("run", "export"):
+            assert score(capsys, "--out", model) == pytest.approx(kit.logged("run", "val_loss")[-1], rel=1e-4)
+        first, second = (script.load(path).say("do", max_len=2, seed=0)[0] for path in ("run", "export"))
+        assert first.any() and np.array_equal(first, second)
+        if change == "new layer":
+            weights = common.load(Path("export/model.safetensors"))
+            assert weights["feat_encoder.gain"].std() > 0 and weights["extra.1.running_mean"].any()
     for flags in ("--out run --say do", "--out export --say do", "--continue run", f"{RUN} --pretrained_path export"):
-        assert "has the setting gain" in kit.refused(capsys, "voxcpm", flags)
+        assert "train_voxcpm.py" in kit.refused(capsys, "voxcpm", flags)
+
+
+def test_weights_that_train_outside_the_adapter_are_saved(monkeypatch):
+    line = "    for layer in fixed:"
+    kit.fork("voxcpm", monkeypatch, line, f"    model.stop_head.requires_grad_(True)\n{line}")
+    for more in ("--out whole", "--out run --stop-at 1", "--out run"):
+        kit.run("voxcpm", RUN, LORA, more)
+    kit.assert_identical(kit.weights("voxcpm", "run"), kit.weights("voxcpm", "whole"))
+    trained = kit.module("voxcpm").load("run").model.stop_head.weight
+    assert trained.equal(kit.weights("voxcpm", "run")["stop_head.weight"])
+    assert not trained.equal(common.load(Path("base/model.safetensors"))["stop_head.weight"])
+
+
+def test_a_layer_that_is_added_after_training_is_not_left_random(monkeypatch, capsys):
+    kit.fork("voxcpm", monkeypatch, NO_TERMS, Z_LOSS)
+    for out, tuning in (("full", ""), ("lora", LORA)):
+        kit.run("voxcpm", RUN, tuning, "--out", out)
+    kit.fork("voxcpm", monkeypatch, *NEW_LAYER)
+    for out in ("full", "lora"):
+        assert "train_voxcpm.py" in (error := kit.refused(capsys, "voxcpm", "--say do --out", out)) or "missing" in error
+
+
+def test_a_typo_in_the_model_is_a_traceback(monkeypatch):
+    kit.fork("voxcpm", monkeypatch, "Linear(H, 2, bias=False)", "Linear(H, 2, bais=False)")
+    with pytest.raises(TypeError, match="bais"):
+        kit.run("voxcpm", RUN)

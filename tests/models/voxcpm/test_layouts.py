@@ -15,6 +15,11 @@ TEXTS = ['She said "do", twice.', "re mi", "fa; sol"]
 SECONDS = [1.0, 0.5, 1.25]
 
 
+def read_clips(path, *flags):
+    faults = []
+    return script.read_manifest(Path(path), script.parse_args(flags), faults), faults
+
+
 def sound(number):
     return 0.5 * np.sin(np.arange(int(16000 * SECONDS[number])) * (number + 1) / 9)
 
@@ -64,20 +69,20 @@ def test_each_layout_gives_the_same_texts_and_patches(base):
     config = script.read_config(base)
     expected = None
     for path in write_layouts():
-        clips, faults = script.read_manifest(Path(path), None, False)
+        clips, faults = read_clips(path)
         assert ([clip.text for clip in clips], faults) == (TEXTS, []), path
         _, _, patches_APD, _ = script.load_corpus(script.parse_args(["--data", path]), config, kit.device())
         expected = np.array(patches_APD) if expected is None else expected
         assert np.array_equal(patches_APD, expected), path
 
 
-def test_a_long_recording_is_decoded_once_and_may_outlast_the_limit_of_a_clip(base, monkeypatch):
+def test_a_long_recording_is_not_decoded_for_each_segment_and_may_outlast_the_limit_of_a_clip(base, monkeypatch):
     write_layouts()
     decode, calls = script.decode_audio, []
     monkeypatch.setattr(script, "MAX_SECONDS", 1.5)
     monkeypatch.setattr(script, "decode_audio", lambda *args: calls.append(args) or decode(*args))
     kit.run("voxcpm", "--pretrained_path base --data srt --num_iters 1")
-    assert len(calls) == 1
+    assert len(calls) == 2  # to check it, and to encode it
 
 
 def test_overlapping_segments_are_cut_and_one_past_the_end_is_named():
@@ -102,28 +107,46 @@ def test_an_unknown_layout_gives_a_few_errors_and_a_count(base, capsys):
 def test_spaces_round_cells_and_on_blank_lines_are_not_content():
     write_clips("hf")
     Path("hf/metadata.csv").write_text("file_name, text\nc0.wav, do\n   \nc1.wav, re mi\n")
-    clips, faults = script.read_manifest(Path("hf"), None, False)
+    clips, faults = read_clips("hf")
     assert ([clip.text for clip in clips], faults) == (["do", "re mi"], [])
 
 
 def test_a_field_that_is_not_used_is_named(capsys):
     write_clips("set")
     Path("set/a.jsonl").write_text(json.dumps(dict(audio="c0.wav", text="do", duration=1, start_time=0.5)))
+    read_clips("set/a.jsonl")
+    assert "not used: start_time\n" in capsys.readouterr().err
+
+
+def test_a_list_whose_cells_have_another_meaning_is_refused():
+    write_clips("set")
     Path("set/b.list").write_text("c0.wav|ann|en|do\n")
-    for name in ("a.jsonl", "b.list"):
-        script.read_manifest(Path("set", name), None, False)
-    err = capsys.readouterr().err
-    assert "'start_time' is not used" in err and "b.list: 'a fourth cell'" in err and "duration" not in err
+    with pytest.raises(script.UserError, match="b.list:1: no known layout"):
+        read_clips("set/b.list")
 
 
-def test_a_test_split_inside_the_folder_is_named(capsys):
-    for split in ("train", "test"):
-        script.write_audio(Path("splits", split, "a.wav"), sound(0), 16000)
-        Path("splits", split, "a.txt").write_text("do")
-    script.read_manifest(Path("splits/test"), None, False)
-    assert not capsys.readouterr().err
-    script.read_manifest(Path("splits"), None, False)
-    assert "the clips in test are read too" in capsys.readouterr().err
+@pytest.mark.parametrize("listed", [False, True])
+def test_held_out_splits_in_a_folder_are_left_out_and_counted(listed, capsys):
+    splits = "train", "dev", "Test", "validation"
+    for split in splits:
+        script.write_audio(Path("set", split, "a.wav"), sound(0), 16000)
+        if not listed:
+            Path("set", split, "a.txt").write_text(split)
+    if listed:
+        Path("set/metadata.csv").write_text("file_name,text\n" + "".join(f"{name}/a.wav,{name}\n" for name in splits))
+    assert [clip.text for clip in read_clips("set")[0]] == ["train"]
+    assert " 3 " in capsys.readouterr().err
+    assert len(read_clips("set", "--keep-all-clips")[0]) == 4
+    if not listed:
+        assert [clip.text for clip in read_clips("set/dev")[0]] == ["dev"]
+
+
+def test_a_video_with_a_transcript_is_read_beside_audio():
+    write_clips("set")
+    Path("set/c2.wav").rename("set/c2.mkv")  # FFmpeg goes by the content
+    for n, text in enumerate(TEXTS):
+        Path(f"set/c{n}.txt").write_text(text)
+    assert [clip.text for clip in read_clips("set")[0]] == TEXTS
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.srt", "list.jsonl.gz"])
@@ -132,7 +155,7 @@ def test_an_enormous_text_file_is_refused(name):
     with common.opener(path := Path("set", name))(path, "wt") as file:
         file.write("\n" * 11_000_000)
     try:
-        _, [fault] = script.read_manifest(path if "gz" in name else path.parent, "utf-8", False)
+        _, [fault] = read_clips(path if "gz" in name else path.parent, "--encoding=utf-8")
     except script.UserError as error:
         fault = str(error)
     assert f"{name}: has more than" in fault

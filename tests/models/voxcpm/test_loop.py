@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import kit
@@ -31,7 +32,7 @@ distribute: false
 
 
 def spoken(*flags):
-    kit.run("voxcpm", "--say 'do mi' --wav a.wav --max_len 3 --inference_timesteps 3", *flags)
+    kit.run("voxcpm", "--say 'do mi' --seed 1 --wav a.wav --overwrite --max_len 3 --inference_timesteps 3", *flags)
     return script.read_audio(Path("a.wav"), 16000)
 
 
@@ -70,6 +71,10 @@ def test_unused_options_and_misnamed_tensors_are_refused(base, capsys):
     assert "stop_head.weight is missing" in kit.refused(capsys, "voxcpm", DATA)
     common.write(base / "config.json", common.load(base / "config.json") | {"dit_mean_mode": True})
     assert "dit_mean_mode" in kit.refused(capsys, "voxcpm", DATA)
+    config = common.load(base / "config.json")
+    del config["lm_config"]["vocab_size"]
+    common.write(base / "config.json", config)
+    assert "config.json: lm_config has no vocab_size" in kit.refused(capsys, "voxcpm", DATA)
 
 
 def test_a_pickled_checkpoint_speaks_as_its_safetensors_do(base):
@@ -87,6 +92,26 @@ def test_an_adapter_speaks_alike_from_its_run_its_folder_and_merged(base):
     assert np.array_equal(spoken("--pretrained_path merged"), expected)
     assert not np.array_equal(spoken("--pretrained_path base"), expected)
     assert len(common.load(Path("run/latest/lora_config.json"))["lora_config"]) == 9
+
+
+def test_an_adapter_whose_settings_are_unknown_is_refused_until_they_are_given(base, capsys):
+    lora = "--lora '{enable_lm: true, alpha: 64}'"
+    kit.run("voxcpm", DATA, "--num_iters 2 --out run", lora)
+    common.write(Path("bare/lora_weights.safetensors"), Path("run/latest/lora_weights.safetensors"))
+    flags = "--pretrained_path base --lora_path bare"
+    for use in ("--say do", "--data base --out next"):
+        assert "lora_config.json" in kit.refused(capsys, "voxcpm", flags, use)
+    assert np.array_equal(spoken(flags, lora), spoken("--out run"))
+
+
+@pytest.mark.parametrize("tuning", ["", "--lora '{enable_lm: true}'"])
+def test_an_export_holds_no_local_path(base, tuning):
+    secret = base.rename("ann-private").resolve()
+    paths = [f"--{flag}={secret}" for flag in ("pretrained_path", "train_manifest")]
+    kit.run("voxcpm", *paths, "--val_manifest", secret / "do-do.wav", "--num_iters 1 --out run", tuning)
+    kit.run("voxcpm", "--out run --export export")
+    for file in Path("export").iterdir():
+        assert not re.search(rb"ann-private|do-do|" + re.escape(bytes(Path.cwd())), file.read_bytes()), file
 
 
 @pytest.mark.slow
@@ -128,7 +153,7 @@ def test_scheduled_saves_stay_unless_pruned_and_the_best_always(base, keep, step
 
 
 def test_speech_that_never_stops_is_tried_again_then_cut_and_says_so(base, capsys):
-    cfg = script.parse_args(kit.words("--pretrained_path base --retries 1 --inference_timesteps 2"))
+    cfg = script.parse_args(kit.words("--pretrained_path base --seed 0 --retries 1 --inference_timesteps 2"))
     model = script.open_model(cfg)
     model.stop_head.weight.zero_()
     assert len(script.speak(cfg, model, script.load_vae(model.config), kit.device(), "do")) == 16 * 1280
@@ -137,9 +162,10 @@ def test_speech_that_never_stops_is_tried_again_then_cut_and_says_so(base, capsy
 
 
 def test_packed_weights_speak_as_plain_ones_do(base):
-    cfg, device = script.parse_args(kit.words("--pretrained_path base --max_len 4")), kit.device()
-    (packed, vae), plain = script.open_speaker(cfg, device), script.open_model(cfg)
-    assert (packed.stop_head.packed is not None) == torch.backends.mkl.is_available()
-    torch.testing.assert_close(
-        *(script.speak(cfg, m, vae, device, "do mi") for m in (packed, plain)), atol=1e-4, rtol=0
-    )
+    trained = script.TrainedModel(script.parse_args(kit.words("--pretrained_path base --max_len 4 --precision fp32")))
+    plain = script.open_model(trained.cfg)
+    assert (trained.model.stop_head.packed is not None) == torch.backends.mkl.is_available()
+    assert trained.model.stop_head.weight.equal(plain.stop_head.weight)
+    packed_L, _ = trained.say("do mi", seed=1)
+    trained.model = plain
+    torch.testing.assert_close(packed_L, trained.say("do mi", seed=1)[0], atol=1e-4, rtol=0)

@@ -58,9 +58,10 @@ def test_vae(ref):
 def test_forward_and_gradients(ref, tag, recompute):
     samples, _, patches_APD, _ = script.load_corpus(script.parse_args(ref.flags), ref.config, kit.device())
     batch, expected = script.collate(samples, patches_APD, patches_APD, kit.device()), ref.tensors
-    model = script.load_module(script.VoxCPM, ref.config, script.weights_file(ref.config.folder))
+    model = script.build_model(script.parse_args([]), ref.config, ref.config.folder, is_base=True)
     if tag:
-        script.add_lora(model, script.adapter_settings(ref.folder / "lora")["lora_config"], ref.folder / "lora")
+        script.add_lora(model, script.adapter_info(ref.folder / "lora")["lora_config"])
+        script.load_adapter(model, ref.folder / "lora")
 
     lengths_B = (expected["batch.text_mask"] + expected["batch.audio_mask"]).sum(1)
     assert [s.positions for s in samples] == lengths_B.tolist() == expected["batch.estimated_lengths"].tolist()
@@ -68,7 +69,7 @@ def test_forward_and_gradients(ref, tag, recompute):
     heard = read & (expected["batch.audio_mask"].flatten() > 0)
     assert torch.equal(batch.ids_N, expected["batch.text_tokens"].flatten()[read])
     assert torch.equal(batch.last_K, expected["batch.labels"].flatten()[ref.scored])
-    assert_near(batch.heard_A, expected["batch.audio_feats"].flatten(0, 1)[heard], 1e-4)
+    assert_near(batch.inputs_A, expected["batch.audio_feats"].flatten(0, 1)[heard], 1e-4)
     assert_near(batch.target_KPD, expected["batch.audio_feats"].flatten(0, 1)[ref.scored], 1e-4)
 
     calls = {}
@@ -77,10 +78,10 @@ def test_forward_and_gradients(ref, tag, recompute):
             lambda _, inputs, output, name=name: calls.setdefault(name, (*inputs, output)) and None
         )
         module.recompute = recompute
-    losses_2 = model(batch, *ref.draws)
+    losses_2, _ = model(batch, *ref.draws)
     losses_2.sum().backward()
     dit = calls["feat_decoder.estimator"]
-    mu_KSW, _ = model.read(batch.ids_N, batch.audio_A, batch.heard_A, batch.before_K, batch=batch)
+    mu_KSW, _ = model.read(batch.ids_N, batch.audio_A, batch.inputs_A, batch.before_K, batch=batch)
     ours = {  # each with the rows that we compute
         "enc_out": (calls["feat_encoder"][-1], heard),
         "patch_embed": (calls["enc_to_lm_proj"][-1], heard),
@@ -128,8 +129,9 @@ def test_generation(ref, monkeypatch):
     for name, case in ref.cases["gen"].items():
         flags = [f"--{key}={value}" for key, value in case.items() if key not in ("text", "lora", "retry_badcase")]
         flags += [f"--lora_path={ref.folder / 'lora'}"] if case.get("lora") else ref.flags[:2]
-        cfg, stops = script.parse_args([*flags, "--retries=0"]), []
-        model, vae = script.open_speaker(cfg, kit.device())
+        cfg, stops = script.parse_args([*flags, "--retries=0", "--precision=fp32"]), []
+        trained = script.TrainedModel(cfg)
+        model, vae = trained.model, trained.vae
         model.stop_head.register_forward_hook(lambda _, __, output, stops=stops: stops.append(output))
         assert_near(
             script.speak(cfg, model, vae, kit.device(), case["text"]), ref.tensors[f"gen.{name}.wav"], 2e-3, name

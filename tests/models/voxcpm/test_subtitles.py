@@ -42,9 +42,19 @@ def _recording(_clean_start):
 
 def read(text, name="talk.srt"):
     Path(name).write_text(text, "utf-8")
-    clips, faults = script.read_manifest(Path(name), None, False)
-    assert not faults
+    return read_clips(name)
+
+
+def read_clips(path):
+    faults = []
+    clips = script.read_manifest(Path(path), script.parse_args([]), faults)
+    if faults:
+        raise script.UserError(faults)
     return clips
+
+
+def timed(*cues):
+    return "".join(f"00:{start:06.3f} --> 00:{end:06.3f}\n{text}\n\n" for start, end, text in cues)
 
 
 def srt(*texts):
@@ -61,7 +71,7 @@ def test_captions_that_roll_in_three_lines_do_too():
 
 
 @pytest.mark.parametrize("newline", ["\n", "\n\n", " \n"])
-def test_repeated_words_numbers_and_markup_draw_no_warning(newline, capsys):
+def test_repeated_words_numbers_and_markup_are_all_read(newline, capsys):
     texts = ["No.", "No.", "42", "-5 at night", "At 9:30 I left."]
     clips = read(srt(*texts, '{\\an8}<font color="red"><i>Tom &amp; I</i></font> [sighs]').replace("\n", newline))
     assert [clip.text for clip in clips] == [*texts, "Tom & I"]
@@ -77,13 +87,50 @@ def test_repeated_words_numbers_and_markup_draw_no_warning(newline, capsys):
         ("- Ready?\n- Yes.", "Ready? Yes."),
         ("&gt;&gt; Take a < 1 and b > 2.", "Take a < 1 and b > 2."),
         ("one<br/>two", "one two"),
-        ("Anna: Hello.", "Anna: Hello."),
-        ("It costs less (a bit).", "It costs less (a bit)."),
+        ("Anna: Hello.", None),
+        ("Ann Lee: Hello.\nAnn Lee: Come in.", "Hello. Come in."),
+        ("He said: go.", "He said: go."),
+        ("It costs (coughs) less.", None),
     ],
 )
-def test_what_is_not_spoken_goes_and_any_doubt_is_shown(cue, spoken, capsys):
+def test_what_is_not_spoken_goes_and_a_cue_that_is_left_out_is_counted(cue, spoken, capsys):
     assert [clip.text for clip in read(srt(cue, "fine"))] == [*filter(None, [spoken]), "fine"]
-    assert "talk.srt:2: check that only this is spoken" in capsys.readouterr().err
+    assert ("talk.srt: 1 cue(s)" in capsys.readouterr().err) == (spoken is None)
+
+
+def test_cues_that_overlap_become_one_clip():
+    clips = read(timed((0, 3, "one"), (2, 4, "two"), (4, 9, "three"), (5, 6, "yes"), (10, 11, "a"), (10, 11, "b")))
+    assert [(clip.start, clip.end, clip.text) for clip in clips] == [
+        (0, 4, "one two"),
+        (4, 9, "three yes"),
+        (10, 11, "a b"),
+    ]
+
+
+def test_in_an_endless_chain_of_overlaps_each_clip_has_just_the_words_that_start_in_it():
+    clips = read(timed(*((second, second + 5, f"w{second}") for second in range(0, 54, 3))))
+    assert len(clips) > 1 and max(clip.end - clip.start for clip in clips) <= 20
+    for clip in clips:
+        assert clip.text.split() == [f"w{second}" for second in range(0, 54, 3) if clip.start <= second < clip.end]
+
+
+def test_subtitles_with_several_tags_go_to_the_recording_of_the_longest_name():
+    script.write_audio(Path("talk.2.wav"), np.zeros(160), 16000)
+    Path("talk.en.sdh.srt").write_text(srt("first"))
+    Path("talk.2.en.srt").write_text(srt("second"))
+    assert {clip.audio.name: clip.text for clip in read_clips(".")} == {"talk.wav": "first", "talk.2.wav": "second"}
+    assert [clip.text for clip in read_clips("talk.wav") + read_clips("talk.en.sdh.srt")] == ["first"] * 2
+
+
+@pytest.mark.parametrize("suffix", [".wav", ".webm"])
+def test_two_languages_are_refused_by_name_unless_one_is_given(suffix):
+    Path("talk.txt").write_text("words")
+    common.write(Path(f"film{suffix}"), Path("talk.wav"))
+    for language in ("en", "de"):
+        Path(f"film.{language}.vtt").write_text(srt(language))
+    with pytest.raises(script.UserError, match="film.de.vtt and film.en.vtt"):
+        read_clips(".")
+    assert [clip.text for clip in read_clips("film.de.vtt")] == ["de"]
 
 
 def write_video(starts):
@@ -100,7 +147,7 @@ def write_video(starts):
 
 
 def level(clip):
-    [(_, wav_L)] = script.read_sounds(clip.audio, 16000, [script.sound_of(clip)])
+    [(_, wav_L)] = script.read_sounds(clip.audio, 16000, [clip.sound])
     return wav_L.mean()
 
 
@@ -112,14 +159,7 @@ def test_cues_are_on_the_container_s_clock_and_a_manifest_on_the_sound_s():
     assert level(clip) == pytest.approx(0.3)
 
 
-def test_a_gap_in_the_sound_is_named(capsys):
+def test_a_gap_in_the_sound_becomes_silence_and_later_cues_fit():
     write_video([0, 1, 4, 5])
-    script.read_audio(Path("talk.mkv"), 16000)
-    assert "talk.mkv: its sound has gaps" in capsys.readouterr().err
-
-
-def test_a_segment_s_times_are_ordinary_fields():
-    first, second = (clip._replace(place="") for clip in read(srt("same", "same")))
-    assert first != second and isinstance(first, script.Clip)
-    assert script.sound_of(first._replace(text="other")) == (Path("talk.wav"), 1, 2)
-    assert script.sound_of(first._replace(end=1.5)).end == 1.5
+    clips = read(srt("one", "gap", "more gap", "two", "three"))
+    assert [level(clip) for clip in clips] == pytest.approx([0.1, 0, 0, 0.2, 0.3])

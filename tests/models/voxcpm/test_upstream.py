@@ -25,7 +25,7 @@ def test_a_full_tune_an_adapter_and_a_merge(version):
     kit.run("voxcpm", *flags, "--out lora --lora '{enable_lm: true, enable_dit: true, enable_proj: true, r: 4}'")
     kit.run("voxcpm", "--out lora --merge merged")
     for run, model, adapter in (("full", "full/latest", "-"), ("lora", base, "lora/latest"), ("lora", "merged", "-")):
-        kit.run("voxcpm", "--say 'Hello world.' --seed 5 --max_len 5 --retries 0 --wav ours.wav --out", run)
+        kit.run("voxcpm", "--say 'Hello world.' --seed 5 --max_len 5 --retries 0 --overwrite --wav ours.wav --out", run)
         upstream = kit.ROOT / "benchmarks" / "voxcpm" / "upstream.py"
         subprocess.run(
             [PYTHON, upstream, "fp32", "say", model, adapter, "Hello world.", "5", "5", "theirs.npy"], check=True

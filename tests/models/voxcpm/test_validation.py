@@ -38,9 +38,9 @@ def test_the_score_is_the_same_for_any_batch_size_order_and_lambdas(capsys):
 
 
 def test_a_large_held_out_set_gives_the_same_sample_in_any_order(monkeypatch):
-    monkeypatch.setattr(script, "VAL_BATCHES", 1)
-    evaluate, sizes = script.evaluate, []
-    monkeypatch.setattr(script, "evaluate", lambda *args: sizes.append(len(args[2])) or evaluate(*args))
+    monkeypatch.setattr(script, "VAL_CLIPS", 16)
+    in_batches, sizes = script.in_batches, []
+    monkeypatch.setattr(script, "in_batches", lambda *args: sizes.append(len(args[0])) or in_batches(*args))
     for size, name in enumerate(["val", "reversed"], 1):
         kit.run("voxcpm", TRAIN, f"--val_manifest {name}.jsonl --num_iters 0 --batch_size {size} --out {name}")
     assert sizes == [16, 16]
@@ -58,9 +58,16 @@ def test_scoring_clips_that_were_trained_on_warns(capsys):
     for name, warned in (("val", False), ("train", True)):
         capsys.readouterr()
         kit.run("voxcpm", f"--score {name}.jsonl")
-        assert ("2 validation clip(s) are also in the training data" in capsys.readouterr().err) == warned
+        assert ("2 of these clips" in capsys.readouterr().err) == warned
 
 
-def test_a_preset_announces_its_passes_and_validations(capsys):
-    kit.run("voxcpm", "--pretrained_path base --data val.jsonl --preset lora --val-frac 0.1 --stop-at 1")
-    assert "2,000 steps, 2,000 passes over the data, 81 validations" in capsys.readouterr().err
+def test_a_held_out_sound_is_never_trained_on(capsys):
+    """Not under its own name, nor as a copy in another format, nor as a part of a longer segment."""
+    script.write_audio(Path("copy.flac"), script.read_audio(Path("2.wav"), 16000), 16000)
+    leaks = [dict(audio="./3.wav"), dict(audio="copy.flac"), dict(audio="4.wav", start=0.1, end=0.4)]
+    lines = [Path("train.jsonl").read_text(), *(json.dumps(leak | {"text": "mi"}) for leak in leaks)]
+    Path("leaky.jsonl").write_text("\n".join(lines))
+    for name in ("train", "leaky"):
+        kit.run("voxcpm", TRAIN, f"--data {name}.jsonl --val_manifest val.jsonl --num_iters 3 --out {name}")
+    assert "3 clip(s) are left out of training" in capsys.readouterr().err
+    kit.assert_identical(kit.weights("voxcpm", "leaky"), kit.weights("voxcpm", "train"))
