@@ -1,7 +1,7 @@
 """Fine-tune VoxCPM, a text-to-speech model, in full or with LoRA. Releases 0.5B, 1.5 and 2 all load.
 
     python train_voxcpm.py --demo
-    python train_voxcpm.py --pretrained_path openbmb/VoxCPM1.5 --train_manifest clips/ --preset lora --val-frac 0.1
+    python train_voxcpm.py --pretrained_path openbmb/VoxCPM1.5 --train_manifest clips/ --preset lora
     python train_voxcpm.py --config_path voxcpm_finetune_lora.yaml
     python train_voxcpm.py --say "Good morning." --wav morning.wav
     python train_voxcpm.py --score held_out.jsonl --asr openai/whisper-small
@@ -13,8 +13,8 @@ The manual is docs/voxcpm.md.
 
 The file has three parts:
     The core     settings, data, model and loss, optimizer, evaluation, checkpoint, training loop
-    The options  LoRA, batches in parts
-    The rest     the frozen VAE, loading weights, speaking, scoring, audio files, data sets, --asr, the demo, main
+    The options  fitting a preset to the data, LoRA, batches in parts
+    The rest     the frozen VAE, loading weights, speaking, scoring, audio files, data sets, stored runs, main
 To see how it trains, read `train`, then `VoxCPM.forward` and `VoxCPM.read`.
 """
 
@@ -72,8 +72,7 @@ LORA: Json = dict(  # upstream's defaults
     target_modules_dit=ATTENTION,
     target_proj_modules=["enc_to_lm_proj", "lm_to_dit_proj", "res_to_dit_proj"],
 )
-# List here any new flag that changes what the model computes. It is then checked on a resume, saved with the
-# model, and inherited by a run that starts from this one.
+# The flags that change what the model computes. A resume must keep them, and a run inherits them from its base.
 SHAPE: tuple[str, ...] = ()
 AUDIO_START = 101  # token ids
 AUDIO_END = 102
@@ -86,10 +85,18 @@ COPIED = ["config.json", "audiovae.*", "tokenizer.json", "tokenizer_config.json"
 
 
 # Upstream's fine-tuning guide. `fit_to_data` sets what is None here.
-RECIPE: Json = dict(batch_size=None, num_iters=None, warmup_steps=None, valid_interval=None)
-RECIPE |= dict(val_frac=0.1, trim_silence=True, max_batch_tokens=8192, max_grad_norm=1.0)
+RECIPE: Json = dict(
+    batch_size=None,
+    num_iters=None,
+    warmup_steps=None,
+    valid_interval=None,
+    val_frac=0.1,
+    trim_silence=True,
+    max_batch_tokens=8192,
+    max_grad_norm=1.0,
+)
 PRESETS: dict[str, Json] = {
-    "lora": RECIPE | dict(epochs=3.0, learning_rate=1e-4, lora=[dict(enable_lm=True, enable_dit=True, r=32, alpha=32)]),
+    "lora": RECIPE | dict(epochs=3.0, learning_rate=1e-4, lora=dict(enable_lm=True, enable_dit=True, r=32, alpha=32)),
     "full": RECIPE | dict(epochs=2.0, learning_rate=1e-5),
     "demo": dict(
         num_iters=200, batch_size=4, learning_rate=3e-3, warmup_steps=10, val_frac=0.15, valid_interval=100, max_len=12
@@ -97,100 +104,95 @@ PRESETS: dict[str, Json] = {
 }
 
 
-def parse_args(argv: Sequence[str] | None = None, v2: bool = False) -> Config:
-    flags = common.Flags(__file__, __doc__, presets(v2), __source__)
+def parse_args(argv: Sequence[str] | None = None) -> Config:
+    flags = common.Flags(common.Script(Path(__file__), __source__, "train_voxcpm.py", upgrade), __doc__, PRESETS)
     add = flags.add
     add("--config-path", None, "a YAML file with these flags as its keys; flags override it", Path)
     add("--save-path", None, "another name for --out", Path, dest="out")
     add("--log-interval", flags.defaults["log_every"], "another name for --log-every", low=1, dest="log_every")
     add("--tensorboard", None, "the folder for curves and spoken samples (default: logs, in the run folder)", Path)
     add("--save-interval --save-every", 10000, "optimizer steps between checkpoints that are kept", low=1)
-    add("--keep", 0, "keep only this many --save-interval checkpoints, and the best; 0 is all")
-    add("--asr", None, "a Whisper model: it transcribes audio that has no text, and judges --score", os.path.expanduser)
-    add("--asr-language", None, "the language of the speech, such as en (default: detected in each clip)")
-    flags.group("data")
+    add("--keep", 0, "keep only this many --save-interval checkpoints, and the best; 0 is all", low=0)
+    add("--num-workers", 2, "threads that check the audio", low=0)
+    add("--asr", None, "a Whisper model: it transcribes audio that has no text, and judges --score", common.location)
+    flags.group("data")  # the code that encodes clips sees these flags, and a change to one encodes them again
     add("--train-manifest --data", None, "a folder, manifest or recording; the manual lists the layouts", Path)
-    add("--val-manifest", "", "like --train-manifest, for validation", os.path.expanduser)
-    add("--val-frac", 0.0, "without --val-manifest, hold out this fraction of the clips", high=1)
-    add("--valid-interval --eval-every", 1000, "optimizer steps between validations", low=1)
-    add("--trim-silence", False, "cut silence off both ends of each clip")
-    add("--sample-rate", None, "must be the checkpoint's (default: the checkpoint's)", int, low=1)
-    add("--out-sample-rate", 0, "has no effect: the checkpoint's own rate is used")
-    add("--num-workers", 2, "threads that decode audio")
-    add("--max-batch-tokens", 0, "run a longer batch in parts, and drop a longer clip; 0 is no limit")
+    add("--glob", None, "train only on these recordings, such as 'ann/*'; repeatable", common.location, action="append")
+    add("--val-manifest", "", "like --train-manifest, for validation", common.location)
+    add("--trim-silence", False, "cut silence off both ends of each clip", fixed=True)
     flags.group("model")
-    add("--pretrained-path", None, "a VoxCPM checkpoint: a folder or hub id", os.path.expanduser)
+    add("--pretrained-path", None, "a VoxCPM checkpoint: a folder or hub id", common.location)
     add("--lora", None, "settings, as in '{enable_lm: true, r: 16}'; {} is a full tune", mapping, action="append")
-    add("--lora-path", None, "an adapter's folder, to speak with, merge, or train on from", Path)
-    add("--hf-model-id", "", "the base model's hub id")
+    add("--lora-path", None, "an adapter's folder, to speak with, merge, or train on from", Path, fixed=True)
+    add("--hf-model-id", "", "the base model's hub id", common.location)
     add("--distribute", False, "record --hf-model-id as the adapter's base, not the local path")
+    add("--language --asr-language", None, "such as de: for sentence ends, and for --asr, which else detects it")
+    add("--sample-rate", None, "must be the checkpoint's (default: the checkpoint's)", int, low=1)
+    add("--out-sample-rate", 0, "has no effect: the checkpoint's own rate is used", low=0)
     flags.group("training")
-    add("--num-iters --steps", 100000, "optimizer steps")
+    add("--num-iters --steps", 100000, "optimizer steps", low=0)
+    add("--epochs", None, "passes over the clips, in place of --num-iters", float, low=0)
     add("--batch-size", 1, "clips in a micro-batch", low=1)
     add("--grad-accum-steps --grad-accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
-    add("--learning-rate --lr", 1e-4, "peak learning rate")
-    add("--warmup-steps --warmup", 1000, "steps over which the learning rate rises")
-    add("--max-steps", None, "the step at which the cosine reaches 0 (default: --num-iters)", int, low=-1)
-    add("--weight-decay", 0.01, "decoupled weight decay")
-    add("--max-grad-norm", 0.0, "the gradient clipping norm; 0 is no clipping")
+    add("--max-batch-tokens", 0, "run a longer batch in parts, and drop a longer clip; 0 is no limit", low=0)
+    add("--learning-rate --lr", 1e-4, "peak learning rate", low=0)
+    add("--warmup-steps --warmup", 1000, "steps over which the learning rate rises", low=0)
+    add("--max-steps", 0, "the step at which the cosine reaches 0; 0 or less is the last step")
+    add("--weight-decay", 0.01, "decoupled weight decay", low=0)
+    add("--max-grad-norm", 0.0, "the gradient clipping norm; 0 is no clipping", low=0)
     add("--lambdas", {}, "the losses' weights in training, as in '{loss/stop: 0.5}' (default: 1 each)", mapping)
     add("--grad-checkpointing", False, "recompute activations to save memory")
-    flags.group("using the model")
+    add("--val-frac", 0.0, "without --val-manifest, hold out this fraction of the clips", low=0, high=1, fixed=True)
+    add("--valid-interval --eval-every", 1000, "optimizer steps between validations", low=1)
+    flags.group("actions")
     add("--say", None, "speak this with the run in --out, or with --pretrained-path", metavar="TEXT")
     add("--say-file", None, "speak the text in this file", Path)
     add("--say-lines", None, "speak each line of this file into a file of its own, numbered after --wav", Path)
-    add("--wav", Path("speech.wav"), "the file to write; its suffix picks the format, such as .mp3 or .flac")
-    add("--prompt-audio", None, "a clip to continue from, in its voice", Path)
-    add("--prompt-text", "", "the transcript of --prompt-audio")
-    add("--ref-audio", None, "a clip of the voice to use (release 2)", Path)
-    add("--cfg-value", 2.0, "strength of the classifier-free guidance")
-    add("--inference-timesteps", 10, "diffusion steps for each patch of audio", low=1)
-    add("--max-len", 4096, "at most this many patches for each part of the text", low=1)
-    add("--min-len", 2, "the stop head is ignored up to this patch")
-    add("--retries", 2, "retries, each with the next seed, if the model does not stop speaking")
     add("--score", None, "print the base and the tuned model's losses on these clips, as JSON", Path)
     add("--export", None, "write a full checkpoint, with any adapter folded in, to this new folder", Path)
     add("--merge", None, "like --export, but the model must have an adapter", Path)
+    flags.group("using the model")
+    add("--wav", None, "the file to write; its suffix picks the format (default: speech.wav, speech-2.wav, ...)", Path)
+    add("--prompt-audio", None, "a clip to continue from, in its voice", Path)
+    add("--prompt-text", "", "the transcript of --prompt-audio")
+    add("--ref-audio", None, "a clip of the voice to use (release 2)", Path)
+    add("--cfg-value", 2.0, "strength of the classifier-free guidance", low=0)
+    add("--inference-timesteps", 10, "diffusion steps for each patch of audio", low=1)
+    add("--max-len", 4096, "at most this many patches for each part of the text", low=1)
+    add("--min-len", 2, "the stop head is ignored up to this patch", low=0)
+    add("--retries", 2, "retries, each with the next seed, if the model does not stop speaking", low=0)
     add("--allow-other-base", False, "apply an adapter to other weights than it was trained on")
     flags.defaults["resume"] = True
+    flags.script.per_process.update(["config_path", "asr", "wav"])
 
     words = list(sys.argv[1:] if argv is None else argv)
     cfg = flags.parse(words)
-    if cfg.config_path and "config_path" in cfg.typed:
+    steps_are_typed = "num_iters" in cfg.typed  # and not only in the config file
+    if cfg.config_path:
         known = [*flags.defaults, "save_path", "log_interval"]
         cfg = flags.parse(yaml_flags(cfg.config_path, cfg.encoding, known) + words)
-    cfg.lora = merge_lora(cfg, cfg.preset_values.get("lora", []))
-    if not cfg.max_steps or cfg.max_steps < 0 or "max_steps" not in cfg.given:
-        cfg.max_steps = cfg.num_iters
-    for key, weight in cfg.lambdas.items():
-        if key not in LOSSES or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
-            raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for {', '.join(LOSSES)}")
-    if cfg.lora and cfg.distribute and not cfg.hf_model_id:
-        raise UserError("--distribute records the base model's hub id; give it with --hf_model_id")
+    if "epochs" in cfg.typed and not steps_are_typed:
+        cfg.num_iters = None  # `fit_to_data` sets it
     return cfg
 
 
-def resolve_settings(cfg: Config, argv: Sequence[str] | None) -> tuple[Config, Config]:
-    """The final settings for training, which never change afterwards; and the base model's config."""
+def resolve_settings(cfg: Config) -> Config:
+    """Complete and check the settings for training. Returns the base model's config."""
     if cfg.demo:
-        note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
-        folder, _ = common.cached(common._without(cfg), [], "demo", make_demo, ignored_code=_TRAINING_CODE)
-        cfg.pretrained_path = cfg.pretrained_path or str(folder)
-        cfg.train_manifest = cfg.train_manifest or folder
+        use_demo_files(cfg)
     if not cfg.train_manifest or not cfg.train_manifest.exists():
         raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
+    for key, weight in cfg.lambdas.items():
+        if key not in LOSSES or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
+            raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for {', '.join(LOSSES)}")
+    cfg.lora = training_lora(cfg)
     config = read_config(find_training_base(cfg))
-    if config.v2 and cfg.preset and not cfg.demo:
-        cfg = parse_args(argv, v2=True)
     for folder in filter(None, [config.folder, cfg.lora_path]):
-        common.inherit(cfg, _read_shape(cfg, folder), folder)
-    if not cfg.overwrite:
-        _read_shape(cfg, cfg.out)  # a fork may have begun this run
+        saved = common.open_state(cfg.script, folder).get("flags", {})
+        common.inherit(cfg, {name: saved[name] for name in SHAPE if name in saved}, folder)
     if cfg.sample_rate not in (None, config.vae.sample_rate):
         raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
-    if cfg.max_steps < cfg.num_iters:
-        note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
-    return cfg, config
+    return config
 
 
 # ---- Data ----
@@ -214,7 +216,7 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
     """Training and validation samples, all their patches (encoded once, memory-mapped), and a checksum."""
     faults: list[str] = []
     clips = read_manifest(cfg.train_manifest, cfg, faults)
-    val_clips = read_manifest(Path(cfg.val_manifest), cfg, faults) if cfg.val_manifest else []
+    val_clips = read_held_out(Path(cfg.val_manifest), cfg, faults) if cfg.val_manifest else []
     slot = cfg.train_manifest.resolve(), cfg.val_manifest
     samples, patches_APD, crc = encode_clips(cfg, config, device, clips + val_clips, faults, slot)
 
@@ -224,8 +226,8 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
         is_held_out[order[: math.ceil(cfg.val_frac * len(clips))]] = True
     train_samples = [sample for sample in itertools.compress(samples, ~is_held_out) if sample]
     val_samples = [sample for sample in itertools.compress(samples, is_held_out) if sample]
-    if not cfg.keep_all_clips:
-        train_samples = without_held_out(train_samples, val_samples, patches_APD)
+    if not cfg.train_on_held_out:
+        train_samples = without_shared_sound(train_samples, val_samples, patches_APD)
     if len(train_samples) < (cfg.batch_size or 1):
         problem = f"{len(train_samples)} usable clip(s) do not fill a batch, and {len(val_samples)} are held out"
         raise UserError(f"{cfg.train_manifest}: {problem}; add clips, lower --batch_size, or hold out fewer")
@@ -246,13 +248,14 @@ class Data:
 
 def load_data(cfg: Config, run: Run, config: Config, device: Device) -> Data:
     samples, val_samples, patches_APD, crc = load_corpus(cfg, config, device)
-    run.check(val_frac=cfg.val_frac, trim_silence=cfg.trim_silence)
-    run.check_data(READER, affected=True, data=f"checksum {crc:x}")
-    return Data(samples, val_samples, patches_APD, patches_APD, patch_samples(config) / config.vae.sample_rate)
+    run.check(data=f"checksum {crc:x}")
+    run.validates_on(sum(map(clip_seed, val_samples)))
+    fit_to_data(cfg, len(samples))
+    return Data(samples, val_samples, patches_APD, patches_APD, patch_seconds(config))
 
 
-def patch_samples(config: Config) -> int:
-    return config.patch_size * math.prod(config.vae.encoder_rates)
+def patch_seconds(config: Config) -> float:
+    return config.patch_size * math.prod(config.vae.encoder_rates) / config.vae.sample_rate
 
 
 def prefix(ids: list[int], reference: int, patches: int) -> list[int]:
@@ -667,7 +670,8 @@ def learning_rate(cfg: Config, step: int) -> float:
     """The learning rate of the update that follows `step` finished ones. Past --max-steps it stays at 0."""
     if step < cfg.warmup_steps:
         return cfg.learning_rate * step / cfg.warmup_steps
-    progress = (step - cfg.warmup_steps) / max(1, (cfg.max_steps or cfg.num_iters) - cfg.warmup_steps)
+    last_step = cfg.max_steps if cfg.max_steps > 0 else cfg.num_iters
+    progress = (step - cfg.warmup_steps) / max(1, last_step - cfg.warmup_steps)
     return cfg.learning_rate * (1 + math.cos(math.pi * min(1, progress))) / 2
 
 
@@ -707,21 +711,20 @@ def in_batches(samples: list[Sample], size: int) -> list[list[Sample]]:
     return [samples[first : first + size] for first in range(0, len(samples), size)]
 
 
-def validate(cfg: Config, model: VoxCPM, samples: list[Sample], to_batch: ToBatch, device: Device, run: Run) -> float:
-    """Log the held-out losses and a spoken sample. Returns val_loss, or infinity if a stop signal came first."""
-    val_loss = math.inf
-    last_seed = sorted(map(clip_seed, samples))[:VAL_CLIPS][-1]  # a fair choice, whatever their order
-    chosen = [sample for sample in samples if clip_seed(sample) <= last_seed]
+def validate(cfg: Config, model: VoxCPM, data: Data, device: Device, run: Run) -> None:
+    """Log the held-out losses and a spoken sample."""
+    last_seed = sorted(map(clip_seed, data.val_samples))[:VAL_CLIPS][-1]  # a fair choice, whatever their order
+    chosen = [sample for sample in data.val_samples if clip_seed(sample) <= last_seed]
     speech_due = run.step % 250 < cfg.valid_interval or run.step == run.steps  # speaking is slow
     model.eval()
     with run.evaluation():
-        losses = evaluate(cfg, model, chosen, run.shard(range(0, len(chosen), cfg.batch_size)), to_batch, device)
+        losses = evaluate(cfg, model, data, run.shard(in_batches(chosen, cfg.batch_size)), device)
         run.log(**losses)
-        val_loss = losses["val_loss"]
+        if run.step > 0:  # the untuned model is only the baseline
+            run.keep_if_best(losses["val_loss"])
         if speech_due and run.board and not run.caught:
-            log_speech(cfg, model, samples[0], device, run)
+            log_speech(cfg, model, data.val_samples[0], device, run)
     model.train()
-    return val_loss
 
 
 # ---- Checkpoint ----
@@ -733,33 +736,19 @@ class TrainState:
 
     epoch: int = 0
     done: int = 0  # clips, in this epoch
-    untuned_val_loss: float | None = None  # at step 0
-    best_val_loss: float | None = None  # of the later steps
-    val_setup_hash: int = 0  # of the clips that those two were measured on
-
-    def note_validation(self, step: int, val_loss: float) -> bool:
-        """Whether this is the best validation since step 0."""
-        if step == 0:
-            self.untuned_val_loss = val_loss
-        improved = step > 0 and val_loss < (math.inf if self.best_val_loss is None else self.best_val_loss)
-        if improved:
-            self.best_val_loss = val_loss
-        return improved
 
 
 def model_files(model: VoxCPM) -> Json:
     return base_files(model.config.folder) | {"model.safetensors": model.state_dict()}
 
 
-def save_checkpoint(
-    cfg: Config, run: Run, model: VoxCPM, optimizer: Optimizer, state: TrainState, best: bool, keep: bool
-) -> None:
+def save_checkpoint(cfg: Config, run: Run, model: VoxCPM, optimizer: Optimizer, state: TrainState, keep: bool) -> None:
     """Upstream's files: an adapter under LoRA, and else a complete model."""
     files = adapter_files(cfg, run, model) if cfg.lora else model_files(model)
     files["training_state.json"] = {"step": run.step, **vars(state)}
     files["scheduler.pth"] = {"last_epoch": run.step, "base_lrs": [cfg.learning_rate]}
     files["optimizer.pth"] = optimizer.state_dict()
-    run.save(files, best=best, keep=keep, most_kept=cfg.keep)
+    run.save(files, keep=keep, most_kept=cfg.keep)
 
 
 def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
@@ -775,20 +764,14 @@ def first_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM
     return model.to(device.torch)
 
 
-def load_checkpoint(cfg: Config, run: Run, data: Data, optimizer: Optimizer) -> TrainState:
+def load_checkpoint(run: Run, optimizer: Optimizer) -> TrainState:
     """Give a resumed run its optimizer and state back. `first_model` has loaded the weights."""
     run.check(optimizer=type(optimizer).__name__)
-    state = TrainState()
-    if run.resumed:
-        common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
-        saved = common.load(run.resumed / "training_state.json")
-        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
-    val_setup_hash = sum(map(clip_seed, data.val_samples))
-    if state.val_setup_hash != val_setup_hash:
-        run._retire_best()
-        state.untuned_val_loss = state.best_val_loss = None
-        state.val_setup_hash = val_setup_hash
-    return state
+    if not run.resumed:
+        return TrainState()
+    common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pth"))
+    saved = common.load(run.resumed / "training_state.json")
+    return TrainState(**{name: saved[name] for name in vars(TrainState()) if name in saved})
 
 
 # ---- Training loop ----
@@ -801,25 +784,20 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     if cfg.lora:
         data.inputs_A = cache_encoder(cfg, model, data.patches_APD, device)
     optimizer = make_optimizer(cfg, model)
-    state = load_checkpoint(cfg, run, data, optimizer)
+    state = load_checkpoint(run, optimizer)
     device.compile(model.dit.decoder.layers, dynamic=True)
     loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.done))
-    describe(cfg, model, data)
 
     accum = cfg.grad_accum_steps * WORLD  # gradients and logged losses are summed over the ranks
     lambdas = torch.tensor([float(cfg.lambdas.get(name, 1)) for name in LOSSES], device=device.torch)
     run.start(cfg.num_iters, curves=cfg.tensorboard)
-    _announce_plan(cfg, run, data)
+    describe(cfg, run, model, data)
     while True:
-        improved = False
         if data.val_samples and run.evaluation_due(cfg.valid_interval):
-            to_batch = functools.partial(data.batch, device=device)
-            val_loss = validate(cfg, model, data.val_samples, to_batch, device, run)
-            improved = state.note_validation(run.step, val_loss)
+            validate(cfg, model, data, device, run)
         scheduled = run.step > 0 and run.step % cfg.save_interval == 0
-        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
-        if improved or run.save_due(scheduled):
-            save_checkpoint(cfg, run, model, optimizer, state, best=improved, keep=scheduled)
+        if run.save_due(scheduled):  # also at a new best, every --save-minutes, and when the run stops or ends
+            save_checkpoint(cfg, run, model, optimizer, state, keep=scheduled)
         if run.finished:
             return
 
@@ -881,18 +859,26 @@ def fit_to_data(cfg: Config, clips: int) -> None:
 # ---- LoRA (--lora, --preset lora) ----
 
 
-def merge_lora(cfg: Config, of_preset: list[Json]) -> Json:
-    """Each --lora overrides the one before, then --lora_path's settings, then the preset's. {} drops all before it."""
-    if isinstance(cfg.lora, dict):  # a continued run's, which are merged already
-        return cfg.lora
-    layers = [of_preset] if isinstance(of_preset, dict) else list(of_preset)
-    if cfg.lora_path:
-        layers.append(adapter_settings(cfg.lora_path)["lora_config"])
-    if cfg.lora and cfg.lora is not of_preset:
-        layers += cfg.lora
-    lora: Json = {}
-    for layer in layers:
-        lora = lora | layer if layer else {}
+def training_lora(cfg: Config) -> Json:
+    """A resumed run's own settings, else those of --lora_path, else the preset's; and each --lora on top."""
+    saved = {} if cfg.overwrite else common.read_state(cfg.out).get("flags", {})
+    if saved:
+        lora = saved["lora"]
+    elif cfg.lora_path:
+        lora = saved_lora(cfg, cfg.lora_path)
+    else:
+        lora = PRESETS.get(cfg.preset, {}).get("lora", {})
+    lora = with_typed_lora(cfg, lora)
+    if cfg.lora_path and not lora:
+        raise UserError("--lora_path continues an adapter, and --lora {} asks for a full tune; --export it first")
+    if lora and cfg.distribute and not cfg.hf_model_id:
+        raise UserError("--distribute records the base model's hub id; give it with --hf_model_id")
+    return lora
+
+
+def with_typed_lora(cfg: Config, lora: Json) -> Json:
+    for changes in cfg.lora if "lora" in cfg.typed else []:
+        lora = lora | changes if changes else {}  # {} drops all before it
     return lora
 
 
@@ -949,12 +935,13 @@ def adapter(model: VoxCPM) -> dict[str, Tensor]:
 
 
 def load_adapter(model: VoxCPM, folder: Path) -> None:
-    path = common.find_model(folder, "lora_weights.*").with_name("lora_weights.safetensors")
-    path = first_file(path.parent, path.name, "lora_weights.ckpt")
+    """An adapter that this script trained must have all of `adapter`. Another's may lack a fork's new tensors."""
+    folder = common.find_model(folder, "lora_weights.*").parent
+    path = first_file(folder, "lora_weights.safetensors", "lora_weights.ckpt")
     found = read_tensors(path)
-    needed = adapter(model).keys() if made_here(path.parent) else [name for name in adapter(model) if ".lora_" in name]
-    tensors = model.state_dict(keep_vars=True)
-    wanted = {name: tensor for name, tensor in tensors.items() if name in needed or name in found}
+    is_own = trained_by(folder) == model.config.flags.script.path.name
+    needed = {name for name in adapter(model) if is_own or ".lora_" in name} | found.keys()
+    wanted = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in needed}
     refuse_misfits(path, found, wanted)
     for name, tensor in wanted.items():
         tensor.data = found[name].to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
@@ -962,7 +949,8 @@ def load_adapter(model: VoxCPM, folder: Path) -> None:
 
 
 def lora_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
-    model = build_model(cfg, config, config.folder, is_base=True, matrix_dtype=frozen_dtype(device))
+    frozen_dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32  # as autocast would round them
+    model = build_model(cfg, config, config.folder, is_base=True, matrix_dtype=frozen_dtype)
     add_lora(model, lora_settings(cfg.lora, config.v2))
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -983,21 +971,26 @@ def adapter_files(cfg: Config, run: Run, model: VoxCPM) -> Json:
 
 
 def cache_encoder(cfg: Config, model: VoxCPM, patches_APD: np.memmap, device: Device) -> np.ndarray:
-    """Under LoRA the local encoder is frozen, so it too runs only once for each patch."""
-    cfg = common._without(cfg, _NOT_FOR_ENCODING)
+    """What the LM reads of each patch. While the local encoder is frozen, it too runs only once for each."""
+    if any(name.startswith("feat_encoder.") for name in adapter(model)):
+        return patches_APD
     model.feat_encoder.eval()
 
     @torch.no_grad()
-    def build(folder: Path) -> None:
-        with (folder / "floats.bin").open("wb") as file, device.autocast():
-            for first in common.progress(range(0, len(patches_APD), 256), "running the local encoder"):
-                encoded_AE = model.feat_encoder(device.put(np.array(patches_APD[first : first + 256])))
-                file.write(encoded_AE.float().cpu().numpy().tobytes())
+    def encode(some_APD: np.ndarray) -> bytes:
+        with device.autocast():
+            return model.feat_encoder(device.put(np.array(some_APD))).float().cpu().numpy().tobytes()
 
-    sources = [weights_file(model.config.folder), model.config.folder / "config.json"]
-    key = zlib.crc32(patches_APD.data), device.precision
-    slot = patches_APD.filename, sources[0].resolve(), device.precision
-    states, _ = common.cached(cfg, sources, key, build, slot, f"{_TRAINING_CODE} parse_args", open_floats)
+    def build(folder: Path) -> None:
+        with (folder / "floats.bin").open("wb") as file:
+            for first in common.progress(range(0, len(patches_APD), 256), "running the local encoder"):
+                file.write(encode(patches_APD[first : first + 256]))
+
+    # Its outputs for a few patches stand for its code and flags, so the cache survives an edit to the loss.
+    settings = zlib.crc32(patches_APD.data), encode(patches_APD[:: 1 + len(patches_APD) // 32])
+    weights = weights_file(model.config.folder)
+    slot = "encoder", patches_APD.filename, weights.resolve(), device.precision
+    states, _ = common.cached(cfg, slot, build, sources=[weights], settings=settings, read=open_floats)
     return states.reshape(len(patches_APD), -1)
 
 
@@ -1272,7 +1265,8 @@ def misfits(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, st
 
 def refuse_misfits(path: Path, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
     if wrong := list(misfits(found, wanted).values()):
-        raise UserError(f"{path}: {len(wrong)} tensor(s) do not fit the model: {wrong[0]}; give matching files")
+        remedy = "give matching files; or, to tune another design, edit a copy of the script under a new name"
+        raise UserError(f"{path}: {len(wrong)} tensor(s) do not fit the model: {wrong[0]}; {remedy}")
 
 
 class SkipInit(torch.overrides.TorchFunctionMode):
@@ -1298,7 +1292,7 @@ def build_model(
     config = common.replace(config, flags=cfg)
     with SkipInit():
         model = VoxCPM(config)
-    if not (is_base and is_fork(cfg)):
+    if not (is_base and cfg.script.path.name != cfg.script.stock_name):
         refuse_misfits(path, found, model.state_dict())
     elif different := misfits(found, model.state_dict()):
         note_some([f"{path}: {description}" for description in different.values()], "differences from this model")
@@ -1313,23 +1307,21 @@ def build_model(
     return model
 
 
-def frozen_dtype(device: Device) -> torch.dtype:
-    """The type in which to keep matrices that are not trained. Autocast would round them to it anyway."""
-    return torch.bfloat16 if device.precision == "bf16" else torch.float32
+def trained_by(folder: Path) -> str | None:
+    return common.read_state(folder).get("script")
 
 
-def adapter_settings(folder: Path) -> Json:
-    """An adapter's lora_config.json. If that is lost, its run's record serves; and else upstream's usual settings."""
-    path = common.find_model(folder, "lora_weights.*").with_name("lora_config.json")
-    state = common.read_state(path.parent)
-    if state and "lora_config" not in common.load_optional(path):
-        identity = state["identity"]
-        lora = {key.removeprefix("lora "): value for key, value in identity.items() if key.startswith("lora ")}
-        return {"base_model": state["flags"]["pretrained_path"], "lora_config": lora}
-    if path.exists():
-        return common.load(path, "lora_config")
-    note(f"warning: {path} is missing, so the adapter is taken to have r 8 and alpha 16")
-    return {"lora_config": {"enable_lm": True, "enable_dit": True}}
+def adapter_info(folder: Path) -> Json:
+    return common.load_optional(common.find_model(folder, "lora_weights.*").with_name("lora_config.json"))
+
+
+def saved_lora(cfg: Config, folder: Path) -> Json:
+    """An adapter's settings. Its tensors do not show alpha, so that is never guessed."""
+    lora = adapter_info(folder).get("lora_config") or common.read_state(folder).get("flags", {}).get("lora")
+    lora = lora or with_typed_lora(cfg, {})
+    if not lora:
+        raise UserError(f"{folder}: has no readable lora_config.json; restore it, or give its settings with --lora")
+    return lora
 
 
 def find_base(name: str | None) -> Path:
@@ -1341,12 +1333,12 @@ def find_base(name: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [*COPIED, "model.safetensors", "pytorch_model.bin"]
-    for offline in (True, False):
-        with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
-            folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
-            if all(any(folder.glob(part)) for part in (WEIGHTS, "audiovae.*", "config.json", "tokenizer.json")):
-                return folder
-    raise UserError(f"{name}: not a folder, and cannot be downloaded; give --pretrained_path a checkpoint's folder")
+    with contextlib.suppress(OSError, ValueError):
+        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        if all(any(folder.glob(part)) for part in (WEIGHTS, "audiovae.*", "config.json", "tokenizer.json")):
+            return folder
+    with common.download_errors(name):
+        return Path(snapshot_download(name, allow_patterns=patterns))
 
 
 def base_files(folder: Path) -> Json:
@@ -1355,7 +1347,9 @@ def base_files(folder: Path) -> Json:
 
 def base_checksum(base: Path, with_weights: bool) -> str:
     files = [base / "config.json", base / "tokenizer.json"]
-    return f"checksum {common.checksum(*files, *[weights_file(base)] if with_weights else []):x}"
+    if with_weights:
+        files.append(weights_file(base))
+    return f"checksum {common.checksum(*files):x}"
 
 
 def find_training_base(cfg: Config) -> Path:
@@ -1380,12 +1374,12 @@ def protect_base(cfg: Config, base: Path) -> None:
 
 def find_adapter_base(cfg: Config, folder: Path) -> Path:
     """The weights that the adapter in `folder` was trained on. Other weights are refused."""
-    info = adapter_settings(folder)
-    name = cfg.pretrained_path or info.get("base_model")
+    info = adapter_info(folder)
+    state = common.read_state(folder)
+    name = cfg.pretrained_path or info.get("base_model") or state.get("flags", {}).get("pretrained_path")
     if name and not cfg.pretrained_path and (folder / name).is_dir():
         name = str(folder / name)
-    identity = common.read_state(folder).get("identity", {})
-    expected = info.get("base_checksum") or identity.get("base_model")
+    expected = info.get("base_checksum") or state.get("identity", {}).get("base_model")
     base = find_base(name)
     if not expected or cfg.allow_other_base:
         return base
@@ -1399,7 +1393,7 @@ def find_adapter_base(cfg: Config, folder: Path) -> Path:
 
 def find_weights(cfg: Config) -> Path:
     """The weights to use: --checkpoint's; else the run's, unless the command names only a base or an adapter."""
-    means_the_run = cfg.demo or cfg.train_manifest or "out" in cfg.given
+    means_the_run = cfg.demo or cfg.train_manifest or cfg.typed & {"out", "continue_run"}
     path = cfg.checkpoint
     if not path and cfg.lora_path and not (cfg.train_manifest and common.saves(cfg.out)):
         path = cfg.lora_path
@@ -1413,36 +1407,28 @@ def find_weights(cfg: Config) -> Path:
     return common.find_model(path, WEIGHTS, "config.json", "tokenizer.json")
 
 
-def _read_shape(cfg: Config, folder: Path) -> Json:
-    """A saved model's values of the flags in SHAPE. A model from a fork with other such flags is refused."""
-    state = common.read_state(folder)
-    flags = state.get("flags", {})
-    identity = state.get("identity")
-    fixed = identity if isinstance(identity, dict) else common.load_optional(folder / "shape.json")  # or an export's
-    if unknown := (fixed.keys() & flags) - vars(cfg).keys():
-        raise UserError(f"{folder}: has the setting {min(unknown)}, which this script lacks; use the one that made it")
-    return {name: flags[name] for name in SHAPE if name in flags}
-
-
 def open_model(cfg: Config) -> VoxCPM:
     """The model to use, with the settings that trained it. An adapter is folded into its base."""
     file = find_weights(cfg)
     is_adapter = file.stem == "lora_weights"
     if cfg.merge and not is_adapter:
         raise UserError(f"{file.parent}: holds no adapter; give the folder of a LoRA run, or use --export")
+    flags = common.replace(cfg)
+    common.use_settings(flags, file, {})
     base = find_adapter_base(cfg, file.parent) if is_adapter else file.parent
-    cfg = common.replace(cfg)
-    common.use_settings(cfg, file, _read_shape(cfg, file.parent))
     config = read_config(base)
     config.tokenizer = Tokenizer(base)  # now, as the folder may be gone when the model speaks
-    model = build_model(cfg, config, base).requires_grad_(False)
-    if is_adapter:
-        note(f"that is an adapter, on the base model in {base}")
-        with torch.device("meta"):  # so that no random numbers are drawn
-            add_lora(model, lora_settings(adapter_settings(file.parent)["lora_config"], config.v2), file.parent)
+    with common.private_rng():
+        is_base = is_adapter or trained_by(base) != cfg.script.path.name
+        model = build_model(flags, config, base, is_base)
+        if is_adapter:
+            note(f"that is an adapter, on the base model in {base}")
+            add_lora(model, lora_settings(saved_lora(cfg, file.parent), config.v2))
+            load_adapter(model, file.parent)
+    model.requires_grad_(False)
     for layer in model.modules():
         if isinstance(layer, Linear) and layer.scale:
-            merged = layer.weight.addmm(layer.lora_B.data, layer.lora_A.data, alpha=layer.scale)
+            merged = layer.weight.addmm(layer.lora_B, layer.lora_A, alpha=layer.scale)
             layer.weight = nn.Parameter(merged, requires_grad=False)  # a new tensor, in case the old one is tied
             del layer.scale, layer.lora_A, layer.lora_B
     return model.eval()
@@ -1450,11 +1436,7 @@ def open_model(cfg: Config) -> VoxCPM:
 
 def export(cfg: Config) -> None:
     model = open_model(cfg)
-    files = model_files(model)
-    if shape := {name: getattr(model.config.flags, name) for name in SHAPE}:
-        note(f"warning: upstream's package does not know {shape}, so it will run this model without that")
-        files["shape.json"] = shape
-    common.export(model.config.flags, cfg.merge or cfg.export, files)
+    common.export(model.config.flags, cfg.merge or cfg.export, model_files(model))
 
 
 # ---- Speaking ----
@@ -1482,8 +1464,22 @@ def draw_patch(
     return x_1PD
 
 
+def cache_is_exact(model: VoxCPM, nothing_APD: Tensor) -> bool:
+    """Whether reading the last position alone gives the same state. It does not if a new layer mixes positions."""
+    ids_N = torch.arange(4, device=nothing_APD.device)
+    audio_A = ids_N[:0]
+    cache: Cache = {}
+    model.read(ids_N[:3], audio_A, nothing_APD, ids_N[:1], cache=cache)
+    cached_1SW, _ = model.read(ids_N[3:], audio_A, nothing_APD, ids_N[:1], cache=cache)
+    plain_1SW, _ = model.read(ids_N, audio_A, nothing_APD, ids_N[3:], cache={})
+    tolerance = 1e-4 if plain_1SW.dtype == torch.float32 else 3e-2
+    return bool((cached_1SW - plain_1SW).norm() <= tolerance * plain_1SW.norm())
+
+
 @torch.no_grad()
-def sample(model: VoxCPM, ids: list[int], inputs_APD: Tensor, limit: int, seed: int, cfg: Config) -> tuple[Tensor, bool]:
+def sample(
+    model: VoxCPM, ids: list[int], inputs_APD: Tensor, limit: int, seed: int, cfg: Config
+) -> tuple[Tensor, bool]:
     """At most `limit` patches that follow a `prefix` and its input patches; and whether the model ended them itself."""
     where = inputs_APD.device
     _, P, D = inputs_APD.shape
@@ -1496,19 +1492,21 @@ def sample(model: VoxCPM, ids: list[int], inputs_APD: Tensor, limit: int, seed: 
     generator = torch.Generator().manual_seed(seed)  # its own, so that a sample never changes the training
     ids_N = torch.tensor(ids, device=where)
     patch_1PD = inputs_APD[-1:] if ids[-1] < 0 else inputs_APD.new_zeros(1, P, D)
+    use_cache = cache_is_exact(model, inputs_APD[:0])
     cache: Cache = {}
     patches: list[Tensor] = []
     for i in range(limit):
         audio_A = (ids_N < 0).nonzero()[:, 0]
         last_1 = torch.tensor([len(ids_N) - 1], device=where)
-        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), audio_A, inputs_APD, last_1, cache=cache)
+        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), audio_A, inputs_APD, last_1, cache=cache if use_cache else {})
         noise_1PD = torch.randn(1, D, P, generator=generator).mT.to(where)
         patch_1PD = draw_patch(model, mu_1SW, patch_1PD, noise_1PD, schedule, cfg.cfg_value)
         patches.append(patch_1PD)
         if i > cfg.min_len and stop_12[0, 1] > stop_12[0, 0]:
             return torch.cat(patches), True
-        ids_N = ids_N.new_full((1,), -1)
-        inputs_APD = patch_1PD
+        next_1 = ids_N.new_full((1,), -1)
+        ids_N = next_1 if use_cache else torch.cat([ids_N, next_1])
+        inputs_APD = patch_1PD if use_cache else torch.cat([inputs_APD, patch_1PD])
     return torch.cat(patches), False
 
 
@@ -1569,7 +1567,7 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
         style = re.sub(r"\s+", " ", match[0])
         text = text[match.end() :]
     part_tokens = min(48, config.max_length // 16)  # a part and its speech must fit twice: once as the prompt
-    parts = split_text(text, tokenizer, part_tokens, cfg.language)
+    parts = split_text(text, tokenizer, part_tokens, cfg.language or config.flags.language)
 
     reference_APD = prompt_APD = torch.zeros(0, config.patch_size, config.feat_dim, device=device.torch)
     if cfg.ref_audio:
@@ -1612,11 +1610,12 @@ def sample_with_retries(
 
 
 def accelerate(model: nn.Module, device: Device) -> None:
-    """For speaking on an x86 CPU: with a few rows at a time, oneDNN's own layout of a matrix is faster."""
-    if device.type == "cpu" and device.precision == "fp32" and torch.backends.mkl.is_available():
-        for layer in model.modules():
-            if type(layer) is Linear:
-                layer.pack()
+    """Store the matrices as speaking needs them: in autocast's type, or on an x86 CPU in oneDNN's faster layout."""
+    for layer in [layer for layer in model.modules() if type(layer) is Linear]:
+        if device.precision != "fp32":
+            layer.to(torch.bfloat16 if device.precision == "bf16" else torch.float16)
+        elif device.type == "cpu" and torch.backends.mkl.is_available():
+            layer.pack()
 
 
 class TrainedModel:
@@ -1625,8 +1624,9 @@ class TrainedModel:
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self.device = Device(cfg, configure_process=False)
-        self.model = open_model(cfg, frozen_dtype(self.device)).to(self.device.torch)
+        self.model = open_model(cfg)
         accelerate(self.model, self.device)
+        self.model.to(self.device.torch)
         self.vae = load_vae(self.model.config).to(vae_device(self.device))
         self.sample_rate = self.model.config.vae.out_sample_rate
 
@@ -1635,7 +1635,7 @@ class TrainedModel:
         if unknown := options.keys() - vars(self.cfg).keys():
             raise TypeError(f"unknown option {unknown.pop()}")
         paths = {name: Path(str(value)) for name, value in options.items() if name.endswith("_audio") and value}
-        cfg = common.replace(self.cfg, **options | paths)
+        cfg = common.replace(self.cfg, **{"seed": common.sampling_seed(self.cfg)} | options | paths)
         return speak(cfg, self.model, self.vae, self.device, text), self.sample_rate
 
 
@@ -1644,60 +1644,33 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
     return TrainedModel(parse_args([f"--checkpoint={path}", f"--device={device}"]))
 
 
-def check_output(cfg: Config, path: Path) -> None:
-    if path.suffix and path.suffix.lower() not in CODECS:
-        raise UserError(f"{path}: unknown audio format; end its name with one of {' '.join(CODECS)}")
-    for source in (cfg.prompt_audio, cfg.ref_audio, cfg.say_file, cfg.say_lines):
-        if source and source.exists() and path.exists() and path.samefile(source):
-            raise UserError(f"{path}: is also an input, and would be replaced; give --wav another name")
-    if path.is_file() and _fingerprint(path).name not in common.written(path.parent):
-        for text in _texts_of(cfg, path):
-            raise UserError(f"{path}: is a recording with a text in {text}; give --wav another name")
+def output_paths(cfg: Config, tags: list[str]) -> list[Path]:
+    """The name in --wav with each tag added. Without --wav, the first of speech.wav, speech-2.wav, ... that is free."""
+    if cfg.wav and cfg.wav.suffix.lower() not in ("", *CODECS):
+        raise UserError(f"{cfg.wav}: unknown audio format; end its name with one of {' '.join(CODECS)}")
+    numbered = (Path(f"speech-{number}.wav") for number in itertools.count(2))
+    for wav in [cfg.wav] if cfg.wav else itertools.chain([Path("speech.wav")], numbered):
+        paths = [wav.parent / f"{wav.stem}{tag}{wav.suffix}" for tag in tags]
+        taken = [path for path in paths if path.is_file()]
+        if cfg.overwrite or not taken:
+            return paths
+    raise UserError(f"{taken[0]}: exists already; give --wav another name, or pass --overwrite to replace it")
 
 
-def _texts_of(cfg: Config, audio: Path) -> Iterator[Path]:
-    """The files that make it part of a data set: its transcript, and the run's or nearby manifests that name it."""
-    yield from filter(None, [text_beside(audio), text_beside(audio.resolve())])
-    flags = common.read_state(cfg.checkpoint or cfg.out).get("flags", {})
-    manifests = [Path(flags.get(name) or "") for name in ("train_manifest", "val_manifest")]
-    for folder in audio.resolve().parents[:3]:
-        manifests += common.matches(folder, ["*.jsonl", "*.[ct]sv"])
-    spellings = audio.name, json.dumps(audio.name)[1:-1], f"{audio.stem}|"
-    pattern = rf"(?<![\w-])({'|'.join(map(re.escape, spellings))})"
-    for manifest in manifests:
-        with contextlib.suppress(OSError), manifest.open(encoding="utf-8", errors="ignore") as file:
-            if re.search(pattern, file.read(1 << 26).replace("\0", "")):
-                yield manifest
-
-
-def _fingerprint(audio: Path) -> Path:
-    """The name under which speech is recorded as the kit's own. A file that takes its place has another."""
-    return Path(f"{audio} {common.checksum(audio):x}")
-
-
-def say(cfg: Config, device: Device, text: str) -> None:
-    check_output(cfg, cfg.wav)
-    with common._output(cfg.wav) as temp:
-        write_audio(temp, *TrainedModel(cfg).say(text))
-    if text_beside(cfg.wav):  # as book.mp3 is beside book.txt, and the same command may replace it
-        common.record(_fingerprint(cfg.wav))
-    print(cfg.wav)
-
-
-def say_lines(cfg: Config) -> None:
-    """Line N goes to the --wav name with -N added. Blank lines are skipped."""
-    lines = enumerate(common.read_lines(cfg.say_lines, cfg.encoding), 1)
-    texts = {cfg.wav.with_stem(f"{cfg.wav.stem}-{number:04d}"): line for number, line in lines if line.strip()}
-    if not texts:
-        raise UserError(f"{cfg.say_lines}: has nothing to say; write one text on each line")
-    for path in texts:
-        check_output(cfg, path)
-    common.refuse_foreign(*texts)
+def say(cfg: Config) -> None:
+    """Speak --say or --say-file into one file; or line N of --say-lines into a file with -N added to its name."""
+    if cfg.say_lines:
+        lines = enumerate(common.read_lines(cfg.say_lines, cfg.encoding), 1)
+        texts = {f"-{number:04d}": line for number, line in lines if line.strip()}
+    else:
+        texts = {"": read_whole(cfg.say_file, cfg.encoding).strip() if cfg.say_file else cfg.say}
+    if not "".join(texts.values()).strip():
+        raise UserError(f"{cfg.say_lines or cfg.say_file or '--say'}: there is nothing to say; give a text")
+    paths = output_paths(cfg, list(texts))
     trained = TrainedModel(cfg)
-    for path, text in common.progress(texts.items(), "speaking"):
-        with common._output(path) as temp:
+    for path, text in zip(paths, texts.values(), strict=True):
+        with common.output(path, cfg.overwrite) as temp:
             write_audio(temp, *trained.say(text))
-            common.record(path)
         print(path, flush=True)
 
 
@@ -1707,39 +1680,41 @@ def say_lines(cfg: Config) -> None:
 def score(cfg: Config, device: Device) -> Json:
     """The base and the tuned model on the same clips: their losses and, with --asr, their word error rates."""
     file = find_weights(cfg)
-    flags = common.read_state(file.parent).get("flags", {})
-    base = flags.get("pretrained_path")
+    flags = common.open_state(cfg.script, file.parent).get("flags", {})
+    if "trim_silence" not in cfg.typed:  # as in the run's validation
+        cfg.trim_silence = flags.get("trim_silence", False)
     if file.stem == "lora_weights":
-        base = find_adapter_base(cfg, file.parent)
-    elif base := cfg.pretrained_path or base:
-        base = find_base(base)
-    models = {"base": base} if base else {}
-    if base != file.parent:
+        models = {"base": find_adapter_base(cfg, file.parent)}
+    else:
+        base = cfg.pretrained_path or flags.get("pretrained_path")
+        models = {"base": find_base(base)} if base else {}
+    if file.parent not in models.values():
         models["tuned"] = file.parent
 
-    config = read_config(base or file.parent)
-    clips, faults = read_manifest(cfg.score, cfg.encoding, config.v2)
-    with contextlib.suppress(KeyError, UserError, OSError):  # an export records no data, and a run's may have moved
-        warn_of_overlap(read_manifest(Path(flags["train_manifest"]), cfg.encoding, config.v2)[0], clips)
-    recogniser = Recogniser(cfg, device) if cfg.asr else None
+    config = read_config(models.get("base", file.parent))
+    recogniser = cfg.asr and common.extra("asr").Recogniser(cfg.asr, cfg.language, device.torch)
+    faults: list[str] = []
+    clips = read_held_out(cfg.score, cfg, faults)
     encoded, patches_APD, _ = encode_clips(cfg, config, device, clips, faults, cfg.score.resolve())
     samples = [sample for sample in encoded if sample]
     if not samples:
         raise UserError(f"{cfg.score}: every clip is dropped, as the warnings say; give others")
-    to_batch = functools.partial(collate, patches_APD=patches_APD, inputs_A=patches_APD, device=device)
+    data = Data([], samples, patches_APD, patches_APD, patch_seconds(config))
+    texts = [sample.clip.text for sample in samples]
     result: Json = {"clips": len(samples)}
     for name, folder in models.items():
         trained = TrainedModel(common.replace(cfg, checkpoint=folder))
-        own_firsts = range(0, len(samples), cfg.batch_size)[RANK::WORLD]
-        firsts = common.progress(own_firsts, f"scoring the {name} model")
-        result[name] = evaluate(cfg, trained.model, samples, firsts, to_batch, device)
+        batches = common.progress(in_batches(samples, cfg.batch_size or 1)[RANK::WORLD], f"scoring the {name} model")
+        result[name] = evaluate(cfg, trained.model, data, batches, device)
         if recogniser:
-            spoken = (resample(*trained.say(clip.text), ASR_RATE) for clip in clips)
-            result[name]["wer"] = recogniser.word_error_rate(clips, spoken)
+            spoken = map(functools.partial(trained.say, seed=cfg.seed), texts)
+            result[name]["wer"] = recogniser.word_error_rate(texts, spoken)
         del trained
     if recogniser:
-        recorded = (wav_L for clip in clips for _, wav_L in read_sounds(clip.audio, ASR_RATE, [sound_of(clip)]))
-        result["recordings"] = {"wer": recogniser.word_error_rate(clips, recorded)}
+        rate = config.vae.sample_rate
+        sounds = [sample.clip.sound for sample in samples]
+        recorded = ((wav_L, rate) for sound in sounds for _, wav_L in read_sounds(sound.path, rate, [sound]))
+        result["recordings"] = {"wer": recogniser.word_error_rate(texts, recorded)}
     return result
 
 
@@ -1968,12 +1943,13 @@ def encode_sounds(
     cfg: Config, config: Config, device: Device, places: dict[Sound, str], faults: list[str], slot: object
 ) -> tuple[np.memmap, Json]:
     """Every sound's patches, which are cached; and their rows, their measures, and a checksum of the files."""
+    reader = common.reader_settings(cfg)  # `build` uses these settings, as they are part of the cache's key
     rate = config.vae.sample_rate
     by_file: dict[Path, dict[Sound, str]] = defaultdict(dict)
     for sound, place in places.items():
         by_file[sound.path][sound] = place
 
-    def build(folder: Path, settings: Config) -> Json:
+    def build(folder: Path) -> Json:
         check_audio(by_file, faults, rate, cfg.num_workers)
         common.show(f"encoding {len(places):,} clips")
         vae = load_vae(config).to(vae_device(device))
@@ -1982,7 +1958,7 @@ def encode_sounds(
         row = 0
         with (folder / "floats.bin").open("wb") as file:
             for sound, wav_L in common.progress(sounds, "encoding"):
-                wav_L, measures = trim_and_measure(wav_L, rate, settings.trim_silence)
+                wav_L, measures = trim_and_measure(wav_L, rate, reader.trim_silence)
                 patches_APD = vae.encode(wav_L).cpu().numpy()
                 file.write(patches_APD.tobytes())
                 facts[sound] = dict(rows=(row, row + len(patches_APD)), measures=measures)
@@ -1991,9 +1967,9 @@ def encode_sounds(
 
     vae_files = sorted(config.folder.glob("audiovae.*"))
     cuts = [(sound.path.name, sound.start, sound.end) for sound in places]
-    key = vars(config.vae), config.v2, config.patch_size, cuts, faults
-    slot = slot, [path.resolve() for path in vae_files], cfg.trim_silence
-    return CACHED
+    settings = reader, config.vae, config.v2, config.patch_size, cuts, faults
+    slot = "audio", slot, [path.resolve() for path in vae_files], cfg.trim_silence
+    return common.cached(cfg, slot, build, sources=[*vae_files, *by_file], settings=settings, read=open_floats)
 
 
 def encode_clips(
@@ -2019,7 +1995,7 @@ def encode_clips(
         reference = spans[Sound(clip.reference)] if clip.reference else range(0)
         ids = tokenizer(clip.text[:100_000])  # no clip can hold so long a text
         sample = Sample(clip, ids, spans[clip.sound], reference)
-        doubts = find_doubts(clip.text, Measures(*encoded[clip.sound]["measures"]), cfg.keep_all_clips)
+        doubts = find_doubts(clip.text, Measures(*encoded[clip.sound]["measures"]))
         if sample.positions > limit:
             doubts = {"are dropped": f"is dropped: its {sample.positions} positions are over {limit}"}
         samples.append(None if "are dropped" in doubts else sample)
@@ -2028,20 +2004,22 @@ def encode_clips(
     for kind, messages in remarks.items():
         note_some(messages, f"clips {kind}")
 
-    contents = [(clip.text, spans[clip.sound], bool(clip.reference)) for clip in clips]
+    ends = dict(zip(places, itertools.accumulate(map(len, spans.values())), strict=True))  # in the clips' order
+    extents = {sound: range(ends[sound] - len(spans[sound]), ends[sound]) for sound in places}
+    contents = [(clip.text, extents[clip.sound], bool(clip.reference)) for clip in clips]
     segments = [(clip.start, clip.end) for clip in clips if clip.end is not None]
     crc = zlib.crc32(repr(contents + segments).encode(), facts["checksum"])
     return samples, floats.reshape(-1, config.patch_size, config.feat_dim), crc
 
 
-def find_doubts(text: str, sound: Measures, keep_silent: bool) -> dict[str, str]:
+def find_doubts(text: str, sound: Measures) -> dict[str, str]:
     """What may be wrong with a clip, by kind."""
     # People say 10 to 20 letters a second. A Chinese, Japanese or Korean character takes as long as three.
     letters = len(text) + 2 * len(re.findall("[\u3040-\u9fff\uac00-\ud7af]", text))
     if letters > 60 * sound.seconds:
         return {"are dropped": f"is dropped: {sound.seconds:.2f} s cannot hold {len(text)} characters"}
     if not sound.speech_end:
-        return {} if keep_silent else {"are dropped": "is dropped: it is silent"}
+        return {"are dropped": "is dropped: it is silent"}
     doubts = {}
     if (silence := sound.seconds - sound.speech_end) > 0.5:  # this teaches the model not to stop
         doubts["end in silence"] = f"ends in {silence:.1f} s of silence; add --trim-silence"
@@ -2057,7 +2035,7 @@ def find_doubts(text: str, sound: Measures, keep_silent: bool) -> dict[str, str]
     return doubts
 
 
-def without_held_out(samples: list[Sample], val_samples: list[Sample], patches_APD: np.ndarray) -> list[Sample]:
+def without_shared_sound(samples: list[Sample], val_samples: list[Sample], patches_APD: np.ndarray) -> list[Sample]:
     """The samples that share no sound with a held-out one: neither a stretch of a file, nor a copy under any name."""
 
     def content(sample: Sample) -> str:
@@ -2069,7 +2047,9 @@ def without_held_out(samples: list[Sample], val_samples: list[Sample], patches_A
         stretches[sample.clip.audio.resolve()].append((sample.clip.start, sample.clip.end or math.inf))
 
     def overlaps(clip: Clip) -> bool:
-        return any(start < (clip.end or math.inf) and clip.start < end for start, end in stretches[clip.audio.resolve()])
+        return any(
+            start < (clip.end or math.inf) and clip.start < end for start, end in stretches[clip.audio.resolve()]
+        )
 
     kept = [sample for sample in samples if not (overlaps(sample.clip) or content(sample) in copies)]
     if len(kept) < len(samples):
@@ -2113,6 +2093,11 @@ def read_manifest(path: Path, cfg: Config, faults: list[str]) -> list[Clip]:
     return clips
 
 
+def read_held_out(path: Path, cfg: Config, faults: list[str]) -> list[Clip]:
+    """All of a data set that is for validation or scoring."""
+    return read_manifest(path, common.replace(cfg, glob=None, train_on_held_out=True), faults)
+
+
 def read_whole(path: Path, encoding: str | None, limit: int = 10_000_000) -> str:
     text = ""
     for piece in common.read_text(path, encoding):
@@ -2138,7 +2123,7 @@ def find_texts(folder: Path) -> dict[Path, list[Path]]:
 
 def find_recordings(folder: Path, cfg: Config) -> dict[Path, list[Path]]:
     """The folder's recordings, each with its texts. A video is left out if its sound lies beside it."""
-    files = LISTING
+    files = common.list_files(folder, [*MEDIA_SUFFIXES, *TEXT_SUFFIXES, ".csv", ".tsv", ".jsonl"], cfg.glob)
     texts: dict[Path, list[Path]] = {}
     for parent in {file.parent for file in files}:
         texts |= find_texts(parent)
@@ -2159,12 +2144,16 @@ def find_list(folder: Path) -> Path | None:
 
 def read_folder(folder: Path, cfg: Config, faults: list[str]) -> list[Clip]:
     recordings = find_recordings(folder, cfg)
+    wanted = set(common.without_held_out(cfg, folder, list(recordings)) if recordings else [])
     listing = find_list(folder)
     if not listing or (recordings and all(recordings.values())):
-        return read_recordings(recordings, asr_manifest(folder), cfg, faults)
-    clips = read_list(listing, cfg.encoding, faults)
-    note(f"{folder}: has {len(recordings):,} recording(s); reading the {len(clips):,} clips in {listing.name}")
-    return clips
+        clips = read_recordings({file: recordings[file] for file in sorted(wanted)}, asr_manifest(folder), cfg, faults)
+    else:
+        clips = read_list(listing, cfg.encoding, faults)
+        note(f"{folder}: has {len(recordings):,} recording(s); reading the {len(clips):,} clips in {listing.name}")
+    if cfg.glob:
+        return [clip for clip in clips if clip.audio in wanted]
+    return [clip for clip in clips if clip.audio in wanted or clip.audio not in recordings]  # a list may name others
 
 
 def read_recordings(recordings: dict[Path, list[Path]], manifest: Path, cfg: Config, faults: list[str]) -> list[Clip]:
@@ -2195,7 +2184,7 @@ def read_text_beside(recording: Path, texts: list[Path], encoding: str | None) -
     content = read_whole(path, encoding)
     if path.suffix.lower() == ".txt":
         return [Clip(str(recording), " ".join(content.split()), recording)]
-    cues = EXTRA("formats.subtitles").read_cues(path, content, recording)
+    cues = common.extra("formats.subtitles").read_cues(path, content, recording)
     return [Clip(cue.place, cue.text, recording, start=cue.start, end=cue.end) for cue in cues]
 
 
@@ -2310,7 +2299,7 @@ def untranscribed(recordings: dict[Path, list[Path]], manifest: Path) -> list[Pa
 
 def transcribe(cfg: Config, device: Device, path: Path) -> None:
     """Add the recordings at `path` that have no text to its manifest, unless that was done before."""
-    asr = EXTRA("asr")
+    asr = common.extra("asr")
     manifest = asr_manifest(path)
     recordings = {}
     if path.is_dir() and not find_list(path):
@@ -2371,30 +2360,47 @@ def check_model(cfg: Config, run: Run, config: Config) -> None:
     Tokenizer(base)
     lora = lora_settings(cfg.lora, config.v2) if cfg.lora else {}
     if lora:
-        with torch.device("meta"):
-            add_lora(VoxCPM(common.replace(config, flags=cfg)), lora, None)
+        with common.private_rng(), SkipInit():
+            add_lora(VoxCPM(common.replace(config, flags=cfg)), lora)
     lora_identity = {f"lora {key}": lora[key] for key in lora if key != "dropout"}
     run.check(tuning="LoRA" if lora else "full", **lora_identity, **{name: getattr(cfg, name) for name in SHAPE})
     run.check(base_model=base_checksum(base, with_weights=bool(lora)))
-    if lora:
+    if lora or not run.resumed or "pretrained_path" in run.changed_flags():  # a full tune's base may have trained on
         run.check(base_weights=f"checksum {common.checksum(weights_file(base)):x}")
 
 
-def describe(cfg: Config, model: VoxCPM, data: Data) -> None:
+def describe(cfg: Config, run: Run, model: VoxCPM, data: Data) -> None:
     parameters = sum(p.numel() for p in model.parameters())
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     minutes = sum(len(sample.span) for sample in data.samples) * data.patch_seconds / 60
     note(f"{parameters:,} parameters, {trainable:,} trainable")
     note(f"{len(data.samples):,} clips ({minutes:.1f} minutes) to train on, {len(data.val_samples):,} held out")
     note(f"effective batch: {cfg.grad_accum_steps * WORLD} x {cfg.batch_size} clips")
-
-
-def _announce_plan(cfg: Config, run: Run, data: Data) -> None:
     passes = cfg.num_iters * cfg.grad_accum_steps * WORLD * cfg.batch_size / len(data.samples)
     validations = 1 + math.ceil(cfg.num_iters / cfg.valid_interval) if data.val_samples else 0
-    run._announce(passes, validations, cfg.warmup_steps)
-    if cfg.preset and not data.val_samples:
-        note("warning: no clips are held out, so the best checkpoint cannot be found; add --val-frac 0.1")
+    run.announce(passes, validations, cfg.warmup_steps)
+    if 0 < cfg.max_steps < cfg.num_iters:
+        note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
+
+
+# ---- Stored runs ----
+
+
+def upgrade(state: Json, save: Path) -> None:
+    """Write what a run of format 1 did as settings."""
+    flags = state["flags"]
+    if "step" not in state:  # an export
+        return
+    flags.update(train_on_held_out=True, language=flags.get("asr_language"))
+    if flags["max_steps"] == flags["num_iters"]:
+        flags["max_steps"] = 0
+    state["val_data"] = common.load_optional(save / "training_state.json").get("val_setup_hash")
+    # Subtitles and videos are now read otherwise. Before the third reader, any clip may have been.
+    data = Path(flags["train_manifest"])
+    files = data.rglob("*") if data.is_dir() else data.parent.glob(f"{data.stem}.*")
+    suffixes = {".srt", ".vtt", *MEDIA_SUFFIXES} - {*AUDIO_SUFFIXES}
+    if state.get("reader", 1) < 3 or any(file.suffix.lower() in suffixes for file in files):
+        state["reread"] = ["data"]
 
 
 # ---- The demo's made-up checkpoint and clips ----
@@ -2426,9 +2432,9 @@ def make_demo(folder: Path) -> None:
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     config = read_config(folder)
-    with torch.random.fork_rng([]):  # whether this is cached must not change the run
+    with common.private_rng():  # whether this is cached must not change the run
         torch.manual_seed(0)
-        model = VoxCPM(common.replace(config, flags=parse_args([])))
+        model = VoxCPM(common.replace(config, flags=parse_args(["--overwrite"])))  # with the default flags
         common.write(folder / "model.safetensors", model.state_dict())
         common.write(folder / "audiovae.pth", {"state_dict": AudioVAE(config).state_dict()})
     for words in itertools.product(pitches, repeat=2):
@@ -2437,13 +2443,14 @@ def make_demo(folder: Path) -> None:
         common.write(folder / f"{'-'.join(words)}.txt", " ".join(words).encode())
 
 
-def show_demo(cfg: Config, device: Device) -> None:
-    if "wav" not in cfg.given:
-        names = (cfg.out / f"demo{number or ''}.wav" for number in itertools.count())
-        free_name = next(path for path in names if not common.foreign_files(path))
-        cfg = common.replace(cfg, wav=free_name)
-        common.record(cfg.wav)
-    say(cfg, device, "do mi")
+def use_demo_files(cfg: Config) -> None:
+    """They serve where no base or data is given. A resumed run's copy may have left the cache."""
+    note("the demo's model is random and its clips are made-up tones, so its sound is not speech")
+    folder, _ = common.cached(cfg, "demo", make_demo, settings=__source__)
+    if "pretrained_path" not in cfg.typed and not os.path.exists(cfg.pretrained_path or ""):
+        cfg.pretrained_path = str(folder)
+    if "train_manifest" not in cfg.typed and not os.path.exists(cfg.train_manifest or ""):
+        cfg.train_manifest = folder
 
 
 # ---- Main ----
@@ -2455,27 +2462,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = Device(cfg)
     if cfg.merge or cfg.export:
         return export(cfg)
-    if cfg.say is not None:
-        return say(cfg, device, cfg.say)
-    if cfg.say_file:
-        return say(cfg, device, read_whole(cfg.say_file, cfg.encoding).strip())
-    if cfg.say_lines:
-        return say_lines(cfg)
+    if cfg.say is not None or cfg.say_file or cfg.say_lines:
+        return say(cfg)
     if cfg.score:
         scores = json.dumps(score(cfg, device))
         return print(scores) if RANK == 0 else None
     if cfg.asr and cfg.train_manifest and cfg.train_manifest.exists():
         if RANK == 0:
             transcribe(cfg, device, cfg.train_manifest)
-        common.total([0])  # the other ranks wait for the manifest
-        if not (cfg.pretrained_path or cfg.demo):
+        common.gather(None)  # the other ranks wait for the manifest
+        if not cfg.typed & {"pretrained_path", "lora_path", "continue_run", "demo"}:
             return print(asr_manifest(cfg.train_manifest))
-    cfg, config = resolve_settings(cfg, argv)
+    config = resolve_settings(cfg)
     shown = ["model.safetensors", "lora_weights.safetensors", "lora_config.json", *COPIED]
     with Run(cfg, device, shown, starts_from=[config.folder, cfg.lora_path]) as run:
         train(cfg, device, run, config)
     if cfg.demo and RANK == 0 and not run.stopping:
-        show_demo(cfg, device)
+        wav = cfg.wav or common.unused_name(cfg.out / "demo.wav")
+        say(common.replace(cfg, say="do mi", wav=wav, typed=cfg.typed | {"seed"}))
 
 
 if __name__ == "__main__":

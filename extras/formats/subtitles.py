@@ -22,9 +22,7 @@ MARKUP = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 # Lyrics, a line break, a change of speaker; and at a line's start: a dash, a NAME: or (a sound).
-UNSPOKEN = re.compile(
-    r"[♪♫][^♪♫]*[♪♫]?|<br ?/?>|^(?:>>+ ?|- ?(?!\d)|[A-Z][A-Z .]+: ?|\([^()]*\) ?)+|>>+", re.MULTILINE
-)
+UNSPOKEN = re.compile(r"[♪♫][^♪♫]*[♪♫]?|<br ?/?>|^(?:>>+ ?|- ?(?!\d)|[A-Z][A-Z .]+: ?|\([^()]*\) ?)+|>>+", re.MULTILINE)
 LABEL = re.compile(r"^ ?([^\W\d][\w.'-]*(?: [\w.'-]+){0,2}): ", re.MULTILINE)  # as in "Ann Lee: Hello."
 
 

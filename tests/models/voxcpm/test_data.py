@@ -81,7 +81,11 @@ def test_long_and_trailing_clips_are_named_before_the_first_step(base, capsys):
     kit.run("voxcpm", flags, "--max_batch_tokens 100")
     before = capsys.readouterr().err.split("step 1/")[0]
     assert "long.wav is dropped" in before and "trailing.wav ends in 3.0 s" in before and "2 clips" in before
-    kit.run("voxcpm", flags, "--keep-all-clips --val_manifest set/list.jsonl --max_batch_tokens 100 --batch_size 2 --out validated")
+    kit.run(
+        "voxcpm",
+        flags,
+        "--train-on-held-out --val_manifest set/list.jsonl --max_batch_tokens 100 --batch_size 2 --out validated",
+    )
     before = capsys.readouterr().err.split("step 0/")[0]
     assert "2 held out" in before
     assert "2 usable clip(s)" in kit.refused(capsys, "voxcpm", flags, "--max_batch_tokens 100 --batch_size 3 --out b")

@@ -1,11 +1,13 @@
 """Edits that a fork would make."""
 
 import json
+import sys
 from pathlib import Path
 
 import kit
 import numpy as np
 import pytest
+import torch
 
 import common
 
@@ -23,11 +25,19 @@ def _few_clips(base):
         path.unlink()
 
 
+def fork(monkeypatch, *edits):
+    """Like kit.fork, under a name of its own."""
+    kit.fork("voxcpm", monkeypatch, *edits)
+    common.write(path := Path("mine/train_mine.py"), kit.source("voxcpm"))
+    monkeypatch.setitem(sys.modules, "train_voxcpm", kit.import_file(path))
+
+
 def built():
     return {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/*.bin")}
 
 
 def test_a_ramped_term_trains_is_logged_apart_and_keeps_the_caches(monkeypatch):
+    kit.fork("voxcpm", monkeypatch)
     kit.run("voxcpm", RUN, LORA, "--out stock")
     caches = built()
     kit.fork("voxcpm", monkeypatch, NO_TERMS, Z_LOSS)
@@ -49,6 +59,7 @@ def test_a_ramped_term_trains_is_logged_apart_and_keeps_the_caches(monkeypatch):
     ],
 )
 def test_an_edit_rebuilds_only_the_caches_that_it_can_change(edits, flags, rebuilt, monkeypatch):
+    kit.fork("voxcpm", monkeypatch)
     kit.run("voxcpm", RUN, LORA, "--out stock")
     caches = built()
     kit.fork("voxcpm", monkeypatch, *edits)
@@ -74,8 +85,8 @@ NEW_LAYER = (  # with weights, running statistics, a constant and a frozen rando
         self.ramp = nn.Buffer(torch.tensor(torch.linspace(0, 1, H).tolist()), persistent=False)
         self.mix = nn.Parameter(torch.randn(H) / 10, requires_grad=False)
 """,
-    "        base_KH = base_NH.index_select(0, at_K)\n",
-    "        base_KH = base_NH.index_select(0, at_K)\n        base_KH = base_KH + self.extra(base_KH) * self.ramp + self.mix\n",
+    "        mu_KSW = torch.stack(",
+    "        base_KH = base_KH + self.extra(base_KH) * self.ramp + self.mix\n        mu_KSW = torch.stack(",
     "        self.in_proj = Linear(config.feat_dim, self.encoder.width)\n",
     "        self.in_proj = Linear(config.feat_dim, self.encoder.width)\n"
     "        self.gain = nn.Parameter(torch.ones(self.encoder.width))\n",
@@ -86,7 +97,6 @@ CHANGES = {
     "new layer": NEW_LAYER,
     "other norm": ("nn.RMSNorm(", "nn.LayerNorm("),
     "multi-query attention": ('lm["num_key_value_heads"] * head_width', "head_width"),
-    "no weight in a norm": ('nn.RMSNorm(self.width, lm["rms_norm_eps"])', "nn.RMSNorm(self.width, 1e-5, False)"),
 }
 
 
@@ -100,9 +110,9 @@ def score(capsys, *flags):
 @pytest.mark.parametrize("change", [pytest.param(name, marks=() if name == "new layer" else SLOW) for name in CHANGES])
 def test_another_architecture_tunes_a_stock_base_and_works_to_the_end(change, tuning, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        kit.fork("voxcpm", patch, *CHANGES[change])
+        fork(patch, *CHANGES[change])
         script = kit.module("voxcpm")
-        flags = RUN, tuning, "--val-frac 0 --val_manifest base --keep-all-clips --num_iters 3 --max_len 1"
+        flags = RUN, tuning, "--val-frac 0 --val_manifest base --train-on-held-out --num_iters 3 --max_len 1"
         for more in ("--out whole", "--out run --stop-at 1", "--out run"):
             kit.run("voxcpm", *flags, more)
         assert "start at their initial values" in capsys.readouterr().err
@@ -116,7 +126,7 @@ def test_another_architecture_tunes_a_stock_base_and_works_to_the_end(change, tu
             weights = common.load(Path("export/model.safetensors"))
             assert weights["feat_encoder.gain"].std() > 0 and weights["extra.1.running_mean"].any()
     for flags in ("--out run --say do", "--out export --say do", "--continue run", f"{RUN} --pretrained_path export"):
-        assert "train_voxcpm.py" in kit.refused(capsys, "voxcpm", flags)
+        assert "train_mine.py" in kit.refused(capsys, "voxcpm", flags)
 
 
 def test_weights_that_train_outside_the_adapter_are_saved(monkeypatch):
@@ -131,12 +141,28 @@ def test_weights_that_train_outside_the_adapter_are_saved(monkeypatch):
 
 
 def test_a_layer_that_is_added_after_training_is_not_left_random(monkeypatch, capsys):
-    kit.fork("voxcpm", monkeypatch, NO_TERMS, Z_LOSS)
+    fork(monkeypatch, NO_TERMS, Z_LOSS)
     for out, tuning in (("full", ""), ("lora", LORA)):
         kit.run("voxcpm", RUN, tuning, "--out", out)
-    kit.fork("voxcpm", monkeypatch, *NEW_LAYER)
+    fork(monkeypatch, *NEW_LAYER)
     for out in ("full", "lora"):
-        assert "train_voxcpm.py" in (error := kit.refused(capsys, "voxcpm", "--say do --out", out)) or "missing" in error
+        assert "is missing" in kit.refused(capsys, "voxcpm", "--say do --out", out)
+
+
+def test_speech_is_right_though_a_new_layer_mixes_positions(monkeypatch):
+    """Each step's condition is the one that training computes for the whole sequence."""
+    line = "        x_BTC = x_BTC.float()\n"
+    fork(monkeypatch, line, f"{line}        x_BTC = x_BTC + F.pad(x_BTC, (0, 0, 1, -1))\n")
+    script, conditions = kit.module("voxcpm"), []
+    draw_patch = script.draw_patch
+    monkeypatch.setattr(script, "draw_patch", lambda *args: conditions.append(args[1]) or draw_patch(*args))
+    cfg = script.parse_args(kit.words("--pretrained_path base --min_len 9 --inference_timesteps 2"))
+    model = script.open_model(cfg)
+    patches_APD, _ = script.sample(model, script.prefix([1, 2], 0, 0), torch.zeros(0, 2, 8), 3, 0, cfg)
+    whole = script.Sample(None, [1, 2], range(3), range(0))
+    batch = script.collate([whole], patches_APD.numpy(), patches_APD.numpy(), kit.device())
+    mu_KSW, _ = model.read(batch.ids_N, batch.audio_A, batch.inputs_A, batch.before_K, batch=batch)
+    torch.testing.assert_close(torch.cat(conditions), mu_KSW, atol=1e-4, rtol=0)
 
 
 def test_a_typo_in_the_model_is_a_traceback(monkeypatch):

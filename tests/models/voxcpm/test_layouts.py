@@ -127,6 +127,7 @@ def test_a_list_whose_cells_have_another_meaning_is_refused():
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_held_out_splits_in_a_folder_are_left_out_and_counted(listed, capsys):
+    common.NOTES.clear()
     splits = "train", "dev", "Test", "validation"
     for split in splits:
         script.write_audio(Path("set", split, "a.wav"), sound(0), 16000)
@@ -135,8 +136,8 @@ def test_held_out_splits_in_a_folder_are_left_out_and_counted(listed, capsys):
     if listed:
         Path("set/metadata.csv").write_text("file_name,text\n" + "".join(f"{name}/a.wav,{name}\n" for name in splits))
     assert [clip.text for clip in read_clips("set")[0]] == ["train"]
-    assert " 3 " in capsys.readouterr().err
-    assert len(read_clips("set", "--keep-all-clips")[0]) == 4
+    assert "3 held-out file(s)" in capsys.readouterr().err
+    assert len(read_clips("set", "--train-on-held-out")[0]) == 4
     if not listed:
         assert [clip.text for clip in read_clips("set/dev")[0]] == ["dev"]
 

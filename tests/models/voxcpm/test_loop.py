@@ -40,7 +40,7 @@ def test_a_config_file_is_read_and_flags_override_it(capsys):
     Path("c.yaml").write_bytes(CONFIG.replace("\n", "\r\n").encode("utf-16"))
     cfg = script.parse_args(kit.words("--config_path c.yaml --batch_size 2 --lora '{r: 2}'"))
     assert (cfg.batch_size, cfg.learning_rate, cfg.log_every, cfg.out) == (2, 1e-4, 7, Path("checkpoints/lora"))
-    assert (cfg.lora, cfg.lambdas["loss/stop"]) == ({"enable_lm": True, "r": 2, "alpha": 12}, 0.5)
+    assert (script.training_lora(cfg), cfg.lambdas["loss/stop"]) == ({"enable_lm": True, "r": 2, "alpha": 12}, 0.5)
     for text, named in [
         ("learning_rat: 1", "did you mean learning_rate"),
         ("a: 1\nb: [", "c.yaml:3"),
@@ -145,7 +145,9 @@ def test_validation_has_fixed_noise_and_a_value_at_step_0(base):
 @pytest.mark.slow
 @pytest.mark.parametrize(("keep", "steps"), [(0, [8, 7, 6, 4, 2, 1]), (2, [8, 7, 6, 1])])
 def test_scheduled_saves_stay_unless_pruned_and_the_best_always(base, keep, steps, monkeypatch):
-    monkeypatch.setattr(script, "validate", lambda *args: args[-1].step)  # so the first step is the best
+    monkeypatch.setattr(
+        script, "validate", lambda *args: args[-1].step and args[-1].keep_if_best(args[-1].step)
+    )  # so the first step is the best
     flags = "--num_iters 8 --save_interval 2 --save-minutes 1e-9 --valid_interval 1 --val-frac 0.1 --out run --keep"
     kit.run("voxcpm", DATA, flags, keep)
     assert [int(save.name[5:]) for save in common.saves(Path("run"))] == steps

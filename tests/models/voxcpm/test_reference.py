@@ -137,7 +137,8 @@ def test_generation(ref, monkeypatch):
             script.speak(cfg, model, vae, kit.device(), case["text"]), ref.tensors[f"gen.{name}.wav"], 2e-3, name
         )
         assert_near(seen.pop("result")[0], ref.tensors[f"gen.{name}.patches"], 2e-3, name)
-        assert_near(torch.cat(stops), ref.tensors[f"gen.{name}.stop_logits"], 2e-3, name)
+        # The first three are of `cache_is_exact`.
+        assert_near(torch.cat(stops[3:]), ref.tensors[f"gen.{name}.stop_logits"], 2e-3, name)
 
 
 @pytest.mark.parametrize("release", ["VoxCPM-0.5B", "VoxCPM1.5", "VoxCPM2"])

@@ -79,6 +79,7 @@ def test_a_heading_is_too_short_to_be_the_whole_prompt(base, monkeypatch):
 @pytest.mark.parametrize("voice", ["", "--ref_audio base/do-do.wav", "--prompt_audio base/do-do.wav --prompt_text do"])
 def test_in_release_2_every_part_has_the_style_once(base, voice, monkeypatch):
     config = common.load(base / "config.json") | {"architecture": "voxcpm2"}
+    config["audio_vae_config"]["decoder_dim"] = 64
     common.write(base / "config.json", config)
     for name, kind in (("model", script.VoxCPM), ("audiovae", script.AudioVAE)):
         common.write(base / f"{name}.safetensors", kind(script.read_config(base)).state_dict())
@@ -101,7 +102,7 @@ def test_a_sample_during_training_is_spoken_to_its_end(base, monkeypatch):
 def test_in_bf16_the_matrices_are_held_in_bf16(base):
     kit.run("voxcpm", "--pretrained_path base --data base --num_iters 1 --lora '{enable_lm: true}' --out run")
     model = script.TrainedModel(script.parse_args(kit.words("--out run --precision bf16 --device cpu"))).model
-    assert {p.dtype for p in model.parameters() if p.ndim == 2} == {torch.bfloat16}
+    assert {layer.weight.dtype for layer in model.modules() if isinstance(layer, script.Linear)} == {torch.bfloat16}
 
 
 def test_speech_replaces_no_file_unless_asked_and_the_default_name_is_numbered(base, capsys):

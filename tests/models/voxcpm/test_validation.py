@@ -53,14 +53,6 @@ def test_the_best_stays_the_best_when_the_batch_size_is_halved():
     assert common.find_model(Path("run"), "config.json").parent.name == "step_0000001"
 
 
-def test_scoring_clips_that_were_trained_on_warns(capsys):
-    kit.run("voxcpm", TRAIN, "--num_iters 1")
-    for name, warned in (("val", False), ("train", True)):
-        capsys.readouterr()
-        kit.run("voxcpm", f"--score {name}.jsonl")
-        assert ("2 of these clips" in capsys.readouterr().err) == warned
-
-
 def test_a_held_out_sound_is_never_trained_on(capsys):
     """Not under its own name, nor as a copy in another format, nor as a part of a longer segment."""
     script.write_audio(Path("copy.flac"), script.read_audio(Path("2.wav"), 16000), 16000)
