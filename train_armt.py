@@ -11,8 +11,8 @@ In stage A the encoder is frozen; in stage B it is trained too. The manual is do
 The file has three parts. To change the training, read the first, from `ARMT` and `train` outwards.
 
     The core     settings, data, model and loss, optimizer, evaluation, checkpoint, training loop
-    The options  tokenizers, starting from a run, the quick start, the encoder cache, sparse updates, preparing data
-    The rest     reports, beam search, using the model, repacked weights, reading pair files, the demo's task, main
+    The options  the encoder and tokenizers, initial values, the encoder cache, sparse updates, preparing data
+    The rest     reports, beam search, using the model, documents, 8-bit weights, pair files, stored runs, the demo
 """
 
 # Shapes: B batch, S source time, M memory (null tokens and source), T target time, C width, H heads, D head width,
@@ -23,7 +23,6 @@ import codecs
 import contextlib
 import copy
 import csv
-import dataclasses
 import functools
 import itertools
 import json
@@ -34,16 +33,14 @@ import re
 import shutil
 import sys
 import tempfile
-import threading
 import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
-from xml.etree import ElementTree
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 __source__ = Path(__file__).read_bytes()  # now, so that a later edit cannot pass for the code that runs
 
@@ -86,6 +83,8 @@ LAPTOP = dict(
     enc_warmup=50,
 )
 DEMO = dict(
+    data="demo",  # `make_demo` builds these two in the cache
+    encoder="demo",
     vocab_size=400,
     max_tgt=32,
     ffn=256,
@@ -101,97 +100,82 @@ DEMO = dict(
     eval_every=350,
 )
 PRESETS = {"laptop": QUICK | LAPTOP, "demo": QUICK | DEMO}
-# The flags that change what the model computes. List a new one here: it is then checked on a resume, saved with the
-# model, and inherited by a run that starts from this one.
+# The flags that change what the model computes. A resume must keep them, and --init-from inherits them.
 SHAPE = ("enc_layers", "dec_layers", "ffn", "bridge", "bridge_hidden", "fusion", "null_tokens", "max_tgt")
-_ALSO_SAVED = ("encoder", "dropout", "max_src")  # with the model, though a later command may change them
 UNK, BOS, EOS, PAD = range(4)
-MAX_LINE = 1 << 20  # characters
-_TOO_LONG = f"a line or sentence is longer than {MAX_LINE:,} characters; split it"
-HELD_OUT = 500  # pairs, at most, when there is no --dev
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    flags = common.Flags(__file__, __doc__, PRESETS, __source__)
+    flags = common.Flags(common.Script(Path(__file__), __source__, "train_armt.py", upgrade), __doc__, PRESETS)
     add = flags.add
-    add("--max-steps-this-run", 0, "save and exit after this many steps of this process; 0 is never")
-    common.PER_PROCESS.add("max_steps_this_run")  # --continue must not take it over
+    add("--max-steps-this-run", 0, "save and exit after this many steps of this process; 0 is never", low=0)
+    flags.script.per_process.add("max_steps_this_run")
     add("--bf16", None, "1 is --precision auto, and 0 is --precision fp32", bool)
+    flags.group("data", with_model=False)  # what --prepare reads
+    add("--data", Path("data/armt"), "the prepared folder")
+    add("--dev", None, "the dev set (default: some pairs are held out)", common.location, metavar="SRC,TGT|FILE")
     add("--columns", None, "in a file of pairs: the two columns, by name, language code or number", metavar="SRC,TGT")
-    flags.group("preparing data")
-    add("--prepare", None, "encode these pairs into --data; then exit", action="append", metavar="NAME=SRC,TGT|FILE")
-    add("--dev", None, "the dev set (default: some pairs are held out)", metavar="SRC,TGT|FILE")
+    add("--language", None, "the source's, such as de, to find sentence ends (default: from its suffix or column)")
+    add("--join-cjk", False, "remove spaces between Chinese or Japanese characters of the source")
     add("--tgt-tokenizer", None, "a SentencePiece model for the target side (default: train one)", Path)
     add("--vocab-size", 16000, "at most this many pieces in the trained tokenizer", low=300, high=65536)
-    add("--max-src", 512, "longer sources, in tokens, are dropped; when translating, they are split", low=4)
-    add("--join-cjk", False, "remove spaces between Chinese or Japanese characters of the source")
-    flags.group("data")
-    add("--data", Path("data/armt"), "the prepared folder")
+    flags.group("batches and evaluation", with_model=False)
     add("--mix", None, "NAME:WEIGHT,... (default: every source, weighted by size)")
     add("--max-tokens", 16384, "tokens in a micro-batch: source and target, with padding", low=1)
     add("--pool", 65536, "pairs that are drawn, sorted and cut into batches at a time", low=1)
     add("--eval-every", 2000, "optimizer steps between evaluations", low=1)
-    add("--eval-n", 500, "dev pairs in an evaluation; 0 is all")
+    add("--eval-n", 500, "dev pairs in an evaluation; 0 is all", low=0)
     flags.group("model")
-    add("--encoder", "sbintuitions/modernbert-ja-310m", "any Hugging Face encoder: an id or folder", os.path.expanduser)
-    add("--enc-layers", 0, "keep only the encoder's first layers; 0 is all")
+    add("--encoder", "sbintuitions/modernbert-ja-310m", "any Hugging Face encoder: an id or folder", common.location)
+    add("--enc-layers", 0, "keep only the encoder's first layers; 0 is all", low=0)
     add("--dec-layers", 2, "decoder layers", low=1)
     add("--ffn", 4096, "width of the decoder's SwiGLU", low=1)
     add("--bridge", "swiglu", "what follows the encoder's last state", choices=["swiglu", "mlp", "linear"])
     add("--bridge-hidden", 2048, "width inside the bridge", low=1)
     add("--fusion", True, "each decoder layer also mixes the encoder's other states")
-    add("--null-tokens", 2, "learned vectors that the decoder can attend to besides the source")
+    add("--null-tokens", 2, "learned vectors that the decoder can attend to besides the source", low=0)
+    add("--max-src", 512, "longer sources, in tokens, are dropped; when translating, they are split", low=4)
     add("--max-tgt", 512, "longer targets, in tokens, are dropped", low=2)
-    add("--dropout", 0.1, "dropout in the decoder", high=1)
+    add("--dropout", 0.1, "dropout in the decoder", low=0, high=1)
     add("--init-emb", True, "start the target embeddings from --emb-table, if that is given")
     add("--emb-table", None, "a file whose tensor shared.weight has a row for each SentencePiece id", Path)
     add("--quick-start", False, "an initialisation that learns much faster in a short run")
-    add("--init-from", None, "start from the weights, sizes and tokenizers of this run", Path)
+    add("--init-from", None, "start from the weights, sizes and tokenizers of this run", Path, fixed=True)
     flags.group("training")
     add("--steps", None, "optimizer steps; required unless a preset gives it", int, low=1)
-    add("--stage-a", 2000, "steps with the encoder frozen")
+    add("--stage-a", 2000, "steps with the encoder frozen", low=0)
     add("--accum --grad-accum", 1, "micro-batches in an optimizer step, on each rank", low=1)
-    add("--lr", 3e-4, "peak learning rate")
-    add("--warmup", 1000, "steps over which the learning rate rises")
-    add("--final-lr-frac", 0.1, "the cosine ends at this fraction of the peak")
-    add("--enc-lr-mult", 0.1, "the encoder's learning rate divided by the decoder's")
-    add("--enc-warmup", 1000, "steps of stage B over which the encoder's learning rate rises")
+    add("--lr", 3e-4, "peak learning rate", low=0)
+    add("--warmup", 1000, "steps over which the learning rate rises", low=0)
+    add("--final-lr-frac", 0.1, "the cosine ends at this fraction of the peak", low=0)
+    add("--enc-lr-mult", 0.1, "the encoder's learning rate divided by the decoder's", low=0)
+    add("--enc-warmup", 1000, "steps of stage B over which the encoder's learning rate rises", low=0)
     add("--train-enc-emb", True, "stage B also trains the encoder's token table, often most of its weights")
     add("--cache-encoder", False, "run the frozen encoder once, into --cache-dir; faster from the second epoch on")
-    add("--smoothing", 0.1, "label smoothing", high=1)
-    add("--wd --weight-decay", 0.01, "weight decay")
+    add("--smoothing", 0.1, "label smoothing", low=0, high=1)
+    add("--wd --weight-decay", 0.01, "weight decay", low=0)
     add("--clip", 1.0, "the gradient clipping norm", low=1e-9)
-    flags.group("using the model")
+    flags.group("actions")
+    add("--prepare", None, "encode these pairs into --data; repeatable", action="append", metavar="NAME=SRC,TGT|FILE")
     add("--translate", None, "translate each line of this file (- is stdin) with the model in --out", Path)
-    add("--beam", 1, "beam width; 1 is greedy", low=1, high=257)
-    add("--reference", None, "with --translate: score against this file", Path)
     add("--score", None, "print chrF and BLEU on these pairs, as JSON", metavar="SRC,TGT|FILE")
-    add("--bleu-tokenizer", "auto", "auto picks by the writing system", choices="auto 13a intl zh char none".split())
     add("--export", None, "write the model, without its optimizer, to this new folder", Path)
+    flags.group("using the model")
+    add("--beam", 1, "beam width; 1 is greedy", low=1, at_most=256)
+    add("--keep-layout", True, "copy markup, and lines with nothing to translate; 0 gives the model every line whole")
+    add("--reference", None, "with --translate: score against this file", Path)
+    add("--bleu-tokenizer", "auto", "auto picks by the writing system", choices="auto 13a intl zh char none".split())
     add("--int8", False, "8-bit weights, for translating on a CPU and for --export")
     flags.defaults |= {"seed": 20261005, "log_every": 50}
 
     cfg = flags.parse(argv)
-    if cfg.bf16 is False and "precision" not in cfg.given:
-        cfg.precision = "fp32"
-    if cfg.demo and cfg.prepare and "data" not in cfg.given:
+    if "bf16" in cfg.typed and "precision" not in cfg.typed:
+        cfg.precision = "auto" if cfg.bf16 else "fp32"
+    if cfg.demo and cfg.prepare and "data" not in cfg.typed:
         raise UserError("--demo keeps its data in the cache; give --prepare a --data folder of its own")
     if not (cfg.steps or cfg.prepare or cfg.translate or cfg.score or cfg.export):
         raise UserError("the length of the run is not set; give --steps N or --preset laptop")
     return cfg
-
-
-def model_sizes(saved: Json) -> Json:
-    """The settings that a checkpoint fixes. One that this script does not know is a fork's, and is refused."""
-    if unknown := saved["cfg"].keys() - {*SHAPE, *_ALSO_SAVED, "vocab"}:
-        raise UserError(f"this script lacks the model's setting {min(unknown)}; use the script that trained it")
-    return {name: saved["cfg"][name] for name in SHAPE if name in saved["cfg"]}
-
-
-def resolve_settings(cfg: Config, saved: Json) -> None:
-    """A run that began from another takes that one's sizes and encoder. After this, the settings never change."""
-    common.inherit(cfg, model_sizes(saved), cfg.init_from or cfg.out)
-    cfg.encoder = saved["cfg"]["encoder"]
 
 
 # ---- Data ----
@@ -201,12 +185,9 @@ Ids = Sequence[int] | np.ndarray
 
 
 class Corpus:
-    """One prepared source of pairs, memory-mapped, without the pairs that this model has too few positions for.
+    """One prepared source of pairs, memory-mapped. Pair i starts at src[src_at[i]] and at tgt[tgt_at[i]]."""
 
-    Pair i is src[src_at[i]:][:src_len[i]] and tgt[tgt_at[i]:][:tgt_len[i]].
-    """
-
-    def __init__(self, data: Path, name: str, max_src: int, max_tgt: int) -> None:
+    def __init__(self, data: Path, name: str) -> None:
         self.name = name
         self.states = np.zeros(0)  # the frozen encoder's output for each token of `src`, once it is cached
         self.files = [data / f"{name}.{suffix}" for suffix in CORPUS_FILES]
@@ -220,24 +201,34 @@ class Corpus:
                 raise ValueError("its files disagree")
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{data}: source {name} is missing or damaged ({error}); --prepare it") from None
-        fits = (np.diff(src_at) <= max_src) & (np.diff(tgt_at) - 1 <= max_tgt)
-        self.src_at = src_at[:-1][fits]
-        self.tgt_at = tgt_at[:-1][fits]
-        self.src_len = np.diff(src_at)[fits]
-        self.tgt_len = np.diff(tgt_at)[fits]
+        self.src_at = src_at[:-1]
+        self.tgt_at = tgt_at[:-1]
+        self.src_len = np.diff(src_at)
+        self.tgt_len = np.diff(tgt_at)
         self.n = len(self.src_at)
-        if not self.n:
-            raise UserError(f"{data}: every pair of {name} is too long; raise --max-src or --max-tgt")
-        if not fits.all():
-            note(f"{name}: dropped {len(fits) - self.n:,} pair(s) over --max-src {max_src} or --max-tgt {max_tgt}")
+
+    def pair(self, i: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.src[self.src_at[i] :][: self.src_len[i]], self.tgt[self.tgt_at[i] :][: self.tgt_len[i]]
+
+    def drop(self, unwanted: np.ndarray, reason: str) -> None:
+        """Leave out the pairs for which `unwanted` is True."""
+        if unwanted.all():
+            raise UserError(f"{self.files[0]}: every pair is {reason}; change that, or leave this source out of --mix")
+        if unwanted.any():
+            note(f"{self.name}: dropped {unwanted.sum():,} pair(s) {reason}")
+        self.src_at = self.src_at[~unwanted]
+        self.tgt_at = self.tgt_at[~unwanted]
+        self.src_len = self.src_len[~unwanted]
+        self.tgt_len = self.tgt_len[~unwanted]
+        self.n = len(self.src_at)
 
 
 def source_names(data: Path) -> list[str]:
     return sorted(path.name.removesuffix(".src.idx.npy") for path in data.glob("*.src.idx.npy"))
 
 
-def open_corpora(cfg: Config, max_src: int) -> tuple[list[Corpus], list[float]]:
-    """The sources in --mix, and their weights."""
+def open_corpora(cfg: Config, source: "SourceSide", dev: list[Json]) -> tuple[list[Corpus], list[float]]:
+    """The sources in --mix, and their weights. The dev pairs and the pairs that are too long are left out."""
     known = source_names(cfg.data)
     mix = {}
     for item in cfg.mix.split(",") if cfg.mix else known:
@@ -246,30 +237,32 @@ def open_corpora(cfg: Config, max_src: int) -> tuple[list[Corpus], list[float]]:
     valid = all(name in known and re.fullmatch(r"\d*\.?\d+(e-?\d)?", mix[name]) for name in mix)
     if not mix or not valid:
         raise UserError(f"--mix {cfg.mix}: give NAME:WEIGHT,... from the sources in {cfg.data}: {', '.join(known)}")
-    corpora = [Corpus(cfg.data, name, max_src, cfg.max_tgt) for name in mix]
+    corpora = [Corpus(cfg.data, name) for name in mix]
+    for corpus in corpora:
+        if not cfg.train_on_held_out:
+            corpus.drop(overlap(corpus, dev, source.unk), "in the dev set")
+        too_long = (corpus.src_len > source.limit) | (corpus.tgt_len - 1 > cfg.max_tgt)
+        corpus.drop(too_long, f"over --max-src {source.limit} or --max-tgt {cfg.max_tgt}")
+        if alone := (corpus.src_len + corpus.tgt_len > cfg.max_tokens).sum():
+            note(f"{corpus.name}: {alone:,} pair(s) are over --max-tokens {cfg.max_tokens}, and each is its own batch")
     weights = [float(mix[corpus.name]) if cfg.mix else corpus.n for corpus in corpora]
     if not sum(weights):
         raise UserError(f"--mix {cfg.mix}: every weight is 0; raise one")
-    for corpus in corpora:
-        if alone := int((corpus.src_len + corpus.tgt_len > cfg.max_tokens).sum()):
-            note(f"{corpus.name}: {alone:,} pair(s) are over --max-tokens {cfg.max_tokens}, and each is its own batch")
     return corpora, weights
 
 
-def read_dev(data: Path) -> list[Json]:
-    return [row for _, row in common.read_jsonl(data / "eval_dev.jsonl", "utf-8", src=list, reference=str)]
+def read_dev(data: Path, target: "TargetSide") -> list[Json]:
+    """The dev pairs, each with `src` (ids), `reference` (text) and `tgt` (ids)."""
+    rows = [row for _, row in common.read_jsonl(data / "eval_dev.jsonl", "utf-8", src=list, reference=str)]
+    return [row | {"tgt": target.encode([row["reference"]])[0]} for row in rows]
 
 
-def load_dev(cfg: Config, source: "SourceSide", target: "TargetSide") -> list[Json]:
-    """The dev pairs that fit the model, each with `src` (ids), `reference` (text) and `tgt` (ids)."""
-    dev = read_dev(cfg.data)[: cfg.eval_n or None]
-    for row in dev:
-        row["tgt"] = target.encode([row["reference"]])[0]
-        row.pop("given_with", None)  # it is no part of the measure
+def choose_dev(cfg: Config, dev: list[Json], source: "SourceSide") -> list[Json]:
+    """The first --eval-n dev pairs, less those that are too long for the model."""
+    dev = dev[: cfg.eval_n or None]
     fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
-    if len(fitting) < len(dev):
-        limits = f"--max-src {source.limit} or --max-tgt {cfg.max_tgt}"
-        note(f"dev: dropped {len(dev) - len(fitting):,} pair(s) over {limits}")
+    if dropped := len(dev) - len(fitting):
+        note(f"dev: dropped {dropped:,} pair(s) over --max-src {source.limit} or --max-tgt {cfg.max_tgt}")
     return fitting
 
 
@@ -351,18 +344,20 @@ class Sampler:
 
 @dataclass
 class Data:
-    source: Final["SourceSide"]
-    target: Final["TargetSide"]
+    source: "SourceSide"
+    target: "TargetSide"
     corpora: list[Corpus]
     sampler: Sampler
     dev: list[Json]
 
 
 def load_data(cfg: Config, run: Run, source: "SourceSide", target: "TargetSide") -> Data:
-    corpora, weights = open_corpora(cfg, source.limit)
+    dev = read_dev(cfg.data, target)
+    corpora, weights = open_corpora(cfg, source, dev)
     run.check(data=", ".join(f"{c.name} with checksum {common.checksum(*c.files):x}" for c in corpora))
+    run.check(pairs={corpus.name: corpus.n for corpus in corpora})  # so that no trained pair joins the dev set
     sampler = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool)
-    return Data(source, target, corpora, sampler, load_dev(cfg, source, target))
+    return Data(source, target, corpora, sampler, choose_dev(cfg, dev, source))
 
 
 class Batch(NamedTuple):
@@ -398,8 +393,7 @@ def fetch_batch(
     rows: np.ndarray, corpora: list[Corpus], source: "SourceSide", target: "TargetSide", device: Device, frozen: bool
 ) -> Batch:
     """The pairs that the sampler chose. While the encoder is frozen, its cached states come with them."""
-    srcs = [corpora[k].src[corpora[k].src_at[i] :][:S] for k, i, S, _ in rows]
-    tgts = [corpora[k].tgt[corpora[k].tgt_at[i] :][:T] for k, i, _, T in rows]
+    srcs, tgts = zip(*(corpora[k].pair(i) for k, i, _, _ in rows), strict=True)
     batch = collate(srcs, tgts, source, target, device)
     if not (frozen and corpora[0].states.size):
         return batch
@@ -434,9 +428,22 @@ def step_batches(cfg: Config, data: Data, device: Device, first_step: int) -> It
 
 # ---- Model and loss ----
 
+KeysValues = tuple[Tensor, Tensor]  # one layer's cache for decoding
 
-def norm(C: int) -> nn.RMSNorm:
+
+def norm(C: int) -> nn.Module:
     return nn.RMSNorm(C, eps=1e-6)
+
+
+class Gain(nn.Module):
+    """The learned half of an RMSNorm, for the encoder's states. `ARMT.encode` has normalised them already."""
+
+    def __init__(self, C: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(C))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
 
 
 def linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
@@ -463,17 +470,15 @@ class Fusion(nn.Module):
 
     def __init__(self, C: int, states: int, layers: int) -> None:
         super().__init__()
-        self.norms = nn.ModuleList(norm(C) for _ in range(states))
+        self.norms = nn.ModuleList(Gain(C) for _ in range(states))
         self.wo = linear(C, C)
         self.logits = nn.Parameter(torch.zeros(layers, states))
         self.gamma = nn.Parameter(torch.zeros(layers, C))
 
     def forward(self, unit_EBSC: Tensor) -> Tensor:
-        """The states arrive normalised, so that they can be cached. Only the norms' gains are applied here."""
-        gains_EC = torch.stack(list(self.norms.parameters()))
-        shares_LE = self.logits.softmax(1)
-        scaled_EBSC = unit_EBSC * gains_EC[:, None, None]
-        mixed_LBSC = torch.tensordot(shares_LE, scaled_EBSC, dims=1)
+        scaled_EBSC = torch.stack([layer(unit_BSC) for layer, unit_BSC in zip(self.norms, unit_EBSC, strict=True)])
+        probs_LE = self.logits.softmax(1)
+        mixed_LBSC = torch.tensordot(probs_LE, scaled_EBSC, dims=1)
         return self.wo(mixed_LBSC) * self.gamma[:, None, None]
 
 
@@ -502,15 +507,14 @@ class DecoderLayer(nn.Module):
         return x_BTPHD.permute(2, 0, 3, 1, 4)
 
     def forward(
-        self, x_BTC: Tensor, kv_2BHMD: Tensor, mask_BM: Tensor, past_2BHTD: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """While decoding, x is one new position, and `past` holds the keys and values so far. It is returned longer."""
-        qkv_3BHTD = self.split(self.qkv(self.n1(x_BTC)), 3)
-        q_BHTD, k_BHTD, v_BHTD = qkv_3BHTD
-        if past_2BHTD is not None:
-            past_2BHTD = torch.cat([past_2BHTD, qkv_3BHTD[1:]], dim=3)
-            k_BHTD, v_BHTD = past_2BHTD
-        mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, is_causal=past_2BHTD is None)
+        self, x_BTC: Tensor, kv_2BHMD: Tensor, mask_BM: Tensor, past: KeysValues | None
+    ) -> tuple[Tensor, KeysValues]:
+        """Returns the new x, and the keys and values so far. Given those as `past`, x is the one next position."""
+        q_BHTD, k_BHTD, v_BHTD = self.split(self.qkv(self.n1(x_BTC)), 3)
+        if past:
+            k_BHTD = torch.cat([past[0], k_BHTD], dim=2)
+            v_BHTD = torch.cat([past[1], v_BHTD], dim=2)
+        mixed_BHTD = F.scaled_dot_product_attention(q_BHTD, k_BHTD, v_BHTD, is_causal=not past)
         attended_BTC = mixed_BHTD.transpose(1, 2).flatten(2)
         x_BTC = x_BTC + self.drop(self.o1(attended_BTC))
 
@@ -524,7 +528,7 @@ class DecoderLayer(nn.Module):
         x_BTC = x_BTC + self.drop(self.o2(looked_up_BTC))
 
         x_BTC = x_BTC + self.drop(self.ffn(self.n3(x_BTC)))
-        return x_BTC, past_2BHTD
+        return x_BTC, (k_BHTD, v_BHTD)
 
 
 class ARMT(nn.Module):
@@ -539,7 +543,7 @@ class ARMT(nn.Module):
             up = linear(C, cfg.bridge_hidden)
             down = linear(cfg.bridge_hidden, C)
             middle = nn.Sequential(up, nn.GELU(), down)
-        self.bridge = nn.Sequential(norm(C), middle, norm(C))
+        self.bridge = nn.Sequential(Gain(C), middle, norm(C))
         self.fusion = Fusion(C, encoder.config.num_hidden_layers, cfg.dec_layers) if cfg.fusion else None
         self.null = nn.Parameter(0.02 * torch.randn(cfg.null_tokens, C))  # memory that is there for every source
         self.emb = nn.Embedding(vocab, C)
@@ -547,14 +551,12 @@ class ARMT(nn.Module):
         self.drop = nn.Dropout(cfg.dropout)
         self.layers: Any = nn.ModuleList(DecoderLayer(C, cfg) for _ in range(cfg.dec_layers))
         self.norm = norm(C)
-        self.linear_fn: Callable[..., Tensor] = F.linear
-        self._outputs: Json = {}  # what `loss` leaves for `_extra_losses`; the loop takes it out
-        self._packed_head: nn.Module | None = None  # while translating on a CPU: a repacked copy of emb.weight
+        self.packed_head: Callable | None = None  # for translating on a CPU: a faster F.linear with emb.weight
         nn.init.normal_(self.emb.weight, std=C**-0.5)
         nn.init.normal_(self.pos.weight, std=0.02)
 
     def encode(self, src_BS: Tensor, mask_BS: Tensor, frozen: bool) -> Tensor:
-        """The encoder's states, the final one last. They are normalised without gains: raw, some reach 39,000."""
+        """The encoder's states, the final one last, normalised, to fit a float16 cache: some reach 39,000."""
         self.encoder.train(self.training and not frozen)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             out = self.encoder(input_ids=src_BS, attention_mask=mask_BS, output_hidden_states=self.fusion is not None)
@@ -569,9 +571,8 @@ class ARMT(nn.Module):
         else:
             unit_EBSC = batch.states_BSEC.permute(2, 0, 1, 3).contiguous().float()
         earlier_EBSC, last_1BSC = unit_EBSC.split([len(unit_EBSC) - 1, 1])
-        first_norm, middle, last_norm = self.bridge
-        normed_BSC = last_1BSC.squeeze(0) * first_norm.weight  # it is normalised already, so only the gain is left
-        base_BSC = last_norm(middle(normed_BSC).float())
+        bridged_BSC = self.bridge[:-1](last_1BSC.squeeze(0))
+        base_BSC = self.bridge[-1](bridged_BSC.float())  # under autocast, a norm still needs float32
         memories = base_BSC + self.fusion(earlier_EBSC) if self.fusion else [base_BSC] * len(self.layers)
         null_BMC = self.null.expand(len(base_BSC), -1, -1)
         keys_values = []
@@ -580,34 +581,35 @@ class ARMT(nn.Module):
             keys_values.append(layer.split(layer.kv2(memory_BMC), 2))
         return keys_values, F.pad(batch.mask_BS, (len(self.null), 0), value=True)
 
-    def decode(self, ids_BT: Tensor, memories: list[Tensor], mask_BM: Tensor, past: list | None = None) -> Tensor:
-        """The decoder's final states. While decoding, `past` has each layer's cache, and is updated in place."""
-        start = past[0].shape[3] if past else 0
+    def decode(
+        self, ids_BT: Tensor, memories: list[Tensor], mask_BM: Tensor, past: list[KeysValues] | None = None
+    ) -> tuple[Tensor, list[KeysValues]]:
+        """The decoder's final states, and each layer's cache, which the next position takes as `past`."""
+        start = past[0][0].shape[2] if past else 0
         positions_TC = self.pos.weight[start : start + ids_BT.shape[1]]
         x_BTC = self.drop(self.emb(ids_BT) * math.sqrt(self.emb.embedding_dim) + positions_TC)
-        past = past or [None] * len(self.layers)
+        caches = []
         for i, layer in enumerate(self.layers):
-            x_BTC, past[i] = layer(x_BTC, memories[i], mask_BM, past[i])
-        return self.norm(x_BTC)
+            x_BTC, cache = layer(x_BTC, memories[i], mask_BM, past[i] if past else None)
+            caches.append(cache)
+        return self.norm(x_BTC), caches
 
     def logits(self, hidden_NC: Tensor) -> Tensor:
         """The output layer, which is tied to the target embeddings."""
-        packed = self._packed_head
-        logits_NV = packed(hidden_NC) if packed else self.linear_fn(hidden_NC, self.emb.weight)
+        logits_NV = self.packed_head(hidden_NC) if self.packed_head else F.linear(hidden_NC, self.emb.weight)
         return logits_NV.float()
 
-    def loss(self, batch: Batch, memories: list[Tensor], mask_BM: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-        """The label-smoothed loss and the plain NLL, each a mean over the target tokens. Evaluation logs the NLL."""
-        hidden_BTC = self.decode(batch.tgt_BT[:, :-1], memories, mask_BM)
+    def loss(self, batch: Batch, memories: list[Tensor], mask_BM: Tensor, smoothing: float) -> tuple[Tensor, Json]:
+        """The label-smoothed loss, as a mean over the target tokens; and the logits, with the plain NLL."""
+        hidden_BTC, _ = self.decode(batch.tgt_BT[:, :-1], memories, mask_BM)
         hidden_NC = hidden_BTC.flatten(0, 1).index_select(0, batch.scored_N)
         logits_NV = self.logits(hidden_NC)
-        if self.training:
-            self._outputs["logits_NV"] = logits_NV
         targets_N = batch.tgt_BT[:, 1:].flatten()[batch.scored_N]
         log_probs_NV = logits_NV.log_softmax(1)
         nll = F.nll_loss(log_probs_NV, targets_N)
         mean_log_prob = log_probs_NV.sum() / log_probs_NV.numel()
-        return nll - smoothing * (nll + mean_log_prob), nll
+        loss = nll - smoothing * (nll + mean_log_prob)
+        return loss, dict(logits_NV=logits_NV, nll=nll)
 
 
 def _extra_losses(cfg: Config, model: ARMT, logits_NV: Tensor, batch: Batch, step: int) -> dict[str, Tensor]:
@@ -616,30 +618,6 @@ def _extra_losses(cfg: Config, model: ARMT, logits_NV: Tensor, batch: Batch, ste
     return {"z_loss": 1e-4 * min(1, step / 1000) * logits_NV.logsumexp(1).square().mean()}
     """
     return {}
-
-
-def build_model(cfg: Config, source: "SourceSide", vocab: int, pretrained: bool, empty: bool = False) -> ARMT:
-    """A new decoder, on the pretrained encoder or on one of its shape: random, or `empty` for saved weights."""
-    import transformers
-
-    config = source.config
-    config.num_hidden_layers = cfg.enc_layers or config.num_hidden_layers
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[: config.num_hidden_layers]
-    options: Json = {"dtype": torch.float32, "trust_remote_code": False}  # 16-bit weights ruin ModernBERT
-    if not pretrained:
-        encoder = _empty_encoder(config, options) if empty else transformers.AutoModel.from_config(config, **options)
-        return ARMT(cfg, encoder, vocab)
-    options["use_kernels"] = False  # or, on CUDA, transformers downloads kernels and runs them
-    try:
-        encoder, report = transformers.AutoModel.from_pretrained(
-            cfg.encoder, config=config, output_loading_info=True, **options
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(f"{cfg.encoder}: its weights cannot be loaded ({error}); name another --encoder") from None
-    if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-        raise UserError(f"{cfg.encoder}: lacks {len(missing)} tensor(s), such as {missing[0]}; name another --encoder")
-    return ARMT(cfg, encoder, vocab)
 
 
 # ---- Optimizer ----
@@ -675,28 +653,22 @@ def learning_rates(cfg: Config, step: int) -> dict[str, float]:
 
 
 @torch.no_grad()
-def evaluate(
-    model: ARMT,
-    batches: Iterable[list[int]],
-    dev: list[Json],
-    source: "SourceSide",
-    target: "TargetSide",
-    device: Device,
-) -> tuple[float, list[str]]:
+def evaluate(model: ARMT, batches: Iterable[list[int]], data: Data, device: Device) -> tuple[float, list[str]]:
     """The NLL and the greedy translations of the dev pairs, over the batches (pair numbers) of all ranks."""
+    use_cache = cache_is_exact(model, device)
     nats = 0.0
     tokens = 0
     texts: dict[int, str] = {}
     for numbers in batches:
-        srcs = [dev[i]["src"] for i in numbers]
-        tgts = [dev[i]["tgt"] for i in numbers]
-        batch = collate(srcs, tgts, source, target, device)
-        with device.autocast(), torch.compiler.set_stance("force_eager"):
+        srcs = [data.dev[i]["src"] for i in numbers]
+        tgts = [data.dev[i]["tgt"] for i in numbers]
+        batch = collate(srcs, tgts, data.source, data.target, device)
+        with device.autocast():
             memories, mask_BM = model.memories(batch)
-            _, nll = model.loss(batch, memories, mask_BM, smoothing=0)
-            found = search(model, memories, mask_BM, target, 1)
-        texts.update(zip(numbers, map(target.decode, found), strict=True))
-        nats += nll.item() * len(batch.scored_N)
+            _, outputs = model.loss(batch, memories, mask_BM, smoothing=0)
+            found = search(model, memories, mask_BM, data.target, 1, use_cache)
+        texts.update(zip(numbers, map(data.target.decode, found), strict=True))
+        nats += outputs["nll"].item() * len(batch.scored_N)
         tokens += len(batch.scored_N)
     for part in common.gather(texts):
         texts.update(part)
@@ -704,27 +676,21 @@ def evaluate(
     return nats / count, [texts[number] for number in sorted(texts)]
 
 
-def validate(
-    model: ARMT, dev: list[Json], source: "SourceSide", target: "TargetSide", device: Device, run: Run
-) -> float:
-    """Log the dev set's NLL and chrF. Returns the chrF, or -1 if a stop signal came first."""
+def validate(model: ARMT, data: Data, device: Device, run: Run) -> None:
+    """Log the dev set's NLL and chrF. The best checkpoint is the one with the highest chrF."""
     import sacrebleu
 
-    chrf = -1.0
     model.eval()
-    with run.evaluation():
-        batches = run.shard(by_length([row["src"] for row in dev], 1024))
-        nll, texts = evaluate(model, batches, dev, source, target, device)
-        references = [row["reference"] for row in dev]
+    with run.evaluation(), torch.compiler.set_stance("force_eager"):
+        batches = run.shard(by_length([row["src"] for row in data.dev], 1024))
+        nll, texts = evaluate(model, batches, data, device)
+        references = [row["reference"] for row in data.dev]
         chrf = sacrebleu.CHRF().corpus_score(texts, [references]).score
         run.log(val_loss=nll, dev_nll=nll, dev_chrf=chrf, examples=texts[:3])
-        examples = [
-            f"source:    {source.tokenizer.decode(row['src'])}\noutput:    {text}\nreference: {row['reference']}\n"
-            for row, text in zip(dev[:3], texts, strict=False)
-        ]
-        run.show_sample("\n".join(examples))
+        run.show_sample(format_examples(data, texts[:3]))
+        if run.step > 0:  # the weights of step 0 are another run's
+            run.keep_if_best(-chrf)
     model.train()
-    return chrf
 
 
 # ---- Checkpoint ----
@@ -736,10 +702,7 @@ TOKENIZER_FILES = ("encoder_config.json", "tokenizer.json", "target.model", "voc
 class TrainState:
     """What a resumed run needs beside weights, optimizer and RNG state. A new field is saved and restored too."""
 
-    sampler: Json = field(default_factory=dict)
-    best: float = -1.0  # dev chrF
-    dev: int = 0  # a checksum of the dev set that `best` was measured on
-    longest_src: int = 0  # no longer used; earlier releases stored it
+    sampler: Json
 
 
 def tokenizer_files(source: "SourceSide", target: "TargetSide") -> Json:
@@ -747,55 +710,49 @@ def tokenizer_files(source: "SourceSide", target: "TargetSide") -> Json:
     return dict(zip(TOKENIZER_FILES, contents, strict=True))
 
 
-def save_checkpoint(
-    cfg: Config, run: Run, data: Data, model: ARMT, optimizer: Optimizer, state: TrainState, best: bool
-) -> None:
-    shape = {name: getattr(cfg, name) for name in (*SHAPE, *_ALSO_SAVED)}
-    shape["vocab"] = len(data.target.ids)
-    checkpoint = dict(model=model.state_dict(), cfg=shape, step=run.step, **dataclasses.asdict(state))
+def save_checkpoint(cfg: Config, run: Run, data: Data, model: ARMT, optimizer: Optimizer, state: TrainState) -> None:
+    shape = {name: getattr(cfg, name) for name in SHAPE}
+    best_chrf = -1.0 if run.state["best_loss"] is None else -run.state["best_loss"]
+    checkpoint = dict(model=model.state_dict(), cfg=shape, step=run.step, best=best_chrf, **vars(state))
     files = tokenizer_files(data.source, data.target)
     files["last.pt"] = checkpoint | {"opt": optimizer.state_dict()}
     files["config.json"] = dict(cfg=shape, args=run.flags, **count_sizes(model, data))
-    if best:
+    if run.improved:
         files["best.pt"] = checkpoint
     validation_pending = data.dev and run.evaluation_due(1)
     if run.step >= cfg.steps and not validation_pending:
-        files["done.json"] = {"step": run.step, "best_dev_chrf": state.best}
-    run.save(files, best=best)
+        files["done.json"] = {"step": run.step, "best_dev_chrf": best_chrf}
+    run.save(files)
 
 
 def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, "SourceSide", "TargetSide"]:
     """The model to train (resumed, from --init-from, or new), the rest of its checkpoint, and its tokenizers."""
     check_prerequisites(cfg)
     saved: Json = {}
-    earlier_target = None
+    folder = None
     if run.resumed:
         saved = common.load(run.resumed / "last.pt")
         run.check(**model_sizes(saved))
-        if cfg.init_from:
-            resolve_settings(cfg, saved)
+        folder = None if "encoder" in run.changed_flags() else run.resumed
     elif cfg.init_from:
-        file, saved = read_checkpoint(cfg.init_from)
-        resolve_settings(cfg, saved)
-        source, earlier_target = saved_tokenizers(cfg, file.parent)
+        file, saved = read_checkpoint(cfg, cfg.init_from)
+        common.inherit(cfg, model_sizes(saved), cfg.init_from)
+        folder = file.parent
     run.check(**{name: getattr(cfg, name) for name in SHAPE})
-    if not earlier_target:
-        same_encoder = saved and cfg.encoder == saved["cfg"]["encoder"]
-        source = SourceSide(cfg, run.resumed if same_encoder else None)
+    source = SourceSide(cfg, folder)
     target = open_target(cfg, source)
     config = source.config
     run.check(
-        encoder=f"{config.model_type} of {cfg.enc_layers or config.num_hidden_layers} x {config.hidden_size}",
+        encoder=f"{config.model_type} of {config.num_hidden_layers} x {config.hidden_size}",
         vocabulary=f"checksums {source.checksum:x} and {zlib.crc32(target.ids.data, zlib.crc32(target.source)):x}",
     )
 
-    model = build_model(cfg, source, len(target.ids), pretrained=not saved)
-    if earlier_target:  # the new data may have other pieces; those that the model knows keep their rows
-        known = dict(zip(earlier_target.names(), saved["model"]["emb.weight"], strict=True))
-        fresh = zip(target.names(), model.emb.weight.data, strict=True)
-        saved["model"]["emb.weight"] = torch.stack([known.get(name, row) for name, row in fresh])
-    if saved:
+    encoder = new_encoder(config) if saved else pretrained_encoder(cfg.encoder, config)
+    model = ARMT(cfg, encoder, len(target.ids))
+    if run.resumed:
         model.load_state_dict(saved.pop("model"))
+    elif folder:
+        start_from(model, saved.pop("model"), saved_target(folder), target)
     else:
         initialise(cfg, model, source, target)
     if not cfg.train_enc_emb:
@@ -806,18 +763,14 @@ def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, "SourceSide", "Targe
 def load_checkpoint(run: Run, data: Data, optimizer: Optimizer, saved: Json) -> TrainState:
     """Give a resumed run its optimizer, sampler and state back. `first_model` has loaded the weights."""
     run.check(optimizer=type(optimizer).__name__)
+    run.validates_on(common.digest([(row["src"], row["reference"]) for row in data.dev]))
     state = TrainState(data.sampler.state_dict())
     if run.resumed:
         common.restore_optimizer(optimizer, saved.pop("opt"))
-        state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
+        state = TrainState(**{name: saved.get(name, value) for name, value in vars(state).items()})
         data.sampler.load_state_dict(state.sampler)
-        if run.state["flags"]["max_tokens"] != run.cfg.max_tokens:
-            note("warning: the current pool is cut into other batches, so some of its pairs are repeated or skipped")
-    dev_checksum = zlib.crc32(json.dumps(data.dev).encode())
-    if state.dev != dev_checksum:
-        run._retire_best()
-        state.best = -1.0
-    state.dev = dev_checksum
+        if run.changed_flags().keys() & {"max_tokens", "pool"}:
+            note("the current pool is cut into other batches, so some of its pairs are repeated or skipped")
     return state
 
 
@@ -830,7 +783,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     optimizer = make_optimizer(cfg, model.to(device.torch).train())
     state = load_checkpoint(run, data, optimizer, saved)
     if device.type == "cpu":
-        accelerate(model.encoder, optimizer)  # the same updates, sooner; a fork may delete this
+        use_sparse_updates(model.encoder, optimizer)  # the same updates, sooner; a fork may delete this
     if cfg.cache_encoder and run.step < cfg.stage_a:
         cache_encoder(cfg, model, data, device)
     device.compile((module for module in model.modules() if isinstance(module, SwiGLU | Fusion)), dynamic=True)
@@ -839,17 +792,14 @@ def train(cfg: Config, device: Device, run: Run) -> None:
     accum = cfg.accum * WORLD  # gradients and logged losses are summed over the ranks
     last_step_of_process = run.step + (cfg.max_steps_this_run or math.inf)
     run.start(cfg.steps)
-    _announce(cfg, run, model, data)
+    announce(cfg, run, model, data)
     while True:
-        improved = False
         every = 1 if run.step == cfg.stop_at else cfg.eval_every  # as in the original, --stop-at validates too
         if data.dev and (run.step > 0 or cfg.init_from) and run.evaluation_due(every):
-            chrf = validate(model, data.dev, source, target, device, run)
-            improved = run.step > 0 and chrf > state.best  # the weights of step 0 are another run's
-            state.best = chrf if improved else state.best
+            validate(model, data, device, run)
         run.stopping |= run.step >= last_step_of_process
-        if improved or run.save_due():  # due every --save-minutes, and when the run stops or ends
-            save_checkpoint(cfg, run, data, model, optimizer, state, best=improved)
+        if run.save_due():  # at a new best, every --save-minutes, and when the run stops or ends
+            save_checkpoint(cfg, run, data, model, optimizer, state)
         if run.finished:
             return
 
@@ -859,10 +809,10 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         for batch in step.batches:
             with device.autocast():
                 memories, mask_BM = model.memories(batch, frozen)
-                loss, nll = model.loss(batch, memories, mask_BM, cfg.smoothing)
-                terms = _extra_losses(cfg, model, model._outputs.pop("logits_NV", None), batch, run.step)
+                loss, outputs = model.loss(batch, memories, mask_BM, cfg.smoothing)
+                terms = _extra_losses(cfg, model, outputs["logits_NV"], batch, run.step)
             device.scaler.scale(sum(terms.values(), loss) / accum).backward()
-            for name, value in dict(loss=loss, nll=nll, **terms).items():
+            for name, value in dict(loss=loss, nll=outputs["nll"], **terms).items():
                 losses[name] = losses.get(name, 0) + value.detach() / accum
         if frozen:
             model.encoder.zero_grad()  # an extra term may have reached its weights
@@ -888,7 +838,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 # Options. The reference's training is all above this line. These change it when a flag or preset asks.
 # ======================================================================================================================
 
-# ---- The tokenizers of --encoder and --tgt-tokenizer ----
+# ---- The encoder of --encoder, and the two tokenizers ----
 
 CJK = "[\u3001-\u30ff\u3400-\u9fff\uff01-\uff9f]"
 
@@ -897,41 +847,19 @@ class SourceSide:
     """The encoder's config and tokenizer: from a checkpoint, which needs no network, or else from --encoder."""
 
     def __init__(self, cfg: Config, save: Path | None) -> None:
-        if not (save or cfg.demo):
-            note(f"opening the encoder {cfg.encoder}")
-        import transformers
-
-        if not save:  # a pretrained encoder's unused layers would be listed at length
-            transformers.logging.set_verbosity_error()
-            transformers.logging.disable_progress_bar()
         self.save = save
-        try:
-            if save:
-                self.config = transformers.AutoConfig.for_model(**common.load(save / "encoder_config.json"))
-                self.tokenizer = tokenizers.Tokenizer.from_file(str(save / "tokenizer.json"))
-            else:
-                self.config = transformers.AutoConfig.from_pretrained(cfg.encoder, trust_remote_code=False)
-                loaded = transformers.AutoTokenizer.from_pretrained(cfg.encoder, trust_remote_code=False)
-                self.tokenizer = loaded.backend_tokenizer  # type: ignore[union-attr]
-                pad = loaded.pad_token_id or 0  # padding is masked, so any id will do
-                self.config.source_ids = {"pad": pad, "unk": loaded.unk_token_id}
-        except Exception as error:  # no network, no such model, a model that needs its own code, ...
-            if save:
-                problem = f"encoder_config.json or tokenizer.json is damaged ({error!s:.100})"
-                raise UserError(f"{save}: {problem}; restore it") from None
-            problem = f"cannot be downloaded, or opened with a fast tokenizer ({error!s:.100})"
-            raise UserError(f"{cfg.encoder}: {problem}; name another --encoder, or --preset laptop") from None
+        self.config, self.tokenizer = read_saved_encoder(save) if save else read_encoder(cfg.encoder)
         depth = getattr(self.config, "num_hidden_layers", 0)
         if self.config.is_encoder_decoder or max(1, cfg.enc_layers) > depth:
             raise UserError(f"{cfg.encoder}: not an encoder of {cfg.enc_layers or 1} layers or more; name another")
+        self.config.num_hidden_layers = cfg.enc_layers or depth
+        if getattr(self.config, "layer_types", None):
+            self.config.layer_types = self.config.layer_types[: self.config.num_hidden_layers]
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self.pad = self.config.source_ids["pad"]
         self.unk = self.config.source_ids["unk"]  # None if the tokenizer has no such token
-        positions = getattr(self.config, "max_position_embeddings", 512)
-        if "roberta" in self.config.model_type:  # it reserves its first two positions
-            positions -= 2
-        self.limit = min(cfg.max_src, positions)
+        self.limit = min(cfg.max_src, usable_positions(self.config))
 
     @property
     def checksum(self) -> int:
@@ -943,6 +871,90 @@ class SourceSide:
         if join_cjk:
             texts = [re.sub(f"(?<={CJK}) +(?={CJK})", "", text) for text in texts]
         return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(list(texts))]
+
+    def unknown(self, text: str) -> str:
+        """The characters that become the unknown token. In WordPiece, one unknown letter takes its word with it."""
+        encoding = self.tokenizer.encode(text, add_special_tokens=False)
+        spans = [span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token == self.unk]
+        return "".join(text[start:end] for start, end in spans)
+
+    def note_unknown(self, label: str, characters: Counter[str]) -> None:
+        if lacking := [f"{char!r} {count:,}" for char, count in characters.most_common() if self.unknown(char)]:
+            note(f"{label}: the encoder lacks {len(lacking):,} of the characters: {', '.join(lacking[:10])} times")
+
+
+def read_encoder(name: str) -> tuple[Any, tokenizers.Tokenizer]:
+    note(f"opening the encoder {name}")
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # a pretrained encoder's unused layers would be listed at length
+    transformers.logging.disable_progress_bar()
+    with encoder_errors(name, "cannot be opened with a fast tokenizer"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config.source_ids = {"pad": tokenizer.pad_token_id or 0, "unk": tokenizer.unk_token_id}  # padding is masked
+        return config, tokenizer.backend_tokenizer
+
+
+def read_saved_encoder(save: Path) -> tuple[Any, tokenizers.Tokenizer]:
+    import transformers
+
+    with encoder_errors(save, "encoder_config.json or tokenizer.json is damaged"):
+        config = transformers.AutoConfig.for_model(**common.load(save / "encoder_config.json"))
+        return config, tokenizers.Tokenizer.from_file(str(save / "tokenizer.json"))
+
+
+@contextlib.contextmanager
+def encoder_errors(name: object, problem: str) -> Iterator[None]:
+    try:
+        with common.download_errors(name):
+            yield
+    except UserError as error:
+        raise UserError(f"{error}, or name another --encoder") from None
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"{name}: {problem} ({error!r:.200}); restore it, or name another --encoder") from None
+
+
+def new_encoder(config: Any) -> "PreTrainedModel":
+    import transformers
+
+    return transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def usable_positions(config: Any) -> int:
+    """RoBERTa, CamemBERT, MPNet and others number their positions from after the padding id."""
+    with torch.device("meta"):
+        modules = dict(new_encoder(copy.deepcopy(config)).named_modules())
+    padding = getattr(modules.get("embeddings.position_embeddings"), "padding_idx", None)
+    reserved = 0 if padding is None else padding + 1
+    return getattr(config, "max_position_embeddings", 512) - reserved
+
+
+def empty_encoder(config: Any) -> "PreTrainedModel":
+    """An encoder for saved weights. Drawing random ones would take seconds."""
+    with torch.device("meta"):
+        encoder = new_encoder(config)
+    for module in encoder.to_empty(device="cpu").modules():
+        if list(module.buffers(recurse=False)):  # such as position ids, which no checkpoint holds
+            encoder._init_weights(module)
+    return encoder
+
+
+def pretrained_encoder(name: str, config: Any) -> "PreTrainedModel":
+    import transformers
+
+    options: Json = dict(
+        dtype=torch.float32,  # 16-bit weights ruin ModernBERT
+        trust_remote_code=False,
+        use_kernels=False,  # or, on CUDA, transformers downloads kernels and runs them
+    )
+    with encoder_errors(name, "its weights cannot be loaded"):
+        encoder, report = transformers.AutoModel.from_pretrained(
+            name, config=config, output_loading_info=True, **options
+        )
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise UserError(f"{name}: lacks {len(missing)} tensor(s), such as {missing[0]}; name another --encoder")
+    return encoder
 
 
 class TargetSide:
@@ -995,7 +1007,7 @@ def open_target(cfg: Config, source: SourceSide) -> TargetSide:
     """The prepared folder's target tokenizer."""
     vocab = {"join_cjk": False} | common.load(cfg.data / "vocab.json", "dat_vocab", "dat_ids")
     if "encoder_tokenizer" in vocab and vocab["encoder_tokenizer"] != source.checksum:
-        problem = f"was prepared for the tokenizer of {vocab['encoder']}, not of {cfg.encoder}"
+        problem = f"was prepared for the tokenizer of {vocab['encoder']}, not of {source.save or cfg.encoder}"
         raise UserError(f"{cfg.data}: {problem}; give that --encoder, or prepare another --data folder")
     own = cfg.data / "target.model"
     if own.exists() and cfg.tgt_tokenizer and cfg.tgt_tokenizer.read_bytes() != own.read_bytes():
@@ -1006,18 +1018,35 @@ def open_target(cfg: Config, source: SourceSide) -> TargetSide:
 # ---- Starting from a run ----
 
 
-def read_checkpoint(path: Path) -> tuple[Path, Json]:
+def read_checkpoint(cfg: Config, path: Path) -> tuple[Path, Json]:
     """A model's file (best.pt where its checkpoint has one, else last.pt) and its contents, with float weights."""
     file = common.find_model(path, "*st.pt", *TOKENIZER_FILES)
+    common.open_state(cfg.script, file.parent)  # refuses another fork's model
     saved = common.load(file, "model", "cfg")
     for name, scale_O1 in saved.get("int8_scales", {}).items():
         saved["model"][name] = saved["model"][name] * scale_O1
     return file, saved
 
 
-def saved_tokenizers(cfg: Config, save: Path) -> tuple[SourceSide, TargetSide]:
-    vocab = common.load(save / "vocab.json", "dat_vocab", "dat_ids")
-    return SourceSide(cfg, save), TargetSide(save / "target.model", vocab)
+def model_sizes(saved: Json) -> Json:
+    """The settings that a checkpoint fixes. One that this script does not know is a fork's, and is refused."""
+    if unknown := saved["cfg"].keys() - {*SHAPE, "encoder", "vocab", "dropout", "max_src"}:
+        raise UserError(f"this script lacks the model's setting {min(unknown)}; use the script that trained it")
+    return {name: saved["cfg"][name] for name in SHAPE if name in saved["cfg"]}
+
+
+def saved_target(save: Path) -> TargetSide:
+    return TargetSide(save / "target.model", common.load(save / "vocab.json", "dat_vocab", "dat_ids"))
+
+
+def start_from(model: ARMT, weights: Json, earlier_target: TargetSide, target: TargetSide) -> None:
+    """Take the weights of --init-from. New pieces, and tensors that a fork has added, keep their initial values."""
+    known = dict(zip(earlier_target.names(), weights["emb.weight"], strict=True))
+    fresh = zip(target.names(), model.emb.weight.data, strict=True)
+    weights["emb.weight"] = torch.stack([known.get(name, row) for name, row in fresh])
+    if new := model.state_dict().keys() - weights.keys():
+        note(f"{len(new):,} tensor(s), such as {min(new)}, are not in --init-from, and keep their initial values")
+    model.load_state_dict(model.state_dict() | weights)
 
 
 # ---- The quick start, and given target embeddings ----
@@ -1028,7 +1057,12 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
     """Apply --quick-start and --emb-table to a new model."""
     emb_VC = model.emb.weight
     if cfg.quick_start:
-        quick_start(model, source, target)
+        try:
+            quick_start(model, source, target)
+        except AttributeError as error:
+            raise UserError(
+                f"--quick-start sets a weight that this model lacks ({error}); add --quick-start 0"
+            ) from None
     if cfg.init_emb and cfg.emb_table:
         table = common.load(cfg.emb_table)
         if isinstance(table, dict):
@@ -1052,8 +1086,10 @@ def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
         emb_VC[rows] = F.normalize(means - means.mean(0), dim=1)
     sign_C = torch.ones(C)
     sign_C[::2] = -1  # the head is tied, so without this each token starts out predicting itself
-    emb_VC *= 0.4  # AdamW's steps have one size, so a smaller table learns sooner; the gain makes up for it
-    model.norm.weight.copy_(sign_C / 0.4)
+    gain_C = getattr(model.norm, "weight", None)
+    if gain_C is not None:
+        emb_VC *= 0.4  # AdamW's steps have one size, so a smaller table learns sooner; the gain makes up for it
+        gain_C.copy_(sign_C / 0.4)
     nn.init.normal_(model.pos.weight, std=0.25)
     if model.fusion:  # the encoder's states pass unchanged through the fusion and the cross-attention to the head
         model.fusion.gamma.fill_(1)
@@ -1065,13 +1101,6 @@ def quick_start(model: ARMT, source: SourceSide, target: TargetSide) -> None:
 
 # ---- The frozen encoder's cache ----
 
-# A cache is rebuilt after a change to any flag or any code, a fork's too, except for these.
-_NOT_FOR_ENCODING = """data mix max_tokens pool eval_every eval_n seed precision bf16 dec_layers ffn bridge
-bridge_hidden fusion null_tokens dropout init_emb emb_table quick_start init_from steps stage_a accum lr warmup
-final_lr_frac enc_lr_mult enc_warmup train_enc_emb cache_encoder smoothing wd clip beam bleu_tokenizer int8"""
-_CODE_NOT_FOR_ENCODING = """parse_args Sampler SwiGLU Fusion DecoderLayer memories logits loss
-_extra_losses make_optimizer AdamW learning_rates evaluate validate train log_step search extend_beams"""
-
 
 def cache_encoder(cfg: Config, model: ARMT, data: Data, device: Device) -> None:
     stage_a_tokens = min(cfg.stage_a, cfg.steps) * cfg.accum * WORLD * cfg.max_tokens
@@ -1079,13 +1108,21 @@ def cache_encoder(cfg: Config, model: ARMT, data: Data, device: Device) -> None:
     if stage_a_tokens < 1.2 * corpus_tokens:
         return note("the encoder is not cached, since stage A lasts less than 1.2 epochs")
     for corpus in data.corpora:
-        corpus.states = cache_states(cfg, model, corpus, data.source, device)
+        corpus.states = cache_states(cfg, model, corpus, device)
 
 
-def cache_states(cfg: Config, model: ARMT, corpus: Corpus, source: SourceSide, device: Device) -> np.ndarray:
+def cache_states(cfg: Config, model: ARMT, corpus: Corpus, device: Device) -> np.ndarray:
     """The frozen encoder's states for every source token of the corpus, in float16, memory-mapped."""
-    E = 1 + source.config.num_hidden_layers if cfg.fusion else 1
-    C = source.config.hidden_size
+
+    def encode(src_BS: np.ndarray) -> np.ndarray:
+        ids_BS = device.put(src_BS.astype(np.int64))
+        with device.autocast():
+            unit_EBSC = model.encode(ids_BS, torch.ones_like(ids_BS), frozen=True)
+        return unit_EBSC.half().permute(1, 2, 0, 3).contiguous().cpu().numpy()
+
+    longest, _ = corpus.pair(int(corpus.src_len.argmax()))
+    probe_BSEC = encode(longest[None])  # an edit or a flag that changes `ARMT.encode` changes this, and so the cache
+    _, _, E, C = probe_BSEC.shape
     size = 2 * len(corpus.src) * E * C
 
     def build(folder: Path) -> None:
@@ -1100,27 +1137,23 @@ def cache_states(cfg: Config, model: ARMT, corpus: Corpus, source: SourceSide, d
         with (folder / "states.bin").open("wb") as file:
             file.truncate(size)
             for at_BS in common.progress(batches, "caching"):
-                src_BS = device.put(corpus.src[at_BS].astype(np.int64))
-                with device.autocast():
-                    unit_EBSC = model.encode(src_BS, torch.ones_like(src_BS), frozen=True)
-                rows_BSEC = unit_EBSC.half().permute(1, 2, 0, 3).cpu()
-                for start, row_SEC in zip(at_BS[:, 0], rows_BSEC, strict=True):
+                for start, row_SEC in zip(at_BS[:, 0], encode(corpus.src[at_BS]), strict=True):
                     file.seek(2 * start * E * C)
-                    file.write(row_SEC.contiguous().numpy().data)
+                    file.write(row_SEC.data)
 
     def open_states(folder: Path, _: object) -> np.ndarray:
         return np.memmap(folder / "states.bin", np.float16, "r").reshape(-1, E, C)
 
     weights = [zlib.crc32(p.detach().cpu().numpy().data) for p in model.encoder.parameters()]
-    key = weights, E, source.limit, cfg.max_tgt, device.precision
-    cfg = common._without(cfg, _NOT_FOR_ENCODING)
-    return common.cached(cfg, corpus.files, key, build, ignored_code=_CODE_NOT_FOR_ENCODING, then=open_states)
+    slot = "states", corpus.files[0].resolve(), weights, E, zlib.crc32(corpus.src_at.data), device.precision
+    settings = zlib.crc32(probe_BSEC.data)
+    return common.cached(cfg, slot, build, sources=corpus.files, settings=settings, read=open_states)
 
 
 # ---- Sparse updates of the encoder's token table, in one CPU process ----
 
 
-def accelerate(encoder: "PreTrainedModel", optimizer: Optimizer) -> None:
+def use_sparse_updates(encoder: "PreTrainedModel", optimizer: Optimizer) -> None:
     """Spare stage B its largest cost beside matmuls: a dense gradient and update for the whole token table."""
     encoder.get_input_embeddings().sparse = isinstance(optimizer, AdamW) and WORLD == 1  # type: ignore[assignment]
 
@@ -1154,54 +1187,150 @@ class AdamW(torch.optim.AdamW):
 
         seen_V = state["exp_avg_sq"][:, :16].any(1)
         rows = seen_V.index_fill_(0, grad.indices()[0], True).nonzero()[:, 0]
-        few = len(rows) <= len(table) / 4  # or else picking the rows out costs more than it saves
-        wholes = table, state["exp_avg"], state["exp_avg_sq"]
-        parts = weight, exp_avg, exp_avg_sq = [whole[rows] if few else whole for whole in wholes]
-        grad = grad.index_select(0, rows) if few else grad
-        adamw([weight], [grad.to_dense()], [exp_avg], [exp_avg_sq], [], [state["step"]], **options)
-        if few:
-            table *= 1 - group["lr"] * group["weight_decay"]
-            for whole, part in zip(wholes, parts, strict=True):
-                whole[rows] = part
+        if len(rows) > len(table) / 4:  # picking the rows out would cost more than it saves
+            adamw([table], [grad.to_dense()], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]], **options)
+            return
+        weight, exp_avg, exp_avg_sq = table[rows], state["exp_avg"][rows], state["exp_avg_sq"][rows]
+        adamw(
+            [weight], [grad.index_select(0, rows).to_dense()], [exp_avg], [exp_avg_sq], [], [state["step"]], **options
+        )
+        table *= 1 - group["lr"] * group["weight_decay"]
+        table[rows] = weight
+        state["exp_avg"][rows] = exp_avg
+        state["exp_avg_sq"][rows] = exp_avg_sq
 
 
 # ---- Preparing data ----
 
-EncodedPair = tuple[list[int], list[int], str]  # source ids, target ids, target text
+Pair = tuple[str, str]
+EncodedPair = tuple[list[int], list[int], Pair]  # source ids, target ids, and the texts
+HELD_OUT = 500  # pairs, at most, when there is no --dev
+PENDING = ".prepared"  # in the data folder: the finished files of a --prepare, until they have all been moved in
 
 
-def encode_pairs(cfg: Config, name: str, spec: str, source: SourceSide, target: TargetSide) -> Iterator[EncodedPair]:
-    """The usable pairs. The others are counted."""
-    tally: Counter[str] = Counter()
-    for chunk in common.progress(_chunks(read_pairs(cfg, spec)), f"encoding {name}"):
-        complete = list(filter(all, chunk))
-        tally["empty"] += len(chunk) - len(complete)
-        srcs = source.encode([text for text, _ in complete], target.vocab["join_cjk"])
-        texts = [text for _, text in complete]
-        for src, tgt, text in zip(srcs, target.encode(texts), texts, strict=True):
-            tally["unknown"] += src.count(source.unk)
-            tally["tokens"] += len(src) - 2
-            if len(src) <= source.limit and len(tgt) - 1 <= cfg.max_tgt:
-                tally["kept"] += 1
-                yield src, tgt, text
-            else:
-                tally["long"] += 1
-    limits = f" (over --max-src {source.limit} or --max-tgt {cfg.max_tgt} tokens)"
-    note(f"{name}: {tally['kept']:,} pairs; dropped {tally['empty']:,} empty and {tally['long']:,} over-long{limits}")
-    if not tally["kept"]:
-        raise UserError(f"{spec}: no usable pair; check the files, --max-src and --max-tgt")
-    if (unknown := tally["unknown"] / max(1, tally["tokens"])) > 0.2:
-        note(f"warning: {name}: {unknown:.0%} of the source is unknown to the encoder; choose another --encoder")
+def prepare(cfg: Config) -> None:
+    """Encode the sources into the data folder. One rename commits them all, so a kill leaves the old or the new."""
+    specs = dict(item.partition("=")[::2] for item in cfg.prepare)
+    well_named = all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs)
+    if len(specs) < len(cfg.prepare) or not well_named:
+        raise UserError("--prepare: give NAME=SRC,TGT or NAME=FILE, each with its own name of letters and digits")
+    for spec in filter(None, [*specs.values(), cfg.dev]):
+        if not any(usable_pairs(cfg, spec)):
+            raise UserError(f"{spec}: holds no complete pair; check the files")
+    save = common.find_model(cfg.init_from, "*st.pt", *TOKENIZER_FILES).parent if cfg.init_from else None
+    source = SourceSide(cfg, save)
+
+    with filelock.FileLock(cfg.data / ".lock"):
+        move_in(cfg.data)
+        adding = bool(set(source_names(cfg.data)) - specs.keys())  # or else it is all made as in a new folder
+        try:
+            with common.atomic_folder(cfg.data / PENDING) as temp_dir:
+                write_data(cfg, specs, source, adding, temp_dir)
+                refuse_to_replace(cfg, temp_dir, adding)
+        except OSError as error:
+            error.filename = error.filename or cfg.data  # a full disk names no file
+            raise
+        move_in(cfg.data)
 
 
-def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> None:
+def move_in(data: Path) -> None:
+    """Complete a committed --prepare. If it was killed here, the next command that opens the folder does this."""
+    if (data / PENDING).is_dir():
+        for path in sorted((data / PENDING).iterdir()):
+            path.replace(data / path.name)
+        common.sync(data)
+        (data / PENDING).rmdir()
+
+
+def refuse_to_replace(cfg: Config, temp_dir: Path, adding: bool) -> None:
+    """The same command may be run again. Other data needs --overwrite, and never gets an earlier source's tokenizer."""
+    for new in sorted(temp_dir.iterdir()):
+        old = cfg.data / new.name
+        if old.exists() and common.checksum(old) != common.checksum(new):
+            if adding and new.name != "eval_dev.jsonl":
+                raise UserError(
+                    f"{old}: holds other pairs; use another NAME, or --prepare every source with --overwrite"
+                )
+            if not cfg.overwrite:
+                raise UserError(f"{old}: holds other data; use another --data, or replace it with --overwrite")
+
+
+def write_data(cfg: Config, specs: dict[str, str], source: SourceSide, adding: bool, folder: Path) -> None:
+    """Write the sources' files. Unless they are added to others, they also give the tokenizer and the dev set."""
+    dev: list[Pair] = []
+    if cfg.dev:
+        dev = list(usable_pairs(cfg, cfg.dev))
+    elif not adding:
+        dev = hold_out(cfg, specs.values())
+    held_out = {sentence_key(text) for text, _ in dev}
+    if adding:
+        note(f"{cfg.data} keeps its target tokenizer and, unless --dev is given, its dev set")
+        target = open_target(cfg, source)
+        held_out = held_out or {sentence_key(row.get("source", "")) for row in read_dev(cfg.data, target)}
+    if cfg.train_on_held_out and (cfg.dev or adding):
+        held_out = set()
+    for spec in specs.values():
+        if not any(usable_pairs(cfg, spec, held_out)):
+            raise UserError(f"{spec}: all its sources are in the dev set; give another --dev, or --train-on-held-out")
+    if not adding:
+        target = new_target(cfg, specs.values(), held_out, source, folder)
+    for spec in filter(None, [*specs.values(), cfg.dev]):
+        refuse_reversed(cfg, spec, target)
+
+    for name, spec in specs.items():
+        write_corpus(folder, name, encode_pairs(cfg, name, read_pairs(cfg, spec), held_out, source, target))
+    if cfg.dev or not adding:
+        encoded = encode_pairs(cfg, "dev", read_pairs(cfg, cfg.dev) if cfg.dev else dev, (), source, target)
+        rows = [dict(src=src, source=pair[0], reference=pair[1]) for src, _, pair in encoded]
+        if not cfg.dev or len(rows) > HELD_OUT:
+            random.Random(0).shuffle(rows)  # so that the first --eval-n are a fair sample
+        common.write(folder / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+def sentence_key(text: str) -> str:
+    """Sentences that differ only in case or spaces count as one."""
+    return "".join(text.casefold().split())
+
+
+def usable_pairs(cfg: Config, spec: str, held_out: Collection[str] = ()) -> Iterator[Pair]:
+    return (pair for pair in read_pairs(cfg, spec) if all(pair) and sentence_key(pair[0]) not in held_out)
+
+
+def hold_out(cfg: Config, specs: Collection[str]) -> list[Pair]:
+    """Evenly spaced pairs with distinct sources: about HELD_OUT, and at most one in 20."""
+    count = sum(1 for spec in specs for _ in common.progress(usable_pairs(cfg, spec), "counting pairs"))
+    chosen: dict[str, Pair] = {}
+    for spec in specs:
+        for pair in itertools.islice(usable_pairs(cfg, spec), 1, None, max(20, count // HELD_OUT)):
+            chosen.setdefault(sentence_key(pair[0]), pair)
+    return list(chosen.values())
+
+
+def new_target(cfg: Config, specs: Collection[str], held_out: set[str], source: SourceSide, folder: Path) -> TargetSide:
+    """Write a new folder's tokenizer, which is given, inherited or trained, and its vocab.json."""
+    given = cfg.tgt_tokenizer or (source.save and source.save / "target.model")
+    if not given:
+        train_tokenizer(cfg, specs, held_out, folder / "target.model")
+    target = TargetSide(given or folder / "target.model")
+    join_cjk = cfg.join_cjk
+    if source.save and "join_cjk" not in cfg.typed:  # the model is used to its own setting
+        join_cjk = common.load(source.save / "vocab.json")["join_cjk"]
+    target.vocab.update(encoder=str(source.save or cfg.encoder), encoder_tokenizer=source.checksum, join_cjk=join_cjk)
+    target.vocab.update(trained_here=not given, language=cfg.language or source_language(cfg, next(iter(specs))))
+    common.write(folder / "target.model", target.source)
+    common.write(folder / "vocab.json", target.vocab)
+    return target
+
+
+def train_tokenizer(cfg: Config, specs: Collection[str], held_out: set[str], path: Path) -> None:
     """Learn the target pieces from an even sample of at most 500,000 texts and about 30 million characters."""
 
     def texts() -> Iterator[str]:
         longest = min(4000, 16 * cfg.max_tgt)  # a longer text cannot be trained on
-        return (text[:longest] for spec in specs for _, text in read_pairs(cfg, spec) if text)
+        return (text[:longest] for spec in specs for _, text in usable_pairs(cfg, spec, held_out))
 
-    stride = 1 + max(pairs // 500_000, sum(map(len, texts())) // 30_000_000)
+    lengths = np.fromiter(map(len, common.progress(texts(), "counting targets")), np.int64)
+    stride = 1 + max(len(lengths) // 500_000, int(lengths.sum()) // 30_000_000)
     with path.open("wb") as file:
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -1219,163 +1348,77 @@ def train_tokenizer(cfg: Config, specs: list[str], pairs: int, path: Path) -> No
             raise UserError(f"cannot train the target tokenizer ({error}); raise --vocab-size, or add text") from None
 
 
-def choose_target(cfg: Config, specs: list[str], pairs: int, source: SourceSide, aside: Path) -> TargetSide:
-    """The data folder's tokenizer. For a new folder it is given, inherited or trained, and written into `aside`."""
-    if (cfg.data / "vocab.json").exists():  # it stays, or the earlier sources would be lost
-        note(f"{cfg.data} keeps its target tokenizer and its --join-cjk; another language pair needs another --data")
-        return open_target(cfg, source)
-    given = cfg.tgt_tokenizer or (source.save and source.save / "target.model")
-    if not given:
-        train_tokenizer(cfg, specs, pairs, aside / "target.model")
-    target = TargetSide(given or aside / "target.model")
-    join_cjk = cfg.join_cjk
-    if source.save and "join_cjk" not in cfg.typed:  # the model is used to its own setting
-        join_cjk = common.load(source.save / "vocab.json")["join_cjk"]
-    target.vocab |= {"encoder": cfg.encoder, "encoder_tokenizer": source.checksum, "join_cjk": join_cjk}
-    common.write(aside / "target.model", target.source)
-    common.write(aside / "vocab.json", target.vocab)
-    return target
-
-
-def _write_corpus(folder: Path, name: str, pairs: Iterable[EncodedPair], held_out: Collection) -> list[Json]:
-    """Write one source's files. The pairs whose source ids are `held_out` are returned instead."""
-    rows = []
-    lengths = {"src": array.array("q", [0]), "tgt": array.array("q", [0])}
-    with (folder / f"{name}.src.bin").open("wb") as src_file, (folder / f"{name}.tgt.bin").open("wb") as tgt_file:
-        for src, tgt, text in pairs:
-            if tuple(src) in held_out:
-                rows.append({"src": src, "reference": text, "held_out_of": name})
-                continue
-            src_file.write(array.array("I", src))
-            tgt_file.write(array.array("H", tgt))
-            lengths["src"].append(len(src))
-            lengths["tgt"].append(len(tgt))
-    if len(lengths["src"]) == 1:
-        raise UserError(f"{name}: all its sentences are also in the dev set; add pairs, or give a --dev of other pairs")
-    for side, values in lengths.items():
-        np.save(folder / f"{name}.{side}.idx.npy", np.cumsum(values))
-    return rows
-
-
-def write_sources(
-    cfg: Config, specs: dict[str, str], pairs: int, source: SourceSide, target: TargetSide, temp_dir: Path
-) -> list[Json]:
-    """Encode the sources into `temp_dir`, and return the dev set. No held-out source is left among their pairs."""
-    dev = read_dev(cfg.data) if (cfg.data / "eval_dev.jsonl").exists() else []
-    if cfg.dev and dev:
-        note(f"--dev replaces {len(dev)} dev pairs; to train on those, --prepare their source again")
-    if cfg.dev:
-        dev_pairs = encode_pairs(cfg, "dev", cfg.dev, source, target)
-        names = sorted({*source_names(cfg.data), *specs})
-        dev = [{"src": src, "reference": text, "given_with": names} for src, _, text in dev_pairs]
-    # The first sources give the dev set, and so does one of them that is prepared again. A later one leaves it alone.
-    givers = specs.keys() & {row.get("held_out_of") for row in dev} if dev else set(specs)
-    dev = [row for row in dev if row.get("held_out_of") not in specs]
-    held_out = {tuple(row["src"]) for row in dev if "held_out_of" in row}
-    for name in givers:
-        texts = (pair[0] for pair in read_pairs(cfg, specs[name]) if all(pair))
-        for text in itertools.islice(texts, 1, None, max(20, pairs // HELD_OUT)):
-            [ids] = source.encode([text[: 40 * source.limit]], target.vocab["join_cjk"])
-            held_out.add(tuple(ids))
-
-    in_dev = {tuple(row["src"]) for row in dev}
-    for name, spec in specs.items():
-        if name in source_names(cfg.data):
-            note(f"warning: this replaces the source {name} in {cfg.data}; another NAME would add to it")
-        repeats = 0
-        for row in _write_corpus(temp_dir, name, encode_pairs(cfg, name, spec, source, target), held_out):
-            if tuple(row["src"]) in in_dev:
-                repeats += 1
-            else:
-                in_dev.add(tuple(row["src"]))
-                dev.append(row)
-        if repeats:
-            note(f"{name}: dropped {repeats:,} pair(s) that repeat the source of a held-out pair")
-    if givers or (cfg.dev and len(dev) > HELD_OUT):
-        random.Random(0).shuffle(dev)  # so that the first --eval-n are a fair sample
-    if givers:
-        note(f"{len(dev):,} of those pairs are held out as the dev set")
-    return dev
-
-
-def warn_if_reversed(spec: str, pairs: Iterable[tuple[str, str]], target: TargetSide) -> None:
-    """The target's tokenizer needs few pieces for its own language. If that is true of the sources, say so."""
-    sample = next(_chunks(filter(all, pairs), 200), [])
+def refuse_reversed(cfg: Config, spec: str, target: TargetSide) -> None:
+    """The target's tokenizer needs few pieces for its own language. That must not be truer of the sources."""
+    sample = next(chunks_of(usable_pairs(cfg, spec), 200))
     pieces_per_byte = []
     for texts in zip(*sample, strict=True):
         pieces = sum(len(ids) - 2 for ids in target.encode(list(texts)))  # without BOS and EOS
         pieces_per_byte.append(pieces / len("".join(texts).encode()))
-    if sample and pieces_per_byte[0] < 0.8 * pieces_per_byte[1]:
-        remedy = "swap the two files, or name the columns with --columns SRC,TGT"
-        note(f"warning: {spec}: its sources look like the target language, so it may be reversed; if so, {remedy}")
+    if pieces_per_byte[0] < 0.8 * pieces_per_byte[1] and not cfg.columns:
+        remedy = "--columns 2,1 swaps the sides, and --columns 1,2 keeps them"
+        raise UserError(f"{spec}: its sources look like the target language, so it may be reversed; {remedy}")
 
 
-def warn_of_overlap(data: Path, dev: list[Json], names: Iterable[str] | None = None) -> None:
-    """Count the pairs whose source sentence is in the folder's training pairs, or in those of these names."""
-    counts = Counter(array.array("I", row["src"]).tobytes() for row in dev)
-    seen = 0
-    for name in source_names(data):
-        if names is None or name in names:
-            corpus = Corpus(data, name, sys.maxsize, sys.maxsize)
-            for start, length in zip(corpus.src_at, corpus.src_len, strict=True):
-                seen += counts.pop(corpus.src[start : start + length].tobytes(), 0)
-    if seen:
-        kind = "dev" if names is None else "scored"
-        note(f"warning: {seen:,} of the {len(dev):,} {kind} pairs have a source that is also trained on; use others")
+def encode_pairs(
+    cfg: Config, name: str, pairs: Iterable[Pair], held_out: Collection[str], source: SourceSide, target: TargetSide
+) -> Iterator[EncodedPair]:
+    """The pairs that can be used. The others are counted, and so are the characters that the encoder lacks."""
+    counts: Counter[str] = Counter()
+    unknown: Counter[str] = Counter()
+    for chunk in common.progress(chunks_of(pairs), f"encoding {name}"):
+        srcs = source.encode([text for text, _ in chunk], target.vocab["join_cjk"])
+        tgts = target.encode([text for _, text in chunk])
+        for src, tgt, pair in zip(srcs, tgts, chunk, strict=True):
+            if not all(pair):
+                counts["empty"] += 1
+            elif sentence_key(pair[0]) in held_out:
+                counts["held out"] += 1
+            elif len(src) > source.limit or len(tgt) - 1 > cfg.max_tgt:
+                counts["long"] += 1
+            else:
+                counts["kept"] += 1
+                if source.unk in src:
+                    unknown.update(source.unknown(pair[0]))
+                yield src, tgt, pair
+    limits = f"--max-src {source.limit} or --max-tgt {cfg.max_tgt} tokens"
+    dropped = f"{counts['empty']:,} empty and {counts['long']:,} over-long (over {limits})"
+    note(f"{name}: {counts['kept']:,} pairs; dropped {dropped}")
+    if counts["held out"]:
+        note(f"{name}: left out {counts['held out']:,} pair(s) whose source is in the dev set")
+    source.note_unknown(name, unknown)
 
 
-def claim_data_files(cfg: Config, names: Iterable[str]) -> None:
-    """Refuse to prepare over files that an earlier --prepare did not write."""
-    fixed = ["vocab.json", "target.model", "eval_dev.jsonl"]
-    if not common.written(cfg.data) and "encoder_tokenizer" in common.load_optional(cfg.data / "vocab.json"):
-        earlier = [f"{name}.{suffix}" for name in source_names(cfg.data) for suffix in CORPUS_FILES]
-        common.record(*(cfg.data / name for name in fixed + earlier))  # a folder from before there were records
-    new = [f"{name}.{suffix}" for name in names for suffix in CORPUS_FILES]
-    if not (cfg.data / "vocab.json").exists():
-        new += fixed
-    elif cfg.dev:
-        new.append("eval_dev.jsonl")
-    common.refuse_foreign(*(cfg.data / name for name in new if cfg.data / name != cfg.tgt_tokenizer))
+def write_corpus(folder: Path, name: str, pairs: Iterable[EncodedPair]) -> None:
+    src_lens = array.array("q", [0])
+    tgt_lens = array.array("q", [0])
+    with (folder / f"{name}.src.bin").open("wb") as src_file, (folder / f"{name}.tgt.bin").open("wb") as tgt_file:
+        for src, tgt, _ in pairs:
+            src_file.write(array.array("I", src))
+            tgt_file.write(array.array("H", tgt))
+            src_lens.append(len(src))
+            tgt_lens.append(len(tgt))
+    if len(src_lens) == 1:
+        raise UserError(f"{name}: no usable pair; check the files, --max-src and --max-tgt")
+    np.save(folder / f"{name}.src.idx.npy", np.cumsum(src_lens))
+    np.save(folder / f"{name}.tgt.idx.npy", np.cumsum(tgt_lens))
 
 
-def prepare(cfg: Config) -> None:
-    """Add the sources to the data folder. Nothing there changes until all of them are encoded."""
-    specs = dict(item.partition("=")[::2] for item in cfg.prepare)
-    well_named = all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs)
-    if len(specs) < len(cfg.prepare) or not well_named:
-        raise UserError("--prepare: give NAME=SRC,TGT or NAME=FILE, each with its own name of letters and digits")
-    claim_data_files(cfg, specs)
-    pairs = 0
-    for spec in specs.values():
-        complete = sum(map(all, common.progress(read_pairs(cfg, spec), "counting pairs")))
-        if not complete:
-            raise UserError(f"{spec}: holds no complete pair; check the files")
-        pairs += complete
-    save = common.find_model(cfg.init_from, "*st.pt", *TOKENIZER_FILES).parent if cfg.init_from else None
-    source = SourceSide(cfg, save)
+def overlap(corpus: Corpus, rows: list[Json], unk: int | None) -> np.ndarray:
+    """For each pair of a whole corpus, whether it has the source of one of the rows.
 
-    cfg.data.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(cfg.data / ".lock"), common.scratch_folder(cfg.data / ".prepare.tmp") as temp_dir:
-        try:
-            target = choose_target(cfg, list(specs.values()), pairs, source, temp_dir)
-            for spec in filter(None, [*specs.values(), cfg.dev]):
-                warn_if_reversed(spec, read_pairs(cfg, spec), target)
-            dev = write_sources(cfg, specs, pairs, source, target, temp_dir)
-            dev_lines = "".join(json.dumps(row) + "\n" for row in dev)
-            common.write(temp_dir / "eval_dev.jsonl", dev_lines.encode())
-        except OSError as error:
-            error.filename = error.filename or cfg.data  # a full disk names no file
-            raise
-        for name in specs:  # a source exists once its last file does
-            common.discard(cfg.data / f"{name}.src.idx.npy")
-        made = sorted(temp_dir.iterdir(), key=lambda path: (path.name.endswith(".src.idx.npy"), path.name))
-        for path in made:
-            if not common.foreign_files(cfg.data / path.name):  # the user's own tokenizer or dev set stays
-                common.record(cfg.data / path.name)
-                common.sync(path)
-                path.replace(cfg.data / path.name)
-        warn_of_overlap(cfg.data, dev)
-    _warn_if_never_validated(specs, cfg.data)
+    Different sentences can have the same ids if some are the unknown token. Then the targets must be equal too.
+    """
+
+    def key(src: Ids, tgt: Ids) -> tuple:
+        return (*src, None, *tgt) if unk in src else tuple(src)
+
+    keys = {key(row["src"], row["tgt"]) for row in rows}
+    sums = np.add.reduceat(corpus.src, corpus.src_at, dtype=np.uint32)  # few pairs pass this quick first test
+    found = np.isin(sums, [sum(row["src"]) for row in rows])
+    for i in np.flatnonzero(found):
+        found[i] = key(*corpus.pair(i)) in keys
+    return found
 
 
 # ======================================================================================================================
@@ -1386,6 +1429,9 @@ def prepare(cfg: Config) -> None:
 
 
 def check_prerequisites(cfg: Config) -> None:
+    if (cfg.data / PENDING).exists():
+        with filelock.FileLock(cfg.data / ".lock"):
+            move_in(cfg.data)
     if not (cfg.data / "vocab.json").exists():
         raise UserError(f"{cfg.data}: no prepared data; make it with --prepare NAME=SRC,TGT")
     import sacrebleu  # noqa: F401  (if it is missing, say so now and not at the first evaluation)
@@ -1399,7 +1445,7 @@ def count_sizes(model: ARMT, data: Data) -> Json:
     )
 
 
-def _announce(cfg: Config, run: Run, model: ARMT, data: Data) -> None:
+def announce(cfg: Config, run: Run, model: ARMT, data: Data) -> None:
     """Say what the run will do, and withdraw any done.json. The passes are estimated from the batches of one pool."""
     line = "{params_total:,} parameters, {params_encoder:,} in the encoder; pairs: {sources}, and {dev:,} in dev"
     note(line.format(dev=len(data.dev), **count_sizes(model, data)))
@@ -1407,18 +1453,27 @@ def _announce(cfg: Config, run: Run, model: ARMT, data: Data) -> None:
     sizes = {corpus.name: corpus.n for corpus in itertools.compress(data.corpora, data.sampler.probs)}
     pools = cfg.steps * cfg.accum * WORLD / len(data.sampler.batches)
     validations = math.ceil(cfg.steps / cfg.eval_every) + bool(cfg.init_from) if data.dev else 0
-    run._announce(pools * cfg.pool / sum(sizes.values()), validations, cfg.warmup)
-    _warn_if_never_validated(sizes, cfg.data)
+    run.announce(pools * cfg.pool / sum(sizes.values()), validations, cfg.warmup)
+    if run.device.type == "cuda" and cfg.stage_a < cfg.steps:
+        note_memory(cfg, model)
     if run.step < cfg.steps and RANK == 0:
         common.discard(cfg.out / "done.json")  # --steps was raised
 
 
-def _warn_if_never_validated(names: Iterable[str], data: Path) -> None:
-    covered = {name for row in read_dev(data) for name in row.get("given_with", [row.get("held_out_of")])}
-    remedy = "--prepare all the sources in one command, into a new --data, or give a --dev for them all"
-    for name in names:
-        if not covered & {name, None}:  # None: an older folder's --dev, which does not name its sources
-            note(f"warning: {name} has no pair in the dev set, so it is never validated; {remedy}")
+def note_memory(cfg: Config, model: ARMT) -> None:
+    """Stage B keeps the encoder's gradients, moments and activations, so it needs far more than stage A."""
+    weights = sum(p.numel() * (18 if p.requires_grad else 4) for p in model.parameters())  # with a 16-bit copy
+    V, C = model.emb.weight.shape
+    layers = model.encoder.config.num_hidden_layers + cfg.dec_layers
+    activations = cfg.max_tokens // 2 * (60 * layers * C + 12 * V)  # about half of the tokens are on each side
+    note(f"stage B will need roughly {(weights + activations) / 2**30:.0f} GiB; a lower --max-tokens needs less")
+
+
+def format_examples(data: Data, texts: list[str]) -> str:
+    return "\n".join(
+        f"source:    {data.source.tokenizer.decode(row['src'])}\noutput:    {text}\nreference: {row['reference']}\n"
+        for row, text in zip(data.dev, texts, strict=False)
+    )
 
 
 def log_step(run: Run, model: ARMT, step: Step, **values: object) -> None:
@@ -1440,7 +1495,22 @@ def log_step(run: Run, model: ARMT, step: Step, **values: object) -> None:
 
 
 @torch.no_grad()
-def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetSide, K: int) -> list[list[int]]:
+def cache_is_exact(model: ARMT, device: Device) -> bool:
+    """Whether decoding a position at a time gives what training computes. A convolution over time would not."""
+    ids_BT = torch.arange(min(4, model.pos.num_embeddings), device=device.torch)[None]
+    memories, mask_BM = model.memories(Batch(ids_BT, ids_BT >= 0, ids_BT, ids_BT[0]))
+    whole_BTC, _ = model.decode(ids_BT, memories, mask_BM)
+    past = None
+    for ids_B1 in ids_BT.split(1, dim=1):
+        last_B1C, past = model.decode(ids_B1, memories, mask_BM, past)
+    tolerance = 1e-4 if device.type == "cpu" else 1e-2  # a GPU may multiply in TF32
+    return bool((last_B1C[0, 0] - whole_BTC[0, -1]).norm() <= tolerance * last_B1C.norm())
+
+
+@torch.no_grad()
+def search(
+    model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetSide, K: int, use_cache: bool = True
+) -> list[list[int]]:
     """Beam search; the best mean log-probability wins. A sentence leaves the batch when its K beams have ended."""
     B = len(mask_BM)
     where = mask_BM.device
@@ -1452,16 +1522,18 @@ def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetS
     score_BK = torch.zeros(B, 1, device=where)
     ended_BK = torch.zeros(B, 1, dtype=torch.bool, device=where)
     memories = [kv.contiguous() for kv in memories]
-    past = [kv[:, :, :, :0] for kv in memories]
+    past = None
     results: dict[int, list[int]] = {}
     while len(number_B):
-        last_N1 = ids_BKT[:, :, -1].reshape(-1, 1)
-        hidden_N1C = model.decode(last_N1, memories, mask_BM, past)
-        logits_NV = model.logits(hidden_N1C[:, 0]).index_fill_(1, banned, -math.inf)
+        ids_NT = ids_BKT.flatten(0, 1)
+        if use_cache:
+            hidden_NTC, past = model.decode(ids_NT[:, -1:], memories, mask_BM, past)
+        else:
+            hidden_NTC, _ = model.decode(ids_NT, memories, mask_BM)
+        logits_NV = model.logits(hidden_NTC[:, -1]).index_fill_(1, banned, -math.inf)
         logits_BKV = logits_NV.unflatten(0, score_BK.shape)
         score_BK, parent_BK, next_BK = extend_beams(logits_BKV, score_BK, ended_BK, K)
-        kept_BKT = ids_BKT.flatten(0, 1)[parent_BK]
-        ids_BKT = torch.cat([kept_BKT, next_BK[:, :, None]], dim=2)
+        ids_BKT = torch.cat([ids_NT[parent_BK], next_BK[:, :, None]], dim=2)
         ended_BK = (next_BK == EOS) | (next_BK == PAD)
 
         done_B = ended_BK.all(1) | (ids_BKT.shape[2] > limit_B)
@@ -1475,8 +1547,9 @@ def search(model: ARMT, memories: list[Tensor], mask_BM: Tensor, target: TargetS
             state = ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM
             ids_BKT, score_BK, ended_BK, parent_BK, number_B, limit_B, mask_BM = (each[going] for each in state)
             memories = [kv.index_select(1, going) for kv in memories]
-        if some_done or K > 1:
-            past = [kv.index_select(1, parent_BK.flatten()) for kv in past]
+        if past and (some_done or K > 1):
+            parent_N = parent_BK.flatten()
+            past = [(k_NHTD.index_select(0, parent_N), v_NHTD.index_select(0, parent_N)) for k_NHTD, v_NHTD in past]
     return [results[number] for number in sorted(results)]
 
 
@@ -1506,87 +1579,149 @@ def by_length(srcs: Sequence[Ids], budget: int, rows: float = math.inf) -> list[
     return batches
 
 
-def encode_sorted(
-    model: ARMT, srcs: Sequence[Ids], source: SourceSide, target: TargetSide, device: Device
-) -> tuple[list[Tensor], Tensor]:
-    """ARMT.memories of sources that come longest first. A CPU encodes a few at a time, so that little is padding."""
-    M = len(model.null) + len(srcs[0])
-    memories, masks = [], []
-    for group in by_length(srcs, 768 if device.type == "cpu" else sys.maxsize):
-        batch = collate([srcs[i] for i in group], [[BOS]] * len(group), source, target, device)
-        keys_values, mask_BM = model.memories(batch)
-        missing = M - mask_BM.shape[1]
-        memories.append([F.pad(kv_2BHMD, (0, 0, 0, missing)) for kv_2BHMD in keys_values])
-        masks.append(F.pad(mask_BM, (0, missing)))
+def encode_sorted(model: ARMT, srcs: Sequence[Ids], M: int, device: Device) -> tuple[list[Tensor], Tensor]:
+    """ARMT.memories of sources that come longest first, padded to M. A CPU encodes each length apart, unpadded."""
+    groups = [list(group) for _, group in itertools.groupby(srcs, len)] if device.type == "cpu" else [srcs]
+    memories = []
+    masks = []
+    for group in groups:
+        for numbers in by_length(group, 768 if device.type == "cpu" else sys.maxsize):  # it then stays in the L2 cache
+            src_BS = device.put(pad([group[i] for i in numbers], -1))
+            keys_values, mask_BM = model.memories(Batch(src_BS.clamp(min=0), src_BS >= 0, src_BS, src_BS))
+            missing = M - mask_BM.shape[1]
+            memories.append([F.pad(kv_2BHMD, (0, 0, 0, missing)) for kv_2BHMD in keys_values])
+            masks.append(F.pad(mask_BM, (0, missing)))
     return [torch.cat(parts, dim=1) for parts in zip(*memories, strict=True)], torch.cat(masks)
 
 
 def search_all(
-    model: ARMT, srcs: Sequence[Ids], source: SourceSide, target: TargetSide, device: Device, K: int
+    model: ARMT, srcs: Sequence[Ids], target: TargetSide, device: Device, K: int, use_cache: bool = True
 ) -> list[list[int]]:
-    """The best ids for each source. A CPU takes several batches at once, as one cannot keep its cores busy."""
+    """The best ids for each source. A CPU takes several batches at once, as one cannot keep its cores busy.
 
+    A source's padding depends on its own length alone. Other padding would change the last bit of a sum, and rounding
+    to 8 bits would magnify that until a word changed.
+    """
+    padded = [16 * math.ceil((len(model.null) + len(src)) / 16) for src in srcs]
     results: dict[int, list[int]] = {}
+
+    def batches(budget: int, rows: float = math.inf) -> Iterator[list[int]]:
+        for M in sorted(set(padded), reverse=True):
+            numbers = [i for i in range(len(srcs)) if padded[i] == M]
+            for batch in by_length([srcs[i] for i in numbers], budget, rows):
+                yield [numbers[i] for i in batch]
 
     def work(numbers: list[int]) -> None:
         with torch.inference_mode() if device.type == "cpu" else torch.no_grad(), device.autocast():
-            memories, mask_BM = encode_sorted(model, [srcs[i] for i in numbers], source, target, device)
-            results.update(zip(numbers, search(model, memories, mask_BM, target, K), strict=True))
+            memories, mask_BM = encode_sorted(model, [srcs[i] for i in numbers], padded[numbers[0]], device)
+            results.update(zip(numbers, search(model, memories, mask_BM, target, K, use_cache), strict=True))
 
     cores = torch.get_num_threads()
     workers = max(n for n in (1, 2, 3, 4) if cores % n == 0)
     if device.type != "cpu" or len(srcs) < workers:
-        for numbers in by_length(srcs, 4096 // min(K, 2)):
+        for numbers in batches(4096 // min(K, 2)):
             work(numbers)
     else:
         rows = min(512 // max(K, 2), math.ceil(len(srcs) / workers))  # large batches, as each step has a fixed cost
         with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,)) as pool:
-            list(pool.map(work, by_length(srcs, 8192 // workers, rows)))  # a signal cancels those that have not begun
+            list(pool.map(work, batches(8192 // workers, rows)))  # a signal cancels those that have not begun
         torch.set_num_threads(cores)
     return [results[i] for i in range(len(srcs))]
 
 
 # ---- Using the model ----
 
-UNSPACED = "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff9f]"  # Thai, Khmer, CJK, ...
 CHUNK = 2048  # lines, at most, that are read, sorted by length and translated together
-_LOADING = threading.Lock()  # neither fork_rng nor importing transformers is safe in two threads at once
 
 
 class TrainedModel:
     """A model from a run, a checkpoint or an export, with the settings that trained it."""
 
     def __init__(self, cfg: Config, path: Path) -> None:
-        file, saved = read_checkpoint(path)
+        file, saved = read_checkpoint(cfg, path)
         int8 = cfg.int8 if "int8" in cfg.typed else "int8_scales" in saved
-        fixed = model_sizes(saved) | {"encoder": saved["cfg"]["encoder"], "int8": int8}
-        self.cfg = cfg = common.replace(cfg)
-        common.use_settings(cfg, file, fixed)
+        self.cfg = cfg = common.replace(cfg, int8=int8)
+        common.use_settings(cfg, file, model_sizes(saved))
         self.device = Device(common.replace(cfg, precision="fp32") if int8 else cfg, configure_process=False)
-        with _LOADING, torch.random.fork_rng([]):
-            self.source, self.target = saved_tokenizers(cfg, file.parent)
-            self.model = build_model(cfg, self.source, len(self.target.ids), pretrained=False, empty=True)
+        self.target = saved_target(file.parent)
+        with common.private_rng():
+            self.source = SourceSide(cfg, file.parent)
+            self.model = ARMT(cfg, empty_encoder(self.source.config), len(self.target.ids))
         self.model.load_state_dict(saved["model"], assign=True)
         self.model.to(self.device.torch).eval().requires_grad_(False)
-        self.longest_src = self.source.limit  # no longer used; for programs that read it
-        self.saved_cfg = saved["cfg"]
-        self._run_config = common.load_optional(file.parent / "config.json")  # an export has none
-        self.accelerated = False
-        self.counts: Counter[str] = Counter()
+        self.use_cache = cache_is_exact(self.model, self.device)
+        if self.device.type == "cpu":
+            accelerate_decoding(self.model, int8, self.device)  # the same results, sooner; a fork may delete this
+        self.language = cfg.language or self.target.vocab.get("language")
+        self.run_config = common.load_optional(file.parent / "config.json")  # an export has none
+        self.counts: Counter[str] = Counter()  # what had to be done to the lines so far
+        self.unknown: Counter[str] = Counter()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self.source.encode(texts, self.target.vocab["join_cjk"])
 
+    def translate(self, lines: Iterable[str], beam: int | None = None, blocks: "Blocks | None" = None) -> list[str]:
+        """One translation for each line of a document. Pass one `blocks` to the calls that share a document."""
+        if isinstance(lines, str):
+            raise TypeError("give a list of lines, not one string")
+        blocks = blocks or Blocks()
+        lines = [line.rstrip("\r\n") for line in lines]
+        in_block = [self.cfg.keep_layout and blocks.holds(line) for line in lines]
+        self.counts["line(s) are in blocks of code or metadata, and are copied"] += sum(in_block)
+        prose = [line for line, copied in zip(lines, in_block, strict=True) if not copied]
+        translations = dict(zip(prose, self.translate_lines(prose, beam), strict=True))
+        return [line if copied else translations[line] for line, copied in zip(lines, in_block, strict=True)]
+
+    def translate_lines(self, lines: list[str], beam: int | None = None) -> list[str]:
+        """Each line by itself. Its sentences are translated apart, or the model might stop after one."""
+        layouts = [split_markup(line) if self.cfg.keep_layout else ["", line.strip(), ""] for line in lines]
+        texts = [text for parts in layouts for text in parts[1::2]]
+        sentences = {text: self.split(text.strip()) for text in set(texts)}
+        done = self.translate_sentences([sentence for text in texts for sentence in sentences[text]], beam)
+        results = []
+        for line, parts in zip(lines, layouts, strict=True):
+            translated = False
+            for i in range(1, len(parts), 2):
+                text = parts[i]
+                if any(sentence in done for sentence in sentences[text]):
+                    translated = True
+                    joined = join_sentences([done.get(sentence, sentence) for sentence in sentences[text]])
+                    parts[i] = text.replace(text.strip(), joined, 1)  # the spaces around it stay
+            results.append("".join(parts) if translated else line)
+        return results
+
+    def translate_sentences(self, sentences: list[str], beam: int | None) -> dict[str, str]:
+        """The translations, by sentence. One that is left out is to be copied."""
+        chosen = [sentence for sentence in sentences if self.can_read(sentence) or not self.cfg.keep_layout]
+        distinct = sorted(set(chosen))
+        K = beam or self.cfg.beam
+        found = search_all(self.model, self.encode(distinct), self.target, self.device, K, self.use_cache)
+        self.counts["translation(s) did not end, and are cut at their length limit"] += sum(EOS not in x for x in found)
+        translations = dict(zip(distinct, map(self.target.decode, found), strict=True))
+        if self.cfg.keep_layout:  # a blank line would end a paragraph or a subtitle
+            translations = {sentence: text for sentence, text in translations.items() if text.strip()}
+            self.counts["sentence(s) got an empty translation, and are copied"] += len(distinct) - len(translations)
+        return translations
+
+    def can_read(self, sentence: str) -> bool:
+        """Whether it has letters, and the encoder knows half of them. Otherwise the model would invent a sentence."""
+        letters = len(re.findall(LETTER, sentence))
+        unknown = self.source.unknown(sentence)
+        self.unknown.update(unknown)
+        unreadable = len(re.findall(LETTER, unknown)) > letters / 2
+        self.counts["sentence(s) are mostly in letters that the encoder lacks"] += unreadable
+        return letters > 0 and not unreadable
+
     def split(self, text: str) -> list[str]:
         """A line's sentences. One that is over the model's limit is halved, at a comma or space if it can."""
-        pending = _sentences(text)[::-1]
+        pending = split_sentences(text, self.language)[::-1]
         parts = []
         while pending:
             part = pending.pop()
             if len(part) < 2 or len(self.encode([part])[0]) <= self.source.limit:
                 parts.append(part)
                 continue
-            self.counts["halved"] += 1
+            self.counts[f"cut(s) fall inside a sentence, as it is over {self.source.limit} tokens"] += 1
             quarter = len(part) // 4
             middle = part[quarter : len(part) - quarter - 1]
             gap = re.search("[,;:、，；]", middle) or re.search(r"\s", middle)
@@ -1594,48 +1729,33 @@ class TrainedModel:
             pending += [part[cut:].strip(), part[:cut].strip()]
         return list(filter(None, parts))
 
-    def translate(self, lines: Iterable[str], beam: int | None = None) -> list[str]:
-        """One translation for each line. Its sentences are translated apart, or the model might stop after one."""
-        if isinstance(lines, str):
-            raise TypeError("give a list of lines, not one string")
-        if self.device.type == "cpu" and not self.accelerated:
-            accelerate_decoding(self.model, self.cfg.int8, self.device)  # a fork may delete this
-            self.accelerated = True
-        texts = [line.strip() for line in lines]
-        parts = {text: self.split(text) for text in set(texts)}
-        self.counts["split"] += sum(len(sentences) > 1 for sentences in parts.values())
-        sentences = sorted(set(itertools.chain(*parts.values())))  # so that the lines' order changes no batch
-        srcs = self.encode(sentences)
-        found = search_all(self.model, srcs, self.source, self.target, self.device, beam or self.cfg.beam)
-        self.counts["unfinished"] += sum(EOS not in ids for ids in found)
-        translations = dict(zip(sentences, map(self.target.decode, found), strict=True))
-        return [join_sentences([translations[part] for part in parts[text]]) for text in texts]
-
     def report(self) -> None:
-        """Say what had to be done to the lines so far."""
-        if count := self.counts["split"]:
-            note(f"{count:,} line(s) are longer than one sentence or than --max-src, and are translated in parts")
-        if count := self.counts["halved"]:
-            note(f"warning: {count:,} cut(s) fall inside a sentence, as it is over {self.source.limit} tokens")
-        if count := self.counts["unfinished"]:
-            note(f"warning: {count:,} translation(s) did not end, and are cut at their length limit")
+        for what, count in self.counts.items():
+            if count:
+                note(f"{count:,} {what}")
+        self.source.note_unknown("the input", self.unknown)
 
-    def _warn_if_trained_on(self, chunks: Iterable[list[str]]) -> None:
-        if config := self._run_config:
-            rows = [{"src": src} for chunk in chunks for src in self.encode(chunk)]
-            warn_of_overlap(Path(config["args"]["data"]), rows, config["sources"])
+    def warn_if_trained_on(self, pairs: list[Pair]) -> None:
+        rows = []
+        for chunk in chunks_of(pairs):
+            srcs = self.encode([text for text, _ in chunk])
+            tgts = self.target.encode([text for _, text in chunk])
+            rows += [dict(src=src, tgt=tgt) for src, tgt in zip(srcs, tgts, strict=True)]
+        data = Path(self.run_config.get("args", {}).get("data", ""))
+        for name in sorted(self.run_config.get("sources", {}).keys() & source_names(data)):
+            if seen := overlap(Corpus(data, name), rows, self.source.unk).sum():
+                note(f"warning: {seen:,} training pair(s) of {name} have a source that is scored here")
 
     def score(self, spec: str) -> Json:
         pairs = list(read_pairs(self.cfg, spec))
         complete = list(filter(all, pairs))
         if not complete:
             raise UserError(f"{spec}: holds no complete pair; check the files")
-        warn_if_reversed(spec, complete, self.target)
-        chunks = list(_chunks(text for text, _ in complete))
-        self._warn_if_trained_on(chunks)
+        refuse_reversed(self.cfg, spec, self.target)
+        self.warn_if_trained_on(complete)
         results = []
-        for chunk in common.progress(chunks, "translating"):
-            results += self.translate(chunk)
+        for chunk in common.progress(list(chunks_of(text for text, _ in complete)), "translating"):
+            results += self.translate_lines(chunk)
         self.report()
         references = [reference for _, reference in complete]
         metrics = make_metrics(self.cfg, references)
@@ -1643,29 +1763,31 @@ class TrainedModel:
         return dict(chrf=chrf, bleu=bleu, pairs=len(complete), empty_pairs=len(pairs) - len(complete))
 
     def export(self, folder: Path) -> None:
-        if self.accelerated:
-            raise UserError("this model's weights were repacked for translating; load it again to export it")
-        weights = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
-        checkpoint = dict(model=weights, cfg=self.saved_cfg)
+        weights = self.model.state_dict()
+        checkpoint = dict(model=weights, cfg={name: getattr(self.cfg, name) for name in SHAPE})
         if self.cfg.int8:
             checkpoint["int8_scales"] = scales = {}
             for name, module in self.model.named_modules():
-                if isinstance(module, nn.Linear | nn.Embedding):
-                    weights[f"{name}.weight"], scales[f"{name}.weight"] = quantise(weights[f"{name}.weight"])
+                if isinstance(module, nn.Linear | nn.Embedding) and f"{name}.weight" in weights:
+                    weights[f"{name}.weight"], scales[f"{name}.weight"] = quantise(module.weight)
         files = tokenizer_files(self.source, self.target) | {"best.pt": checkpoint}
+        files["encoder_config.json"] = files["encoder_config.json"] | {"_name_or_path": ""}
+        files["vocab.json"] = {name: value for name, value in self.target.vocab.items() if name != "encoder"}
+        if not self.target.vocab.get("trained_here"):
+            files["target.model"] = without_paths(self.target.source)
         common.export(self.cfg, folder, files)
 
 
-def _empty_encoder(config: Any, options: Json) -> "PreTrainedModel":
-    """An encoder with no values in its weights. Drawing random ones would take seconds."""
-    import transformers
+def without_paths(sentencepiece_model: bytes) -> bytes:
+    """A SentencePiece model that was trained from files records their paths, and may hold some of their sentences."""
+    from sentencepiece import sentencepiece_model_pb2
 
-    with torch.device("meta"):
-        encoder = transformers.AutoModel.from_config(config, **options)
-    for module in encoder.to_empty(device="cpu").modules():
-        if list(module.buffers(recurse=False)):  # such as position ids, which no checkpoint holds
-            encoder._init_weights(module)
-    return encoder
+    model = sentencepiece_model_pb2.ModelProto.FromString(sentencepiece_model)
+    model.ClearField("self_test_data")
+    model.normalizer_spec.ClearField("normalization_rule_tsv")
+    for name in ("input", "model_prefix"):
+        model.trainer_spec.ClearField(name)
+    return model.SerializeToString()
 
 
 def load(path: str | Path, device: str = "auto", int8: bool | None = None) -> TrainedModel:
@@ -1674,34 +1796,14 @@ def load(path: str | Path, device: str = "auto", int8: bool | None = None) -> Tr
     return TrainedModel(parse_args(flags), Path(path).expanduser())
 
 
-def _sentences(text: str) -> list[str]:
-    """The source's language is not known, so abbreviations are those of English. Every script's full stop counts."""
-    import sentencex
-
-    sentences = [""]
-    for piece in sentencex.segment("en", text):
-        before = sentences[-1][-200:]
-        in_brackets = before.count("（") > before.count("）")  # sentencex loses count of nested ones
-        if in_brackets or re.fullmatch(r"\W*|\d+\.\s*", before) or re.fullmatch(r"\W*", piece):  # as in "2. Stir! !"
-            sentences[-1] += piece
-        else:
-            sentences.append(piece)
-    return [sentence.strip() for sentence in sentences]
-
-
-def join_sentences(sentences: list[str]) -> str:
-    """With a space between them, except after a Chinese or Japanese character."""
-    return re.sub(f"(?<={CJK})\n", "", "\n".join(filter(None, sentences))).replace("\n", " ")
-
-
-def _chunks(items: Iterable[common.Item], most: int = 0) -> Iterator[list[common.Item]]:
-    """Lists of CHUNK items, or of `most`, cut short at 200,000 characters: a tokenizer needs 100 bytes for each."""
+def chunks_of(items: Iterable[common.Item], most: int = CHUNK) -> Iterator[list[common.Item]]:
+    """Lists of `most` items, cut short at 200,000 characters: a tokenizer needs 100 bytes for each."""
     chunk = []
     size = 0
     for item in items:
         chunk.append(item)
         size += len(repr(item))
-        if len(chunk) == (most or CHUNK) or size > 200_000:
+        if len(chunk) == most or size > 200_000:
             yield chunk
             chunk = []
             size = 0
@@ -1722,7 +1824,7 @@ def read_pipe(path: Path, encoding: str | None) -> Iterator[list[str]]:
             while data:
                 *lines, rest = (rest + decoder.decode(data)).split("\n")
                 if len(rest) > MAX_LINE:
-                    raise UserError(f"{path}: {_TOO_LONG}")
+                    raise UserError(f"{path}: {TOO_LONG}")
                 yield lines
                 data = pipe.read1(1 << 17)  # type: ignore[union-attr]
             if rest := rest + decoder.decode(b"", final=True):
@@ -1742,17 +1844,15 @@ def make_metrics(cfg: Config, references: list[str]) -> list:
     return [sacrebleu.CHRF(), sacrebleu.BLEU(force=True, tokenize=tokenizer)]
 
 
-def translate_file(cfg: Config, device: Device) -> None:
+def translate_file(cfg: Config) -> None:
     """Print a line for each line of --translate, a chunk at a time; then any scores, on stderr."""
-    if "columns" in cfg.typed:
-        raise UserError("--translate reads one sentence a line, not --columns; --score takes a file of pairs")
-    if cfg.translate.suffix.lower() in (".csv", ".tsv", ".jsonl", ".tmx"):
-        note(f"warning: each whole line of {cfg.translate} is translated; --score takes a file of pairs")
-    is_pipe = str(cfg.translate) == "-" or (cfg.translate.exists() and not cfg.translate.is_file())
-    chunks: Iterable[list[str]] = read_pipe(cfg.translate, cfg.encoding)
+    path = cfg.translate
+    if "columns" in cfg.typed or (cfg.keep_layout and common.suffix_of(path) in (".csv", ".tsv", ".jsonl", ".tmx")):
+        raise UserError(f"{path}: --translate takes text; give pairs to --score, or whole lines with --keep-layout 0")
+    is_pipe = str(path) == "-" or (path.exists() and not path.is_file())
+    chunks: Iterable[list[str]] = read_pipe(path, cfg.encoding)
     if not is_pipe:
-        encoding = cfg.encoding or common.detect_encoding(cfg.translate)
-        chunks = _chunks(common.read_lines(cfg.translate, encoding, MAX_LINE))
+        chunks = chunks_of(common.read_lines(path, cfg.encoding or common.detect_encoding(path), MAX_LINE))
     metrics = []
     if cfg.reference:
         references = list(common.read_lines(cfg.reference, cfg.encoding, MAX_LINE))
@@ -1763,11 +1863,13 @@ def translate_file(cfg: Config, device: Device) -> None:
             raise UserError(f"{cfg.reference}: {len(references):,} lines, but the input has {count:,}; align them")
 
     trained = TrainedModel(cfg, common.model_path(cfg))
+    trained.language = trained.language or language_code(common.suffix_of(path)[1:])
     if cfg.reference:
-        trained._warn_if_trained_on(chunks)
+        trained.warn_if_trained_on(list(zip(itertools.chain(*chunks), references, strict=True)))
+    blocks = Blocks(is_markdown=common.suffix_of(path) in (".md", ".markdown", ".mdx"))
     results = []
     for lines in chunks if is_pipe else common.progress(chunks, f"translating, up to {CHUNK} lines at a time"):
-        translations = trained.translate(lines)
+        translations = trained.translate(lines, blocks=blocks)
         text = "".join(f"{line}\n" for line in translations)
         print(common.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
         if metrics:
@@ -1778,24 +1880,128 @@ def translate_file(cfg: Config, device: Device) -> None:
         note(score.format(signature=str(metric.get_signature())))
 
 
+# ---- Documents: what is prose, and where its sentences end ----
+
+LETTER = r"[^\W\d_]"
+UNSPACED = "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff9f]"  # Thai, Khmer, CJK, ...
+DOTTED_ORDINALS = "cs da de et eu fi hr hu is lv nb nn no pl sk sl sr tr".split()  # these write "3." for "3rd"
+LINE_START = re.compile(
+    r"""\s* [\d:.,]+ \s*-->.*  # all of a subtitle's times,
+    | \s* \[ [^\]^]+ \]: \s* \S+ (\s+["'(].*)? \s*$  # of a link's definition,
+    | (\ {4}|\t) (?! \s*([-+*]|\d+\.)\s | .*(`|://) ) .* ([=${}]|\w[(_]\w|\(\)|\ --?\w) .*  # or of indented code
+    | \s* (  # else the indentation, and the marks of headings, lists, quotes, tasks, footnotes and speakers
+        ( (\#{1,6} | [-+*•–] | \d{1,3}[.)] | \[[ xX]\]) (?=\s) | > | \[\^\w+\]: | \[!\w+\] | -(?=\D) ) \s*
+    )*""",
+    re.VERBOSE,
+)
+MARKUP = re.compile(
+    r"""(?P<literal> ``\S.{0,500}?`` | `[^`]+`  # code
+        | (https?://|www\.) [^\s<>"*|\u3000-\u303f\uff01-\uff20]* [\w/=]  # a URL
+        | [A-Za-z0-9.+_-]{1,64} @ [A-Za-z0-9.-]+[a-z] )  # an email address
+    | (?P<closing> \]\( ([^()]|\([^()]*\))* \) | \]\[ [^\[\]]* \] | \[\^\w+\] )  # a link's address, or a footnote
+    | (?P<opening> !?\[ (?! [^\[\]]* \] (?![(\[]) ) )  # the start of a link, but not of [sic]
+    | (?P<emphasis> (?<!\*)\*++(?=\S) | (?<=\S)\*+ | ~~ | (?<!\w)[_`]+ | [_`]++(?!\w) )
+    | <[A-Za-z/!][^<>]*> | <[\d:.]+> | \{[^{}\s]*\}  # a tag or a placeholder
+    | \\?\| | \s\#+\s*$ | \\$  # a table's bar, a heading's end, a line break""",
+    re.VERBOSE,
+)
+
+
+@dataclass
+class Blocks:
+    """Follows a document through the blocks that span lines and hold no prose, such as fenced code."""
+
+    is_markdown: bool = False  # in other text, a line of --- or ~~~ is only a rule
+    is_webvtt: bool = False
+    at_start: bool = True
+    end: str = ""  # inside a block: the pattern of its last line
+
+    def holds(self, line: str) -> bool:
+        """Whether the document's next line is in such a block."""
+        if self.end:
+            if re.search(self.end, line):
+                self.end = ""
+            return True
+        fence = re.fullmatch(r"[\s>]*(`{3,}+|~{3,}+)[^`]*", line)
+        if fence and (self.is_markdown or "`" in fence[1]):
+            self.end = rf"^[\s>]*{fence[1]}+\s*$"
+        elif self.is_markdown and self.at_start and line.rstrip() == "---":  # front matter
+            self.end = r"^---\s*$"
+        elif self.is_markdown and re.match(r"\s*(<!--|<pre|<script|<style)(?!.*(-->|</))", line):
+            self.end = "-->|</(pre|script|style)>"
+        elif (self.at_start and line.startswith("WEBVTT")) or (self.is_webvtt and not line.strip()):
+            self.is_webvtt = True
+            self.end = "-->"  # a cue's text follows its times; all else is names, notes and styles
+        self.at_start = False
+        return bool(self.end)
+
+
+def split_markup(line: str) -> list[str]:
+    """The line in parts, which are markup and prose by turns. The first and the last are markup."""
+    start = LINE_START.match(line)
+    assert start
+    parts = [start[0]]
+    at = start.end()
+    space_before = emphasised = False
+    for match in MARKUP.finditer(line, at):
+        kind = match.lastgroup
+        if kind == "emphasis":
+            emphasised = not emphasised
+            kind = "opening" if emphasised else "closing"
+        parts += [spaced(line[at : match.start()], space_before, kind in ("literal", "opening")), match[0]]
+        space_before = kind in ("literal", "closing")
+        at = match.end()
+    return [*parts, spaced(line[at:], space_before, False), ""]
+
+
+def spaced(prose: str, before: bool, after: bool) -> str:
+    """Japanese puts no space beside a link or code, but its translation may need one."""
+    if before and re.match(UNSPACED, prose):
+        prose = f" {prose}"
+    if after and re.match(UNSPACED, prose[-1:]):
+        prose = f"{prose} "
+    return prose
+
+
+def split_sentences(text: str, language: str | None) -> list[str]:
+    """Abbreviations are those of the language, or else of English. Every script's full stop counts."""
+    import sentencex
+
+    language = language_code(language or "") or language or "en"
+    ordinal = r".*\b\d{1,3}\.\s*" if language in DOTTED_ORDINALS else r"\d+\.\s*"  # the latter as in "2. Stir."
+    sentences = [""]
+    for piece in sentencex.segment(language, text):
+        before = sentences[-1][-200:]
+        in_brackets = before.count("（") > before.count("）")  # sentencex loses count of nested ones
+        if in_brackets or re.fullmatch(rf"\W*|{ordinal}", before) or re.fullmatch(r"\W*", piece):
+            sentences[-1] += piece
+        else:
+            sentences.append(piece)
+    return [sentence.strip() for sentence in sentences]
+
+
+def join_sentences(sentences: list[str]) -> str:
+    """With a space between them, except after a Chinese or Japanese character."""
+    return re.sub(f"(?<={CJK})\n", "", "\n".join(filter(None, sentences))).replace("\n", " ")
+
+
 # ---- Repacked and 8-bit weights, for translating on a CPU ----
 
 
 def accelerate_decoding(model: ARMT, int8: bool, device: Device) -> None:
-    """For translating only: repack every matrix once, in the layout that the CPU's matmul library prefers."""
-    quantized = torch.backends.quantized
-    if int8 and quantized.engine == "none":  # PyTorch selects one by itself on x86, but not on a Mac
-        if "qnnpack" not in quantized.supported_engines:
-            return note("warning: this PyTorch has no 8-bit engine for this CPU, so the model runs in float32")
-        quantized.engine = "qnnpack"
+    """For translating only: give every matrix a copy in the layout that the CPU's matmul library prefers."""
+    if int8 and "fbgemm" not in torch.backends.quantized.supported_engines:
+        return note("this CPU has no 8-bit matmul in PyTorch, so the model runs in float32")
     if not (int8 or onednn_computes(device.precision)):
         return
     dtype = torch.bfloat16 if device.precision == "bf16" else torch.float32
     repack: Callable = Int8Linear if int8 else functools.partial(PackedLinear, dtype=dtype)
     for name, module in list(model.named_modules()):
-        if type(module) is nn.Linear:
-            model.set_submodule(name, repack(module.weight, module.bias))
-    model._packed_head = repack(model.emb.weight, None)
+        if type(module) is nn.Linear and isinstance(module.weight, nn.Parameter):
+            model.set_submodule(name, repack(module))
+    head = nn.Linear(1, 1, bias=False, device="meta")
+    head.weight = model.emb.get_parameter("weight")
+    model.packed_head = repack(head).forward
 
 
 def onednn_computes(precision: str) -> bool:
@@ -1804,88 +2010,134 @@ def onednn_computes(precision: str) -> bool:
     return precision == "fp32" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-class PackedLinear(nn.Module):
+class PackedLinear(nn.Linear):
     """A frozen nn.Linear, computed by oneDNN."""
 
-    def __init__(self, weight_OI: Tensor, bias_O: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__()
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
+        vars(self).update(vars(layer))  # its weight, bias and hooks
         self.dtype = dtype
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight_OI.to(dtype), 128)
-        self.bias_O = None if bias_O is None else bias_O.data.to(dtype)
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(dtype), 128)
+        self.bias_O = None if layer.bias is None else layer.bias.data.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.packed, self.bias_O, "none", [], "")
 
 
-def quantise(weight_OI: Tensor) -> tuple[Tensor, Tensor]:
-    """8-bit weights, and the scale of each row."""
-    scale_O1 = weight_OI.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
-    return (weight_OI / scale_O1).round_().to(torch.int8), scale_O1
+def row_scales(x: Tensor, levels: int = 127) -> Tensor:
+    return x.abs().amax(-1, keepdim=True).clamp_(min=1e-12).div_(levels)
 
 
-class Int8Linear(nn.Module):
-    """A frozen nn.Linear with 8-bit weights. Its input is quantised at each call."""
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """8-bit values, and the scale of each row."""
+    scales = row_scales(x)
+    return (x / scales).round_().to(torch.int8), scales
 
-    def __init__(self, weight_OI: Tensor, bias_O: Tensor | None) -> None:
-        super().__init__()
-        # Without VNNI, sums of 8-bit products can overflow. A bit less of the weights costs less than one of the input.
-        levels = 127 if torch.cpu._is_vnni_supported() else 63
-        scale_O = weight_OI.abs().amax(1).clamp(min=1e-12) / levels
+
+class Int8Linear(nn.Linear):
+    """A frozen nn.Linear, computed in 8 bits. Each row of the input has its own scale, so no row affects another."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        vars(self).update(vars(layer))  # its weight, bias and hooks
+        self.vnni = torch.cpu._is_vnni_supported()
+        if self.vnni:
+            self.int8_OI, scale_O1 = quantise(layer.weight)
+            self.scale_O = scale_O1[:, 0]
+            return
+        # Without VNNI, _int_mm is 30 times slower, so FBGEMM is used. Its 16-bit sums hold only 7-bit weights.
+        scale_O = row_scales(layer.weight, levels=63)[:, 0]
         with warnings.catch_warnings(action="ignore"):  # PyTorch says that it will move these operators elsewhere
-            zero_points_O = torch.zeros_like(scale_O).long()
-            weight = torch.quantize_per_channel(weight_OI, scale_O, zero_points_O, 0, torch.qint8)
-            self.packed = torch.ops.quantized.linear_prepack(weight, bias_O)
+            weight = torch.quantize_per_channel(layer.weight, scale_O, torch.zeros_like(scale_O).long(), 0, torch.qint8)
+            self.packed = torch.ops.quantized.linear_prepack(weight, None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.quantized.linear_dynamic(x, self.packed, False)  # False: the input keeps all 8 bits
+        x_NI = x.reshape(-1, x.shape[-1])
+        if self.vnni:
+            int8_NI, scale_N1 = quantise(x_NI)
+            y_NO = torch._int_mm(int8_NI, self.int8_OI.T).float().mul_(self.scale_O)
+        else:
+            scale_N1 = row_scales(x_NI)
+            matmul = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+            y_NO = matmul(x_NI / scale_N1, 1.0, 128, self.packed)  # it rounds, with a scale of 1 and zero at 128
+        y_NO *= scale_N1
+        if self.bias is not None:
+            y_NO += self.bias
+        return y_NO.unflatten(0, x.shape[:-1])
 
 
 # ---- Reading files of pairs ----
 
-Row = tuple[int, dict[str, object]]  # a line number, and the cells by column name
-COLUMN_NAMES = set(
-    """source target src tgt trg text translation input output original english japanese chinese french german spanish
-    arabic dutch hindi italian korean polish portuguese russian swahili turkish ukrainian vietnamese
-    ar cs da de el en es fi fr he hi hu id it ja ko nl pl pt ro ru sv th tr uk vi zh eng jpn deu fra spa""".split()
-)
+MAX_LINE = 1 << 20  # characters
+TOO_LONG = f"a line or sentence is longer than {MAX_LINE:,} characters; split it"
+Row = tuple[str, dict[str, object]]  # a place (FILE:LINE), and the cells by column name
+LANGUAGES = """ar ara arabic, cs ces czech, da dan danish, de deu german, el ell greek, en eng english, es spa spanish,
+fi fin finnish, fr fra french, he heb hebrew, hi hin hindi, hu hun hungarian, id ind indonesian, it ita italian,
+ja jpn japanese, ko kor korean, nl nld dutch, no nor norwegian, pl pol polish, pt por portuguese, ro ron romanian,
+ru rus russian, sv swe swedish, sw swa swahili, th tha thai, tr tur turkish, uk ukr ukrainian, vi vie vietnamese,
+zh zho chinese"""
+LANGUAGE_CODES = {name: names.split()[0] for names in LANGUAGES.split(",") for name in names.split()}
+ROLES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("input", "output"), ("quell", "ziel"), ("原文", "訳文")]
+COLUMN_NAMES = {*LANGUAGE_CODES, *itertools.chain(*ROLES), "text", "translation", "translated", "original"}
 
 
-def read_pairs(cfg: Config, spec: str) -> Iterator[tuple[str, str]]:
-    """The pairs in 'SRC,TGT' or in one file, whose suffix gives its format. Empty ones come too, to be counted."""
-    spec = os.path.expanduser(spec)
-    if "," in spec and not os.path.exists(spec):
-        source_file, target_file = (Path(os.path.expanduser(part)) for part in spec.split(",", 1))
-        yield from read_aligned(source_file, target_file, cfg.encoding)
-        return
-    path = Path(spec)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    wanted = [name.strip() for name in cfg.columns.split(",")] if getattr(cfg, "columns", None) else []
+def read_pairs(cfg: Config, spec: str) -> Iterator[Pair]:
+    """The pairs in 'SRC,TGT' or in one file. Empty ones come too, to be counted."""
+    columns, rows = open_rows(cfg, spec)
+    for place, row in rows:
+        yield cell_text(place, row.get(columns[0])), cell_text(place, row.get(columns[1]))
+
+
+def open_rows(cfg: Config, spec: str) -> tuple[list[str], Iterator[Row]]:
+    """The source's and the target's column, and the rows. A file's suffix gives its format."""
+    wanted = [name.strip() for name in cfg.columns.split(",")] if cfg.columns else []
     if len(wanted) not in (0, 2):
         raise UserError(f"--columns {cfg.columns}: give two columns, as in --columns ja,en or --columns 2,4")
-    if suffix in (".jsonl", ".ndjson", ".json", ".parquet"):
+    path, *more = files_in(spec)
+    if more:
+        return wanted if wanted == ["2", "1"] else ["1", "2"], read_aligned(path, more[0], cfg.encoding)
+    if common.suffix_of(path) in (".jsonl", ".ndjson", ".json", ".parquet"):
         rows = read_records(path, cfg.encoding, wanted)
-    elif suffix == ".tmx":
-        rows = read_tmx(path, cfg.encoding)
+    elif common.suffix_of(path) == ".tmx":
+        tmx = common.extra("formats.tmx")
+        units = tmx.read_units(path, cfg.encoding, [name.lower() for name in wanted], MAX_LINE)
+        rows = ((f"{path}: unit {number}", texts) for number, texts in enumerate(units, 1))
     else:
-        cells = read_csv(path, cfg.encoding) if suffix == ".csv" else read_tsv(path, cfg.encoding)
+        cells = read_csv(path, cfg.encoding) if common.suffix_of(path) == ".csv" else read_tsv(path, cfg.encoding)
         rows = name_cells(path, cells, wanted)
 
-    first_rows = next(_chunks(rows, 100), [])
-    columns = choose_columns(path, first_rows, wanted) if first_rows else []
-    if columns and not wanted:
+    first_rows = next(chunks_of(rows, 100), [])
+    if not first_rows:
+        return ["1", "2"], rows
+    columns = choose_columns(path, [row for _, row in first_rows], wanted)
+    if not wanted:
         fullest = max((row for _, row in first_rows), key=len)
         example = " -> ".join(f"{fullest.get(column)!r:.60}" for column in columns)
         note(f"{path}: of the columns {[*fullest]!s:.200} it reads {columns}, as in {example}; --columns changes that")
-    for number, row in itertools.chain(first_rows, rows):
-        source, target = (cell_text(f"{path}:{number}", row.get(column)) for column in columns)
-        yield source, target
+    return columns, itertools.chain(first_rows, rows)
 
 
-def read_aligned(source: Path, target: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
+def files_in(spec: str) -> list[Path]:
+    is_one_file = os.path.exists(os.path.expanduser(spec))  # its name may have a comma
+    return [Path(os.path.expanduser(name)) for name in ([spec] if is_one_file else spec.split(",", 1))]
+
+
+def source_language(cfg: Config, spec: str) -> str | None:
+    """From the suffix of the sources' file, as in train.de, or from the name of their column."""
+    files = files_in(spec)
+    column = open_rows(cfg, spec)[0][0]
+    return language_code(common.suffix_of(files[int(column) - 1])[1:] if len(files) == 2 else column)
+
+
+def language_code(name: str) -> str | None:
+    """de for German, deu, de-AT or de. Other codes of two letters stand as they are."""
+    word = key_word(name)
+    return LANGUAGE_CODES.get(word, word if re.fullmatch("[a-z]{2}", word) else None)
+
+
+def read_aligned(source: Path, target: Path, encoding: str | None) -> Iterator[Row]:
     lines = functools.partial(common.read_lines, encoding=encoding, limit=MAX_LINE)
-    for pair in itertools.zip_longest(lines(source), lines(target)):
+    for number, pair in enumerate(itertools.zip_longest(lines(source), lines(target)), 1):
         if None not in pair:
-            yield pair[0].strip(), pair[1].strip()
+            yield f"{source}:{number}", {"1": pair[0], "2": pair[1]}
         elif (pair[0] or pair[1] or "").strip():  # blank lines at the end of the longer file do no harm
             first, second = (sum(1 for _ in lines(path)) for path in (source, target))
             raise UserError(f"{source}: {first:,} lines, but {target} has {second:,}; align them line by line")
@@ -1899,50 +2151,50 @@ def cell_text(place: str, value: object) -> str:
     if type(value) not in (str, int) or re.search("[\ud800-\udfff]", text):
         raise UserError(f"{place}: {value!r:.40} is not text; fix it, or pick other --columns")
     if len(text) > MAX_LINE:
-        raise UserError(f"{place}: {_TOO_LONG}")
+        raise UserError(f"{place}: {TOO_LONG}")
     return " ".join(filter(None, map(str.strip, text.split("\n"))))
 
 
-def choose_columns(path: Path, first_rows: list[Row], wanted: list[str]) -> list[str]:
+def choose_columns(path: Path, first_rows: list[dict[str, object]], wanted: list[str]) -> list[str]:
     """The source's and the target's column: those of --columns, those that say so, or else the first two."""
-    fullest_first = sorted((row for _, row in first_rows), key=len, reverse=True)
+    fullest_first = sorted(first_rows, key=len, reverse=True)
     names = list(dict.fromkeys(name for row in fullest_first for name in row))
-    for roles in (["source", "target"], ["src", "tgt"], ["src", "trg"], ["input", "output"]):
-        if not wanted and set(roles) <= {name.lower() for name in names}:
-            wanted = roles
-    if not wanted:
-        if len(names) < 2 or (len(names) > 2 and names[0] != "1"):
-            raise UserError(f"{path}: has the columns [{', '.join(names)}]; name two with --columns SRC,TGT")
-        for name in names[:2]:
-            cells = [str(row[name]).strip() for _, row in first_rows if row.get(name)]
-            if len(names) > 2 and all(re.fullmatch(r"(?=.*\d)[!-~]{1,40}", cell) for cell in cells):
-                raise UserError(f"{path}: column {name} looks like ids, not text; name two with --columns SRC,TGT")
-        return names[:2]
+    roles = next((roles for roles in ROLES if set(roles) <= set(map(key_word, names))), None)
+    if not (wanted or roles) and (len(names) < 2 or (len(names) > 2 and names[0] != "1")):
+        raise UserError(f"{path}: has the columns [{', '.join(names)}]; name two with --columns SRC,TGT")
     columns = []
-    for word in wanted:
-        found = _matching(names, word)
+    for word in wanted or roles or names[:2]:
+        found = [name for name in names if name.lower() == word.lower()]
+        found = found or [name for name in names if key_word(name) == word.lower()]
         if not found and word.isdigit() and 0 < int(word) <= len(names):
             found = [names[int(word) - 1]]
         if len(found) != 1 or found[0] in columns:
             raise UserError(f"{path}: cannot take the column {word}; give --columns two of: {', '.join(names)}")
         columns += found
+    for name in columns:
+        cells = [str(row[name]).strip() for row in first_rows if row.get(name)]
+        if not wanted and len(names) > 2 and cells and looks_like_labels(cells):
+            raise UserError(
+                f"{path}: column {name} looks like ids or labels, not text; name two with --columns SRC,TGT"
+            )
     return columns
 
 
-def _without_region(language: str) -> str:
-    """en for en-US."""
-    return re.split("[-_]", language.strip().lower())[0]
+def looks_like_labels(cells: list[str]) -> bool:
+    """Ids, language codes, or one value throughout."""
+    is_constant = len(cells) > 2 and len(set(cells)) == 1
+    return is_constant or all(re.fullmatch(r"(?=.*\d)[!-~]{1,40}|[a-z]{2,3}([-_]\w+)*", cell) for cell in cells)
 
 
-def _matching(names: Collection[str], word: str) -> list[str]:
-    """The names that are this word, in any case; or else its regional forms."""
-    exact = [name for name in names if name.lower() == word.lower()]
-    return exact or [name for name in names if _without_region(name) == word.lower()]
+def key_word(name: str) -> str:
+    """What a column's name says of it: en for en-US, source for `Source text`, english for `Text (English)`."""
+    rest = re.sub(r"(text|sentence|segment|phrase|string)s?( in | ?\d)?", "", name.lower())
+    return re.split("[-_(]", rest.strip(" -_()"))[0].strip() or "text"
 
 
-def _looks_like_header(cells: list[str]) -> bool:
+def looks_like_header(cells: list[str]) -> bool:
     """It has two known names, or one beside others of its kind, as in `rw,en` and `Kinyarwanda,English`."""
-    known = COLUMN_NAMES.intersection(map(_without_region, cells))
+    known = COLUMN_NAMES.intersection(key_word(cell) for cell in cells if cell.strip())
     if len(known) != 1:
         return len(known) > 1
     kind = r"([a-z]{2,3}|[A-Z]{2,3})([-_]\w+)?" if len(known.pop()) <= 3 else r"[\w ()-]{0,30}"
@@ -1957,12 +2209,12 @@ def name_cells(path: Path, lines: Iterator[tuple[int, list[str]]], wanted: list[
         if filled and len(cells) < 2:
             raise UserError(f"{path}:{number}: 1 column; write a source, a tab or comma, and a target")
         if filled < (1 if header else 2):  # a blank line; or, at the top, a title or half a pair
-            yield number, {}
+            yield f"{path}:{number}", {}
             continue
         if not header:
             while not cells[-1].strip():  # a separator at the end of each line
                 cells.pop()
-            if _looks_like_header(cells) or not all(map(str.isdigit, wanted)):
+            if looks_like_header(cells) or not all(map(str.isdigit, wanted)):
                 header = [cell.strip() or str(i) for i, cell in enumerate(cells, 1)]
                 note(f"{path}:{number}: is taken as the header: {', '.join(header):.200}")
                 continue
@@ -1970,7 +2222,7 @@ def name_cells(path: Path, lines: Iterator[tuple[int, list[str]]], wanted: list[
         if "".join(cells[len(header) :]).strip():
             problem = f"{len(cells)} columns, but the first line has {len(header)}"
             raise UserError(f"{path}:{number}: {problem}; remove the stray separator, or quote the cell")
-        yield number, dict(zip(header, cells, strict=False))
+        yield f"{path}:{number}", dict(zip(header, cells, strict=False))
 
 
 def read_tsv(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
@@ -2017,86 +2269,32 @@ def read_csv(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]
     return reader(",")
 
 
-def read_records(path: Path, encoding: str | None, wanted: list[str] | None = None) -> Iterator[Row]:
+def read_records(path: Path, encoding: str | None, wanted: list[str]) -> Iterator[Row]:
     """JSON Lines or Parquet. Hugging Face's {"translation": {language: text}} is unwrapped."""
-    is_parquet = path.suffix.lower() == ".parquet"
-    for place, record in read_parquet(path, wanted) if is_parquet else common.read_jsonl(path, encoding):
+    columns = None
+    if common.suffix_of(path) == ".parquet":  # its other columns may be large, so they are not read
+        _, first = next(common.read_records(path, None, ["translation"]), ("", {"translation": {}}))
+        columns = (
+            ["translation"] if isinstance(first.get("translation"), dict) else choose_columns(path, [first], wanted)
+        )
+    for place, record in common.read_records(path, encoding, columns):
         if not isinstance(record, dict):
             raise UserError(f'{place}: not an object; write one like {{"ja": "...", "en": "..."}} on each line')
         translation = record.get("translation")
-        yield int(place.rpartition(":")[2]), translation if isinstance(translation, dict) else record
+        yield place, translation if isinstance(translation, dict) else record
 
 
-def read_parquet(path: Path, wanted: list[str] | None = None) -> Iterator[tuple[str, Json]]:
-    """Unless `wanted` is None, only the columns with the pairs are read. The others' cells are None."""
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        blank = dict.fromkeys(file.schema_arrow.names)
-        names = list(blank)
-        if wanted is not None:
-            nested = any(column.path.startswith("translation.") for column in file.schema)
-            names = ["translation"] if nested else choose_columns(path, [(0, blank)], wanted)
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            for part in map(group.column, range(group.num_columns)):
-                row_bytes = part.total_uncompressed_size / (group.num_rows + 1)
-                if row_bytes > 4 * MAX_LINE and part.path_in_schema.split(".")[0] in names:
-                    raise UserError(f"{path}: {_TOO_LONG}")
-        rows = (row for batch in file.iter_batches(64, columns=names) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield f"{path}:{number}", blank | row
-    except (pyarrow.ArrowException, ValueError) as error:
-        raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
+# ---- Stored runs ----
 
 
-def read_tmx(path: Path, encoding: str | None) -> Iterator[Row]:
-    """Each translation unit's texts by language, the header's source language first."""
-    parser: Any = ElementTree.XMLPullParser(["start", "end"])
-    source_language = ""
-    body = ElementTree.Element("body")
-    number = 0
-    unit_size = 0
-    try:
-        for text in common.read_text(path, encoding):
-            if unit_size > 3 * MAX_LINE:  # two sentences and their markup
-                raise UserError(f"{path}: unit {number + 1}: {_TOO_LONG}")
-            unit_size += len(text)
-            parser.feed(text)
-            for event, element in parser.read_events():
-                tag = element.tag.rpartition("}")[2]
-                if tag == "header":
-                    source_language = element.get("srclang", "").lower()
-                elif tag == "body":
-                    body = element
-                elif tag == "tu" and event == "end":
-                    texts = {tmx_language(tuv): tmx_text(tuv.find("{*}seg")) for tuv in element.findall("{*}tuv")}
-                    first = _matching(texts, source_language) or _matching(texts, _without_region(source_language))
-                    number += 1
-                    unit_size = 0
-                    yield number, {name: texts[name] for name in [*first, *texts]}
-                    body.clear()  # or the whole file would pile up in memory
-        parser.close()
-    except ElementTree.ParseError as error:
-        raise UserError(f"{path}:{error.position[0]}: not valid XML ({error}); fix it") from None
-    except RecursionError:
-        raise UserError(f"{path}: unit {number + 1} has hundreds of nested tags; remove them") from None
-
-
-def tmx_language(variant: ElementTree.Element) -> str:
-    return (variant.get("{http://www.w3.org/XML/1998/namespace}lang") or variant.get("lang") or "unknown").lower()
-
-
-def tmx_text(element: ElementTree.Element | None) -> str:
-    """A segment's text, without its document's formatting codes. A lone code between two words becomes a space."""
-    if element is None or element.tag.rpartition("}")[2] in ("bpt", "ept", "it", "ph", "ut"):
-        return ""
-    text = element.text or ""
-    for child in element:
-        tail = child.tail or ""
-        is_break = child.tag.endswith("ph") and re.match(rf"[\w.,:;!?)](?!{UNSPACED})\w", text[-1:] + tail[:1])
-        text += (" " if is_break else tmx_text(child)) + tail
-    return text
+def upgrade(state: Json, save: Path) -> None:
+    """A run of format 1 trained on any dev pairs that its sources held. Its best checkpoint is the one by chrF."""
+    state["flags"]["train_on_held_out"] = True
+    if best := state.get("best"):
+        scores = {
+            record["step"]: -record["dev_chrf"] for record in common.read_log(save.parent) if "dev_chrf" in record
+        }
+        state["best_loss"] = scores.get(common.step_of(Path(best)))
 
 
 # ---- The demo's made-up task ----
@@ -2141,8 +2339,8 @@ def write_demo_encoder(folder: Path) -> None:
 
 def make_demo(cfg: Config) -> None:
     """Resolve --data and --encoder to the demo's: two sources of numbers. Every 23rd number is never trained on."""
-    demo_cfg = common.replace(cfg, encoder=None, prepare=None, dev=None, columns="1,2")
-    demo_cfg = common._without(demo_cfg, _NOT_FOR_ENCODING)
+    reader = common.reader_settings(cfg, max_src=cfg.max_src, max_tgt=cfg.max_tgt)
+    vars(reader).update(data=None, dev=None, columns="1,2", encoding="utf-8", train_on_held_out=False)
 
     def build(folder: Path) -> None:
         write_demo_encoder(folder)
@@ -2155,19 +2353,17 @@ def make_demo(cfg: Config) -> None:
         for name, pairs in files.items():
             common.write(folder / name, "".join(f"{source}\t{target}\n" for source, target in pairs).encode())
         sources = [f"{name}={folder / name}" for name in ("kanji", "digits")]
-        places = dict(dev=str(folder / "dev"), data=folder, encoder=str(folder), init_from=None)
-        prepare(common.replace(demo_cfg, prepare=sources, **places))
+        places = dict(prepare=sources, dev=str(folder / "dev"), data=folder, encoder=str(folder))
+        prepare(common.replace(reader, **places, init_from=None, enc_layers=0, overwrite=False))
 
     note("the demo's task is made up: numbers, from Japanese or digits into English")
-    demo_key = "demo", cfg.vocab_size, cfg.max_tgt, cfg.max_src
-    folder, _ = common.cached(demo_cfg, [], demo_key, build, ignored_code=_CODE_NOT_FOR_ENCODING)
-    if "data" not in cfg.given:
-        cfg.data = folder
-    if "encoder" not in cfg.given:
-        cfg.encoder = str(folder)
+    folder, _ = common.cached(cfg, ("demo", reader), build, settings=reader)
+    for name, value in dict(data=folder, encoder=str(folder)).items():
+        if name not in cfg.typed and re.search(r"^demo$|-[0-9a-f]{20}$", str(getattr(cfg, name))):  # or an older cache
+            setattr(cfg, name, value)
 
 
-def show_demo(cfg: Config, device: Device) -> None:
+def show_demo(cfg: Config) -> None:
     unseen = dict(map(spell, range(17, 1000, 138)))
     for japanese, result in zip(unseen, TrainedModel(cfg, cfg.out).translate(unseen), strict=True):
         correction = "" if result == unseen[japanese] else f"  (should be: {unseen[japanese]})"
@@ -2179,7 +2375,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
     device = Device(cfg)
     if cfg.translate:
-        return translate_file(cfg, device)
+        return translate_file(cfg)
     if cfg.score:
         scores = TrainedModel(cfg, common.model_path(cfg)).score(cfg.score)
         return print(json.dumps(scores))
@@ -2193,13 +2389,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with Run(cfg, device, shown, starts_from=[cfg.init_from, cfg.encoder, cfg.data]) as run:
         train(cfg, device, run)
     if cfg.demo and RANK == 0 and not run.stopping:
-        show_demo(cfg, device)
+        show_demo(cfg)
 
-
-_MOVED = (
-    "SENTENCE_END CpuDropout describe in_chunks in_chunks_of_text open_model open_run suit_cpu translate write_corpus"
-)
-__getattr__, __dir__ = common._released_names(globals(), "extras.released_armt", _MOVED)
 
 if __name__ == "__main__":
     main()
