@@ -1353,9 +1353,9 @@ def refuse_reversed(cfg: Config, spec: str, target: TargetSide) -> None:
     sample = next(chunks_of(usable_pairs(cfg, spec), 200))
     pieces_per_byte = []
     for texts in zip(*sample, strict=True):
-        pieces = sum(len(ids) - 2 for ids in target.encode(list(texts)))  # without BOS and EOS
-        pieces_per_byte.append(pieces / len("".join(texts).encode()))
-    if pieces_per_byte[0] < 0.8 * pieces_per_byte[1] and not cfg.columns:
+        pieces = [piece for ids in target.encode(list(texts)) for piece in ids[1:-1]]
+        pieces_per_byte.append(1 if UNK in pieces else len(pieces) / len("".join(texts).encode()))
+    if pieces_per_byte[0] < min(0.5, 0.8 * pieces_per_byte[1]) and not cfg.columns:
         remedy = "--columns 2,1 swaps the sides, and --columns 1,2 keeps them"
         raise UserError(f"{spec}: its sources look like the target language, so it may be reversed; {remedy}")
 

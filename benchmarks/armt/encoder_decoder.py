@@ -43,7 +43,7 @@ def main(prepared: str, folder: Path, setting: str, seconds: float) -> None:
     device = script.Device(cfg)
     source = script.SourceSide(cfg, None)
     target = script.open_target(cfg, source)
-    corpora, weights = script.open_corpora(cfg, source.limit)
+    corpora, weights = script.open_corpora(cfg, source, script.read_dev(cfg.data, target))
     sampler = script.Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool)
 
     model = build(cfg, len(target.ids)).train()

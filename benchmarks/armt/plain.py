@@ -1,4 +1,4 @@
-"""ARMT's forward pass as the description reads, on the script's own weights: the baseline for speed."""
+"""ARMT's forward pass as the description reads, on the script's weights: the baseline for tests and speed."""
 
 import math
 from typing import Any
@@ -10,6 +10,10 @@ from torch import Tensor
 PAD = 3
 
 
+def rms_norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor) -> Tensor:
     q, k, v = (x.unflatten(2, (-1, 64)).transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, allowed).transpose(1, 2).flatten(2)
@@ -19,9 +23,10 @@ def plain_logits(model: Any, batch: Any, frozen: bool) -> Tensor:
     model.encoder.train(model.training and not frozen)
     with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
         encoded = model.encoder(input_ids=batch.src_BS, attention_mask=batch.mask_BS, output_hidden_states=True)
-    bridged, ids = model.bridge(encoded.last_hidden_state), batch.tgt_BT[:, :-1]
+    bridged, ids = model.bridge(rms_norm(encoded.last_hidden_state)), batch.tgt_BT[:, :-1]
     (B, T), fusion = ids.shape, model.fusion
-    normed = [norm(h) for norm, h in zip(fusion.norms, encoded.hidden_states[:-1], strict=True)] if fusion else []
+    states = zip(fusion.norms, encoded.hidden_states[:-1], strict=True) if fusion else ()
+    normed = [gain.weight * rms_norm(state) for gain, state in states]
     allowed = torch.cat([batch.mask_BS.new_ones(B, len(model.null)), batch.mask_BS], dim=1)[:, None, None]
     x = model.drop(model.emb(ids) * math.sqrt(bridged.shape[2]) + model.pos.weight[:T])
     for i, layer in enumerate(model.layers):

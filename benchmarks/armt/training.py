@@ -15,8 +15,9 @@ def peer(steps: int, flags: list[str]) -> Iterator[int]:
 
     cfg = script.parse_args(flags)
     device, source = script.Device(cfg), script.SourceSide(cfg, None)
-    target, (corpora, weights) = script.open_target(cfg, source), script.open_corpora(cfg, source.limit)
-    model = script.build_model(cfg, source, len(target.ids), pretrained=True).to(device.torch).train()
+    target, (corpora, weights) = script.open_target(cfg, source), script.open_corpora(cfg, source, [])
+    encoder = script.pretrained_encoder(cfg.encoder, source.config)
+    model = script.ARMT(cfg, encoder, len(target.ids)).to(device.torch).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, betas=(0.9, 0.98), fused=True)
     sampler = script.Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool)
     for step in range(steps):

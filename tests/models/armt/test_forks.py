@@ -6,6 +6,8 @@ import kit
 import pytest
 import torch
 
+import common
+
 FLAG = '    flags.group("model")\n'
 BUILT = "        self.norm = norm(C)\n"
 Z_LOSS = 'return {"z_loss": 0.1 * step * logits_NV.logsumexp(1).square().mean()}'
@@ -49,6 +51,74 @@ def test_the_stock_script_refuses_a_model_with_a_shape_that_it_does_not_know(mon
     tiny = kit.TINY["armt"]
     for flags in (f"{tiny} --out out", f"{tiny} --init-from export --out next", "--out export --export again"):
         assert "setting window" in kit.refused(capsys, "armt", flags)
+
+
+MLP = "        x_BTC = x_BTC + self.drop(self.ffn(self.n3(x_BTC)))\n"
+IN_LAYER = "        self.n3 = norm(C)\n"
+STOCK_NORM = "return nn.RMSNorm(C, eps=1e-6)"
+
+
+def layer(made, used):
+    return IN_LAYER, f"{IN_LAYER}        self.new = {made}\n", MLP, f"{MLP}        x_BTC = x_BTC + {used}\n"
+
+
+FORKS = {
+    "LayerNorm": (STOCK_NORM, "return nn.LayerNorm(C)"),
+    "a norm with no gain": (STOCK_NORM, "return nn.RMSNorm(C, elementwise_affine=False)"),
+    "reads a weight": layer("nn.Linear(C, C)", "F.linear(self.new(x_BTC), self.new.weight.T) / self.new.in_features"),
+    "weight norm": layer("nn.utils.parametrizations.weight_norm(nn.Linear(C, C))", "self.new(x_BTC)"),
+    "convolution": layer("nn.Conv1d(C, C, 3)", "self.new(F.pad(x_BTC.mT, (2, 0))).mT"),
+    "multi-query": (
+        "linear(C, 3 * C)",
+        "linear(C, C + 2 * 16)",
+        "self.split(self.qkv(self.n1(x_BTC)), 3)",
+        "self.qkv(self.n1(x_BTC)).unflatten(2, (6, 16)).transpose(1, 2).split([4, 1, 1], dim=1)",
+        "is_causal=not past",
+        "is_causal=not past, enable_gqa=True",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in ("LayerNorm", "reads a weight") else pytest.mark.slow) for name in FORKS],
+)
+def test_another_design_is_trained_resumed_scored_and_exported(name, monkeypatch):
+    kit.fork("armt", monkeypatch, *FORKS[name])
+    fork = kit.module("armt")
+    whole = kit.weights("armt", kit.tiny("armt", "whole", "--steps 4 --stage-a 2 --eval-n 1"))
+    kit.tiny("armt", "out", "--steps 4 --stage-a 2 --eval-n 1 --stop-at 1")
+    kit.assert_identical(kit.weights("armt", kit.tiny("armt", "out", "--steps 4 --stage-a 2 --eval-n 1")), whole)
+    Path("pairs.tsv").write_text("十七\tseventeen\n")
+    kit.run("armt", "--out out --score pairs.tsv --beam 2 --int8")
+    kit.run("armt", "--out out --export small --int8")
+    kit.run("armt", "--out out --export full")
+
+    def logits(trained):
+        batch = fork.collate(trained.encode(["十二"]), [[1, 270, 271]], trained.source, trained.target, kit.device())
+        with trained.device.autocast():
+            return trained.model.logits(trained.model.decode(batch.tgt_BT, *trained.model.memories(batch))[0])
+
+    fast = [fork.load(folder, "cpu") for folder in ("small", "full")]
+    monkeypatch.setattr(fork, "accelerate_decoding", lambda *_: None)
+    plain = logits(fork.load("out", "cpu"))
+    for trained in fast:
+        assert (logits(trained) - plain).norm() < 0.1 * plain.norm()
+        assert trained.use_cache == (name != "convolution")  # a KV cache would forget the convolution's inputs
+
+
+def test_a_fork_with_a_new_layer_starts_from_a_stock_model(monkeypatch, capsys):
+    stock = common.load(kit.tiny("armt", "stock", "--stop-at 1") / "best.pt")["model"]
+    kit.fork("armt", monkeypatch, *FORKS["reads a weight"])
+    ours = kit.weights("armt", kit.tiny("armt", "out", "--init-from stock --lr 0 --stop-at 1"))
+    assert "2 tensor(s), such as layers.0.new.bias" in capsys.readouterr().err
+    kit.assert_identical({name: ours[name] for name in stock}, dict(stock))
+
+
+def test_the_quick_start_says_to_turn_it_off_where_a_fork_lacks_a_weight(monkeypatch, capsys):
+    kit.fork("armt", monkeypatch, "self.kv2 = linear(C, 2 * C)", "self.kv2 = nn.Sequential(linear(C, 2 * C))")
+    assert "--quick-start 0" in kit.refused(capsys, "armt", kit.TINY["armt"])
+    kit.tiny("armt", "out", "--quick-start 0 --stop-at 1")
 
 
 @pytest.mark.slow

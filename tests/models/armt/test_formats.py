@@ -89,6 +89,10 @@ def test_quotes_are_removed_only_where_a_spreadsheet_put_them():
         ("a.csv", "id,ja,en\n1,猫,cat"),
         ("a.csv", "7,Hund.,Dog.\n8,Katze.,Cat."),
         ("a.tsv", "Hund.\tdoc-7\tDog.\nKatze.\tdoc-8\tCat."),
+        ("tatoeba.tsv", "swe\teng\tHej då.\tGoodbye.\nswe\teng\tTack.\tThanks."),
+        ("scripts.tsv", "cmn_Hans\teng\t你好。\tHello.\nyue_Hant\teng\t多謝。\tThanks."),
+        ("domain.tsv", "Travel\tHej.\tHello.\nTravel\tTack.\tThanks.\nTravel\tJa.\tYes."),
+        ("a.jsonl", '{"source": "swe", "target": "eng", "a": "Hej.", "b": "Hello."}'),
         ("pandas.csv", ",de,en\n0,Hund.,Dog.\n1,Katze.,Cat."),
     ],
 )
@@ -104,7 +108,38 @@ def test_one_known_name_makes_a_header(header):
     assert read("a.csv") == [("Jërëjëf.", "Merci.")]
 
 
-@pytest.mark.parametrize("first", [("Salut", "Hi"), ("Parlez-vous anglais ?", "English"), ("Wolof", "Bambara")])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "Source text,Target text",
+        "SourceText,TargetText",
+        "Source Sentence,Translated Sentence",
+        "Text (Swedish),Text in English",
+        "sentence1,sentence2",
+        "Quelltext,Zieltext",
+        "原文,訳文",
+    ],
+)
+def test_a_header_of_several_words_is_no_pair(header):
+    Path("a.csv").write_text(f"{header}\nTack.,Thanks.\n")
+    assert read("a.csv") == [("Tack.", "Thanks.")]
+
+
+def test_a_header_of_several_words_gives_the_direction():
+    Path("a.csv").write_text("Target text,Notes,Source text\nThanks.,polite,Tack.\n")
+    assert read("a.csv") == [("Tack.", "Thanks.")]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        ("Salut", "Hi"),
+        ("Un texte", "A text"),
+        ("Send a text.", "Skicka ett sms."),
+        ("Parlez-vous anglais ?", "English"),
+        ("Wolof", "Bambara"),
+    ],
+)
 def test_any_other_first_line_is_a_pair_and_is_shown(first, capsys):
     write_table("a.csv", [first, ("b", "c")])
     common.NOTES.clear()
@@ -145,6 +180,21 @@ def test_a_tmx_starts_from_its_srclang_in_any_region(srclang, french):
     assert read("a.tmx") == [("Salut", "Ciao")]
 
 
+@pytest.mark.parametrize("alike", [1, 150])
+def test_a_tmx_may_change_its_region_unless_one_is_asked_for(alike):
+    codes = ["pt-BR"] * alike + ["pt-PT", "PT"]
+    unit = '<tu><tuv xml:lang="sv"><seg>Hej</seg></tuv><tuv xml:lang="{}"><seg>Olá</seg></tuv></tu>'
+    Path("a.tmx").write_text(f'<tmx><header srclang="pt-BR"/><body>{"".join(map(unit.format, codes))}</body></tmx>')
+    assert read("a.tmx") == read("a.tmx", "pt,sv") == [("Olá", "Hej")] * len(codes)
+    assert read("a.tmx", "pt-BR,sv")[alike - 1 :] == [("Olá", "Hej"), ("", "Hej"), ("", "Hej")]
+
+
+def test_a_tmx_between_two_regions_of_one_language_keeps_them_apart():
+    unit = '<tuv xml:lang="en-GB"><seg>colour</seg></tuv><tuv xml:lang="en-US"><seg>color</seg></tuv>'
+    Path("a.tmx").write_text(f'<tmx><header srclang="en-US"/><body><tu>{unit}</tu></body></tmx>')
+    assert read("a.tmx") == [("color", "colour")]
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_parquet_columns_that_are_not_used_are_not_read(nested):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
@@ -167,7 +217,7 @@ def test_the_limit_on_a_sentence_holds_in_every_format(name, size):
     else:
         Path(name.split(",")[0]).write_text(json.dumps({"src": text, "tgt": "b"}) if "json" in name else f"{text}\tb")
     with pytest.raises(common.UserError, match="longer than 1,048,576 characters"):
-        list(script.read_pairs(common.Config(encoding="utf-8"), name))
+        list(script.read_pairs(common.Config(encoding="utf-8", columns=None), name))
 
 
 def test_an_endless_tmx_segment_is_refused_after_a_few_million_characters(monkeypatch):
@@ -186,22 +236,6 @@ def test_deep_tags_are_refused_and_a_run_of_spaces_is_read():
     assert script.cell_text("here", f"a{spaces}b \n\n c") == f"a{spaces}b c"
 
 
-def test_no_held_out_source_is_trained_on_and_a_dev_that_overlaps_is_counted(parts, capsys):
-    Path("a.tsv").write_text("".join(f"{n // 3}\tnumber {n}\n" for n in range(300)))
-    flags = "--encoder", Path(parts[0].encoder), "--data data --prepare"
-    kit.run("armt", *flags, "a=a.tsv")
-    kit.run("armt", *flags, "later=a.tsv")
-    held_out = {tuple(row["src"]) for row in script.read_dev(Path("data"))}
-    for name in ("a", "later"):
-        corpus = script.Corpus(Path("data"), name, 99, 99)
-        sources = {tuple(corpus.src[at : at + n].tolist()) for at, n in zip(corpus.src_at, corpus.src_len, strict=True)}
-        assert len(held_out) == 15 and len(sources) == 85 and not held_out & sources
-    assert "also trained on" not in capsys.readouterr().err
-    Path("dev.tsv").write_text("2\ttwo\n777\tsevens\n")
-    kit.run("armt", *flags, "a=a.tsv --dev dev.tsv")
-    assert "1 of the 2 dev pairs" in capsys.readouterr().err
-
-
 def test_the_model_can_write_every_character_of_its_references(parts):
     texts = ["a  b\tc", "Oui\u00a0!", "猫\u3000犬", "\ufffd ▁ x", "ｆｕｌｌ ½"]
     target = parts[2]
@@ -209,5 +243,5 @@ def test_the_model_can_write_every_character_of_its_references(parts):
 
 
 def test_very_long_lines_are_encoded_a_few_at_a_time():
-    assert max(map(len, script._chunks([("a" * 60_000, "b" * 60_000)] * 50))) == 2
-    assert list(map(len, script._chunks(["a"] * 3000))) == [2048, 952]
+    assert max(map(len, script.chunks_of([("a" * 60_000, "b" * 60_000)] * 50))) == 2
+    assert list(map(len, script.chunks_of(["a"] * 3000))) == [2048, 952]

@@ -12,7 +12,7 @@ import torch
 import common
 import train_armt as script
 
-spec = kit.import_file(kit.ROOT / "tests/armt/plain.py")
+spec = kit.import_file(kit.ROOT / "benchmarks/armt/plain.py")
 
 
 def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
@@ -23,14 +23,14 @@ def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
     (cfg, source, target), device = parts, kit.device()
     vars(cfg).update(dropout=0, mix="kanji:3,digits:1")
     torch.manual_seed(cfg.seed)
-    model = script.build_model(cfg, source, len(target.ids), pretrained=True).train()
+    model = script.ARMT(cfg, script.pretrained_encoder(cfg.encoder, source.config), len(target.ids)).train()
     plain = ("emb.", "pos.", "null", "fusion.gamma", "fusion.logits")
     groups = [
         {"params": [p], "name": name, "weight_decay": 0.5 * (p.ndim > 1 and not name.startswith(plain))}
         for name, p in model.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98))
-    sources, weights = script.open_corpora(cfg, 512)
+    sources, weights = script.open_corpora(cfg, source, [])
     sampler = script.Sampler(sources, weights, cfg.seed, 60, 24)
     for step in range(8):
         lr = 1e-3 * min(1, (step + 1) / 2) * (0.1 + 0.45 * (1 + math.cos(math.pi * step / 8)))
@@ -45,7 +45,7 @@ def test_the_steps_are_those_of_the_plain_loop_across_the_stage_change(parts):
     torch.testing.assert_close(ours, model.state_dict(), atol=2e-5, rtol=0)
     assert kit.logged("out", "stage") == [*"AAAABBBB"]
     keys = "step stage loss nll lr enc_lr grad_norm tgt_tok_s rows_s rows_per_step mix epochs gamma_abs depth_entropy"
-    assert set(kit.log("out", "loss")[0]) == set(keys.split())
+    assert set(kit.log("out", "loss")[0]) == {*keys.split(), "seconds"}
     assert set(kit.log("out")[-1]) == {"step", "val_loss", "dev_nll", "dev_chrf", "examples"}
 
 
@@ -113,13 +113,13 @@ def test_a_table_starts_the_embeddings_also_under_resume():
 def test_a_run_translates_and_adapts_with_nothing_beside_it(capsys, monkeypatch):
     kit.tiny("armt", "out", "--cache-dir cache")
     shutil.rmtree("cache")
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"十二\n\n{'7' * 600}\r\n十二".encode())))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"十二\n\n{'七' * 600}\r\n十二".encode())))
     Path("wanted").write_text("twelve\n\nseven\ntwelve\n")
     capsys.readouterr()
     kit.run("armt", "--out out --translate - --beam 2 --reference wanted")
     out, err = capsys.readouterr()
     assert len(lines := out.splitlines()) == 4 and lines[1] == "" and lines[0] == lines[3] != ""
-    assert "chrF2|nrefs:1" in err and "BLEU|nrefs:1" in err and "1 line(s) are longer" in err
+    assert "chrF2|nrefs:1" in err and "BLEU|nrefs:1" in err and "1 cut(s) fall inside" in err
 
     Path("new.tsv").write_text("".join(f"{n}\tnumber {n}\n" for n in range(50)))
     kit.run("armt", "--init-from out --prepare new=new.tsv")
@@ -131,7 +131,7 @@ def test_a_run_translates_and_adapts_with_nothing_beside_it(capsys, monkeypatch)
 @pytest.mark.slow
 def test_a_signal_ends_a_translation_after_the_batches_that_have_begun():
     kit.tiny("armt", "out", "--stop-at 1")
-    Path("lines").write_text("".join(f"{n}\n" for n in range(2000)))  # eight batches or more
+    Path("lines").write_text("".join(f"十{n}\n" for n in range(2000)))  # eight batches or more
     slow = "lambda *_: (print('batch', flush=True), os.kill(os.getpid(), signal.SIGTERM), time.sleep(1))"
     code = f"import os, signal, time, train_armt as s; s.torch.set_num_threads(2); s.search = {slow}; s.main()"
     flags = "--device", "cpu", "--out", Path("out").resolve(), "--translate", Path("lines").resolve()

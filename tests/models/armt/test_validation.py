@@ -20,13 +20,13 @@ def test_the_best_outlives_a_smaller_batch_and_stays_on_disk_when_the_dev_set_ch
     assert common.read_state(Path("out"))["best"] != "step_0000004" and Path("out/step_0000004/best.pt").exists()
 
 
-def test_tuning_validates_first_and_warns_if_it_did_harm(capsys):
+def test_tuning_validates_first_and_never_keeps_step_0_as_its_best(capsys):
     kit.tiny("armt", "first")
     kit.tiny("armt", "out", "--init-from first/latest --lr 3 --steps 4")
     assert [record["step"] for record in kit.log("out", "val_loss")] == [0, 4]
     assert kit.logged("out", "val_loss")[0] == kit.logged("first", "val_loss")[-1]
     err = capsys.readouterr().err
-    assert "the model got worse" in err and "4 steps" in err and "2 validations" in err
+    assert "4 steps" in err and "2 validations" in err
     assert common.read_state(Path("out"))["best"] == "step_0000004"
 
 
