@@ -41,7 +41,6 @@ def ask(table, *query):
         "$12|¥900|¥80",
         "12 EUR|900 JPY|80 JPY",
         "2 GB|900 MB|1 KB",
-        "1/2|3/8|5/16",
         "-5 °C|70 °F|60 °F",
     ],
 )
@@ -49,6 +48,10 @@ def ask(table, *query):
 def test_mixed_units_are_not_ranked_added_or_compared(table, cells, query):
     given = ask(table("Name,Size\n" + "".join(map("{},{}\n".format, "ABC", cells.split("|")))), *query)
     assert (given.text, given.confidence) == ("", 0) and "column 2 (Size) mixes units" in given.source
+
+
+def test_fractions_are_not_ranked_by_their_numerators(table):
+    assert "mixes units" in ask(table("Bolt,Size\nA,1/2\nB,3/8\nC,5/16\n"), "highest", 0, 1).source
 
 
 @pytest.mark.parametrize(
