@@ -213,7 +213,7 @@ class Corpus:
     def drop(self, unwanted: np.ndarray, reason: str) -> None:
         """Leave out the pairs for which `unwanted` is True."""
         if unwanted.all():
-            raise UserError(f"{self.files[0]}: every pair is {reason}; change that, or leave this source out of --mix")
+            raise UserError(f"{self.files[0]}: every pair is {reason}; change that flag, or leave it out of --mix")
         if unwanted.any():
             note(f"{self.name}: dropped {unwanted.sum():,} pair(s) {reason}")
         self.src_at = self.src_at[~unwanted]
@@ -240,7 +240,7 @@ def open_corpora(cfg: Config, source: "SourceSide", dev: list[Json]) -> tuple[li
     corpora = [Corpus(cfg.data, name) for name in mix]
     for corpus in corpora:
         if not cfg.train_on_held_out:
-            corpus.drop(overlap(corpus, dev, source.unk), "in the dev set")
+            corpus.drop(overlap(corpus, dev, source.unk), "in the dev set (--train-on-held-out 0)")
         too_long = (corpus.src_len > source.limit) | (corpus.tgt_len - 1 > cfg.max_tgt)
         corpus.drop(too_long, f"over --max-src {source.limit} or --max-tgt {cfg.max_tgt}")
         if alone := (corpus.src_len + corpus.tgt_len > cfg.max_tokens).sum():
@@ -1779,14 +1779,15 @@ class TrainedModel:
 
 
 def without_paths(sentencepiece_model: bytes) -> bytes:
-    """A SentencePiece model that was trained from files records their paths, and may hold some of their sentences."""
+    """A SentencePiece model that was trained from files records their paths."""
     from sentencepiece import sentencepiece_model_pb2
 
     model = sentencepiece_model_pb2.ModelProto.FromString(sentencepiece_model)
-    model.ClearField("self_test_data")
-    model.normalizer_spec.ClearField("normalization_rule_tsv")
-    for name in ("input", "model_prefix"):
+    for name in ("input", "model_prefix", "seed_sentencepieces_file"):
         model.trainer_spec.ClearField(name)
+    for spec in (model.normalizer_spec, model.denormalizer_spec):
+        if spec.normalization_rule_tsv:
+            spec.ClearField("normalization_rule_tsv")
     return model.SerializeToString()
 
 

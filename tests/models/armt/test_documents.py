@@ -120,16 +120,17 @@ def test_markup_in_japanese_gets_the_spaces_that_english_needs(run, capitals):
     assert script.load(run).translate(lines) == wanted
 
 
-def test_what_the_encoder_cannot_read_is_copied_and_counted(run, capsys):
+def test_what_the_encoder_cannot_read_is_copied_and_counted(run, capsys, monkeypatch):
+    monkeypatch.setattr(script.TargetSide, "decode", lambda *_: "invented")
     lines = ["  Привет, мир.", "1987", "", "十二ж", "ሰላም 一"]
     Path("a.txt").write_text("\n".join(lines))
     capsys.readouterr()
     kit.run("armt", "--out", run, "--translate a.txt")
     out, err = capsys.readouterr()
-    assert [ours == line for ours, line in zip(out.splitlines(), lines, strict=True)] == [True, True, True, False, True]
+    assert out.splitlines() == [*lines[:3], "invented", lines[4]]
     assert "2 sentence(s) are mostly in letters that the encoder lacks" in err and "'ж' 1" in err
     kit.run("armt", "--out", run, "--translate a.txt --keep-layout 0")
-    assert capsys.readouterr().out.splitlines()[1] != "1987"
+    assert capsys.readouterr().out.splitlines() == ["invented", "invented", "", "invented", "invented"]
 
 
 def test_an_empty_translation_never_makes_a_blank_line(run, monkeypatch):
