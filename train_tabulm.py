@@ -145,7 +145,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--home-path", Path("./"), "HOME in the default of --csv-dir")
     add("--val-frac", 0.1, "the fraction of the tables that is held out", low=0, high=1, fixed=True)
     _add_reading_flags(flags)
-    flags.group("words")  # the cached encoding sees these too
+    # The cached encoding sees the flags of "data" and "words", and no others.
+    flags.group("words")
     add("--max-seq-len", 512, "positions in a window", low=32)
     add("--max-cell-tokens", 63, "a longer cell is cut, as is one over an eighth of a window", low=1)
     add("--morphology", None, "how words are split (default: the tables decide)", choices=["kinyarwanda", "none"])

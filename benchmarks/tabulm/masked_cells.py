@@ -58,7 +58,7 @@ def counter_nats(counts: np.ndarray, column_weight: float, offset_weight: float)
 
 
 @torch.no_grad()
-def model_scores(trained: script.TrainedModel, windows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def model_scores(trained: script.Encoder, windows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """For each masked token: its loss, and whether it is the model's first choice."""
     model = trained.model
     nats, right = [], []
@@ -75,13 +75,13 @@ def model_scores(trained: script.TrainedModel, windows: list[np.ndarray]) -> tup
 
 
 def main(training_tables: Path, test_tables: Path, *runs: Path) -> None:
-    models = [script.load(run) for run in runs]
+    models = [encoder for run in runs if (encoder := script.load(run).encoder)]
     vocabulary = models[0].vocab.data
     if any(trained.vocab.data != vocabulary for trained in models):
         sys.exit("the runs have different vocabularies, so their losses cannot be compared")
-    cfg = script.common.replace(models[0].cfg, glob=["**/*.csv"])
-    training = script.Corpus(script.common.replace(cfg, csv_dir=training_tables), vocabulary)
-    test = script.Corpus(script.common.replace(cfg, csv_dir=test_tables, val_frac=0.0), vocabulary)
+    cfg = models[0].cfg
+    training = script.encode_tables(script.common.replace(cfg, csv_dir=training_tables), vocabulary)
+    test = script.encode_tables(script.common.replace(cfg, csv_dir=test_tables, val_frac=0.0), vocabulary)
     unigram_V = unigram_probs(training)
     held_out = masked_windows(training, training.val)
     held_out_counts = column_counts(held_out, unigram_V)

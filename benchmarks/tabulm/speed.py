@@ -16,10 +16,10 @@ from tabulm.wikitables import unpack
 def peer(steps: int, flags: list[str]) -> Iterator[int]:
     import train_tabulm as script
 
-    plain = runpy.run_path(str(Path(__file__).parents[2] / "tests" / "tabulm" / "plain.py"))
+    plain = runpy.run_path(str(Path(__file__).parents[2] / "tests" / "models" / "tabulm" / "plain.py"))
     plain_losses, plain_lamb = plain["plain_losses"], plain["plain_lamb"]
     cfg = script.parse_args(flags)
-    device, corpus = script.Device(cfg), script.Corpus(cfg, None)
+    device, corpus = script.Device(cfg), script.encode_tables(cfg, None)
     model = script.TabuLM(cfg, corpus.vocab.sizes).to(device.torch)
     state: dict = {}
     for n, (loop, _, spans) in enumerate(itertools.islice(script.micro_batches(cfg, corpus, 0, 0), steps), 1):

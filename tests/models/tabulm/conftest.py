@@ -30,7 +30,7 @@ def small():
 def corpus_for(small):
     def make(flags=""):
         cfg = script.parse_args(kit.words(small, flags))
-        return cfg, script.Corpus(cfg, None)
+        return cfg, script.encode_tables(cfg, None)
 
     return make
 
@@ -39,8 +39,8 @@ def corpus_for(small):
 def table():
     """Reads text as a table."""
 
-    def read(text, name="t.csv"):
-        Path(name).write_text(text, encoding="utf-8")
-        return script.read_table(Path(name), script.parse_args([]))
+    def read(text, flags=""):
+        Path("t.csv").write_text(text, encoding="utf-8")
+        return script.read_table(Path("t.csv"), script.parse_args(flags.split()))
 
     return read

@@ -20,7 +20,7 @@ def bucket(i: int, j: int) -> int:
 
 def layers(stack: Any, x: Tensor, bias: Tensor) -> Tensor:
     for layer in stack:
-        rate = layer.rate * layer.training
+        rate = layer.dropout * layer.training
         q, k, v = (part.unflatten(2, (layer.heads, -1)).transpose(1, 2) for part in layer.qkv(x).chunk(3, dim=2))
         mixed = F.scaled_dot_product_attention(q, k, v, bias, rate).transpose(1, 2).flatten(2)
         x = layer.norm1(x + F.dropout(layer.out(mixed), rate))

@@ -12,6 +12,7 @@ import common
 import train_tabulm as script
 
 
+@pytest.mark.slow
 def test_the_preset_soon_starts_to_copy_and_without_the_prior_it_does_not():
     rng = random.Random(0)
     for n in range(120):

@@ -1,7 +1,6 @@
 """A validation loss or a score depends on the weights and the held-out tables alone."""
 
 import json
-import shutil
 from pathlib import Path
 
 import kit
@@ -14,8 +13,7 @@ ABLATIONS = ["--no-mcr", "--no-ctp", "--predict-affixes 0"]
 
 
 def score(capsys, *flags):
-    kit.run("tabulm", "--out run --score", *flags)
-    return json.loads(capsys.readouterr().out)
+    return json.loads(kit.printed(capsys, "tabulm", "--out run --score", *flags))
 
 
 def validations(out):
@@ -47,11 +45,32 @@ def test_the_held_out_sample_and_its_masks_stay_when_the_batch_size_changes(smal
     assert first == second == pytest.approx(third, rel=1e-5)
 
 
-def test_a_held_out_table_with_a_copy_in_training_is_a_warning(small, capsys):
-    [name] = script.held_out([f"{n}.csv" for n in range(5)] + ["again.csv"], 0.1)
-    shutil.copy(Path("tables", "0.csv" if name == "again.csv" else name), "tables/again.csv")
-    kit.run("tabulm", small, "--num-iters 0 --val-frac 0.1")
-    assert f"such as {name}, have a copy" in capsys.readouterr().err
+def test_a_copy_of_a_held_out_table_is_not_trained_on_even_in_another_order(small, capsys):
+    names = [f"{n}.csv" for n in range(5)]
+    [name] = script.held_out([*names, "again.csv"], 0.1)
+    header, *rows = Path("tables", "0.csv" if name == "again.csv" else name).read_text().splitlines()
+    kit.write("tables/again.csv", "\n".join(",".join(line.split(",")[::-1]) for line in [header, *rows[::-1]]))
+    kit.run("tabulm", small, "--num-iters 0 --val-frac 0.1 --out run")
+    assert "1 copies of held-out tables" in capsys.readouterr().err
+    assert len(common.load(common.find_model(Path("run"), script.PRETRAINED))["trained_on"]) == 4
+
+
+def test_other_held_out_tables_give_the_same_weights(small):
+    flags = small, "--val-frac 0.4 --num-iters 2 --accumulation-steps 1 --column-every 1 --out"
+    kit.run("tabulm", *flags, "first")
+    for name in script.held_out([f"{n}.csv" for n in range(5)], 0.4):
+        kit.write(f"tables/{name}", "River,Length\n" + "Long winding Severn,354\n" * 7)
+    kit.run("tabulm", *flags, "second")
+    kit.assert_identical(kit.weights("tabulm", "first"), kit.weights("tabulm", "second"))
+
+
+def test_a_run_that_gets_worse_keeps_its_best_checkpoint_and_uses_it(small, capsys):
+    flags = small, "--val-frac 0.2 --num-iters 8 --accumulation-steps 1 --warmup 0 --eval-every 1 --out run"
+    kit.run("tabulm", *flags, "--lr 0.01 --stop-at 3")
+    kit.run("tabulm", "--continue run --lr 500")
+    losses = kit.logged("run", "val_loss")
+    assert min(losses) == losses[3] and Path("run/best").resolve().name == "step_0000003"
+    assert score(capsys, "tables") == score(capsys, "tables --checkpoint run/step_0000003")
 
 
 def test_the_plan_counts_passes_and_validations(small, capsys):

@@ -32,13 +32,6 @@ def test_a_frozen_part_stays_as_it_was(small, monkeypatch):
     assert "tier1" not in moved and {"slots", "tier2"} < moved
 
 
-def test_pytorch_s_own_attention_gives_the_same_losses(small, monkeypatch):
-    kit.run("tabulm", small, STEPS, "--out fast")
-    kit.fork("tabulm", monkeypatch, "= unfused_attention", "= F.scaled_dot_product_attention")
-    kit.run("tabulm", small, STEPS, "--out plain")
-    assert kit.logged("plain", "loss") == pytest.approx(kit.logged("fast", "loss"), rel=1e-4)
-
-
 def test_an_edit_to_a_reader_encodes_again_and_one_to_the_loss_or_a_rate_does_not(small, monkeypatch):
     def built_after(flags, *edits):
         kit.fork("tabulm", monkeypatch, *edits)
@@ -57,5 +50,30 @@ def test_a_new_flag_that_a_reader_takes_is_never_stale(small, monkeypatch):
     edits = flag, f'{flag}    add("--keep", 9, "")\n', line, '    limit = getattr(cfg, "keep", 9)\n'
     kit.fork("tabulm", monkeypatch, *edits)
     fork = kit.module("tabulm")
-    long, short = (len(fork.Corpus(fork.parse_args(kit.words(small, "--keep", n)), None).positions_NX) for n in (9, 1))
+    long, short = (
+        len(fork.encode_tables(fork.parse_args(kit.words(small, "--keep", n)), None).positions_NX) for n in (9, 1)
+    )
     assert short < long
+
+
+MULTI_QUERY = (
+    "nn.Linear(C, 3 * C)",
+    "nn.Linear(C, C + 2 * C // heads)\n        self.gain = nn.Parameter(torch.ones(()))\n"
+    "        self.calls = nn.Buffer(torch.zeros(1, dtype=torch.long))",
+    "qkv_NC.view(B, T, 3, self.heads, -1)",
+    "qkv_NC.view(B, T, self.heads + 2, -1)[:, :, [range(self.heads), [-2] * self.heads, [-1] * self.heads]] * self.gain",
+    "nn.LayerNorm(C)",
+    "nn.RMSNorm(C)",
+)
+
+
+def test_another_architecture_is_trained_resumed_scored_exported_and_embeds(small, monkeypatch, capsys):
+    kit.fork("tabulm", monkeypatch, *MULTI_QUERY)
+    assert "--copy-prior 0" in kit.refused(capsys, "tabulm", small, STEPS, "--copy-prior")
+    kit.run("tabulm", small, STEPS, "--column-every 2 --out whole")
+    kit.run("tabulm", small, STEPS, "--column-every 2 --out parts --stop-at 1")
+    kit.run("tabulm", "--continue parts")
+    kit.assert_identical(kit.weights("tabulm", "parts"), kit.weights("tabulm", "whole"))
+    kit.run("tabulm", "--out parts --export export")
+    scores = {kit.printed(capsys, "tabulm", "--score tables --out", out) for out in ("whole", "export")}
+    assert len(scores) == 1 and kit.module("tabulm").load("export").embed("tables/0.csv").columns.shape == (4, 24)

@@ -66,7 +66,8 @@ def test_windows_hold_every_cell_whole_under_its_header(rows, columns, limit, se
     for cell_TX in itertools.chain(*cells):
         cell_TX[:, TYPE] = 1
     seen = set()
-    for x_TX, places in script.windows(cells, [script.marker(script.CLS)] * (limit // 3 + 2), limit):
+    for x_TX, owner_T in script.windows(cells, [script.marker(script.CLS)] * (limit // 3 + 2), limit):
+        places = [divmod(owner, columns) for owner in owner_T[x_TX[:, STEM] == CEL]]
         words_TX = x_TX[x_TX[:, STEM] >= 50]
         assert len(x_TX) <= limit and places[0] == (0, 0) and x_TX[:, ROW].max() <= 65 and x_TX[:, COLUMN].max() <= 24
         assert words_TX[:, STEM].tolist() == [100 * r + c + 50 for r, c in places for _ in range(sizes[r, c])]

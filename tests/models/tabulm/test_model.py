@@ -1,5 +1,3 @@
-import itertools
-
 import kit
 import numpy as np
 import pytest
@@ -7,7 +5,7 @@ import torch
 
 import train_tabulm as script
 
-plain = kit.import_file(kit.ROOT / "tests/tabulm/plain.py")
+plain = kit.import_file(kit.ROOT / "tests/models/tabulm/plain.py")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +58,8 @@ def test_losses_and_gradients_equal_the_plain_spec(corpus_for, flags, one_group)
     sequences = corpus.masked(corpus.train, [1], cfg)
     device = kit.device()
     device.type = "as a GPU would" if one_group else "cpu"
-    ours, theirs = model.losses(script.Batch(sequences, device)), plain.plain_losses(model, sequences)
+    ours, _ = model.losses(script.Batch(sequences, device))
+    theirs = plain.plain_losses(model, sequences)
     torch.testing.assert_close(ours, theirs)
     assert (ours > 0).tolist() == [True, cfg.use_afsets, cfg.predict_affixes, True, True]
     grads = (torch.autograd.grad(x.sum(), list(model.parameters()), materialize_grads=True) for x in (ours, theirs))
@@ -121,10 +120,3 @@ def test_a_table_of_one_cell_gives_finite_weights(small):
     kit.run("tabulm", small, "--csv-dir one --num-iters 6 --batch-size 1 --accumulation-steps 1")
     assert None not in kit.logged("runs/tabulm", "loss") and 0 in kit.logged("runs/tabulm", "stem")
     assert all(tensor.isfinite().all() for tensor in kit.weights("tabulm", "runs/tabulm").values())
-
-
-def test_the_fast_dropout_drops_its_rate_independently():
-    kept = script.fast_dropout(torch.ones(200_001), 0.1)
-    assert set(kept.tolist()) == {0, np.float32(1 / np.float32(0.9))}
-    for a, b in itertools.combinations((kept[1:] == 0).view(-1, 4).T, 2):
-        assert (a.float().mean(), (a & b).float().mean()) == pytest.approx((0.1, 0.01), abs=0.004)

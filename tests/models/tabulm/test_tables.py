@@ -99,22 +99,33 @@ def test_a_month_and_a_day_are_not_a_month_of_some_year():
     assert [cell.plain for cell in cells] == ["may 5", "may 12", "oct. 14", "2014-10", "2012-05"]
 
 
-def test_a_huge_cell_is_read_and_its_cut_reported_and_bad_files_are_counted(small, capsys):
+def test_a_huge_cell_is_read_and_bad_files_are_refused_unless_skipped(small, capsys):
     Path("tables/huge.csv").write_text(f"a,b\n{'word ' * 40_000},NA\n007,\nshort\n")
     Path("tables/bare.csv").write_text("a,b\n")
     Path("tables/wide.csv").write_text("a,b\n1,2\n1,2\n1,2,3\n")
     Path("tables/open.csv").write_text('a,b\n1,"2\n3,4\n')
-    kit.run("tabulm", small, "--num-iters 0")
+    error = kit.refused(capsys, "tabulm", small, "--num-iters 0")
+    assert all(part in error for part in ("bare.csv", "wide.csv", "open.csv", "--skip-unreadable"))
+    assert not Path("runs/tabulm").exists()
+    kit.run("tabulm", small, "--num-iters 0 --skip-unreadable")
     err = capsys.readouterr().err
-    assert all(
-        part in err for part in ("huge.csv:4: 1 ragged", "bare.csv", "wide.csv:4", "open.csv", "3 of 9", "1 long cell")
-    )
+    assert all(part in err for part in ("huge.csv:4: 1 ragged", "wide.csv:4", "3 unreadable", "1 long cell"))
     with pytest.raises(SystemExit, match="2"):
         kit.run("tabulm", "--check-tables tables")
     last = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert last == dict(
-        file="tables/huge.csv", encoding="utf-8", delimiter=",", header=["a", "b"], types=["NUMERIC", "TEXT"], rows=3
-    )
+    assert last.items() >= dict(file="tables/huge.csv", delimiter=",", types=["NUMERIC", "TEXT"], rows=3).items()
+
+
+def test_a_folder_is_read_at_every_depth_but_for_hidden_files_and_test_splits(corpus_for):
+    for n, name in enumerate(["2023/q1/a.TSV", ".hidden.csv", "test/b.csv", "validation.csv", "about.txt"]):
+        kit.write(f"tables/{name}", f"Farm\tTonnes\nAsh\t{n}\n")
+    _, corpus = corpus_for()
+    assert corpus.facts["trained_on"] == ["0.csv", "1.csv", "2.csv", "2023/q1/a.TSV", "3.csv", "4.csv"]
+
+
+def test_one_damaged_byte_is_refused_by_its_line():
+    with pytest.raises(common.UserError, match="CSV:3"):
+        read("Ville,Région\nOrléans,Centre\n".encode() + b"N\xeemes,Gard\n" + "Béziers,Hérault\n".encode())
 
 
 def test_a_code_a_padded_number_and_an_empty_cell_stay_distinct():
@@ -148,16 +159,14 @@ def test_every_public_table_has_the_right_shape():
     unpack(kit.SHARED / "data/tables/wikitablequestions", Path("wiki"))
     files = [*Path("wiki").rglob("*.csv"), *(kit.SHARED / "data/tables/tabulm").glob("*.csv")]
     assert len(files) == 2128
-    joined = 0
+    differences = Counter()
     for path in files:
         header, *rows = csv.reader(io.StringIO(path.read_text(), newline=""), escapechar="\\", doublequote=False)
         facts = script.read_table(path, CFG).facts
-        if (facts["header"], facts["rows"]) != ([name.strip() for name in header], len(rows)):
-            assert facts["rows"] == len(rows) - 1 and any(
-                f"{path}:" in note and "joined" in note for note in common.NOTES
-            )
-            joined += 1
-    assert joined < 15  # these have a header of two rows
+        difference = facts["rows"] - len(rows)
+        assert difference or facts["header"] == [name.strip() for name in header]
+        differences[difference] += 1
+    assert differences.keys() == {-1, 0, 1} and differences[-1] < 15 and differences[1] < 6  # two header rows; none
 
 
 @pytest.mark.parametrize(
@@ -165,6 +174,11 @@ def test_every_public_table_has_the_right_shape():
     [
         ("950K 1.2M -80K 3B 12 NA", [950e3, 1.2e6, -80e3, 3e9, 12, None]),
         ("950k 1.2m 3b", [950e3, 1.2e6, 3e9]),
+        ("640000 1.7M 12000", [640e3, 1.7e6, 12e3]),
+        ("900 4M ***", [900, 4e6, None]),
+        ("450000 1.1m", [450e3, 1.1e6]),
+        ("1 2 3B", [1, 2, None]),
+        ("1500 800m", [1500, 800]),
         ("5k 800m", [5000, 800]),
         ("100M 200M", [100, 200]),
         ("3B 4C 9M", [None, None, 9]),
@@ -184,13 +198,3 @@ def test_m_and_b_are_millions_and_billions_only_in_a_column_of_abbreviated_amoun
 )
 def test_markdown_s_rule_and_pandas_third_header_row_are_not_data(text):
     assert meaning(read(text)) == meaning(read("key,Sales mean,Sales max\na,1.5,2\nb,3.5,7\n"))
-
-
-@pytest.mark.parametrize(
-    ("texts", "mixed"),
-    [("900KB 2GB", True), ("900g 2kg", True), ("1/2 3/4", True), ("1st 2nd 3", False), ("1day 2days", False)],
-)
-def test_a_column_of_mixed_units_gets_a_warning(texts, mixed, capsys):
-    common.NOTES.clear()
-    script.warn_of_mixed_units(read("Name,Size\n" + "".join(f"x{text},{text}\n" for text in texts.split())))
-    assert ("Size mixes units" in capsys.readouterr().err) == mixed

@@ -36,3 +36,27 @@ def test_a_known_stem_is_one_position_and_a_rare_word_is_pieces(flags, stem):
 def test_the_segmenter_agrees_with_the_analyser(with_lexicon, stems, affixes):
     tokens, *scores = score(kit.SHARED / "data/kinyarwanda/aligned", with_lexicon)
     assert tokens == 11188 and scores[0] >= stems and scores[1] >= affixes
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "morphology"),
+    [
+        ("Industry,Income\nInsurance,4\nImports,5\nBanana,2\n", "", "none"),
+        ("Paese,Valore\nRoma,4\nGenova,5\nTorino,2\n", "", "none"),
+        ("Akarere,Abaturage\nHuye,4\nNyanza,5\n", "", "kinyarwanda"),
+        ("Akarere,Abaturage\nHuye,4\nNyanza,5\n", "--morphology none", "none"),
+    ],
+)
+def test_the_tables_decide_the_morphology_and_the_log_says_so(small, text, flags, morphology):
+    kit.write("own/t.csv", text)
+    kit.run("tabulm", small, "--csv-dir own --num-iters 0 --out run", flags)
+    encoder = script.load("run").encoder
+    assert encoder.cfg.morphology == encoder.vocab.data["morphology"] == morphology
+    assert (f"suggest --morphology {morphology}" in Path("run/train.log").read_text()) == (not flags)
+
+
+def test_the_preset_keeps_a_date_whole(table):
+    cfg = script.parse_args(["--preset", "laptop"])
+    vocab = script.Vocabulary.learn(Counter(day=2), cfg)
+    cells, cuts = script.encode_cells(table("Day\n28 March 2019\n").rows, vocab, cfg)
+    assert "".join(vocab.data["stem"][stem] for stem in cells[1][0][1:, script.STEM]) == "2019-03-28" and not cuts

@@ -1,6 +1,7 @@
 """Workbooks are read as their users see them, and their limits are checked first."""
 
 import datetime
+import re
 import zipfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import python_calamine
 
 import common
 import train_tabulm as script
+from extras.formats import workbooks
 
 FARMS = [["Farm", "Tonnes"], ["Ash", 4], ["Elm", 9]]
 
@@ -34,7 +36,6 @@ def test_a_merged_amount_counts_once_and_labels_are_copied_down():
     rows = [["Trip", "Year", "Driver", "Toll", "Stop"], [71, 2021, "Ann", 2000, "Ash"], [None] * 4 + ["Elm"]]
     book = book_of([*rows, [72, 2022, "Bo", 35, "Oak"]], "A2:A3", "B2:B3", "C2:C3", "D2:D3")
     assert read(book)[1:3] == [["71", "2021", "Ann", "2000", "Ash"], ["71", "2021", "Ann", "", "Elm"]]
-    assert any("merged" in note for note in common.NOTES)
 
 
 def test_a_header_that_is_merged_downwards_comes_once():
@@ -52,11 +53,10 @@ def test_durations_keep_their_fractions_and_signs():
     ]
 
 
-def test_an_error_is_shown_and_is_neither_a_gap_nor_a_value(small, capsys):
+def test_an_error_is_shown_and_is_neither_a_gap_nor_a_value(capsys):
     rows = [*FARMS, ["Oak", "#REF!"], ["Fir", "#REF!"], ["Yew", None]]
     assert [row[1] for row in read(book_of(rows))[3:]] == ["#REF!", "#REF!", ""]
-    kit.run("tabulm", small, "--num-iters 0 --out run")
-    kit.run("tabulm", "--out run --fill b.xlsx")
+    kit.run("tabulm", "--fill b.xlsx")
     *_, oak, _, yew = capsys.readouterr().out.splitlines()
     assert oak == "Oak,#REF!," and yew.split(",")[1] in ("4", "9")
 
@@ -85,7 +85,7 @@ def test_a_far_cell_is_refused_before_its_sheet_is_expanded_and_only_if_that_is_
 
 @pytest.mark.parametrize("part", ["xl/sharedStrings.xml", "xl/worksheets/sheet1.xml"])
 def test_the_size_limit_holds_for_the_unzipped_parts(part, monkeypatch):
-    monkeypatch.setattr(script, "MAX_MIB", 1)
+    monkeypatch.setattr(workbooks, "MAX_MIB", 1)
     book_of(FARMS).save("small.xlsx")
     with zipfile.ZipFile("small.xlsx") as small, zipfile.ZipFile("big.xlsx", "w", zipfile.ZIP_DEFLATED) as big:
         parts = {name: small.read(name) for name in small.namelist()}
@@ -95,27 +95,76 @@ def test_the_size_limit_holds_for_the_unzipped_parts(part, monkeypatch):
         script.read_table(Path("big.xlsx"), script.parse_args([]))
 
 
-def write_ods(path, blank_rows):
-    """Two rows, and one far cell after the blank ones. Office programs pad rows and sheets as this does."""
+def ods_cell(text, attributes=""):
+    return f'<table:table-cell office:value-type="string" {attributes}><text:p>{text}</text:p></table:table-cell>'
 
-    def row(*texts, skip=0):
-        cells = [f'<table:table-cell office:value-type="string"><text:p>{x}</text:p></table:table-cell>' for x in texts]
-        blanks = [f'<table:table-cell table:number-columns-repeated="{n}"/>' if n else "" for n in (skip, 1000)]
-        return f"<table:table-row>{blanks[0]}{''.join(cells)}{blanks[1]}</table:table-row>"
 
-    gap = '<table:table-row table:number-rows-repeated="{}"><table:table-cell/></table:table-row>'
-    rows = row("Farm", "Crop") + row("Ash", "rye") + gap.format(blank_rows) + row("oats", skip=1) + gap.format(10**6)
+def write_ods(path, *rows, gap=1):
+    """The last row comes after a gap. Office programs pad rows and sheets as this does."""
+    padding = '<table:table-cell table:number-columns-repeated="1000"/>'
+    blank = '<table:table-row table:number-rows-repeated="{}"><table:table-cell/></table:table-row>'
+    *first, last = (f"<table:table-row>{cells}{padding}</table:table-row>" for cells in rows)
+    sheet = f'<table:table table:name="S">{"".join(first)}{blank.format(gap)}{last}{blank.format(10**6)}</table:table>'
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
-        sheet = f'<table:table table:name="S">{rows}</table:table>'
         archive.writestr("content.xml", f"<office:spreadsheet>{sheet}</office:spreadsheet>")
+    return Path(path)
+
+
+ODS_HEADER = ods_cell("Farm") + ods_cell("Crop")
 
 
 def test_a_far_cell_of_an_ods_file_is_refused_and_its_padding_is_not(monkeypatch):
-    monkeypatch.setattr(script, "MAX_CELLS", 500)
-    write_ods("near.ods", 1)
-    write_ods("far.ods", 300)
+    monkeypatch.setattr(workbooks, "MAX_CELLS", 500)
+    rows = ODS_HEADER, ods_cell("Ash") + ods_cell("rye"), "<table:table-cell/>" + ods_cell("oats")
+    write_ods("near.ods", *rows)
+    write_ods("far.ods", *rows, gap=300)
     assert script.read_table(Path("near.ods"), script.parse_args([])).facts["header"] == ["Farm", "Crop"]
     with pytest.raises(common.UserError, match="up to row 303"):
         script.read_table(Path("far.ods"), script.parse_args([]))
+
+
+def test_a_merged_label_of_an_ods_file_is_copied_down():
+    merged = ods_cell("Ash", 'table:number-rows-spanned="2"') + ods_cell("rye")
+    covered = "<table:covered-table-cell/>" + ods_cell("oats")
+    path = write_ods("b.ods", ODS_HEADER, merged, covered, ods_cell("Elm") + ods_cell("hops"))
+    assert [row[0].text for row in script.read_table(path, script.parse_args([])).rows] == ["Farm", "Ash", "Ash", "Elm"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "text"),
+    [
+        ("><f>B2*2</f><v/>", None),
+        ("><f>B2*2</f><v>0</v>", None),
+        ("><f>B2*2</f><v>8</v>", "8"),
+        (' t="str"><f>T(B2)</f><v/>', ""),
+    ],
+)
+def test_a_formula_is_read_only_if_its_value_was_stored(stored, text):
+    book_of([*FARMS, ["Oak", "=B2*2"]]).save("made.xlsx")
+    with zipfile.ZipFile("made.xlsx") as made, zipfile.ZipFile("b.xlsx", "w") as edited:
+        for name in made.namelist():
+            edited.writestr(name, re.sub('(?<=<c r="B4").*?(?=</c>)', stored, made.read(name).decode()))
+    if text is None:
+        with pytest.raises(common.UserError, match="B4 is a formula with no stored value; open the file"):
+            script.read_table(Path("b.xlsx"), script.parse_args([]))
+    else:
+        assert script.read_table(Path("b.xlsx"), script.parse_args([])).rows[3][1].text == text
+
+
+def test_a_formula_with_no_value_in_an_ods_file_is_refused():
+    path = write_ods("b.ods", ODS_HEADER, ods_cell("Ash") + '<table:table-cell table:formula="of:=1+1"/>')
+    with pytest.raises(common.UserError, match="row 3, column 2 of sheet 1 is a formula"):
+        script.read_table(path, script.parse_args([]))
+
+
+def test_two_tables_on_one_sheet_are_refused():
+    with pytest.raises(common.UserError, match="b.xlsx#Sheet:5: a second table"):
+        read(book_of([*FARMS, [], ["Barn", "Roof", "Doors"], ["Old", "tin", 2], ["New", "tile", 3]]))
+
+
+def test_a_workbook_without_the_extras_stops_the_run_even_if_unreadable_tables_are_skipped(small, monkeypatch, capsys):
+    book_of(FARMS).save("tables/b.xlsx")
+    monkeypatch.setattr(common, "EXTRAS", Path("extras"))
+    assert "copy the kit's extras" in kit.refused(capsys, "tabulm", small, "--num-iters 0 --skip-unreadable")
