@@ -57,11 +57,12 @@ def main(folder: str, fitting: bool) -> None:
         column = Counter(row[c].text for row in table.rows[1:] if row[c].text)
         right["the commonest value"] += [text for text, _ in column.most_common(1)] == [truth]
         right["the cell above"] += r > 1 and table.rows[r - 1][c].text == truth
-        text, confidence = fill.fill_cell(table, (r, c))
+        filler = fill.Column(table, c, reader)
+        text, confidence = filler.fill(r)
         right["--fill"] += text == truth
         if confidence >= GUESS:
             confident.append(text == truth)
-        texts, evidence = fill.fill_evidence(table, (r, c))
+        texts, evidence = filler.evidence(r)
         if texts:
             cases.append((evidence, texts.index(truth) if truth in texts else len(texts) - 1))
     print(f"{len(tables)} tables: " + "; ".join(f"{name} {n / CELLS:.1%}" for name, n in right.items()))

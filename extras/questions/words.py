@@ -8,8 +8,10 @@ import unicodedata
 from .protocols import DATE, Cell, Tables
 from .tables import read_cell
 
-STOP_WORDS = set("a an and are at by did do does for from had has have how in is it of on or s that the to was were "
-                 "what when which who with".split())  # fmt: skip
+STOP_WORDS = set(
+    """a an and are at by did do does for from had has have how in is it of on or s that the to was were what when which
+    who with""".split()
+)
 CARDINALS = "one two three four five six seven eight nine ten".split()
 ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()
 NUMBER_WORDS = {word: str(n) for words in (CARDINALS, ORDINALS) for n, word in enumerate(words, 1)} | {"zero": "0"}

@@ -9,19 +9,15 @@ import pytest
 
 import train_tabulm as script
 from extras import fill
-from extras.questions.tables import GUESS, with_reader
+from extras.questions.tables import GUESS
 
 TOWNS = [("Huye", "South"), ("Gasabo", "Kigali"), ("Gasabo", "Kigali")] * 4
 
 
-@pytest.fixture
-def table():
-    def read(text):
-        Path("t.csv").write_text(text, encoding="utf-8")
-        reader = script.Tables(script.parse_args([]))
-        return with_reader(reader.read(Path("t.csv")), reader)
-
-    return read
+def column(text, c):
+    Path("t.csv").write_text(text, encoding="utf-8")
+    reader = script.Tables(script.parse_args([]))
+    return fill.Column(reader.read(Path("t.csv")), c, reader)
 
 
 def test_a_series_and_a_dependent_column_are_filled_and_the_rest_is_kept(capsys):
@@ -40,15 +36,15 @@ def test_a_series_and_a_dependent_column_are_filled_and_the_rest_is_kept(capsys)
     assert Path("t.csv").read_text() == before
 
 
-def test_a_column_of_unique_values_gives_a_guess(table):
-    people = table("Name,Age\nAnn,3\n,4\nCid,9\nDot,1\n")
-    assert fill.fill_cell(people, (2, 0))[1] < GUESS
+def test_a_column_of_unique_values_gives_a_guess():
+    people = column("Name,Age\nAnn,3\n,4\nCid,9\nDot,1\n", 0)
+    assert people.fill(2)[1] < GUESS
 
 
 @pytest.mark.parametrize("series", ["0,875 1,000 1,125 1,250", "10% 20% 30% 40%", "001 002 003 004", "$8 $9 $10 $11"])
-def test_a_series_goes_on_in_its_own_notation(table, series):
+def test_a_series_goes_on_in_its_own_notation(series):
     first, second, third, fourth = series.split()
-    assert fill.series_value(table(f"N;V\na;{first}\nb;{second}\nc;\nd;{fourth}\n"), (3, 1)) == third
+    assert column(f"N;V\na;{first}\nb;{second}\nc;\nd;{fourth}\n", 1).series_value(3) == third
 
 
 @pytest.mark.parametrize("text", ["-$5.00", "-1 200", "-5 kg", "-3.2*"])
@@ -81,26 +77,26 @@ def test_a_cell_with_a_carriage_return_stays_one_cell():
         ("0.1 0.2 0.3", "0.4"),
     ],
 )
-def test_a_series_is_one_that_most_of_the_column_follows(table, values, following):
-    readings = table("Gauge,Level\n" + "".join(f"g{n},{value}\n" for n, value in enumerate([*values.split(), ""])))
-    assert fill.series_value(readings, (len(readings.rows) - 1, 1)) == following
+def test_a_series_is_one_that_most_of_the_column_follows(values, following):
+    text = "Gauge,Level\n" + "".join(f"g{n},{value}\n" for n, value in enumerate([*values.split(), ""]))
+    assert column(text, 1).series_value(len(values.split()) + 1) == following
 
 
-def test_a_cell_s_candidates_do_not_grow_with_the_table_and_a_far_row_still_decides(table):
+def test_a_cell_s_candidates_do_not_grow_with_the_table_and_a_far_row_still_decides():
     def candidates(rows):
         text = "".join(f"code{n},kind{n % 2},town{n}\n" for n in range(rows))
-        towns = table(f"Code,Kind,Town\n{text}code90,kind0,town90\ncode200,kind0,\n")
-        return fill.fill_evidence(towns, (rows + 2, 2))[0]
+        towns = column(f"Code,Kind,Town\n{text}code90,kind0,town90\ncode200,kind0,\n", 2)
+        return towns.evidence(rows + 2)[0]
 
     few, many = candidates(400), candidates(4000)
     assert len(few) == len(many) < 150 and "town200" in many
 
 
-def test_a_cell_s_work_does_not_grow_with_the_table_s_width(table, monkeypatch):
+def test_a_cell_s_work_does_not_grow_with_the_table_s_width(monkeypatch):
     def work(columns):
-        wide = table("\n".join(",".join(f"{name}{c}" for c in range(columns)) for name in "habc") + "\n")
+        wide = "\n".join(",".join(f"{name}{c}" for c in range(columns)) for name in "habc") + "\n"
         calls.clear()
-        fill.fill_cell(wide, (2, 30))
+        column(wide, 30).fill(2)
         return len(calls)
 
     calls = []
