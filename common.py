@@ -231,9 +231,9 @@ class Flags(argparse.ArgumentParser):
         add("--preset", None, "a tuned set of defaults", fixed=True, choices=sorted(presets.keys() - {"demo"}))
         add("--save-minutes", 20.0, "minutes between timed checkpoints; 0 is never", low=0)
         add("--log-every", 10, "optimizer steps between log records", low=1)
-        add("--seed", 42, "the random seed; without this flag, sampling is random", low=0, high=2**32)
         add("--precision", "auto", "auto is bf16 where it is native", choices=["auto", "fp32", "bf16", "fp16"])
         add("--compile", "auto", "torch.compile; auto is on for CUDA", choices=["auto", "on", "off"])
+        add("--seed", 42, "the random seed; without this flag, sampling is random", low=0, high=2**32)
         add("--encoding", None, "the input files' encoding, such as shift_jis or cp1251 (default: detected)")
         add("--train-on-held-out", False, "also train on data that is held out, or is named like a test split")
 
@@ -285,8 +285,11 @@ class Flags(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see --help")
 
-    def parse(self, argv: Sequence[str] | None = None) -> Config:
-        """The settings. Beside them, `typed` names those on the command line, and `script` describes the caller."""
+    def parse(self, argv: Sequence[str] | None = None, find_run: Callable = lambda out, typed: out) -> Config:
+        """The settings. Beside them, `typed` names those on the command line, and `script` describes the caller.
+
+        `find_run` may choose a folder inside --out as the run's.
+        """
         words = sys.argv[1:] if argv is None else argv
         words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
         typed = vars(self.parse_args(words))
@@ -296,7 +299,7 @@ class Flags(argparse.ArgumentParser):
 
         demo = self.presets["demo"] if typed.get("demo") else {}
         default_out = "runs/" + self.script.path.stem.removeprefix("train_") + ("-demo" if demo else "")
-        out = Path(os.path.expanduser(run or typed.get("out") or self.defaults["out"] or default_out))
+        out = find_run(Path(os.path.expanduser(run or typed.get("out") or default_out)), typed)
         resume = bool(run or typed.get("resume", demo or self.defaults["resume"]))
         training = "actions" not in map(self.script.groups.get, typed)
         resuming = training and (RESTARTED or (resume and not typed.get("overwrite")))
@@ -1351,7 +1354,8 @@ class Run(Logger):
         if gather(mine) != [mine] * WORLD:  # this also waits until no rank is still loading
             raise UserError(f"{self.out}: the ranks see different checkpoints, data or flags; share one folder")
         for name in self.changed_flags():
-            is_training = self.cfg.script.groups[name] not in ("run", "using the model") or name == "seed"
+            group = self.cfg.script.groups[name]
+            is_training = group not in ("run", "using the model") or name in ("seed", "train_on_held_out")
             if self.step >= steps and is_training and not isinstance(getattr(self.cfg, name), Path):
                 raise UserError(f"{self.out}: has finished, and {self.describe(name)}; use another --out")
             note(f"changed: {self.describe(name)}")
@@ -1424,7 +1428,7 @@ class Run(Logger):
         elif self.overwrite:
             discard(*matches(out, self.shown), out / "best", *saves(out), out / "latest")
             copies = [folder / name for folder in out.glob("source/step_*") for name in code]
-            for path in [out / "train.log", *out.glob("logs/events.*.trainkit"), *copies]:
+            for path in [log, out / "train.log", *out.glob("logs/events.*.trainkit"), *copies]:
                 remove(path)
         elif log.exists() and log.stat().st_size:
             kept = log.rename(unused_name(out / "train_log.old.jsonl"))

@@ -239,7 +239,7 @@ def encode_files(
 
     slot = path.resolve(), cfg.glob, part
     ids, facts = common.cached(cfg, slot, build, sources=[*files, *val_files], settings=reader, read=open_ids)
-    report_unknown(path, facts["tally"], refuse=part != "val")
+    report_unknown(path, facts["tally"], refuse=part == "score" or (cfg.charset == "ascii" and part != "val"))
     return ids, facts
 
 
