@@ -155,7 +155,8 @@ def download_errors(name: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        causes = repr([error, error.__cause__, error.__cause__ and error.__cause__.__cause__])  # libraries wrap them
+        cause = error.__cause__ or error  # transformers wraps the hub's error, which wraps the connection's
+        causes = repr([error, cause, cause.__cause__])
         for pattern, reason in reasons.items():
             if re.search(pattern, causes):
                 raise UserError(f"{name}: {reason}") from None
@@ -784,8 +785,11 @@ def remove(path: Path) -> None:
 
 def unused_name(path: Path) -> Path:
     """The first of speech.wav, speech-2.wav, ... that does not exist."""
-    names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, sys.maxsize))
-    return next(name for name in names if not os.path.lexists(name))
+    stem, number = path.stem, 1
+    while os.path.lexists(path):
+        number += 1
+        path = path.with_stem(f"{stem}-{number}")
+    return path
 
 
 def link(path: Path, target: str) -> None:
@@ -857,12 +861,12 @@ def output(path: Path, overwrite: bool = False) -> Iterator[Path]:
         yield path
         return
     target = path.resolve()
+    if target.name in checksums(target.parent):
+        raise UserError(f"{path}: is part of a checkpoint; give another name")
     lock = target.with_name(f"._{target.name}.trainkit.lock")
+    temp_dir = lock.with_suffix(".tmp")
     try:
-        with (
-            locked(lock, f"{path}: another process is writing it"),
-            scratch_folder(lock.with_suffix(".tmp")) as temp_dir,
-        ):
+        with locked(lock, f"{path}: another process is writing it"), scratch_folder(temp_dir):
             if target.exists() and not overwrite:
                 raise UserError(f"{path}: exists already; give another name, or pass --overwrite to replace it")
             yield temp_dir / target.name
@@ -880,6 +884,7 @@ def export(cfg: Config, folder: Path, files: Json) -> None:
     """Write the files and the model's settings, and a fork's code too, into a new folder. Prints its path."""
     script = cfg.script
     flags = {name: value for name, value in vars(cfg).items() if name in script.model_flags}
+    flags = {name: value for name, value in flags.items() if not os.path.isabs(str(value))}  # a fork's, typed as text
     files = files | {"run.json": dict(format=FORMAT, script=script.path.name, flags=flags)}
     if script.path.name != script.stock_name:
         files |= code_files(script)
