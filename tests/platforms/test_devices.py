@@ -1,11 +1,13 @@
 """Choices that depend on the machine."""
 
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
 import kit
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
@@ -66,3 +68,32 @@ def test_tabulm_adds_at_no_empty_index(head):
         kit.tiny("tabulm", "out", "--qa-batch-size 1 --qa-head", head)
         for use in [*kit.USES["tabulm"], "--ask Why? --table tables/0.csv"]:  # that question names no title or cell
             kit.run("tabulm", "--out out", use)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = 0.3
+
+    def forward(self, x):
+        return x * self.scale
+
+
+@pytest.mark.slow
+def test_a_dynamic_graph_holds_no_float_as_a_cpu_tensor(monkeypatch):
+    """On CUDA, that would need a C++ compiler beside Triton, which the probe does not try."""
+    dtypes = set()
+
+    def backend(graph, inputs):
+        dtypes.update(x.dtype for x in inputs if isinstance(x, torch.Tensor))
+        return graph
+
+    compile = functools.partial(torch.compile, backend=aot_autograd(fw_compiler=backend))
+    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setattr(torch._dynamo.config, "specialize_float", False)  # as in a new process
+    layer = Scaled()
+    device = kit.device()
+    device.compiling = True
+    device.compile([layer], dynamic=True)
+    layer(torch.ones(3))
+    assert dtypes == {torch.float32}
