@@ -137,7 +137,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--max-batch-tokens", 0, "run a longer batch in parts, and drop a longer clip; 0 is no limit", low=0)
     add("--learning-rate --lr", 1e-4, "peak learning rate", low=0)
     add("--warmup-steps --warmup", 1000, "steps over which the learning rate rises", low=0)
-    add("--max-steps", 0, "the step at which the cosine reaches 0; 0 or less is the last step")
+    add("--max-steps", None, "the step at which the cosine reaches 0 (default: --num-iters)", int, low=-1)
     add("--weight-decay", 0.01, "decoupled weight decay", low=0)
     add("--max-grad-norm", 0.0, "the gradient clipping norm; 0 is no clipping", low=0)
     add("--lambdas", {}, "the losses' weights in training, as in '{loss/stop: 0.5}' (default: 1 each)", mapping)
@@ -670,7 +670,7 @@ def learning_rate(cfg: Config, step: int) -> float:
     """The learning rate of the update that follows `step` finished ones. Past --max-steps it stays at 0."""
     if step < cfg.warmup_steps:
         return cfg.learning_rate * step / cfg.warmup_steps
-    last_step = cfg.max_steps if cfg.max_steps > 0 else cfg.num_iters
+    last_step = cfg.max_steps if (cfg.max_steps or 0) > 0 else cfg.num_iters
     progress = (step - cfg.warmup_steps) / max(1, last_step - cfg.warmup_steps)
     return cfg.learning_rate * (1 + math.cos(math.pi * min(1, progress))) / 2
 
@@ -902,7 +902,7 @@ def lora_settings(given: Json, v2: bool) -> Json:
 
 def add_lora(model: VoxCPM, lora: Json) -> None:
     """Freeze the base model's weights, and add an adapter to each layer that `lora` names."""
-    fixed = {layer for layer in model.modules() if isinstance(layer, Linear) and not layer.weight.requires_grad}
+    frozen = {layer for layer in model.modules() if isinstance(layer, Linear) and not layer.weight.requires_grad}
     for name, parameter in model.named_parameters():
         if name not in model.not_in_base:
             parameter.requires_grad_(False)
@@ -921,7 +921,7 @@ def add_lora(model: VoxCPM, lora: Json) -> None:
                 layers[name].adapt(lora["r"], lora["alpha"], lora["dropout"])
     if not any(layer.scale for layer in layers.values()):
         raise UserError("lora: no layer is named; fill the lists of target modules")
-    for layer in fixed:  # the model's __init__ has frozen it, so its adapter does not train either
+    for layer in frozen:  # the model's __init__ has frozen it, so its adapter does not train either
         layer.requires_grad_(False)
 
 
@@ -961,7 +961,8 @@ def lora_model(cfg: Config, run: Run, config: Config, device: Device) -> VoxCPM:
 
 
 def adapter_files(cfg: Config, run: Run, model: VoxCPM) -> Json:
-    origin = str(model.config.folder.resolve()) if os.path.isdir(cfg.pretrained_path) else cfg.pretrained_path
+    is_hub_id = cfg.pretrained_path and not os.path.isdir(cfg.pretrained_path)
+    origin = cfg.pretrained_path if is_hub_id else str(model.config.folder.resolve())
     info = {
         "base_model": cfg.hf_model_id if cfg.distribute else origin,
         "base_checksum": run.state["identity"]["base_weights"],
@@ -1292,7 +1293,8 @@ def build_model(
     config = common.replace(config, flags=cfg)
     with SkipInit():
         model = VoxCPM(config)
-    if not (is_base and cfg.script.path.name != cfg.script.stock_name):
+    is_fork = cfg.script.path.name != cfg.script.stock_name
+    if not (is_base and is_fork):
         refuse_misfits(path, found, model.state_dict())
     elif different := misfits(found, model.state_dict()):
         note_some([f"{path}: {description}" for description in different.values()], "differences from this model")
@@ -1354,14 +1356,14 @@ def base_checksum(base: Path, with_weights: bool) -> str:
 
 def find_training_base(cfg: Config) -> Path:
     """If --pretrained_path is another run, which may have gone on since, an adapter stays with its own checkpoint."""
-    own = cfg.lora_path if cfg.overwrite or not common.saves(cfg.out) else common.saves(cfg.out)[0]
-    if own and any(own.glob("lora_weights.*")):
-        if own == cfg.lora_path:
-            return find_adapter_base(cfg, common.find_model(own, "lora_weights.*").parent)
-        recorded = Path(common.load_optional(own / "lora_config.json").get("base_model", ""))
-        if cfg.pretrained_path and recorded in map(Path.resolve, common.saves(Path(cfg.pretrained_path))):
-            return recorded
-    return find_base(cfg.pretrained_path)
+    saves = [] if cfg.overwrite else common.saves(cfg.out)
+    if cfg.lora_path and not saves:
+        return find_adapter_base(cfg, common.find_model(cfg.lora_path, "lora_weights.*").parent)
+    recorded = common.load_optional(saves[0] / "lora_config.json").get("base_model") if saves else None
+    name = cfg.pretrained_path or recorded or ""
+    if recorded and Path(recorded) in map(Path.resolve, common.saves(Path(name))):
+        return Path(recorded)
+    return find_base(name)
 
 
 def protect_base(cfg: Config, base: Path) -> None:
@@ -1984,6 +1986,7 @@ def encode_clips(
         if clip.reference and not config.v2:
             faults.append(f"{clip.place}: only release 2 can use ref_audio; remove it")
     floats, facts = encode_sounds(cfg, config, device, places, faults, slot)
+    patches_APD: Any = floats.reshape(-1, config.patch_size, config.feat_dim)
     encoded = dict(zip(places, facts["sounds"], strict=True))
     spans = {sound: range(*encoded[sound]["rows"]) for sound in places}
 
@@ -2009,7 +2012,7 @@ def encode_clips(
     contents = [(clip.text, extents[clip.sound], bool(clip.reference)) for clip in clips]
     segments = [(clip.start, clip.end) for clip in clips if clip.end is not None]
     crc = zlib.crc32(repr(contents + segments).encode(), facts["checksum"])
-    return samples, floats.reshape(-1, config.patch_size, config.feat_dim), crc
+    return samples, patches_APD, crc
 
 
 def find_doubts(text: str, sound: Measures) -> dict[str, str]:
@@ -2038,8 +2041,8 @@ def find_doubts(text: str, sound: Measures) -> dict[str, str]:
 def without_shared_sound(samples: list[Sample], val_samples: list[Sample], patches_APD: np.ndarray) -> list[Sample]:
     """The samples that share no sound with a held-out one: neither a stretch of a file, nor a copy under any name."""
 
-    def content(sample: Sample) -> str:
-        return common.digest(patches_APD[sample.span.start : sample.span.stop].tobytes())
+    def content(sample: Sample) -> tuple[int, int]:
+        return len(sample.span), zlib.crc32(patches_APD[sample.span.start : sample.span.stop].data)
 
     copies = set(map(content, val_samples))
     stretches = defaultdict(list)
@@ -2190,7 +2193,7 @@ def read_text_beside(recording: Path, texts: list[Path], encoding: str | None) -
 
 def read_list(path: Path, encoding: str | None, faults: list[str]) -> list[Clip]:
     clips = []
-    unused = set()
+    unused: set[str] = set()
     for place, entry in list_entries(path, encoding, faults):
         try:
             record = common.parse_record(place, entry) if isinstance(entry, str) else entry
@@ -2379,7 +2382,7 @@ def describe(cfg: Config, run: Run, model: VoxCPM, data: Data) -> None:
     passes = cfg.num_iters * cfg.grad_accum_steps * WORLD * cfg.batch_size / len(data.samples)
     validations = 1 + math.ceil(cfg.num_iters / cfg.valid_interval) if data.val_samples else 0
     run.announce(passes, validations, cfg.warmup_steps)
-    if 0 < cfg.max_steps < cfg.num_iters:
+    if 0 < (cfg.max_steps or 0) < cfg.num_iters:
         note(f"warning: the lr is 0 from max_steps {cfg.max_steps} to num_iters {cfg.num_iters}; raise max_steps")
 
 
@@ -2393,7 +2396,7 @@ def upgrade(state: Json, save: Path) -> None:
         return
     flags.update(train_on_held_out=True, language=flags.get("asr_language"))
     if flags["max_steps"] == flags["num_iters"]:
-        flags["max_steps"] = 0
+        flags["max_steps"] = None
     state["val_data"] = common.load_optional(save / "training_state.json").get("val_setup_hash")
     # Subtitles and videos are now read otherwise. Before the third reader, any clip may have been.
     data = Path(flags["train_manifest"])

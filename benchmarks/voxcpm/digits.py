@@ -20,6 +20,7 @@ from transformers.audio_utils import mel_filter_bank
 
 import common
 import train_voxcpm as script
+from extras import asr
 
 RATE = 8000
 HOP = 128
@@ -94,7 +95,7 @@ def train(base: Path, records: list[common.Json], out: Path, flags: str, *more: 
     script.main([*paths, *flags.split(), *more])
 
 
-def digits_right(recogniser: script.Recogniser, sounds: list[tuple[str, np.ndarray]], name: Path) -> float:
+def digits_right(recogniser: asr.Recogniser, sounds: list[tuple[str, np.ndarray]], name: Path) -> float:
     """The percentage that Whisper gets right. It hears ten digits at a time, in a random order, with pauses."""
     order = np.random.default_rng(0).permutation(len(sounds))
     errors = 0
@@ -104,10 +105,10 @@ def digits_right(recogniser: script.Recogniser, sounds: list[tuple[str, np.ndarr
             [part for i in group for part in (0.5 * sounds[i][1] / abs(sounds[i][1]).max(), pause_L)]
         )
         script.write_audio(name / f"{number}.wav", wav_L, RATE)
-        heard = next(recogniser.transcribe([script.resample(wav_L, RATE, script.ASR_RATE)])).lower()
+        heard = recogniser.transcribe(asr.resample(wav_L, RATE)).lower()
         for digit, word in enumerate(DIGITS):
             heard = heard.replace(str(digit), f" {word} ")
-        errors += script.edit_distance([sounds[i][0] for i in group], recogniser.words(heard, english=False))
+        errors += asr.edit_distance([sounds[i][0] for i in group], recogniser.words(heard, english=False))
     return 100 * (1 - errors / len(sounds))
 
 
@@ -144,8 +145,7 @@ def main(digits: Path, out: Path) -> None:
     voices_N = torch.tensor([-1.0] * len(first_clips) + [1.0] * len(second_clips))
     weights_M = torch.linalg.solve(features_NM.T @ features_NM + 10 * torch.eye(BANDS + 1), features_NM.T @ voices_N)
 
-    cfg = script.parse_args(["--asr=openai/whisper-tiny", "--asr-language=en"])
-    recogniser = script.Recogniser(cfg, common.Device(cfg))
+    recogniser = asr.Recogniser("openai/whisper-tiny", "en", torch.device("cpu"))
     held_out = by_speaker(digits / "val.jsonl")
     codec = MelCodec()
     judged = {f"recordings of {name}": recordings(held_out[name]) for name in (first, second)}

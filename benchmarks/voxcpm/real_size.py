@@ -17,9 +17,14 @@ def main(config: str, manifest: str, folder: Path) -> None:
     python(__file__, config, manifest, folder / "base")  # in a child, whose memory is then not counted as ours
     data = "--pretrained_path", folder / "base", "--train_manifest", manifest, "--cache-dir", folder / "cache"
     for preset in ("lora", "full"):
-        flags = *data, "--out", folder / preset, *f"--preset {preset} --batch_size 1 --steps 3 --log-every 1".split()
+        flags = (
+            *data,
+            "--out",
+            folder / preset,
+            *f"--preset {preset} --val-frac 0 --batch_size 1 --steps 3 --log-every 1".split(),
+        )
         runs = script("voxcpm", *flags, "--stop-at", 2), script("voxcpm", *flags)
-        speech = "--say", "Hello there.", "--max_len", 3, "--wav", folder / "a.wav"
+        speech = "--say", "Hello there.", "--max_len", 3, "--wav", folder / f"{preset}.wav"
         said = script("voxcpm", "--out", folder / preset, *speech)
         print(
             f"{preset}: losses {logged(folder / preset, 'loss')}, seconds of audio a second "

@@ -56,9 +56,9 @@ def say(*flags: str) -> None:
     import train_voxcpm as ours
 
     cfg = ours.parse_args([*flags, f"--max_len={PATCHES}"])
-    device = ours.Device(cfg)
-    (model, vae), began = ours.open_speaker(cfg, device), time.perf_counter()
-    wav = ours.speak(cfg, model, vae, device, TEXT)
+    ours.Device(cfg)
+    trained, began = ours.TrainedModel(cfg), time.perf_counter()
+    wav, _ = trained.say(TEXT, seed=0)
     print(len(wav) / 16000 / (time.perf_counter() - began))
 
 
@@ -98,7 +98,8 @@ def tune(folder: Path, out: Path, tuning: str, precision: str, voxcpm_python: st
 def our_flags(folder: Path, out: Path, tuning: str, precision: str) -> list[object]:
     data = "--pretrained_path", folder / "model", "--train_manifest", folder / "clips.jsonl", "--batch_size", BATCH
     places = "--out", out, "--cache-dir", out / "cache"
-    return [*data, *places, "--preset", tuning, "--device", "cpu", "--precision", precision]
+    as_upstream = ["--lora", "{enable_lm: true, enable_dit: true}" if tuning == "lora" else "{}"]
+    return [*data, *places, *as_upstream, "--device", "cpu", "--precision", precision]
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
@@ -140,7 +141,7 @@ def set_up_noise(name: str, size: str, clips: str) -> None:
 def compare_made_up(args: argparse.Namespace, folder: Path) -> None:
     python(__file__, "set_up_noise", folder / "base", *(("toy", 16) if args.rehearse else ("real", 64)))
     flags = ["--preset", "lora", "--pretrained_path", folder / "base", "--train_manifest", folder / "base"]
-    flags += ["--out", folder / "run", *args.common]
+    flags += ["--batch_size", 16, "--val-frac", 0, "--steps", 2000, "--out", folder / "run", *args.common]
     ours = [our_speed("voxcpm", flags, *((1, 2) if args.rehearse else (4, 24))) for _ in range(args.rounds)]
     report(args, "voxcpm 1.5, LoRA, 16 clips, seconds of audio a second", ours, flops=our_flops("voxcpm", flags, 1, 2))
 

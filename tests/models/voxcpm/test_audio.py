@@ -68,7 +68,7 @@ def test_doubtful_clips_are_named_and_silence_is_trimmed(base, capsys):
     named += "quiet.wav is very quiet", "overdriven.wav is clipped", "mute.wav is dropped: it is silent"
     assert [warning for warning in named if warning not in err] == []
     assert "fine.wav" not in err and "rushed.wav lasts 1.0 s, which does not fit" in err
-    cfg = script.parse_args(["--data", "set", "--preset", "lora", "--val-frac", "0"])
+    cfg = script.parse_args(["--data", "set", "--preset", "lora", "--val-frac", "0", "--out", "new"])
     samples, *_ = script.load_corpus(cfg, script.read_config(base), kit.device())
     lengths = {sample.clip.audio.stem: len(sample.span) for sample in samples}
     assert lengths == dict(fine=13, late=14, noisy=15, terse=75, overdriven=13, quiet=13, rushed=13)

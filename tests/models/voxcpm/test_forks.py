@@ -130,7 +130,7 @@ def test_another_architecture_tunes_a_stock_base_and_works_to_the_end(change, tu
 
 
 def test_weights_that_train_outside_the_adapter_are_saved(monkeypatch):
-    line = "    for layer in fixed:"
+    line = "    for layer in frozen:"
     kit.fork("voxcpm", monkeypatch, line, f"    model.stop_head.requires_grad_(True)\n{line}")
     for more in ("--out whole", "--out run --stop-at 1", "--out run"):
         kit.run("voxcpm", RUN, LORA, more)

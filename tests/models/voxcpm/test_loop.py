@@ -94,6 +94,14 @@ def test_an_adapter_speaks_alike_from_its_run_its_folder_and_merged(base):
     assert len(common.load(Path("run/latest/lora_config.json"))["lora_config"]) == 9
 
 
+def test_an_adapter_trains_on_and_resumes_from_its_recorded_base(base):
+    kit.run("voxcpm", DATA, "--num_iters 1 --lora '{enable_lm: true, r: 2}' --out first")
+    for stop in (1, 2):
+        kit.run("voxcpm", "--lora_path first --data base --num_iters 2 --out second --stop-at", stop)
+    assert kit.weights("voxcpm", "second").keys() == kit.weights("voxcpm", "first").keys()
+    assert len(kit.logged("second", "loss")) == 2 and spoken("--out second").any()
+
+
 def test_an_adapter_whose_settings_are_unknown_is_refused_until_they_are_given(base, capsys):
     lora = "--lora '{enable_lm: true, alpha: 64}'"
     kit.run("voxcpm", DATA, "--num_iters 2 --out run", lora)
