@@ -66,6 +66,7 @@ SMALL: Json = dict(
     use_afsets=True,
     max_seq_len=128,
     max_cell_tokens=6,
+    max_date_tokens=15,
     batch_size=16,
     accumulation_steps=1,
     tab_init=6.0,
@@ -80,7 +81,6 @@ SMALL: Json = dict(
     qa_epochs=1,
 )
 LAPTOP = dict(
-    max_cell_tokens=10,
     column_every=4,
     copy_prior=True,
     stem_dim=64,
@@ -119,7 +119,8 @@ PRESETS = {"laptop": SMALL | LAPTOP, "demo": SMALL | DEMO}
 ABLATIONS = {"no_mcr": "_noMCR", "no_ctp": "_noCTP", "no_tabular_emb": "_noTabEmb", "no_bias": "_noBias"}
 # The flags that change what the model computes. They are checked on a resume, and inherited with --init-from.
 SHAPE = (
-    *"max_seq_len max_cell_tokens pos stem use_afsets afset_dict_size use_affix_bow use_morpho_encoder".split(),
+    *"max_seq_len max_cell_tokens max_date_tokens".split(),
+    *"pos stem use_afsets afset_dict_size use_affix_bow use_morpho_encoder".split(),
     *"morpho_dim morpho_tr_nhead morpho_tr_nlayers morpho_tr_dim_feedforward".split(),
     *"stem_dim seq_tr_nhead seq_tr_nlayers seq_tr_dim_feedforward".split(),
     *"use_tupe_rel use_pos_aware_rel copy_prior layernorm_epsilon".split(),
@@ -149,6 +150,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags.group("words")
     add("--max-seq-len", 512, "positions in a window", low=32)
     add("--max-cell-tokens", 63, "a longer cell is cut, as is one over an eighth of a window", low=1)
+    add("--max-date-tokens", 0, "the limit for a date, if that is higher; a day takes 10, and its time 5", low=0)
     add("--morphology", None, "how words are split (default: the tables decide)", choices=["kinyarwanda", "none"])
     add("--lexicon", None, "analysed text: the PREFIX of PREFIX_plain.txt, _morpho.txt and _parsed.txt", Path)
     add("--bpe-size", 16000, "pieces for words with no analysis or a rare stem", low=1)
@@ -191,7 +193,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--seq-tr-dropout", 0.1, "tier 2's dropout, in tuning too", low=0, high=1)
     add("--column-every", 0, "add a contrastive loss on columns in every Nth step; 0 is never", low=0)
     add("--column-tables", 8, "tables in that loss's batch, on each rank", low=1)
-    add("--column-weight", 1.0, "that loss's weight", low=0)
+    add("--column-weight", 2.0, "that loss's weight", low=0)
     add("--val-batches", 20, "batches in a validation; 0 is all", low=0)
     add("--eval-every", 500, "optimizer steps between validations", low=1)
     _add_tuning_and_use_flags(flags)
@@ -257,19 +259,20 @@ def marker(special: int) -> list[int]:
     return [special, special, NO_AFFIXES] + [0] * (FIELDS - 3)
 
 
-def cell_limit(cfg: Config) -> int:
-    return min(cfg.max_cell_tokens, cfg.max_seq_len // 8 - 1)
+def cell_limit(cfg: Config, kind: int = DATE) -> int:
+    """The most tokens that a cell of this type keeps. No type keeps more than a date."""
+    wanted = max(cfg.max_cell_tokens, cfg.max_date_tokens) if kind == DATE else cfg.max_cell_tokens
+    return min(wanted, cfg.max_seq_len // 8 - 1)
 
 
 def encode_cells(rows: list[list[Cell]], vocab: "Vocabulary", cfg: Config) -> tuple[EncodedCells, int]:
     """Each cell's positions, [CEL] first; and how many cells were cut."""
-    limit = cell_limit(cfg)
     cuts = 0
     encoded: EncodedCells = []
     for row in rows:
         encoded.append([])
         for cell in row:
-            positions, cut = vocab.encode(cell.plain, limit)
+            positions, cut = vocab.encode(cell.plain, cell_limit(cfg, cell.type))
             content = positions or [marker(EMPTY)]
             cell_TX = np.array([marker(CEL), *content], np.int32)
             cell_TX[:, TYPE] = cell.type
@@ -1515,7 +1518,7 @@ def write_windows(tables: Tables, vocabulary: Json | None, folder: Path) -> Json
                 end += len(sequence_TX)
     spans["part_starts"].append(len(spans["train"]))
     if cuts:
-        limit = f"{cell_limit(cfg)} tokens, of which each digit takes one"
+        limit = f"{cell_limit(cfg, TEXT)} tokens, of which each digit takes one"
         note(f"{cuts:,} long cell(s) are cut to {limit}; --max-cell-tokens and --max-seq-len set that")
     np.savez(folder / "spans.npz", **spans)
     common.write(folder / "vocabulary.json", vocab.data)
@@ -1537,8 +1540,9 @@ def read_checkpoint(cfg: Config, file: Path) -> Json:
 
 
 def saved_shape(saved: Json) -> Json:
-    """The model's own settings, without a head's. Models that do not mention the prior for copying have none."""
-    return {"copy_prior": False} | {name: value for name, value in saved["settings"].items() if name[:3] != "qa_"}
+    """The model's own settings, without a head's. An option that a model does not mention is off."""
+    own = {name: value for name, value in saved["settings"].items() if not name.startswith("qa_")}
+    return {"copy_prior": False, "max_date_tokens": 0} | own
 
 
 def read_start(cfg: Config, run: Run) -> Json:

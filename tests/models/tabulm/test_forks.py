@@ -46,8 +46,8 @@ def test_an_edit_to_a_reader_encodes_again_and_one_to_the_loss_or_a_rate_does_no
 
 def test_a_new_flag_that_a_reader_takes_is_never_stale(small, monkeypatch):
     flag = '    flags.group("words")\n'
-    line = "    limit = cell_limit(cfg)\n"
-    edits = flag, f'{flag}    add("--keep", 9, "")\n', line, '    limit = getattr(cfg, "keep", 9)\n'
+    line = "cell_limit(cfg, cell.type)"
+    edits = flag, f'{flag}    add("--keep", 9, "")\n', line, "cfg.keep"
     kit.fork("tabulm", monkeypatch, *edits)
     fork = kit.module("tabulm")
     long, short = (
