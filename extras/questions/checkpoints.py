@@ -42,8 +42,9 @@ def head_weights(saved: Json, prefix: str) -> Json:
 
 def load_head(setup: Setup, saved: Json) -> Head:
     head = HEADS[setup.cfg.qa_head](setup, saved.get("qa_words"))
-    weights = head_weights(saved, head.prefix)
-    head.network.load_state_dict({name.removeprefix(head.prefix): x for name, x in weights.items()})
+    if head.prefix:  # or else its weights are TabuLM's, which the encoder has loaded
+        weights = head_weights(saved, head.prefix)
+        head.network.load_state_dict({name.removeprefix(head.prefix): x for name, x in weights.items()})
     return head
 
 

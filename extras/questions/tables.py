@@ -78,9 +78,15 @@ def naming_columns(table: Table) -> list[int]:
     return sorted(distinct or [0], key=lambda c: table.facts["types"][c] in ("NUMERIC", "DATE"))
 
 
+def list_some(items: Sequence[object] | np.ndarray) -> str:
+    more = f" and {len(items) - 10:,} more" if len(items) > 10 else ""
+    return ", ".join(map(str, items[:10])) + more
+
+
 def list_rows(rows: Sequence[int] | np.ndarray) -> str:
-    more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
-    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:10]))}{more}" if len(rows) else "no rows"
+    if len(rows) < 2:
+        return f"row {rows[0]}" if len(rows) else "no rows"
+    return f"rows {list_some(rows)}"
 
 
 def describe_cell(table: Table, place: Place) -> str:

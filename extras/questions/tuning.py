@@ -19,7 +19,7 @@ from .files import read_questions
 from .head import Head, TrainingData
 from .protocols import OpenEncoder, ReadTable, Tables
 from .scoring import TEMPLATE_SCORES, score_answers
-from .tables import Question, Table, with_reader
+from .tables import Question, Table, list_some, with_reader
 
 VALIDATION_TEMPLATES = 300  # at most
 
@@ -78,9 +78,8 @@ def validation_questions(cfg: Config, head: Head, held_out: TrainingData) -> lis
 
 
 def describe_split(split: Split, pretrained_on: list[str]) -> None:
-    if names := sorted(split.val_names):
-        more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
-        note(f"held out of tuning: {', '.join(names[:10])}{more}; --val-frac 0 holds out none")
+    if split.val_names:
+        note(f"held out of tuning: {list_some(sorted(split.val_names))}; --val-frac 0 holds out none")
     if seen := len(split.val_names.intersection(pretrained_on)):
         note(f"{seen} held-out table(s) were seen in pre-training, though without their questions")
 

@@ -102,7 +102,8 @@ def spell_difference(reader: Tables, a: Cell, b: Cell, question: str) -> str:
             return f"{abs(first - second).days} days"
     if gap >= 60 and ":" in a.text and ":" in b.text:
         minutes, seconds = divmod(gap, 60)
-        return f"{minutes:.0f}:{'0' * (seconds < 10)}{spell_number(seconds)}"
+        padding = "0" if seconds < 10 else ""
+        return f"{minutes:.0f}:{padding}{spell_number(seconds)}"
     return spell_number(gap)
 
 

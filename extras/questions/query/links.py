@@ -65,8 +65,10 @@ def date_key(cell: Cell) -> float:
     found = re.match(r"(\d{4})(?:-(\d\d))?(?:-(\d\d))?(?!\d)", cell.plain)
     if not found:
         return math.nan
-    century = 100 * (int(found[1]) > LAST_YEAR and found[1] not in cell.text)  # 5/2/64 is in 1964
-    return float("".join(found.groups("00"))) - 10000 * century
+    year, month, day = map(int, found.groups("0"))
+    if year > LAST_YEAR and found[1] not in cell.text:  # 5/2/64 is in 1964
+        year -= 100
+    return float(10000 * year + 100 * month + day)
 
 
 class Column:
@@ -190,7 +192,9 @@ def text_mentions(c: int, column: Column, words: Sequence[str]) -> Iterator[Ment
                 signs_by_value[-1] = math.nan
                 signs_R = signs_by_value[column.value_R]
                 share = len(said) / max(len(said), min(len(column.texts[i]) for i in meant))
-                value = " or ".join(column.spellings[i] for i in sorted(meant)[:3]) + " or others" * (len(meant) > 3)
+                value = " or ".join(column.spellings[i] for i in sorted(meant)[:3])
+                if len(meant) > 3:
+                    value += " or others"
                 yield Mention(c, range(start, end), value, signs_R, share, is_exact)
         start = end
 

@@ -29,7 +29,9 @@ def draw_values(rng: random.Random, count: int, repeats: bool, noun: str = "") -
     share = rng.choice([0, 0, 0, 0.4, 1])
     names: list[str] = []
     for _ in range(rng.randint(1, 6) if repeats else count):
-        name = draw("value", rng, 0.6 if repeats else 0.95) + f" {noun}" * (rng.random() < share)
+        name = draw("value", rng, 0.6 if repeats else 0.95)
+        if rng.random() < share:
+            name += f" {noun}"
         names.append(f"{name} {rng.choice(names).split()[-1]}" if names and rng.random() < 0.1 else name)
     return [name.title().strip() for name in (rng.choices(names, k=count) if repeats else names)]
 
@@ -79,7 +81,8 @@ def draw_columns(rng: random.Random, noun: str) -> dict[str, list[str]]:
         others[form.format(draw("category", rng, 0.2))] = ids if form == "{} id" else values
     if rng.random() < 0.2:
         others[draw("flag", rng, 0.4)] = rng.choices(["Yes", "No"], k=R)
-    for _ in range(rng.choice([0, 0, 1, 1, 2]) * (noun not in PERIODS)):
+    date_columns = rng.choice([0, 0, 1, 1, 2])
+    for _ in range(0 if noun in PERIODS else date_columns):
         title = draw("date", rng, 0.1) if rng.random() < 0.7 else f"{noun} date"
         others[title] = draw_dates(rng, R, title.split()[-1])
     titles = draw_amount_titles(rng)

@@ -142,7 +142,8 @@ class Writer:
         column = self.schema.columns[c]
         if name in "ACEU" and self.lacks():
             pool = "amount" if column.kind == AMOUNT else "date" if column.kind == DATE else "category"
-            title = self.absent(" ".join(map(self.vary, draw(pool, self.rng, 0.3 * (name != "U")).split())))
+            drawn = draw(pool, self.rng, 0 if name == "U" else 0.3)
+            title = self.absent(" ".join(map(self.vary, drawn.split())))
             if name != "U" and self.chance(0.5 if len(column.words) > 1 else 0.1):  # as "tax rate" for "birth rate"
                 title = self.rng.choice([f"{title} {column.words[-1]}"] * 3 + [f"{column.words[0]} {title}"])
             return [(plural(title) if name == "U" else title, MISSING)]
@@ -303,7 +304,9 @@ class Writer:
             value = float(f"{value * self.rng.choice([1, 1, 1, 1, 0.3, 3]):.{self.rng.choice([1, 2])}g}")
         spellings: list[str] = [spell_number(value)] * 4
         if value in range(1, 11):
-            spellings += [CARDINALS[int(value) - 1], ORDINALS[int(value) - 1]][: 1 + (relation == "=")]
+            spellings.append(CARDINALS[int(value) - 1])
+            if relation == "=":
+                spellings.append(ORDINALS[int(value) - 1])
         elif value and value % 1000 == 0:
             spellings += [f"{value:,.0f}", f"{value / 1000:.0f}k", f"{value / 1e6:g} million"]
         return self.rng.choice(spellings) + " " + self.word("after number"), column_label(c, relation)
@@ -322,7 +325,9 @@ class Writer:
         if not np.isfinite(keys_R[row]):
             raise Unfit
         year, month, day = int(keys_R[row] // 10000), int(keys_R[row] // 100 % 100), int(keys_R[row] % 100)
-        year += self.rng.randint(1, 30) * self.lacks()
+        later = self.rng.randint(1, 30)
+        if self.lacks():
+            year += later
         if month not in range(1, 13) or np.nanmax(keys_R % 10000) <= 101:
             return str(year)
         name = self.rng.choice([calendar.month_name, calendar.month_name, calendar.month_abbr])[month]

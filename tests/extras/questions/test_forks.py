@@ -39,6 +39,15 @@ def test_questions_are_about_tables_as_the_fork_reads_them(monkeypatch):
     assert script.load("run", "cpu").ask("Who?", "t.csv") == "Otters"
 
 
+def test_a_stock_tuned_model_opens_in_a_fork_with_another_layer(monkeypatch):
+    kit.tiny("tabulm", "run", "--qa-head paper")
+    Path("t.csv").write_text(CUP)
+    last_line = "        self.qa_features = nn.Linear(7, C, bias=False)\n"
+    kit.fork("tabulm", monkeypatch, last_line, last_line + "        self.spare = nn.Linear(2, 2)\n")
+    ours, theirs = (module.load("run", "cpu").answer("Wins?", "t.csv") for module in (script, kit.module("tabulm")))
+    assert ours == theirs
+
+
 def test_a_part_that_a_fork_freezes_stays_frozen_in_tuning(monkeypatch):
     last_line = "        self.qa_features = nn.Linear(7, C, bias=False)\n"
     kit.fork("tabulm", monkeypatch, last_line, last_line + "        self.tier2[0].up.requires_grad_(False)\n")
