@@ -6,20 +6,18 @@
     python train_riemann.py --data-dir books/ --stage stage1 --grow-from runs/riemann/stage0_124m --preset gpu
     python train_riemann.py --generate "It was a"
 
-With --resume, the same command continues the run. Its folder opens in transformers as a stock GPT-2.
-The manual is docs/riemann.md.
+--resume continues the run. Its folder opens in transformers as a stock GPT-2. The manual is docs/riemann.md.
 
 The file has three parts. Read `Riemann` and `train` first.
 
     The core   settings, data, model and loss, optimizer, evaluation, checkpoint, the CPU thread, training loop
-    Options    trained weights, growth, AdamW and Muon, the quick start, held-out files, chat, sharding, CPU kernels
-    The rest   using the model, GPT-2's file layout, tokenizers, reading files, video, memory, the demo's data, main
+    Options    trained weights, growth, AdamW and Muon, the quick start, held-out text, chat, sharding, CPU kernels
+    The rest   using the model, GPT-2's file layout, tokenizers, reading files, video, memory, stored runs, main
 """
 
 # Shapes: B batch, T time, C width, H heads, D head width, V vocabulary, N tokens of a batch or tensors of one shape,
 # I and O a matrix's inputs and outputs, K candidates, F frames, S a frame's side
 
-import contextlib
 import copy
 import functools
 import glob
@@ -29,7 +27,6 @@ import math
 import os
 import re
 import threading
-import time
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -119,103 +116,111 @@ PRESETS: dict[str, Json] = {
         no_cpu_accel=True,
     ),
 }
-# List here any new flag that changes what the model computes. It is then checked on a resume, saved with the
-# model, and inherited by a run that starts from this one.
+# List here any new flag that changes what the model computes. A resume must keep it, and --init-from inherits it.
 SHAPE: tuple[str, ...] = ()
 OPENPEER = "OpenPeerAI/OpenPeerLLM"  # where stage 0 starts by default, as in the original
-SCHEDULES = ("cosine", "linear", "sqrt")
+SCHEDULES = ("cosine", "linear", "sqrt", "constant")
 HEAD_WIDTH = 64
 GPT2_VOCAB = 50257
 FRAMES = 8  # of each video clip
 FRAME_SIDE = 64
 MAX_CAPTION = 256  # tokens
 MAX_CLIP_MINUTES = 30
-ARCHITECTURE = Config(activation="gelu", head_width=HEAD_WIDTH)  # a model from --init-from may have other values
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
-    flags = common.Flags(__file__, __doc__, PRESETS, __source__)
+    flags = common.Flags(common.Script(Path(__file__), __source__, "train_riemann.py", upgrade), __doc__, PRESETS)
     add = flags.add
     add("--checkpoint-root", None, "short for --out ROOT/STAGE (default: runs/riemann)", Path)
     add("--save-every", 500, "optimizer steps between checkpoints", low=1)
     add("--cpu-threads", None, "threads for CPU arithmetic (default: all cores, or 1 under torchrun)", int, low=1)
-    flags.group("data")
-    add("--data-dir --data", Path("data"), "a text, JSON Lines or Parquet file, or a folder of them")
-    add("--glob", None, "read these files of the folder, such as '**/*.md'; repeatable", action="append")
-    add("--text-key", "text", "the field of a JSON Lines or Parquet record that holds its text")
+    add("--num-workers", 2, "threads that tokenize", low=0)
+    flags.group("data")  # the readers see these flags, and a change to one encodes the data again
+    add("--data-dir --data", None, "a text, JSON Lines or Parquet file, or a folder of them (default: data)", Path)
+    add("--glob", None, "read only these files, such as '**/*.md'; repeatable", common.location, action="append")
+    add("--text-key", "text", "the field of a record that holds its text; '' reads any file as plain text")
     add("--chat", False, 'learn to reply, from records of {"prompt", "response"} or {"messages"}')
-    add("--tokenizer", "gpt2", "a hub id or folder; bpe:N learns N tokens from the data", os.path.expanduser)
-    add("--num-workers", 2, "threads that tokenize")
-    add("--shuffle", False, "take the sequences in a new random order each epoch")
-    add("--val-data", None, "validate on this file or folder, and train on all of --data-dir", Path)
-    add("--val-frac", 0.0, "without --val-data, the fraction held out: the text's end, or chats from all over", high=1)
-    add("--val-batches", 50, "micro-batches in a validation, at the run's first --batch-size; 0 is all")
+    add("--chat-weights", True, 'a reply with "weight": 0 is only context')
+    add("--cut-chats", False, "cut a long conversation every --seq-len tokens, even if a reply loses its prompt")
+    add("--val-frac", 0.0, "without --val-data, the fraction that is held out", low=0, high=1, fixed=True)
+    add("--val-blocks", 20, "hold out this many blocks, spread over the text; 1 is its tail", low=1, fixed=True)
+    flags.group("tokenizer and validation")
+    add("--tokenizer", "gpt2", "a hub id or folder; bpe:N learns N tokens from the data", common.location, fixed=True)
+    add("--val-data", None, "validate on this file or folder, and train on the rest of --data-dir", Path)
+    add("--val-batches", 50, "micro-batches in a validation, at the run's first --batch-size; 0 is all", low=0)
     add("--eval-every", 100, "optimizer steps between validations", low=1)
     flags.group("model")
-    add("--stage", "stage0_124m", "the model size, from --list-stages; with --init-from, that model's by default")
-    add("--list-stages", False, "show the model sizes and which fit this machine, and exit")
-    add("--init-from", None, "start from this GPT-2 or OpenPeerLLM: a hub id, folder or run", os.path.expanduser)
-    add("--grow-from", None, "start from this smaller model, grown to give the same logits", os.path.expanduser)
-    add("--no-pretrained-init", False, "start stage 0 from random weights, not OpenPeerLLM's")
-    add("--quick-start", False, "start a new model from the text's bigram counts, and with attention to nearby tokens")
-    add("--dropout", 0.1, "dropout on attention weights and residual branches", high=1)
+    add("--stage", "stage0_124m", "the model size, from --list-stages; with --init-from, that model's", stage_name)
+    add("--width", None, "the model's width, in channels (default: the stage's)", int, low=1)
+    add("--layers", None, "transformer layers (default: the stage's)", int, low=1)
+    add("--heads", None, f"attention heads (default: one for every {HEAD_WIDTH} channels)", int, low=1)
+    add("--init-from", None, "start from this GPT-2 or OpenPeerLLM: a hub id or folder", common.location, fixed=True)
+    add("--grow-from", None, "start from this smaller model, grown with the same logits", common.location, fixed=True)
+    add("--no-pretrained-init", False, "start stage 0 from random weights, not OpenPeerLLM's", fixed=True)
+    add("--quick-start", False, "start a new model from bigram counts, and attending to nearby tokens", fixed=True)
+    add("--dropout", 0.1, "dropout on attention weights and residual branches", low=0, high=1)
     flags.group("training")
-    add("--max-steps --steps", None, "end after this many optimizer steps (default: when the epochs end)", int)
+    add("--max-steps --steps", None, "end after this many optimizer steps (default: when the epochs end)", int, low=0)
     add("--epochs", 1, "passes over the corpus", low=1)
+    add("--shuffle", False, "take the sequences in a new random order each epoch")
+    add("--carry-over", True, "begin each epoch with the tokens that the one before left over")
     add("--batch-size", None, "sequences in a micro-batch (default: the stage's)", int, low=1)
     add("--grad-accum", None, "micro-batches in an optimizer step, on each rank (default: the stage's)", int, low=1)
-    add("--seq-len", None, "tokens in a sequence (default: the stage's)", int, low=2)
+    add("--seq-len", None, "tokens in a sequence, also for --score (default: the stage's)", int, low=2)
     add("--grad-checkpointing", None, "recompute activations to save memory (default: the stage's)", bool)
     add("--optimizer", "adafactor", "muon uses AdamW for the embeddings", choices=["adafactor", "adamw", "muon"])
-    add("--lr", 0.0, "peak learning rate; 0 is Adafactor's relative step, and 3e-4 for the other optimizers")
-    add("--embedding-lr-mult", 1.0, "with adamw or muon: the embeddings' learning rate divided by --lr")
-    add("--head-lr-mult", 1.0, "with adamw or muon: the output layer's learning rate divided by --lr")
-    add("--weight-decay", 0.1, "with adamw or muon: decoupled weight decay of the matrices")
+    add("--lr", None, "peak learning rate (default: 3e-4; for Adafactor 0, its relative step)", float, low=0)
+    add("--embedding-lr-mult", 1.0, "with adamw or muon: the embeddings' learning rate divided by --lr", low=0)
+    add("--head-lr-mult", 1.0, "with adamw or muon: the output layer's learning rate divided by --lr", low=0)
+    add("--weight-decay", 0.1, "with adamw or muon: decoupled weight decay of the matrices", low=0)
     add("--schedule", "cosine", "how --lr falls to 0; sqrt drops early, then linearly", choices=SCHEDULES)
-    add("--warmup", 0, "optimizer steps over which --lr rises")
+    add("--warmup", 0, "optimizer steps over which --lr rises", low=0)
+    add("--clip", 0.0, "clip the gradient to this norm; 0 is never", low=0)
     add("--fsdp", False, "under torchrun, with adafactor: shard weights, gradients and optimizer state")
     flags.group("the CPU thread")
     add("--no-cpu-accel", False, "keep every micro-batch on the main device")
     add("--force-cpu-accel", False, "run the thread even when the main device is the CPU")
     add("--cpu-micro-step-every", 4, "every Nth micro-batch goes to the thread", low=1)
     flags.group("video")
-    add("--multimodal", False, "also take optimizer steps on captioned clips")
+    add("--multimodal", None, "also take steps on captioned clips (default: with --multimodal-data)", bool)
     add("--multimodal-every", 50, "a video step follows every Nth step", low=1)
     add("--multimodal-data", None, 'JSON Lines of {"video": path, "prompt": caption}', Path)
-    flags.group("using the model")
+    flags.group("actions")
     add("--generate", None, "continue this text, or reply to it, with the model in --out", nargs="?", const="")
-    add("--video", None, "with --generate: caption this clip", Path)
-    add("--num-samples", 1, "texts to generate", low=1)
-    add("--max-new", 200, "tokens to generate")
-    add("--temperature", 0.8, "the sampling temperature; 0 is greedy")
-    add("--top-k", 50, "sample among this many likeliest tokens; 0 is all")
-    add("--top-p", 1.0, "sample among the likeliest tokens that add up to this probability", high=1.000001)
     add("--score", None, "print the model's loss on this file or folder, as JSON", Path)
     add("--export", None, "write the model, without its optimizer, to this new folder", Path)
-
-    # The stage gives further defaults, so the flags are parsed once to find it, and again with those.
-    first = flags.parse(argv)
-    stage = stage_name(first.stage)
-    flags.defaults |= LADDER[stage]._asdict() | vars(ARCHITECTURE)
-    if "out" not in first.given and (first.checkpoint_root or not first.demo):
-        flags.defaults["out"] = (first.checkpoint_root or first.out) / stage
-    cfg = flags.parse(argv)
-    cfg.stage = stage
+    add("--list-stages", False, "show the model sizes and which fit this machine")
+    flags.group("using the model")
+    add("--video", None, "with --generate: caption this clip", Path)
+    add("--num-samples", 1, "texts to generate", low=1)
+    add("--max-new", 200, "tokens to generate", low=0)
+    add("--temperature", 0.8, "the sampling temperature; 0 is greedy", low=0)
+    add("--top-k", 50, "sample among this many likeliest tokens; 0 is all", low=0)
+    add("--top-p", 1.0, "sample among the likeliest tokens that add up to this probability", low=0, at_most=1)
+    cfg = flags.parse(argv, find_run)
+    fill_defaults(cfg)
     settle_conflicts(cfg)
     return cfg
 
 
-def resolve_settings(cfg: Config, source: Path | None, tokenizer: "Tokenizer") -> None:
+def fill_defaults(cfg: Config) -> None:
+    """Those that depend on another flag. A run that starts from trained weights then takes their sizes."""
+    defaults = LADDER[cfg.stage]._asdict()
+    defaults.update(activation="gelu", vocab=GPT2_VOCAB, multimodal=bool(cfg.multimodal_data))
+    defaults["heads"] = max(1, (cfg.width or defaults["width"]) // HEAD_WIDTH)
+    defaults["lr"] = 0.0 if cfg.optimizer == "adafactor" else 3e-4
+    for name, value in defaults.items():
+        if getattr(cfg, name, None) is None:
+            setattr(cfg, name, value)
+
+
+def resolve_settings(cfg: Config, run: Run, source: Path | None, tokenizer: "Tokenizer") -> None:
     """Fill in what depends on the first weights. After this, the settings never change."""
     cfg.vocab = tokenizer.size
     if source:
-        saved = read_architecture(source)
-        sizes = {name: saved.pop(name) for name in ("width", "layers", "positions")}
-        if cfg.init_from and "stage" not in cfg.typed:
-            saved |= sizes
-        saved |= _read_shape(cfg, source)
-        saved["vocab"] = max(saved["vocab"], tokenizer.size)  # a table may have more rows than there are tokens
-        common.inherit(cfg, saved, source)
+        inherit_sizes(cfg, run, source)
+    if cfg.width % cfg.heads:
+        raise UserError(f"a width of {cfg.width} cannot be split into {cfg.heads} heads; give --heads that divides it")
     if "seq_len" not in cfg.typed:
         cfg.seq_len = min(cfg.seq_len, cfg.positions)
     if cfg.seq_len > cfg.positions:
@@ -230,52 +235,44 @@ class Data:
     """The corpus as token ids, memory-mapped. In chat data, a token that is not a target is stored as ~id."""
 
     tokenizer: "Tokenizer"
-    rows_BT: np.ndarray  # the training sequences
+    train_tokens: np.ndarray
     val_tokens: np.ndarray
+    sequences: int  # in an epoch
     frames: np.ndarray  # of each video clip
     captions: list[list[int]]
 
 
 def tokenize_documents(
-    cfg: Config, files: list[Path], tokenizer: "Tokenizer", tally: Counter[str]
+    texts: Iterator[tuple[str, bool]], tokenizer: "Tokenizer", tally: Counter[str]
 ) -> Iterator[list[int]]:
-    """The tokens of all the documents, piece by piece. The end token follows each document."""
-    texts = passages(files, cfg.encoding, cfg.text_key)
+    """The tokens of the `passages`, piece by piece. The end token follows each document."""
     while group := list(itertools.islice(texts, 16)):  # a tokenizer needs over 100 times the memory of its input
         for ids, (text, ends) in zip(tokenizer.encode([text for text, _ in group]), group, strict=True):
             tally["bytes"] += len(text.encode())
             yield [*ids, tokenizer.eos] if ends else ids
 
 
-def load_data(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") -> Data:
+def load_data(cfg: Config, run: Run, corpus: "Corpus", tokenizer: "Tokenizer") -> Data:
     frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
-    if cfg.chat:
-        tokens, val_tokens, facts = _load_chats(cfg, run, files, tokenizer)
-    else:
-        tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer)
-        if cfg.val_data:
-            val_tokens, _ = encode_files(cfg, cfg.val_data, list_files(cfg, cfg.val_data), tokenizer)
-    train_tokens = tokens
-    if not cfg.val_data and (not cfg.chat or run.state["tail_split"]):
-        split = int(len(tokens) * (1 - cfg.val_frac))
-        train_tokens, val_tokens = np.split(tokens, [split - split % cfg.seq_len if cfg.chat else split])
-    left_over = len(train_tokens) % cfg.seq_len
-    rows_BT = train_tokens[: len(train_tokens) - left_over].reshape(-1, cfg.seq_len)
+    tokens, facts = encode_files(cfg, corpus, tokenizer)
+    train_tokens, val_tokens = split_tokens(cfg, corpus, tokens, tokenizer)
+    sequences = len(train_tokens) // cfg.seq_len
     accum = cfg.grad_accum * WORLD
-    batch_count = math.ceil(len(rows_BT) / cfg.batch_size) * cfg.epochs
-    if not len(rows_BT) or (batch_count < accum and cfg.max_steps != 0):
+    batch_count = math.ceil(sequences / cfg.batch_size) * cfg.epochs
+    if not sequences or (batch_count < accum and cfg.max_steps != 0):
         problem = f"{len(train_tokens):,} tokens do not fill a step of {accum} x {cfg.batch_size} x {cfg.seq_len}"
-        raise UserError(f"{cfg.data_dir}: {problem}; add text, or lower --grad-accum, --batch-size or --seq-len")
+        raise UserError(f"{corpus.path}: {problem}; add text, or lower --grad-accum, --batch-size or --seq-len")
 
-    run.check(tokenizer=f"{tokenizer.core.get_vocab_size():,} tokens with checksum {tokenizer.checksum:x}")
-    identity = f"{len(tokens):,} tokens with checksum {facts['checksum']:x}"
-    run.check_data(READER, True, data=identity, multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}")
-    run.state["system_prompts"] = facts.get("system_prompts", 0) > 0  # `generate` then warns of a prompt without one
-    note(f"{rows_BT.size:,} tokens to train on, {np.count_nonzero(val_tokens >= 0):,} held out, {left_over} left over")
+    run.check(
+        tokenizer=f"{tokenizer.core.get_vocab_size():,} tokens with checksum {tokenizer.checksum:x}",
+        data=f"{len(tokens):,} tokens with checksum {facts['checksum']:x}",
+        multimodal_data=f"{len(captions)} clips with checksum {clips_crc:x}",
+    )
+    note(f"{len(train_tokens):,} tokens to train on, {np.count_nonzero(val_tokens >= 0):,} held out")
     caption_ids = tokenizer.encode(captions)
     if cut := sum(len(ids) > MAX_CAPTION for ids in caption_ids):
         note(f"{cut} caption(s) are cut to {MAX_CAPTION} tokens")
-    return Data(tokenizer, rows_BT, val_tokens, frames, [ids[:MAX_CAPTION] for ids in caption_ids])
+    return Data(tokenizer, train_tokens, val_tokens, sequences, frames, [ids[:MAX_CAPTION] for ids in caption_ids])
 
 
 def micro_batches(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray]:
@@ -284,8 +281,15 @@ def micro_batches(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray
         order = np.arange(sequences)
         if cfg.shuffle:
             order = np.random.default_rng([cfg.seed, epoch]).permutation(sequences)
+        if cfg.carry_over:  # the numbers run on past the end of the text, which `cut_sequences` joins to its start
+            order += epoch * sequences
         for first in range(max(0, seen - epoch * sequences), sequences, cfg.batch_size):
             yield order[first : first + cfg.batch_size]
+
+
+def cut_sequences(tokens: np.ndarray, numbers: np.ndarray, T: int) -> Tensor:
+    """Sequence n is the T tokens from n * T on."""
+    return torch.from_numpy(tokens[(numbers[:, None] * T + np.arange(T)) % len(tokens)].astype(np.int64))
 
 
 class Step(NamedTuple):
@@ -297,10 +301,10 @@ class Step(NamedTuple):
 
 def step_batches(cfg: Config, data: Data, seen: int) -> Iterator[Step]:
     """The data of each remaining step. The ranks take the micro-batches in turn."""
-    stream = micro_batches(cfg, len(data.rows_BT), seen)
+    stream = micro_batches(cfg, data.sequences, seen)
     while drawn := list(itertools.islice(stream, cfg.grad_accum * WORLD)):
         seen += sum(map(len, drawn))
-        yield Step([torch.from_numpy(data.rows_BT[numbers].astype(np.int64)) for numbers in drawn[RANK::WORLD]], seen)
+        yield Step([cut_sequences(data.train_tokens, numbers, cfg.seq_len) for numbers in drawn[RANK::WORLD]], seen)
 
 
 # ---- Model and loss ----
@@ -311,7 +315,7 @@ ACTIVATIONS: Json = {"gelu": F.gelu, "gelu_new": TANH_GELU, "gelu_pytorch_tanh":
 NO_LOSS = -100  # the target that cross_entropy ignores
 
 
-class _Linear(nn.Linear):
+class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return fast_linear(self, x)  # nn.Linear's result, faster on some CPUs
 
@@ -319,21 +323,21 @@ class _Linear(nn.Linear):
 class Layer(nn.Module):
     """GPT-2's layer: causal self-attention and an MLP, each after a LayerNorm."""
 
-    def __init__(self, C: int, dropout: float, cfg: Config = ARCHITECTURE) -> None:
+    def __init__(self, cfg: Config) -> None:
         super().__init__()
+        C = cfg.width
         self.input_layernorm = nn.LayerNorm(C)
         self.post_attention_layernorm = nn.LayerNorm(C)
         # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
-        self.attention = nn.ModuleDict({name: _Linear(C, C) for name in ("query", "key", "value", "out")})
-        self.mlp = nn.ModuleDict({"dense_h_to_4h": _Linear(C, 4 * C), "dense_4h_to_h": _Linear(4 * C, C)})
+        self.attention = nn.ModuleDict({name: Linear(C, C) for name in ("query", "key", "value", "out")})
+        self.mlp = nn.ModuleDict({"dense_h_to_4h": Linear(C, 4 * C), "dense_4h_to_h": Linear(4 * C, C)})
         self.activation = ACTIVATIONS[cfg.activation]
-        self.head_width = cfg.head_width
-        self.dropout = dropout
-        self.dropout_fn: Callable = fast_dropout  # F.dropout, faster on a CPU
-        self.attention_fn: Callable = blocked_attention  # F.scaled_dot_product_attention, likewise
+        self.head_width = C // cfg.heads
+        self.dropout = cfg.dropout
+        self.attention_fn: Callable = blocked_attention  # F.scaled_dot_product_attention, faster on a CPU
 
     def drop(self, x: Tensor) -> Tensor:
-        return self.dropout_fn(x, self.dropout, self.training)
+        return fast_dropout(x, self.dropout, self.training)  # F.dropout, faster on a CPU
 
     def attend(self, q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
@@ -373,15 +377,13 @@ class Head(nn.Linear):
 class Riemann(nn.Module):
     """GPT-2 with an untied head. `cfg` holds the run's settings, when training and when generating."""
 
-    def __init__(
-        self, vocab: int, width: int, layers: int, positions: int, dropout: float = 0.0, cfg: Config = ARCHITECTURE
-    ) -> None:
+    def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.word_embeddings = nn.Embedding(vocab, width)
-        self.position_embeddings = nn.Embedding(positions, width)
-        self.layers = nn.ModuleList(Layer(width, dropout, cfg) for _ in range(layers))
-        self.final_layernorm = nn.LayerNorm(width)
-        self.lm_head = Head(width, vocab, bias=False)
+        self.word_embeddings = nn.Embedding(cfg.vocab, cfg.width)
+        self.position_embeddings = nn.Embedding(cfg.positions, cfg.width)
+        self.layers = nn.ModuleList(Layer(cfg) for _ in range(cfg.layers))
+        self.final_layernorm = nn.LayerNorm(cfg.width)
+        self.lm_head = Head(cfg.width, cfg.vocab, bias=False)
         self.grad_checkpointing = False
         for name, p in self.named_parameters():
             if p.ndim == 2:
@@ -404,8 +406,8 @@ class Riemann(nn.Module):
                 x_BTC = layer(x_BTC, cache, start)
         return self.final_layernorm(x_BTC)
 
-    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
-        """The mean loss of every token that has something before it.
+    def forward(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The mean loss of every token that has something before it, and the final states.
 
         Validation and --score call this too, so a term for training alone belongs in `_extra_losses`.
         """
@@ -414,12 +416,13 @@ class Riemann(nn.Module):
         targets_BT = ids_BT.masked_fill(is_prompt_BT, NO_LOSS)
         if prefix_BC is None:
             targets_BT = targets_BT[:, 1:]
-        hidden_NC = self.hidden(self.embed(inputs_BT, prefix_BC)).flatten(0, 1)
+        hidden_BTC = self.hidden(self.embed(inputs_BT, prefix_BC))
+        hidden_NC = hidden_BTC.flatten(0, 1)
         targets_N = targets_BT.flatten()
         if ids_BT.is_cpu and is_prompt_BT.any():  # prompts need no logits; a GPU would stall to leave them out
             hidden_NC = hidden_NC[targets_N != NO_LOSS]
             targets_N = targets_N[targets_N != NO_LOSS]
-        return self.lm_head(hidden_NC, targets_N)
+        return self.lm_head(hidden_NC, targets_N), hidden_BTC
 
 
 def _extra_losses(cfg: Config, model: Riemann, hidden_BTC: Tensor, ids_BT: Tensor, step: int) -> dict[str, Tensor]:
@@ -428,6 +431,15 @@ def _extra_losses(cfg: Config, model: Riemann, hidden_BTC: Tensor, ids_BT: Tenso
     return {"z_loss": 1e-4 * min(1, step / 100) * model.lm_head(hidden_BTC).float().logsumexp(-1).square().mean()}
     """
     return {}
+
+
+def training_loss(cfg: Config, model: Riemann, ids_BT: Tensor, step: int) -> tuple[Tensor, Json]:
+    """A micro-batch's part of the step's whole loss, and of each term by name. The ranks' parts are summed."""
+    accum = cfg.grad_accum * WORLD
+    loss, hidden_BTC = model(ids_BT)
+    terms = _extra_losses(cfg, model, hidden_BTC, ids_BT, step)
+    logged = {name: term.detach() / accum for name, term in dict(loss=loss, **terms).items()}
+    return sum(terms.values(), loss) / accum, logged
 
 
 class VideoPrefix(nn.Module):
@@ -466,8 +478,8 @@ def make_optimizer(cfg: Config, model: Riemann, adapter: nn.Module) -> Optimizer
     """A group may have an `lr_mult`, by which the training loop multiplies the learning rate."""
     params = [*model.parameters(), *adapter.parameters()]
     if cfg.optimizer == "adafactor":
-        return Adafactor(params, sharded=cfg.fsdp)
-    return _make_adamw_or_muon(cfg, model, params)
+        return ShardedAdafactor(params) if cfg.fsdp else Adafactor(params)
+    return make_adamw_or_muon(cfg, model, params)
 
 
 def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
@@ -476,6 +488,8 @@ def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
         return None
     if step < cfg.warmup:
         return cfg.lr * (step + 1) / cfg.warmup
+    if cfg.schedule == "constant":
+        return cfg.lr
     linear = cfg.lr * (steps - step) / max(1, steps - cfg.warmup)
     if cfg.schedule == "linear":
         return linear
@@ -492,12 +506,10 @@ class Adafactor(Optimizer):
     """Adafactor (Shazeer and Stern, 2018) as transformers has it, but batched, and inside the gradients' own memory.
 
     With an lr of None the step is relative: it warms up by 1e-6 an update, and scales with each tensor's size.
-    If `sharded`, each rank holds some rows of every tensor, and the statistics of those rows.
     """
 
-    def __init__(self, params: Iterable[Tensor], sharded: bool = False) -> None:
+    def __init__(self, params: Iterable[Tensor]) -> None:
         super().__init__(params, {"lr": None})
-        self.sharded = sharded
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -518,8 +530,8 @@ class Adafactor(Optimizer):
         """One step for N tensors of one shape."""
         shape = params[0].shape
         states = [self.state[p] for p in params]
-        weights = [p.to_local() if self.sharded else p for p in params]
-        grad = stack([p.grad.to_local() if self.sharded else p.grad for p in params])
+        weights = [self.own_rows(p) for p in params]
+        grad = stack([self.own_rows(p.grad) for p in params])
         if len(shape) < 2:
             grad *= running_mean(states, "square", grad.square()).rsqrt()
         else:  # a matrix's second moment is estimated from the means of its rows and of its columns
@@ -536,32 +548,17 @@ class Adafactor(Optimizer):
         for weight, direction, size in zip(weights, grad, size_N, strict=True):
             weight.addcmul_(direction, size)
 
+    def own_rows(self, tensor: Tensor) -> Tensor:
+        """All of them. `ShardedAdafactor` replaces this method and the next."""
+        return torch.atleast_1d(tensor)
+
     def sum_over_ranks(self, partial: Tensor) -> Tensor:
-        if self.sharded:
-            torch.distributed.all_reduce(partial)
         return partial
 
     def rms(self, stacked: Tensor, shape: torch.Size) -> Tensor:
         """Of each stacked tensor. It goes row by row, since one float32 sum of millions of squares loses digits."""
         squares_N = stacked.norm(dim=-1, keepdim=True).square().flatten(1).sum(1)
         return (self.sum_over_ranks(squares_N) / shape.numel()).sqrt()
-
-    def state_dict(self) -> Json:
-        """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
-        saved = super().state_dict()
-        if self.sharded:
-            for i, state in saved["state"].items():
-                name = "row" if "row" in state else "square"
-                saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
-        return saved
-
-    def load_state_dict(self, state_dict: Json) -> None:
-        if self.sharded:
-            for state in state_dict["state"].values():
-                name = "row" if "row" in state else "square"
-                rows = math.ceil(len(state[name]) / WORLD)
-                state[name] = state[name][RANK * rows : (RANK + 1) * rows]
-        super().load_state_dict(state_dict)
 
 
 def running_mean(states: list[Json], name: str, square: Tensor) -> Tensor:
@@ -589,7 +586,7 @@ def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> t
         if not device.compiling:  # leave out the padding after the last target; but compiled code wants one shape
             ids_BT = ids_BT[:, : 1 + np.flatnonzero((ids_BT >= 0).any(0)).max(initial=1)]
         with device.autocast(cache=False):
-            loss = model(device.put(ids_BT.astype(np.int64)))
+            loss, _ = model(device.put(ids_BT.astype(np.int64)))
         if targets := int((ids_BT[:, 1:] >= 0).sum()):
             nats += loss.item() * targets
             count += targets
@@ -597,24 +594,20 @@ def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> t
     return nats / max(1, count), int(count)
 
 
-def _val_size(cfg: Config, run: Run) -> int:
-    """The sequences in a validation. A later --batch-size does not change it, so that losses can be compared."""
-    return cfg.val_batches * run.state.setdefault("first_batch_size", run.state.get("flags", run.flags)["batch_size"])
-
-
-def validate(
-    cfg: Config, model: Riemann, tokens: np.ndarray, tokenizer: "Tokenizer", device: Device, run: Run
-) -> float:
+def validate(cfg: Config, model: Riemann, data: Data, device: Device, run: Run) -> float:
     """Log the held-out loss and a sample. Returns that loss, or infinity if a stop signal came first."""
     val_loss = math.inf
-    T = min(cfg.seq_len, len(tokens))  # a split shorter than a sequence is one short sequence
-    rows_BT = tokens[: len(tokens) // T * T].reshape(-1, T)[: _val_size(cfg, run) or None]
+    T = min(cfg.seq_len, len(data.val_tokens))  # a split shorter than a sequence is one short sequence
+    rows_BT = data.val_tokens[: len(data.val_tokens) // T * T].reshape(-1, T)
+    if limit := cfg.val_batches * run.state["first_batch_size"]:  # so a later --batch-size does not change the loss
+        in_order = cfg.chat or cfg.val_blocks == 1  # held-out chats are shuffled already
+        rows_BT = rows_BT[:limit] if in_order else rows_BT[:: math.ceil(len(rows_BT) / limit)]
     batches = [rows_BT[first : first + cfg.batch_size] for first in range(0, len(rows_BT), cfg.batch_size)]
     batches += [np.full((1, T), ~0)] * (-len(batches) % WORLD)  # sharded ranks must all run as many; these have no loss
     model.eval()
     with run.evaluation():
         val_loss, _ = evaluate(model, run.shard(batches), device)
-        text = "" if cfg.fsdp else preview(cfg, model, rows_BT[0], tokenizer, device)
+        text = "" if cfg.fsdp else preview(cfg, model, rows_BT[0], data.tokenizer, device)
         run.log(val_loss=val_loss, sample=text)
     if cfg.fsdp:
         model.reshard()  # type: ignore[operator]
@@ -632,59 +625,36 @@ class TrainState:
     tokens_seen: int = 0  # the data position, over all epochs
     clip_cursor: int = 0  # video steps so far
     trained_len: int = 0  # the most positions ever trained on; later ones are untrained
-    min_val_frac: float = 1.0  # what a larger --val-frac holds out may have been trained on
-    best_val_loss: float | None = None
-    val_setup: str = ""  # what best_val_loss was measured on
-
-    def note_validation(self, step: int, val_loss: float) -> bool:
-        """Whether this is the best validation since step 0."""
-        improved = step > 0 and val_loss < (math.inf if self.best_val_loss is None else self.best_val_loss)
-        if improved:
-            self.best_val_loss = val_loss
-        return improved
 
 
 def save_checkpoint(
-    cfg: Config,
-    run: Run,
-    data: Data,
-    model: Riemann,
-    adapter: nn.Module,
-    optimizer: Optimizer,
-    state: TrainState,
-    best: bool,
+    cfg: Config, run: Run, data: Data, model: Riemann, adapter: nn.Module, optimizer: Optimizer, state: TrainState
 ) -> None:
+    """A fork's tensors are saved as they are. Only --export finds out whether it is still a GPT-2."""
     optimizer.zero_grad()  # makes room for the copy in GPT-2's layout
-    files = model_files(cfg, model, adapter, data.tokenizer)
+    as_gpt2 = cfg.script.path.name == cfg.script.stock_name and has_gpt2_tensors(cfg, model)
+    files = model_files(cfg, model, adapter, data.tokenizer, as_gpt2)
     files["training_state.json"] = {"stage": cfg.stage, "global_step": run.step, **vars(state)}
     files["optimizer.pt"] = optimizer.state_dict()
-    run.save(files, best=best)
+    run.save(files)
 
 
 def load_checkpoint(
     cfg: Config, run: Run, data: Data, source: Path | None, adapter: nn.Module, optimizer: Optimizer
 ) -> TrainState:
     """Give a resumed run its optimizer, adapter and state back. `first_model` has loaded the weights from `source`."""
-    run.check(**{name: getattr(cfg, name) for name in SHAPE}, optimizer=type(optimizer).__name__)
+    run.check(**{name: getattr(cfg, name) for name in SHAPE})
+    run.check(optimizer=type(optimizer).__name__.removeprefix("Sharded"))
     saved = common.load_optional(source / "training_state.json") if source else {}
     state = TrainState(trained_len=saved.get("trained_len", cfg.positions if source else 0))
     if run.resumed:
-        saved.setdefault("min_val_frac", run.state["flags"]["val_frac"])  # older runs did not record it
         state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
         common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
         if cfg.multimodal:
             adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
-
-    val_frac = 0 if cfg.val_data else cfg.val_frac
-    if val_frac > state.min_val_frac:
-        note("warning: --val-frac now holds out text that this run may have trained on, so val_loss may be too low")
-    state.min_val_frac = min(state.min_val_frac, val_frac)
     state.trained_len = max(state.trained_len, cfg.seq_len - 1)
-    val_setup = f"{zlib.crc32(data.val_tokens.data)} {cfg.seq_len} {_val_size(cfg, run)}"
-    if state.val_setup != val_setup:  # the earlier losses cannot be compared with those to come
-        state.val_setup = val_setup
-        state.best_val_loss = None
-        run._retire_best()
+    run.state.setdefault("first_batch_size", cfg.batch_size)
+    run.validates_on(zlib.crc32(data.val_tokens.data), "val_batches", "seq_len")
     return state
 
 
@@ -697,47 +667,32 @@ class CpuThread:
     def __init__(self, model: Riemann) -> None:
         self.model = model
         self.mirror = copy.deepcopy(model).cpu()
-        self.generator = torch.Generator()  # for dropout that the main thread can neither disturb nor rewind
         self.executor = ThreadPoolExecutor(max_workers=1)
-        self.jobs: list[Future[Tensor]] = []
-        self.began = time.monotonic()
-        self.waited = 0.0
-        self.rounds = 0
+        self.jobs: list[Future[Json]] = []
 
-    def submit(self, ids_BT: Tensor, accum: int, seed: int, loss_fn: Callable | None = None) -> None:
+    def submit(self, cfg: Config, ids_BT: Tensor, step: int, seed: int) -> None:
         """Start a micro-batch, as soon as the one before has ended."""
-        self.wait()
-        self.generator.manual_seed(seed)
-        self.jobs.append(self.executor.submit(self.work, ids_BT, accum, loss_fn))
+        if self.jobs:
+            self.jobs[-1].result()
+        self.jobs.append(self.executor.submit(self.work, cfg, ids_BT, step, seed))
 
-    def work(self, ids_BT: Tensor, accum: int, loss_fn: Callable | None = None) -> Tensor:
-        _THIS_THREAD.generator = self.generator
-        micro_loss = (loss_fn or self.mirror)(ids_BT) / accum
+    def work(self, cfg: Config, ids_BT: Tensor, step: int, seed: int) -> Json:
+        THIS_THREAD.generator = torch.Generator().manual_seed(seed)  # so the main thread cannot disturb its dropout
+        micro_loss, logged = training_loss(cfg, self.mirror, ids_BT, step)
         micro_loss.backward()
-        return micro_loss.detach()
+        return logged
 
-    def wait(self) -> float:
-        """The thread's part of this step's loss so far. An error in the thread is raised here."""
-        began = time.monotonic()
-        loss = sum(job.result().item() for job in self.jobs)
-        self.waited += time.monotonic() - began
-        return loss
-
-    def collect(self, device: Device) -> float:
-        """Add the mirror's gradients to the model's, and return its part of the loss."""
-        loss = self.wait()
+    def collect(self, device: Device) -> Json:
+        """Add the mirror's gradients to the model's, and return its part of the losses. Its errors are raised here."""
+        losses: Any = Counter()
+        for job in self.jobs:
+            losses.update(job.result())
         self.jobs = []
         for p, mirrored in zip(self.model.parameters(), self.mirror.parameters(), strict=True):
             if mirrored.grad is not None:
                 p.backward(device.scaler.scale(mirrored.grad.to(p.device)))
         self.mirror.zero_grad()
-        self.rounds += 1
-        if self.rounds == 2:  # by now any compiling is done
-            self.began = time.monotonic()
-            self.waited = 0.0
-        if self.rounds >= 8 and self.waited > (time.monotonic() - self.began) / 2:
-            note("the main device mostly waits for the CPU thread; --no-cpu-accel would be faster")
-        return loss
+        return {name: loss.to(device.torch) for name, loss in losses.items()}
 
     def sync(self) -> None:
         """Copy the updated weights to the mirror."""
@@ -747,23 +702,21 @@ class CpuThread:
 def start_thread(cfg: Config, model: Riemann, device: Device) -> CpuThread | None:
     if cfg.no_cpu_accel or cfg.fsdp or (device.type == "cpu" and not cfg.force_cpu_accel):
         return None
-    _, need = estimate(common.replace(cfg, grad_checkpointing=False), sizes(model)[0])
-    if need > memory_gib("cpu"):
-        note("warning: the CPU thread's copy of the model may not fit in memory; --no-cpu-accel turns it off")
+    note("the CPU takes some of the micro-batches; with a fast GPU, --no-cpu-accel is faster")
+    check_memory(common.replace(cfg, grad_checkpointing=False), "cpu", "--no-cpu-accel turns the CPU thread off")
     return CpuThread(model)
 
 
 # ---- Training loop ----
 
 
-def build_model(cfg: Config, source: Path | None, data: Data, device: Device) -> tuple[Riemann, CpuThread | None]:
+def build_model(cfg: Config, run: Run, source: Path | None, data: Data) -> tuple[Riemann, CpuThread | None]:
     """The model on its device, ready to train; and the CPU thread, if there is to be one."""
-    _, need = estimate(cfg, cfg.vocab, WORLD if cfg.fsdp else 1)
-    if need > memory_gib(device.type):
-        note(f"warning: this model needs about {need:.0f} GiB, and may run out of memory; see --list-stages")
-    model = first_model(cfg, source, cfg.vocab)
+    device = run.device
+    check_memory(cfg, device.type, "see --list-stages")
+    model = first_model(cfg, run, source)
     if cfg.quick_start and source is None and not (cfg.fsdp and RANK):
-        quick_start(model, data.rows_BT)
+        quick_start(model, data.train_tokens[: data.sequences * cfg.seq_len].reshape(-1, cfg.seq_len))
     note(f"{sum(p.numel() for p in model.parameters()):,} parameters")
     if cfg.fsdp:
         shard(model, device)
@@ -777,7 +730,7 @@ def build_model(cfg: Config, source: Path | None, data: Data, device: Device) ->
 def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
     """Print the size of the job, and return the step at which it ends."""
     accum = cfg.grad_accum * WORLD
-    sequences = len(data.rows_BT)
+    sequences = data.sequences
     epoch, used = divmod(state.tokens_seen // cfg.seq_len, sequences)
     later_epochs = (cfg.epochs - epoch - 1) * math.ceil(sequences / cfg.batch_size)
     batches_left = max(0, math.ceil((sequences - used) / cfg.batch_size) + later_epochs)
@@ -786,40 +739,37 @@ def plan_steps(cfg: Config, data: Data, state: TrainState, step: int) -> int:
     if cfg.max_steps is not None and cfg.max_steps <= last_step:
         return cfg.max_steps
     if cfg.max_steps is not None:
-        note(f"warning: the data ends at step {last_step}, before --max-steps {cfg.max_steps}; raise --epochs")
+        note(f"the --epochs end at step {last_step}, before --max-steps {cfg.max_steps}")
     if batches_left % accum:
         note(f"the last {batches_left % accum} micro-batch(es) do not fill a step, and are not used")
     return last_step
 
 
-def _forward_and_backward(cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list) -> Json:
+def forward_and_backward(cfg: Config, run: Run, model: Riemann, thread: CpuThread | None, batches: list) -> Json:
     """Accumulate one step's gradients. Returns this rank's part of the loss and of any extra terms, by name."""
     device = run.device
-    accum = cfg.grad_accum * WORLD  # gradients and logged losses are summed over the ranks
-    sums: Any = Counter()  # of tensors: .item() here would stall a GPU
-    thread_sums: Any = Counter()
-
-    def training_loss(model: Riemann, sums: Counter, ids_BT: Tensor) -> Tensor:
-        hidden: list = [None]  # the hook only notes the final states, for `_extra_losses`
-        with model.final_layernorm.register_forward_hook(lambda *call: hidden.append(call[-1])):
-            loss = model(ids_BT)
-        terms = _extra_losses(cfg, model, hidden[-1], ids_BT, run.step)
-        sums.update({name: term.detach() / accum for name, term in dict(loss=loss, **terms).items()})
-        return sum(terms.values(), loss)
-
+    losses: Any = Counter()  # summed on the device: .item() would stall a GPU
     for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
         if thread and micro_step % cfg.cpu_micro_step_every == 0:
-            seed = hash((cfg.seed, RANK, micro_step)) % 2**32
-            thread.submit(ids_BT, accum, seed, functools.partial(training_loss, thread.mirror, thread_sums))
+            thread.submit(cfg, ids_BT, run.step, seed=hash((cfg.seed, RANK, micro_step)) % 2**32)
             continue
         with device.autocast(cache=False):  # the cache would hold a half-precision copy of every weight
-            micro_loss = training_loss(model, sums, device.put(ids_BT)) / accum
+            micro_loss, logged = training_loss(cfg, model, device.put(ids_BT), run.step)
         device.scaler.scale(micro_loss * WORLD if cfg.fsdp else micro_loss).backward()  # FSDP averages over the ranks
+        losses.update(logged)
     run.count({"cpu_micro_steps": len(thread.jobs) if thread else 0})
     if thread:
-        thread.collect(device)
-        sums.update({name: term.to(device.torch) for name, term in thread_sums.items()})
-    return sums
+        losses.update(thread.collect(device))
+    return losses
+
+
+def reduce_and_clip(cfg: Config, device: Device, optimizer: Optimizer) -> Tensor:
+    """Make the gradients ready for an update. Returns their norm before any clipping."""
+    device.reduce_and_unscale(optimizer)
+    norm = device.gradient_norm(optimizer)
+    if cfg.clip:
+        nn.utils.clip_grads_with_norm_(common.parameters_of([optimizer]), cfg.clip, norm)
+    return norm
 
 
 def video_step(
@@ -830,11 +780,10 @@ def video_step(
     model.zero_grad()
     ids_BT = device.put(torch.tensor([data.captions[clip]]))
     with device.autocast(cache=False), torch.compiler.set_stance("force_eager"):  # each caption has its own length
-        loss = model(ids_BT, adapter(data.frames[clip]))
+        loss, _ = model(ids_BT, adapter(data.frames[clip]))
         # As in the original loop, it weighs as much as one micro-batch.
         device.scaler.scale(loss / (cfg.grad_accum * WORLD) / WORLD).backward()
-    device.reduce_and_unscale(optimizer)
-    if device.gradient_norm(optimizer).isfinite():
+    if reduce_and_clip(cfg, device, optimizer).isfinite():
         optimizer.step()
         run.log(multimodal_loss=loss.item())
     else:
@@ -843,45 +792,38 @@ def video_step(
     adapter.zero_grad()
 
 
-def log_step(run: Run, step: Step, lr: float) -> None:
-    tokens = sum(ids_BT.numel() for ids_BT in step.batches)
-    run.end_step({"tokens_s": tokens}, lr=lr, cpu_micro_steps=lambda: round(run.window["cpu_micro_steps"]))
-
-
 def train(cfg: Config, device: Device, run: Run) -> None:
     run.check(stage=cfg.stage, chat=cfg.chat)
-    files = _leave_out_held_out_files(cfg, run, corpus_files(cfg))
-    source, tokenizer = find_start(cfg, files, run)
-    resolve_settings(cfg, source, tokenizer)
-    data = load_data(cfg, run, files, tokenizer)
-    model, thread = build_model(cfg, source, data, device)
+    corpus = find_corpus(cfg)
+    source, tokenizer = find_start(cfg, run, corpus)
+    resolve_settings(cfg, run, source, tokenizer)
+    data = load_data(cfg, run, corpus, tokenizer)
+    model, thread = build_model(cfg, run, source, data)
     adapter = make_adapter(cfg, device)
     optimizer = make_optimizer(cfg, model, adapter)
     state = load_checkpoint(cfg, run, data, source, adapter, optimizer)
     loader = device.prefetch(step_batches(cfg, data, state.tokens_seen // cfg.seq_len))
 
     run.start(plan_steps(cfg, data, state, run.step))
-    _announce_plan(cfg, run, data)
+    announce_plan(cfg, run, data)
     while True:
-        improved = False
         if len(data.val_tokens) >= 2 and run.evaluation_due(cfg.eval_every):
-            val_loss = validate(cfg, model, data.val_tokens, tokenizer, device, run)
-            improved = state.note_validation(run.step, val_loss)
-        # A checkpoint is also due every --save-minutes, and when the run stops or ends.
-        if improved or run.save_due(scheduled=run.step % cfg.save_every == 0):
-            save_checkpoint(cfg, run, data, model, adapter, optimizer, state, best=improved)
+            val_loss = validate(cfg, model, data, device, run)
+            if run.step > 0:
+                run.keep_if_best(val_loss)
+        if run.save_due(scheduled=run.step % cfg.save_every == 0):  # also at a new best, and at a stop or the end
+            save_checkpoint(cfg, run, data, model, adapter, optimizer, state)
         if run.finished:
             return
 
         step = next(loader)
         model.zero_grad()
-        losses = _forward_and_backward(cfg, run, model, thread, step.batches)
+        losses = forward_and_backward(cfg, run, model, thread, step.batches)
 
         lr = learning_rate(cfg, run.step, run.steps)
         for group in optimizer.param_groups:
             group["lr"] = None if lr is None else lr * group.get("lr_mult", 1)
-        device.reduce_and_unscale(optimizer)
-        if run.record_if_finite(device.gradient_norm(optimizer), **losses):
+        if run.record_if_finite(reduce_and_clip(cfg, device, optimizer), **losses):
             optimizer.step()
         device.scaler.update()
         if lr is None:  # for the log
@@ -894,12 +836,15 @@ def train(cfg: Config, device: Device, run: Run) -> None:
             state.clip_cursor += 1
         if thread:
             thread.sync()
-        log_step(run, step, lr)
+        tokens = sum(ids_BT.numel() for ids_BT in step.batches)
+        run.end_step({"tokens_s": tokens}, lr=lr, cpu_micro_steps=lambda: round(run.window["cpu_micro_steps"]))
 
 
 # ======================================================================================================================
 # Options. The reference's training is all above this line. These change it when a flag or preset asks.
 # ======================================================================================================================
+
+# ---- Flags that depend on each other ----
 
 
 def stage_name(text: str) -> str:
@@ -910,16 +855,34 @@ def stage_name(text: str) -> str:
     return name
 
 
+def find_run(out: Path, typed: Json) -> Path:
+    """The run folder. Each stage has its own, but a command that names no stage means the only run there is."""
+    root = typed.get("checkpoint_root", out).expanduser()
+    runs = [root / stage for stage in LADDER if common.saves(root / stage)]
+    if "continue_run" in typed:
+        if common.saves(out) or not runs:
+            return out
+    elif "out" in typed or (typed.get("demo") and "checkpoint_root" not in typed):
+        return out
+    preset = PRESETS.get(typed.get("preset") or ("demo" if typed.get("demo") else ""), {})
+    own = root / typed.get("stage", preset.get("stage", "stage0_124m"))
+    needs_a_run = typed.keys() & {"resume", "continue_run", "generate", "video", "score", "export"}
+    names_a_model = typed.keys() & {"stage", "preset", "data_dir", "init_from", "grow_from", "checkpoint"}
+    if own in runs or names_a_model or not (needs_a_run and runs):
+        return own
+    if len(runs) > 1:
+        raise UserError(f"{root}: holds several runs ({', '.join(run.name for run in runs)}); name one with --stage")
+    return runs[0]
+
+
 def settle_conflicts(cfg: Config) -> None:
     """Let one flag imply another, and refuse those that exclude each other."""
     if cfg.force_cpu_accel and "force_cpu_accel" in cfg.typed and "no_cpu_accel" not in cfg.typed:
         cfg.no_cpu_accel = False
-    if cfg.multimodal_data and "multimodal" not in cfg.given:
-        cfg.multimodal = True
-    if cfg.optimizer != "adafactor" and "lr" not in cfg.given:
-        cfg.lr = 3e-4
-    if cfg.video and cfg.generate is None:
-        cfg.generate = ""
+    if cfg.video and (cfg.score or cfg.export):
+        raise UserError("--video generates a caption; leave out --score and --export")
+    if "schedule" in cfg.typed and not cfg.lr:
+        raise UserError("--schedule does not apply to Adafactor's relative step; give an --lr")
     if cfg.init_from and cfg.grow_from:
         raise UserError("--init-from and --grow-from both set the initial weights; give only one")
     if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
@@ -933,86 +896,114 @@ def settle_conflicts(cfg: Config) -> None:
 
 # ---- Starting from trained weights, and growth ----
 
-_BUILDING = threading.Lock()  # two threads must not save and restore the global RNG state at once
+SIZES = ("vocab", "width", "layers", "heads", "positions")
 
 
-def find_start(cfg: Config, files: list[Path], run: Run) -> tuple[Path | None, "Tokenizer"]:
+def find_start(cfg: Config, run: Run, corpus: "Corpus") -> tuple[Path | None, "Tokenizer"]:
     """The folder that the first weights come from, if any; and the tokenizer, which by default is that folder's."""
-    origin = cfg.grow_from or cfg.init_from
-    if not origin and cfg.stage == "stage0_124m" and not cfg.no_pretrained_init:
-        origin = OPENPEER
-    source = run.resumed
-    if origin and not source:
-        if cfg.grow_from and not Path(origin).exists() and (origin.count("/") > 1 or origin.startswith("runs/")):
-            raise UserError(f"{origin}: there is no run to grow from; train that stage first")
-        source = find_weights(origin)
-        note(f"starting from the weights in {source}")
-    if not source:
-        return None, load_tokenizer(cfg, files)
+    if run.resumed:
+        return run.resumed, Tokenizer(run.resumed)
+    if cfg.grow_from or cfg.init_from:
+        source = find_weights(cfg.grow_from or cfg.init_from)
+    elif cfg.stage == "stage0_124m" and not cfg.no_pretrained_init and cfg.typed.isdisjoint(SIZES):
+        try:
+            source = find_weights(OPENPEER)
+        except UserError as error:
+            raise UserError(f"{error}; or use --init-from gpt2, or --no-pretrained-init for random weights") from None
+    else:
+        return None, load_tokenizer(cfg, corpus)
+    note(f"starting from the weights in {source}")
 
     own = Tokenizer(find_tokenizer(source)) if has_tokenizer(find_tokenizer(source)) else None
-    unchanged = run.resumed and cfg.tokenizer == run.state["flags"]["tokenizer"]
-    learned = origin and cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
-    if own and (unchanged or learned or "tokenizer" not in cfg.typed):
+    learned = cfg.tokenizer.startswith("bpe:")  # learning it again would scramble the ids
+    if own and (learned or "tokenizer" not in cfg.typed):
         return source, own
-    tokenizer = load_tokenizer(cfg, files)
-    rows = read_architecture(source)["vocab"]
+    tokenizer = load_tokenizer(cfg, corpus)
+    rows = read_architecture(cfg, source)["vocab"]
     if own:  # a tokenizer that only adds tokens will do
         matches = own.core.get_vocab().items() <= tokenizer.core.get_vocab().items()
-    else:
-        note(f"warning: {source} has no tokenizer of its own, so it is taken to be {cfg.tokenizer}")
-        matches = tokenizer.size == rows or (tokenizer.size < rows and not learned)
+    else:  # only the size can be checked, so a guess must fit exactly
+        note(f"{source} has no tokenizer of its own, so it is given {cfg.tokenizer}")
+        matches = tokenizer.size == rows or (tokenizer.size < rows and "tokenizer" in cfg.typed and not learned)
     if not matches:
-        raise UserError(f"{source}: was trained with another tokenizer than {cfg.tokenizer}; fix or drop --tokenizer")
+        raise UserError(f"{source}: was trained with another tokenizer than {cfg.tokenizer}; name it with --tokenizer")
     return source, tokenizer
 
 
-def first_model(cfg: Config, source: Path | None, vocab: int) -> Riemann:
+def inherit_sizes(cfg: Config, run: Run, source: Path) -> None:
+    """Take the saved model's settings. With --grow-from or --stage, only the width of a head carries over."""
+    saved = read_architecture(cfg, source)
+    saved["vocab"] = max(saved["vocab"], cfg.vocab)  # a table may have more rows than there are tokens
+    if not run.resumed and (cfg.grow_from or "stage" in cfg.typed):
+        heads = max(1, cfg.width * saved["heads"] // saved["width"])
+        saved.update(width=cfg.width, layers=cfg.layers, heads=heads, positions=cfg.positions)
+    common.inherit(cfg, saved, source)
+
+
+def first_model(cfg: Config, run: Run, source: Path | None) -> Riemann:
     """The model to train: new, loaded from `source`, or grown from that."""
-    wanted = (vocab, cfg.width, cfg.layers, cfg.positions)
     if cfg.fsdp and RANK:  # rank 0 will send it its shard
         with torch.device("meta"):
-            return Riemann(*wanted, cfg.dropout, cfg)
+            return Riemann(cfg)
     if source is None:
-        return Riemann(*wanted, cfg.dropout, cfg)
-    model = load_model(source, cfg.dropout, cfg, vocab)
-    if sizes(model) == wanted:
-        return model
-    fits = all(size <= limit for size, limit in zip(sizes(model), wanted, strict=True))
-    if not (cfg.grow_from and fits and cfg.width % cfg.head_width == 0):
-        problem = f"its vocabulary, width, layers and positions are {sizes(model)}, and this run's are {wanted}"
+        return Riemann(cfg)
+    saved = common.replace(cfg, **read_architecture(cfg, source) | {"vocab": cfg.vocab})
+    found = {name: getattr(saved, name) for name in SIZES}
+    wanted = {name: getattr(cfg, name) for name in SIZES}
+    can_grow = all(found[name] <= wanted[name] for name in SIZES) and cfg.width % (saved.width // saved.heads) == 0
+    if found != wanted and not (cfg.grow_from and can_grow):
+        problem = f"its sizes are {found}, and this run's are {wanted}"
         raise UserError(f"{source}: {problem}; leave out --stage, or --grow-from a smaller stage")
-    big = Riemann(*wanted, cfg.dropout, cfg)
-    grow(model, big)
+    model = load_model(saved, source, strict=bool(run.resumed))
+    if found == wanted:
+        return model
+    big = Riemann(cfg)
+    if has_gpt2_tensors(cfg, big):
+        grow(model, big)
+    if not same_logits(probe(model, cfg, 8), probe(big, cfg, 8), tolerance=1e-4):
+        raise UserError("--grow-from cannot keep the logits of this design; adapt `grow` to it, or train from scratch")
     return big
 
 
-def sizes(model: Riemann) -> tuple[int, int, int, int]:
-    """Vocabulary, width, layers and positions."""
-    vocab, width = model.word_embeddings.weight.shape
-    return vocab, width, len(model.layers), len(model.position_embeddings.weight)
+def load_model(cfg: Config, folder: Path, strict: bool = True) -> Riemann:
+    """The model in a folder. New tokens start as the mean of the others.
 
-
-def load_model(folder: Path, dropout: float = 0.0, cfg: Config = ARCHITECTURE, vocab: int = 0) -> Riemann:
-    """The model in a folder of either layout. Up to `vocab`, new tokens start as the mean of the others."""
-    cfg = common.replace(cfg, **read_architecture(folder))
-    with _BUILDING, torch.random.fork_rng([]):  # the initial values are replaced, so they must not change the run
-        model = Riemann(max(vocab, cfg.vocab), cfg.width, cfg.layers, cfg.positions, dropout, cfg)
-    found = read_weights(folder)
-    try:
-        if "wte.weight" in found:
-            found.setdefault("lm_head.weight", found["wte.weight"])  # GPT-2 ties its head; from here on it is free
-            weights = {name: from_gpt2(found, name) for name in model.state_dict()}
-        else:
-            weights = {name: found[name] for name in model.state_dict()}
-    except KeyError as error:
-        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
-    if vocab > cfg.vocab:
-        note(f"the tokenizer has {vocab - cfg.vocab} more token(s) than {folder} has embeddings, so rows are added")
-        for name in ("word_embeddings.weight", "lm_head.weight"):
-            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(vocab - cfg.vocab, -1)])
-    model.load_state_dict(weights)
+    Unless `strict`, a tensor that a fork has added keeps its initial value, and one that it has removed is skipped.
+    """
+    with common.private_rng():  # the initial values are replaced, so they must not change the run
+        model = Riemann(cfg)
+    weights = read_weights(folder)
+    initial = model.state_dict()
+    for name in weights.keys() & {"word_embeddings.weight", "lm_head.weight"}:
+        if (new_rows := cfg.vocab - len(weights[name])) > 0:
+            note(f"the tokenizer has {new_rows} more token(s) than {folder} has embeddings, so rows are added")
+            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(new_rows, -1)])
+    stock = set(itertools.chain(*gpt2_names(cfg.layers).values()))
+    if missing := [name for name in initial if name not in weights and (strict or name in stock)]:
+        raise UserError(f"{folder}: has no tensor {missing[0]}; give a whole model of this design")
+    if not strict and (different := initial.keys() ^ weights.keys()):
+        note(f"{len(different)} tensor(s) are in only one of the two models and are not loaded, e.g. {min(different)}")
+    model.load_state_dict(weights, strict=strict)
     return model
+
+
+@torch.no_grad()
+def probe(model: Riemann, cfg: Config, T: int) -> Tensor:
+    """The logits of a fixed sequence of T tokens, by the path that training takes, on the CPU."""
+    was_training = model.training
+    _, hidden_BTC = model.eval()(probe_ids(cfg, T + 1))
+    logits_BTV = model.lm_head(hidden_BTC)
+    model.train(was_training)
+    return logits_BTV
+
+
+def probe_ids(cfg: Config, T: int) -> Tensor:
+    return torch.randint(cfg.vocab, (T,), generator=torch.Generator().manual_seed(0))[None]
+
+
+def same_logits(ours: Tensor, theirs: Tensor, tolerance: float = 2e-5) -> bool:
+    """Whether they differ by no more than float32's rounding, which grows with the largest."""
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * ours.abs().max())
 
 
 @torch.no_grad()
@@ -1022,8 +1013,6 @@ def grow(small: Riemann, big: Riemann) -> None:
     Its residual stream holds whole copies of the small one's, centred, then zeros. It is scaled to the same variance,
     so LayerNorm sees no change. New heads, neurons and layers keep their random inputs, and start with zero outputs.
     """
-    if big.lm_head.weight is big.word_embeddings.weight:
-        raise UserError("--grow-from cannot keep the logits of a model with a tied head; untie it")
     c = small.word_embeddings.embedding_dim
     C = big.word_embeddings.embedding_dim
     copies = C // c
@@ -1066,9 +1055,9 @@ def grow(small: Riemann, big: Riemann) -> None:
 # ---- AdamW and Muon ----
 
 
-def _make_adamw_or_muon(cfg: Config, model: Riemann, params: list[nn.Parameter]) -> Optimizer:
-    embeddings = [model.word_embeddings.weight, model.position_embeddings.weight]
-    matrices = [p for p in model.layers.parameters() if p.ndim == 2]
+def make_adamw_or_muon(cfg: Config, model: Riemann, params: list[nn.Parameter]) -> Optimizer:
+    embeddings = [module.weight for module in model.children() if isinstance(module, nn.Embedding)]
+    matrices = [p for p in model.layers.parameters() if p.ndim > 1]
     rest = [p for p in params if not any(p is other for other in embeddings + matrices)]
     groups = [
         {"params": matrices, "muon": cfg.optimizer == "muon"},
@@ -1081,7 +1070,7 @@ def _make_adamw_or_muon(cfg: Config, model: Riemann, params: list[nn.Parameter])
 
 
 class Muon(torch.optim.AdamW):
-    """Orthogonalised Nesterov momentum (Jordan et al., 2024) for the groups marked `muon`, and AdamW for the others.
+    """Orthogonalised Nesterov momentum (Jordan et al., 2024) for matrices in groups marked `muon`; else AdamW.
 
     PyTorch's own Muon needs bfloat16, which most CPUs lack.
     """
@@ -1091,7 +1080,7 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             alike = defaultdict(list)  # matrices of one shape are updated as one batch
             for p in group["params"]:
-                if group.get("muon") and p.grad is not None:
+                if group.get("muon") and p.ndim == 2 and p.grad is not None:
                     alike[p.shape].append(p)
             for params in alike.values():
                 self.update(params, group["lr"], group["weight_decay"], momentum=group["betas"][0])
@@ -1134,7 +1123,23 @@ COMMON_TOKENS = 2048  # only so many get bigram embeddings, which bounds the mem
 @torch.no_grad()
 def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
     scale = 0.3  # of the embeddings; large, so that the first updates of the layers do not drown them
-    start_from_bigrams(model, rows_BT, scale)
+    if model.word_embeddings.embedding_dim < 3 * WAVES:
+        raise UserError(f"--quick-start needs a width of {3 * WAVES} or more; turn it off with --quick-start 0")
+    try:
+        start_from_bigrams(model, rows_BT, scale)
+        if hasattr(model, "position_embeddings"):
+            start_attention(model, scale)
+        layer: Any
+        for layer in model.layers:
+            layer.attention["out"].weight.zero_()  # so that each layer starts as the identity
+            layer.mlp["dense_4h_to_h"].weight.zero_()
+            layer.mlp["dense_h_to_4h"].bias.fill_(-0.8)  # neurons that seldom fire specialise sooner
+    except (AttributeError, KeyError) as error:
+        raise UserError(f"--quick-start does not fit this design ({error}); turn it off with --quick-start 0") from None
+
+
+def start_attention(model: Riemann, scale: float) -> None:
+    """Write the positions as waves, through which two heads of each layer attend to the tokens just before."""
     frequencies = 1.5 * 0.75 ** torch.arange(WAVES)
     positions_TC = model.position_embeddings.weight
     angles = torch.arange(len(positions_TC))[:, None] * frequencies
@@ -1143,20 +1148,19 @@ def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
 
     layer: Any
     for depth, layer in enumerate(model.layers):
-        layer.attention["out"].weight.zero_()  # so that each layer starts as the identity
-        layer.mlp["dense_4h_to_h"].weight.zero_()
-        layer.mlp["dense_h_to_4h"].bias.fill_(-0.8)  # neurons that seldom fire specialise sooner
         queries_HDC = layer.attention["query"].weight.unflatten(0, (-1, layer.head_width))
         keys_HDC = layer.attention["key"].weight.unflatten(0, (-1, layer.head_width))
-        for head in range(min(2, len(queries_HDC))):
+        fitting = torch.arange(2 * WAVES) % WAVES < layer.head_width // 2  # a narrow head gets the fastest waves
+        D = int(fitting.sum())
+        for head in range(min(2, len(keys_HDC))):
             # Turning the query's waves back by `distance` makes them match the key of that earlier position.
             distance = 1 if head == 0 else 2 + depth % 2
             cos = (distance * frequencies).cos().diag()
             sin = (distance * frequencies).sin().diag()
             turn = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
             sharpness = 1.5 if head == 0 or depth == 0 else 0.4
-            queries_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * turn
-            keys_HDC[head, : 2 * WAVES, : 2 * WAVES] += sharpness * torch.eye(2 * WAVES)
+            queries_HDC[head, :D, : 2 * WAVES] += sharpness * turn[fitting]
+            keys_HDC[head, :D, : 2 * WAVES] += sharpness * torch.eye(2 * WAVES)[fitting]
 
 
 def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> None:
@@ -1194,32 +1198,86 @@ def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> Non
     embeddings_VC[ids_K, channels] = scale * norm(inputs_KC)
     head_VC = model.lm_head.weight.zero_()
     head_VC[ids_K, channels] = outputs_KC
-    # The head has no bias, so the final norm's bias carries the unigram's logits, through that last channel.
-    model.final_layernorm.bias[-1] = 8
+    # The head has no bias, so the last channel is made a constant, 8, which carries the unigram's logits.
+    if getattr(model.final_layernorm, "bias", None) is not None:
+        model.final_layernorm.bias[-1] = 8
+    else:  # as in RMSNorm
+        embeddings_VC[:, -1] = scale
+        model.final_layernorm.weight[-1] = 8
     head_VC[:, -1] = (unigram_V.log() - unigram_V.log().mean()) / 8
 
 
-# ---- A learned tokenizer, and held-out files ----
+# ---- Held-out text, and a learned tokenizer ----
 
 
-def load_tokenizer(cfg: Config, files: list[Path]) -> "Tokenizer":
-    """The one that --tokenizer names, or one that is learned from the files."""
+class Corpus(NamedTuple):
+    """Some files, and which part of them to read."""
+
+    path: Path  # the file or folder that was named
+    files: list[Path]
+    part: str  # "val" is what --val-frac holds out, and "train" the rest; "all" is trained on, and "score" is not
+    val_files: Sequence[Path] = ()  # those of --val-data
+
+
+def find_corpus(cfg: Config) -> Corpus:
+    """What to train on."""
+    path = cfg.data_dir or (demo_text(cfg) if cfg.demo else Path("data"))
+    val_files = list_files(cfg, cfg.val_data) if cfg.val_data else []
+    files = common.without_held_out(cfg, path, list_files(cfg, path), val_files)
+    in_blocks = cfg.val_frac and cfg.val_blocks > 1 and not val_files
+    return Corpus(path, files, "train" if in_blocks else "all", val_files)
+
+
+def split_tokens(cfg: Config, corpus: Corpus, tokens: np.ndarray, tokenizer: "Tokenizer") -> Sequence[np.ndarray]:
+    """The training tokens and the held-out ones, given the corpus's `tokens`."""
+    if cfg.val_data:
+        return tokens, encode_files(cfg, Corpus(cfg.val_data, list(corpus.val_files), "score"), tokenizer)[0]
+    if corpus.part == "train":
+        return tokens, encode_files(cfg, corpus._replace(part="val"), tokenizer)[0]
+    split = int(len(tokens) * (1 - cfg.val_frac))  # the tail
+    return np.split(tokens, [split - split % cfg.seq_len if cfg.chat else split])
+
+
+def read_part(cfg: Config, corpus: Corpus) -> Iterator[tuple[str, bool]]:
+    """The `passages` of that part. Blocks are cut from the text itself, so that no tokenizer learns from them."""
+    if corpus.part not in ("train", "val"):
+        yield from passages(cfg, corpus.files)
+        return
+    length = sum(len(text) for text, _ in passages(cfg, corpus.files))
+    blocks = min(cfg.val_blocks, math.ceil(length * cfg.val_frac / 128))  # a short block is mostly its seam
+    edges = [0]
+    for block in range(blocks):  # each lies in the middle of an equal stretch of the text
+        edges += [int(length * (block + 0.5 + side * cfg.val_frac) / blocks) for side in (-0.5, 0.5)]
+    spans = list(itertools.pairwise([*edges, length]))
+    spans = spans[1::2] if corpus.part == "val" else spans[::2]
+    done = 0
+    for text, ends in passages(cfg, corpus.files):
+        for start, end in spans:
+            if piece := text[max(0, start - done) : max(0, end - done)]:
+                yield piece, ends and end >= done + len(text)
+        done += len(text)
+
+
+def load_tokenizer(cfg: Config, corpus: Corpus) -> "Tokenizer":
+    """The one that --tokenizer names, or one that is learned from the corpus."""
     size = re.fullmatch(r"bpe:(\d+)", cfg.tokenizer)
     if not size:
-        return Tokenizer(fetch(cfg.tokenizer, TOKENIZER_FILES, "give --tokenizer a folder, or bpe:8192"))
-
-    slot = cfg.data_dir.resolve(), cfg.demo, cfg.glob, cfg.text_key, cfg.chat, cfg.tokenizer
-    cfg = common._without(cfg, f"{_NOT_FOR_ENCODING} seq_len")
+        return Tokenizer(fetch(cfg.tokenizer, TOKENIZER_FILES))
+    if cfg.train_on_held_out:
+        corpus = corpus._replace(part="all")
+    reader = common.reader_settings(cfg, part=corpus.part)
 
     def learn(folder: Path) -> None:
-        texts = (text for text, _ in passages(files, cfg.encoding, cfg.text_key))
-        if cfg.chat:
-            texts = (chat_turn(role, text) for turns in read_chats(cfg, files) for role, text in turns)
+        texts = (text for text, _ in read_part(reader, corpus))
+        if reader.chat:
+            texts = (chat_turn(role, text) for turns in chats_of(reader, corpus) for role, text in turns)
         bpe = tokenizers.ByteLevelBPETokenizer()
         bpe.train_from_iterator(leading_texts(texts), int(size[1]), special_tokens=[END_OF_TEXT], show_progress=False)
         bpe.save(str(folder / "tokenizer.json"))
 
-    return common.cached(cfg, files, size[1], learn, slot, _TRAINING_CODE, lambda folder, _: Tokenizer(folder))
+    slot = cfg.tokenizer, corpus.path.resolve(), cfg.glob
+    sources = [*corpus.files, *corpus.val_files]
+    return common.cached(cfg, slot, learn, sources=sources, settings=reader, read=lambda folder, _: Tokenizer(folder))
 
 
 def leading_texts(texts: Iterable[str]) -> list[str]:
@@ -1237,21 +1295,9 @@ def leading_texts(texts: Iterable[str]) -> list[str]:
     return chosen
 
 
-def _leave_out_held_out_files(cfg: Config, run: Run, files: list[Path]) -> list[Path]:
-    """The files less those of --val-data, and less a data set's validation and test splits beside its train split."""
-    held_out = {file for file in files if cfg.val_data and file.resolve().is_relative_to(cfg.val_data.resolve())}
-    if any(re.search(r"(?i)(^|\.)train(?![a-z])", file.name) for file in files):
-        held_out |= {file for file in files if re.search(r"(?i)(^|\.)(val(id(ation)?)?|dev|test)(?![a-z])", file.name)}
-    # A run that an earlier release began keeps its files, its rows and its held-out tail.
-    keeps_all = run.state.setdefault("tail_split", bool(run.resumed)) or held_out == set(files)
-    if held_out:
-        problem = f"{len(held_out):,} validation or test file(s), such as {min(held_out)},"
-        note(f"warning: {problem} are trained on in this run" if keeps_all else f"{problem} are left out of training")
-    return [file for file in files if keeps_all or file not in held_out]
-
-
 # ---- Chat ----
 
+Chat = list[tuple[str, str]]  # (role, text) turns; the role "context" is a reply that is not trained on
 REPLY = "Assistant:\n"
 # The same format for transformers, in Jinja.
 CHAT_TEMPLATE = (
@@ -1262,89 +1308,86 @@ CHAT_TEMPLATE = (
 
 
 def chat_turn(role: str, text: str) -> str:
-    return REPLY + text if role == "assistant" else f"{role.capitalize()}: {text}\n"
+    return REPLY + text if role in ("assistant", "context") else f"{role.capitalize()}: {text}\n"
 
 
-def _load_chats(cfg: Config, run: Run, files: list[Path], tokenizer: "Tokenizer") -> tuple:
-    """The training rows, the held-out rows, and facts about them."""
-    tail_split = run.state.setdefault("tail_split", bool(run.resumed))  # if so, `load_data` splits the rows
-    val_files = list_files(cfg, cfg.val_data) if cfg.val_data else []
-    options: Json = dict(val_frac=0 if tail_split or val_files else cfg.val_frac, val_files=val_files, cut=tail_split)
-    tokens, facts = encode_files(cfg, data_path(cfg), files, tokenizer, **options)
-    tokens, val_tokens = np.split(tokens, [len(tokens) - facts["val_rows"] * cfg.seq_len])
-    return tokens, val_tokens, facts | {"checksum": zlib.crc32(tokens.data)}
+def chats_of(cfg: Config, corpus: Corpus) -> Iterator[Chat]:
+    """The conversations of one part. Held-out ones come from all over the files, and no copy of one is trained on."""
+    held_out = set()
+    if not cfg.train_on_held_out:
+        held_out = set(map(common.digest, read_chats(cfg, corpus.val_files)))
+        if corpus.part == "train":
+            held_out = set(map(common.digest, chats_of(cfg, corpus._replace(part="val"))))
+    copies = 0
+    for number, turns in enumerate(read_chats(cfg, corpus.files), 1):
+        side = "val" if number * 0.6180339887 % 1 < cfg.val_frac else "train"  # the golden ratio spreads them evenly
+        if corpus.part in ("train", "val") and corpus.part != side:
+            continue
+        if common.digest(turns) in held_out:
+            copies += 1
+        else:
+            yield turns
+    if copies:
+        note(f"{copies:,} copies of held-out conversations are left out of training; --val-frac 0 holds none out")
 
 
-def _tokenize_chat(turns: list[tuple[str, str]], tokenizer: "Tokenizer", tally: Counter[str]) -> list[int]:
+def tokenize_chat(turns: Chat, tokenizer: "Tokenizer", tally: Counter[str]) -> list[int]:
     """Only the replies and their end tokens are targets; the rest is ~id."""
     ids = []
     prompt = ""
     for role, text in turns:
-        if role != "assistant":
+        if role not in ("assistant", "context"):
             prompt += chat_turn(role, text)
             continue
         prompt_ids, reply_ids = tokenizer.encode([prompt + REPLY, text])
-        ids += [*(~i for i in prompt_ids), *reply_ids, tokenizer.eos]
-        tally["bytes"] += len(text.encode())
+        ids += [~i for i in prompt_ids]
+        if role == "assistant":
+            ids += [*reply_ids, tokenizer.eos]
+            tally["bytes"] += len(text.encode())
+        else:
+            ids += [~i for i in (*reply_ids, tokenizer.eos)]
         prompt = ""
     return ids
 
 
-def tokenize_chats(
-    cfg: Config, files: list[Path], tokenizer: "Tokenizer", tally: Counter[str],
-    val_frac: float = 0, val_files: Sequence[Path] = (), cut: bool = False,
-) -> Iterator[list[int]]:  # fmt: skip
-    """Rows of packed conversations. Then the held-out ones, each alone in a padded row, so that none sees another."""
-    T = cfg.seq_len
-    held_out = list(read_chats(cfg, val_files))
-    if val_files and not held_out:
-        raise UserError(f"{val_files[0]}: holds no conversations; give a file or folder that does")
-    trained = set()
-
-    def training_chats() -> Iterator[list[int]]:
-        for number, turns in enumerate(read_chats(cfg, files), 1):
-            tally["system_prompts"] += 1 if turns[0][0] == "system" else -1  # positive if most have one
-            if number * 0.6180339887 % 1 < val_frac:  # the golden ratio spreads these evenly over the file
-                held_out.append(turns)
-            else:
-                trained.add(hash(tuple(turns)))
-                yield _tokenize_chat(turns, tokenizer, tally)
-
-    yield from pack(training_chats(), T, ~tokenizer.eos, cut)
-    if repeats := sum(hash(tuple(turns)) in trained for turns in held_out):
-        note(f"warning: {repeats:,} of {len(held_out):,} held-out conversations also occur in training; remove those")
-    for turns in sorted(held_out, key=common.digest):  # so the first few are a fair sample, whatever the file's order
-        for window in _windows(_tokenize_chat(turns, tokenizer, tally), T):
-            tally["val_rows"] += 1
-            yield window + [~tokenizer.eos] * (T - len(window))
+def tokenize_chats(cfg: Config, corpus: Corpus, tokenizer: "Tokenizer", tally: Counter[str]) -> Iterator[list[int]]:
+    """Rows of conversations: packed for training, and otherwise each alone, so that none sees another."""
+    chats: Iterable[Chat] = chats_of(cfg, corpus)
+    alone = corpus.part in ("val", "score")
+    if alone:  # so that the first few are a fair sample, whatever the file's order
+        chats = sorted(chats, key=common.digest)
+    encoded = (tokenize_chat(turns, tokenizer, tally) for turns in chats)
+    return pack(encoded, cfg.seq_len, ~tokenizer.eos, alone, cut=cfg.cut_chats and not alone)
 
 
-def pack(chats: Iterable[list[int]], T: int, padding: int, cut: bool = False) -> Iterator[list[int]]:
-    """Rows of T ids. Conversations share a row where they fit whole, and a longer one takes several."""
+def pack(chats: Iterable[list[int]], T: int, padding: int, alone: bool = False, cut: bool = False) -> Iterator[list]:
+    """Rows of T ids. Unless `alone`, conversations share a row where they fit whole. A longer one takes several."""
     row: list[int] = []
     too_long = 0
     for ids in chats:
-        too_long += len(ids) > T
-        windows = _windows(ids, T)
-        if cut and len(ids) > T:  # for a run that an earlier release began
-            windows = common._import_own("extras.released_riemann")._cut_as_released(ids, T, padding)
+        windows: Iterable[list[int]] = [ids]
+        if len(ids) > T:
+            too_long += 1
+            windows = cut_chat(ids, T, padding) if cut else split_chat(ids, T)
         for window in windows:
-            if len(row) + len(window) > T:
+            if row and (alone or len(row) + len(window) > T):
                 yield row + [padding] * (T - len(row))
                 row = []
             row += window
     if row:
         yield row + [padding] * (T - len(row))
     if too_long:
-        problem = f"{too_long:,} conversation(s) are longer than a sequence, so a reply sees only what fits before it"
-        note(f"warning: {problem}; raise --seq-len")
+        note(f"{too_long:,} conversation(s) are longer than --seq-len, so each reply gets only the context that fits")
 
 
-def _windows(ids: list[int], T: int) -> Iterator[list[int]]:
+def cut_chat(ids: list[int], T: int, padding: int) -> list[list[int]]:
+    """A conversation cut every T ids, less the pieces that hold no target."""
+    pieces = [ids[start : start + T] for start in range(0, len(ids), T)]
+    return [piece + [padding] * (T - len(piece)) for piece in pieces if max(piece[1:], default=-1) >= 0]
+
+
+def split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
     """A conversation in pieces of at most T ids, which hold each target once, after as much context as fits."""
-    if len(ids) <= T:
-        yield ids
-        return
     for turn in re.finditer(b"\0*(\1+)", bytes(i >= 0 for i in ids)):  # a prompt, and its reply
         start, stop = turn.span(1)
         while start < stop:  # a long reply leaves up to half of each piece to what precedes it
@@ -1363,21 +1406,54 @@ def shard(model: Riemann, device: Device) -> None:
 
     mesh = init_device_mesh(device.type, (WORLD,))
     weights = model.state_dict()
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     for module in (*model.to_empty(device="meta").layers, model):
         fully_shard(module, mesh=mesh)
     shards = {}
     for name, p in model.named_parameters():
         tensor = torch.empty(p.shape, device=device.torch) if RANK else weights.pop(name).to(device.torch)
         shards[name] = distribute_tensor(tensor, mesh, p.placements)  # type: ignore[attr-defined]
-    model.load_state_dict(shards, assign=True)
+    model.load_state_dict(shards, assign=True, strict=False)
+    for name, buffer in buffers.items():  # every rank holds these whole
+        tensor = torch.empty_like(buffer, device=device.torch) if RANK else buffer.to(device.torch)
+        torch.distributed.broadcast(tensor, 0)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, tensor)
+
+
+class ShardedAdafactor(Adafactor):
+    """Each rank holds some rows of every tensor, and the statistics of those rows."""
+
+    def own_rows(self, tensor: Any) -> Tensor:
+        return tensor.to_local()
+
+    def sum_over_ranks(self, partial: Tensor) -> Tensor:
+        torch.distributed.all_reduce(partial)
+        return partial
+
+    def state_dict(self) -> Json:
+        """As one process would hold it, so that any number of ranks can resume. Every rank must call this."""
+        saved = super().state_dict()
+        for i, state in saved["state"].items():
+            name = "row" if "row" in state else "square"
+            saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
+        return saved
+
+    def load_state_dict(self, state_dict: Json) -> None:
+        for state in state_dict["state"].values():
+            name = "row" if "row" in state else "square"
+            rows = math.ceil(len(state[name]) / WORLD)
+            state[name] = state[name][RANK * rows : (RANK + 1) * rows]
+        super().load_state_dict(state_dict)
 
 
 # ---- CPU kernels ----
 # Faster equivalents of F.linear, F.dropout and F.scaled_dot_product_attention. The model calls them by name.
 
-_THIS_THREAD = threading.local()  # holds the CPU thread's own generator
+THIS_THREAD = threading.local()  # holds the CPU thread's own generator
 # PyTorch sends float32 matmuls to MKL, which is as fast as oneDNN except on AMD's CPUs (SSE4a) with AVX-512.
-USE_ONEDNN = torch.backends.mkl.is_available() and all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
+AMD_AVX512 = torch.cpu.get_capabilities().get("sse4a") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+USE_ONEDNN = bool(AMD_AVX512) and torch.backends.mkl.is_available()
 
 
 def cpu_fast_path(x: Tensor) -> bool:
@@ -1415,19 +1491,17 @@ class FastLinear(torch.autograd.Function):
         return matmul(grad, weight_OI.T), grad_OI, grad_NO.sum(0) if ctx.needs_input_grad[2] else None
 
 
-def fast_dropout(x: Tensor, p: float, training: bool = True, generator: torch.Generator | None = None) -> Tensor:
+def fast_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     """A CPU draws random numbers slowly, so each 64 random bits decide four elements. The mask is kept as bytes."""
     if not (training and 0 < p < 1 and cpu_fast_path(x)):
         return F.dropout(x, p, training)
-    generator = generator or getattr(_THIS_THREAD, "generator", None)
+    generator = getattr(THIS_THREAD, "generator", None)
     bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=generator)
     kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * p) - 32768
     return (x * kept.view(torch.uint8)).div_(1 - p)
 
 
-def blocked_attention(
-    q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *more: Any, generator: torch.Generator | None = None, **options: Any
-) -> Tensor:
+def blocked_attention(q_BHTD: Tensor, k_BHTD: Tensor, v_BHTD: Tensor, *more: Any, **options: Any) -> Tensor:
     """No fused CPU kernel has dropout. Taking the queries in blocks skips most of the masked future."""
     usual = not more and options.keys() == {"dropout_p", "is_causal"} and options["is_causal"]
     if not (usual and options["dropout_p"] and cpu_fast_path(q_BHTD)):
@@ -1443,7 +1517,7 @@ def blocked_attention(
         start = end
         end += block_BHTD.shape[2]
         logits_BHTT = (block_BHTD @ k_BHTD[:, :, :end].mT).add_(future_TT[start:end, :end])
-        probs_BHTT = fast_dropout(logits_BHTT.softmax(3), options["dropout_p"], generator=generator)
+        probs_BHTT = fast_dropout(logits_BHTT.softmax(3), options["dropout_p"])
         blocks.append(probs_BHTT @ v_BHTD[:, :, :end])
     return torch.cat(blocks, dim=2)
 
@@ -1460,33 +1534,40 @@ def pick_next(logits_V: Tensor, cfg: Config, generator: torch.Generator) -> int:
     top_k = min(cfg.top_k or len(logits_V), len(logits_V)) if cfg.temperature else 1
     logits_K, ids_K = logits_V.topk(top_k)
     probs_K = ((logits_K - logits_K[0]) / max(cfg.temperature, 1e-6)).softmax(0)
-    if (top_p := getattr(cfg, "top_p", 1)) < 1:
-        probs_K[1:] *= probs_K.cumsum(0)[:-1] < top_p
+    if cfg.top_p < 1:
+        probs_K[1:] *= probs_K.cumsum(0)[:-1] < cfg.top_p
     return int(ids_K[torch.multinomial(probs_K, 1, generator=generator)])
 
 
-@torch.no_grad()
-def sample(
-    model: Riemann, x_BTC: Tensor, trained_len: int, eos: int, cfg: Config, tokens: int | None = None
-) -> Iterator[int]:
-    """Continue the embeddings, with ids below `tokens`.
+def cache_is_exact(model: Riemann, x_BTC: Tensor) -> bool:
+    """Whether the last position can be read alone. It cannot if a new layer mixes positions, as a convolution does."""
+    cache: Cache = {}
+    model.hidden(x_BTC[:, :-1], cache)
+    last_BTC = model.hidden(x_BTC[:, -1:], cache, start=x_BTC.shape[1] - 1)
+    return same_logits(model.hidden(x_BTC)[:, -1:], last_BTC, tolerance=1e-4)
 
-    At the last trained position, the latest half window is read again from position 0.
-    """
+
+@torch.no_grad()
+def sample(model: Riemann, x_BTC: Tensor, trained_len: int, tokenizer: "Tokenizer", cfg: Config) -> Iterator[int]:
+    """Continue the embeddings. At the last trained position, the latest half window is read again from position 0."""
     generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
+    some_BT = probe_ids(cfg, min(16, trained_len)).to(x_BTC.device)
+    use_cache = trained_len > 1 and cache_is_exact(model, model.embed(some_BT))
     window_BTC = unread_BTC = x_BTC[:, -trained_len:]
     cache: Cache = {}
     for _ in range(cfg.max_new):
         hidden_BTC = model.hidden(unread_BTC, cache, start=window_BTC.shape[1] - unread_BTC.shape[1])
-        logits_V = model.lm_head(hidden_BTC[0, -1])[:tokens].float().cpu().nan_to_num(0, 1e9, -1e9)
+        logits_V = model.lm_head(hidden_BTC[0, -1])[: tokenizer.size].float().cpu().nan_to_num(0, 1e9, -1e9)
         new = pick_next(logits_V, cfg, generator)
-        if new == eos:
+        if new in tokenizer.stops:
             return
         yield new
         unread_BTC = model.embed(torch.tensor([[new]]).to(x_BTC.device))
         window_BTC = torch.cat([window_BTC, unread_BTC], dim=1)
         if window_BTC.shape[1] > trained_len:
             window_BTC = unread_BTC = window_BTC[:, -max(1, trained_len // 2) :]
+        elif not use_cache:
+            unread_BTC = window_BTC
 
 
 def preview(cfg: Config, model: Riemann, row_T: np.ndarray, tokenizer: "Tokenizer", device: Device) -> str:
@@ -1494,7 +1575,7 @@ def preview(cfg: Config, model: Riemann, row_T: np.ndarray, tokenizer: "Tokenize
     prompt = [max(i, ~i) for i in row_T[: np.argmax(row_T >= 0) or 1].tolist()]
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         x_BTC = model.embed(device.put(np.array([prompt])))
-        new = sample(model, x_BTC, cfg.seq_len - 1, tokenizer.eos, common.replace(cfg, max_new=24), tokenizer.size)
+        new = sample(model, x_BTC, cfg.seq_len - 1, tokenizer, common.replace(cfg, max_new=24))
         return tokenizer.core.decode(list(new))
 
 
@@ -1505,24 +1586,17 @@ class TrainedModel:
         self.folder = folder = find_weights(path)
         self.tokenizer = Tokenizer(find_tokenizer(folder))
         chat = self.tokenizer.is_chat or ("chat" in cfg.typed and cfg.chat)  # an untuned model can be tried on chats
-        fixed = read_architecture(folder) | _read_shape(cfg, folder) | {"chat": chat}
         self.cfg = common.replace(cfg, precision="fp32", compile="off")
-        common.use_settings(self.cfg, weight_files(folder)[0], fixed)
+        common.use_settings(self.cfg, weight_files(folder)[0], read_architecture(cfg, folder) | {"chat": chat})
         self.device = Device(self.cfg, configure_process=False)
-        self.model = load_model(folder, cfg=self.cfg).to(self.device.torch).eval()
-        self._adapter = nn.Module()
+        self.model = load_model(self.cfg, folder).to(self.device.torch).eval()
+        self.adapter = nn.Module()
         if (folder / "adapter.safetensors").exists():
-            with _BUILDING, torch.random.fork_rng([]):
-                self._adapter = VideoPrefix(self.cfg.width).to(self.device.torch)
-            self._adapter.load_state_dict(common.load(folder / "adapter.safetensors"))
+            with common.private_rng():
+                self.adapter = VideoPrefix(self.cfg.width).to(self.device.torch)
+            self.adapter.load_state_dict(common.load(folder / "adapter.safetensors"))
         state = common.load_optional(folder / "training_state.json")
-        self._system_prompts = (state | common.read_state(folder)).get("system_prompts", False)
-        self.trained_len: int = state.get("trained_len") or fixed["positions"]
-        if self.tokenizer.wrong_eos is not None:
-            note("warning: an earlier release taught this model to end with the word None; more training corrects that")
-
-    def load_adapter(self) -> nn.Module:
-        return self._adapter
+        self.trained_len: int = state.get("trained_len") or self.cfg.positions
 
     @torch.no_grad()
     def generate(self, prompt: str | list[Json], frames: np.ndarray | None = None, **options: float) -> str:
@@ -1538,20 +1612,22 @@ class TrainedModel:
         if min(options.values(), default=0) < 0:
             raise ValueError(f"no option can be negative: {options}")
         tokenizer = self.tokenizer
-        ids = self._chat_prompt(prompt) if replying else tokenizer.encode([str(prompt)])[0]
+        if replying:
+            ids = self.chat_prompt(prompt)
+        else:  # a space belongs to the token of the word after it, so the model must write it
+            [ids] = tokenizer.encode([str(prompt).rstrip(" ")])
         prefix_BC = None
         if frames is not None:
-            if not self._adapter.state_dict():
+            if not self.adapter.state_dict():
                 raise UserError(f"{self.folder}: has no adapter.safetensors for video; train with --multimodal")
-            prefix_BC = self._adapter(frames)
+            prefix_BC = self.adapter(frames)
         elif not ids:
             ids = [tokenizer.eos]
         if len(ids) > self.trained_len:
             note(f"the model sees only the last {self.trained_len} of the prompt's {len(ids)} tokens")
         x_BTC = self.model.embed(self.device.put(np.array([ids], np.int64)), prefix_BC)
-        cfg = common.replace(self.cfg, **options)
-        sampled = sample(self.model, x_BTC, self.trained_len, tokenizer.eos, cfg, tokenizer.size)
-        new = list(itertools.takewhile(lambda i: i != tokenizer.wrong_eos, sampled))
+        cfg = common.replace(self.cfg, **{"seed": common.sampling_seed(self.cfg)} | options)
+        new = list(sample(self.model, x_BTC, self.trained_len, tokenizer, cfg))
         if replying and len(new) == cfg.max_new:
             note(f"the reply is cut at {cfg.max_new} tokens; raise --max-new")
         text = tokenizer.core.decode(new if replying else ids + new)
@@ -1559,30 +1635,29 @@ class TrainedModel:
             text = text[: len(prompt)] + re.split(r"(?<=[.!?])(?!\d)|\n", text[len(prompt) :])[0]
         return text
 
-    def _chat_prompt(self, prompt: str | list[Json]) -> list[int]:
+    def chat_prompt(self, prompt: str | list[Json]) -> list[int]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        turns = _read_turns("the prompt", [*messages, {"role": "assistant", "content": ""}])
-        if self._system_prompts and turns[0][0] != "system":
-            remedy = 'from Python, give generate() a list of messages that begins with {"role": "system", ...}'
-            note(f"warning: this model was trained with system prompts, and this prompt has none; {remedy}")
-        *ids, _ = _tokenize_chat(turns, self.tokenizer, Counter())  # without the empty reply's end token
+        turns = read_turns(self.cfg, "the prompt", [*messages, {"role": "assistant", "content": ""}], Counter())
+        *ids, _ = tokenize_chat(turns, self.tokenizer, Counter())  # without the empty reply's end token
         return [max(i, ~i) for i in ids]
 
-    def score(self, path: str | Path) -> Json:
+    def score(self, path: str | Path, seq_len: int | None = None) -> Json:
         """The loss on every token of a file but its first; or on the replies of chats, each conversation alone."""
-        cfg = common.replace(self.cfg, seq_len=self.trained_len + 1)
-        tokens, facts = encode_files(cfg, Path(path), list_files(cfg, Path(path)), self.tokenizer, val_frac=1)
+        cfg = common.replace(self.cfg, seq_len=seq_len or self.trained_len + 1)
+        if cfg.seq_len > cfg.positions + 1 and hasattr(self.model, "position_embeddings"):
+            raise UserError(f"--seq-len {seq_len}: the model has {cfg.positions} positions; give no more than that")
+        tokens, facts = encode_files(cfg, Corpus(Path(path), list_files(cfg, Path(path)), "score"), self.tokenizer)
         if not cfg.chat:
             tokens = tokens[:-1]  # the final end token is not in the file
-        loss, count = evaluate(self.model, common.progress(self.cover(tokens)[RANK::WORLD], "scoring"), self.device)
+        batches = self.cover(tokens, cfg.seq_len)[RANK::WORLD]
+        loss, count = evaluate(self.model, common.progress(batches, "scoring"), self.device)
         if not count:
             raise UserError(f"{path}: holds no text to score; give another file")
         bits = loss * count / math.log(2)
         return dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits / max(1, facts["bytes"]), tokens=count)
 
-    def cover(self, tokens: np.ndarray) -> list[np.ndarray]:
+    def cover(self, tokens: np.ndarray, T: int) -> list[np.ndarray]:
         """Batches of sequences that hold every target once. The last sequence may be short."""
-        T = self.trained_len + 1
         stride = T if self.cfg.chat else T - 1  # a sequence's first token is no target, so running text overlaps by one
         rows_BT = np.lib.stride_tricks.sliding_window_view(tokens, T)[::stride] if len(tokens) >= T else tokens[:0]
         size = max(1, 1024 // T)
@@ -1591,12 +1666,15 @@ class TrainedModel:
         return [*batches, rest[None]] if len(rest) > 1 else batches
 
     def export(self, folder: Path) -> None:
-        files = model_files(self.cfg, self.model, self.load_adapter(), self.tokenizer)
-        files["training_state.json"] = {"trained_len": self.trained_len, "system_prompts": self._system_prompts}
+        """As a GPT-2 if transformers gives the same logits from that, and otherwise with the model's own tensors."""
+        as_gpt2 = transformers_agrees(self.cfg, self.model.cpu(), self.tokenizer)
+        files = model_files(self.cfg, self.model, self.adapter, self.tokenizer, as_gpt2)
+        self.model.to(self.device.torch)
+        files["training_state.json"] = {"trained_len": self.trained_len}
         # By default, transformers' pipeline would generate past the positions of a small model.
         files["generation_config.json"] = dict(max_new_tokens=self.trained_len // 2, eos_token_id=self.tokenizer.eos)
-        if SHAPE:
-            note(f"warning: transformers does not know {', '.join(SHAPE)}, and will run this export as a stock GPT-2")
+        if not as_gpt2:
+            note(f"this design is not GPT-2's, so the export opens with {self.cfg.script.path.name}, not transformers")
         common.export(self.cfg, folder, files)
 
 
@@ -1605,97 +1683,96 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
     return TrainedModel(parse_args(["--device", device]), path)
 
 
-def model_to_use(cfg: Config) -> str | Path:
-    """--checkpoint; else the run in --out; else, if no run is named, --init-from's model or the only stage's run."""
-    if cfg.checkpoint or cfg.out.exists():
-        return common.model_path(cfg)
-    runs = [cfg.out.with_name(stage) for stage in LADDER if cfg.out.with_name(stage).exists() and not cfg.demo]
-    if not cfg.typed & {"out", "stage", "data_dir"} and (cfg.init_from or len(runs) == 1):
-        return cfg.init_from or runs[0]
-    choices = f" ({', '.join(map(str, runs))})" if runs else ""
-    raise UserError(f"{cfg.out}: no such run; name the one that you trained{choices}, by its --stage or --out")
-
-
-def generate(cfg: Config, device: Device, prompt: str, frames: np.ndarray | None) -> None:
+def generate(cfg: Config, prompt: str, frames: np.ndarray | None) -> None:
     """Print --num-samples texts."""
-    trained = TrainedModel(cfg, model_to_use(cfg))
+    trained = TrainedModel(cfg, common.model_path(cfg))
     for number in range(cfg.num_samples):
         if number:
             print("---")
-        print(common.printable(trained.generate(prompt, frames, seed=cfg.seed + number)), flush=True)
+        print(common.printable(trained.generate(prompt, frames, seed=common.sampling_seed(cfg) + number)), flush=True)
 
 
 # ---- Weights in GPT-2's layout ----
 
 Weights = dict[str, Tensor]
-GPT2_NAMES = {
-    "word_embeddings": "transformer.wte",
-    "position_embeddings": "transformer.wpe",
-    "layers.": "transformer.h.",
-    "final_layernorm": "transformer.ln_f",
-    "input_layernorm": "ln_1",
-    "post_attention_layernorm": "ln_2",
-    "attention.query": "attn.c_attn",
-    "attention.key": "attn.c_attn",
-    "attention.value": "attn.c_attn",
-    "attention.out": "attn.c_proj",
-    "dense_h_to_4h": "c_fc",
-    "dense_4h_to_h": "c_proj",
+GPT2_LAYER = {  # each module of its layer, and those of ours that it is made of
+    "ln_1": ["input_layernorm"],
+    "ln_2": ["post_attention_layernorm"],
+    "attn.c_attn": ["attention.query", "attention.key", "attention.value"],
+    "attn.c_proj": ["attention.out"],
+    "mlp.c_fc": ["mlp.dense_h_to_4h"],
+    "mlp.c_proj": ["mlp.dense_4h_to_h"],
 }
-FUSED = (".attention.query.", ".attention.key.", ".attention.value.")
 GPT2_OPTIONS = dict(  # the values that this model computes
     scale_attn_weights=True,
     scale_attn_by_inverse_layer_idx=False,
     add_cross_attention=False,
     layer_norm_epsilon=1e-5,
 )
+WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin")
 
 
-def gpt2_name(name: str) -> str:
-    for ours, theirs in GPT2_NAMES.items():
-        name = name.replace(ours, theirs)
-    return name
+def gpt2_names(layers: int) -> dict[str, list[str]]:
+    """Each tensor of GPT-2, and those of ours that it is made of."""
+    names = {
+        "transformer.wte.weight": ["word_embeddings.weight"],
+        "transformer.wpe.weight": ["position_embeddings.weight"],
+        "transformer.ln_f.weight": ["final_layernorm.weight"],
+        "transformer.ln_f.bias": ["final_layernorm.bias"],
+        "lm_head.weight": ["lm_head.weight"],
+    }
+    for i, theirs, kind in itertools.product(range(layers), GPT2_LAYER, ("weight", "bias")):
+        names[f"transformer.h.{i}.{theirs}.{kind}"] = [f"layers.{i}.{ours}.{kind}" for ours in GPT2_LAYER[theirs]]
+    return names
 
 
-def to_gpt2(weights: Weights) -> Weights:
-    """GPT-2 fuses query, key and value, and transposes the layers' matrices. Every rank calls; rank 0 receives."""
-    fused = defaultdict(list)
-    for name, tensor in weights.items():
-        fused[gpt2_name(name)].append(tensor)
+def has_gpt2_tensors(cfg: Config, model: Riemann) -> bool:
+    """Whether the model has the stock tensors, in their sizes, and no others."""
+    weights = model.state_dict()
+    return (
+        weights.keys() == set(itertools.chain(*gpt2_names(cfg.layers).values()))
+        and {side for p in model.layers.parameters() for side in p.shape} == {cfg.width, 4 * cfg.width}
+        and sum(tensor.numel() for tensor in weights.values()) == count_parameters(cfg)
+    )
+
+
+def whole(tensor: Any) -> Tensor:
+    """A tensor that may be sharded, on the CPU. Every rank must call this, and only rank 0 keeps the result."""
+    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.to("meta" if RANK else "cpu")
+
+
+def to_gpt2(weights: Weights, layers: int) -> Weights:
+    """GPT-2 fuses query, key and value, and transposes the layers' matrices."""
     result = {}
-    for name, tensors in fused.items():  # one at a time, so that shards become only one complete copy
-        parts = [tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors]
-        if RANK == 0:
-            parts = [part.t() for part in parts] if ".h." in name else parts
-            result[name] = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).cpu().contiguous()
+    for theirs, ours in gpt2_names(layers).items():
+        parts = [whole(weights[name]) for name in ours]
+        result[theirs] = torch.cat([part.t() for part in parts], -1) if ".h." in theirs else parts[0]
     return result
 
 
-def from_gpt2(found: Weights, name: str) -> Tensor:
-    """Our tensor of that name."""
-    tensor = found[gpt2_name(name).removeprefix("transformer.")]
-    if name.startswith("layers."):
-        tensor = tensor.t()
-    for i, part in enumerate(FUSED):
-        if part in name:
-            return tensor.chunk(3)[i]
-    return tensor
+def from_gpt2(found: Weights, layers: int) -> Weights:
+    weights: Weights = {}
+    for theirs, ours in gpt2_names(layers).items():
+        tensor = found.get(theirs.removeprefix("transformer."))
+        if tensor is not None:
+            weights.update(zip(ours, tensor.t().chunk(len(ours)) if ".h." in theirs else [tensor], strict=True))
+    return weights
 
 
-def gpt2_config(cfg: Config, tokenizer: "Tokenizer") -> Json:
-    settings = vars(ARCHITECTURE) | {"vocab": tokenizer.size} | vars(cfg)
+def gpt2_config(cfg: Config, eos: int) -> Json:
     return dict(
         architectures=["GPT2LMHeadModel"],
         model_type="gpt2",
-        activation_function=settings["activation"],
+        activation_function=cfg.activation,
         dtype="float32",
         n_embd=cfg.width,
         n_layer=cfg.layers,
-        n_head=cfg.width // settings["head_width"],
+        n_head=cfg.heads,
         n_positions=cfg.positions,
-        vocab_size=settings["vocab"],
-        bos_token_id=tokenizer.eos,
-        eos_token_id=tokenizer.eos,
+        vocab_size=cfg.vocab,
+        bos_token_id=eos,
+        eos_token_id=eos,
         attn_pdrop=cfg.dropout,
         resid_pdrop=cfg.dropout,
         embd_pdrop=0.0,
@@ -1703,11 +1780,30 @@ def gpt2_config(cfg: Config, tokenizer: "Tokenizer") -> Json:
     )
 
 
-def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tokenizer") -> Json:
-    """The files of a checkpoint or an export, by name: a stock GPT-2, and any video adapter."""
+@torch.no_grad()
+def transformers_agrees(cfg: Config, model: Riemann, tokenizer: "Tokenizer") -> bool:
+    """Whether transformers' GPT-2, given the model's weights, computes the same logits at every position."""
+    if not has_gpt2_tensors(cfg, model):
+        return False
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with common.private_rng():
+        stock = GPT2LMHeadModel(GPT2Config(**gpt2_config(cfg, tokenizer.eos))).eval()
+    stock.load_state_dict(to_gpt2(model.state_dict(), cfg.layers), assign=True)
+    return same_logits(probe(model, cfg, cfg.positions), stock(probe_ids(cfg, cfg.positions + 1)[:, :-1]).logits)
+
+
+def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tokenizer", as_gpt2: bool) -> Json:
+    """The files of a checkpoint or an export, by name."""
+    if as_gpt2:
+        weights = to_gpt2(model.state_dict(), cfg.layers)
+        config = gpt2_config(cfg, tokenizer.eos)
+    else:  # transformers refuses a model_type that it does not know
+        weights = {name: whole(tensor) for name, tensor in model.state_dict().items()}
+        config = dict(model_type="riemann", architecture={name: getattr(cfg, name) for name in (*SIZES, "activation")})
     files: Json = {
-        "model.safetensors": to_gpt2(model.state_dict()),
-        "config.json": gpt2_config(cfg, tokenizer) | {"fork_settings": {name: getattr(cfg, name) for name in SHAPE}},
+        "model.safetensors": weights,
+        "config.json": config | {"fork_settings": {name: getattr(cfg, name) for name in SHAPE}},
         "tokenizer.json": tokenizer.source,
         "tokenizer_config.json": tokenizer.config | ({"chat_template": CHAT_TEMPLATE} if cfg.chat else {}),
     }
@@ -1716,52 +1812,62 @@ def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tok
     return files
 
 
-def fetch(name: str | Path, patterns: list[str], advice: str) -> Path:
+def fetch(name: str, patterns: list[str]) -> Path:
     """A local folder as it is, or else these files of a Hugging Face repository."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     from huggingface_hub import snapshot_download
 
-    for offline in (False, True):
-        with contextlib.suppress(Exception):  # no network, no such repository, no access: one remedy serves all
-            return Path(snapshot_download(str(name), allow_patterns=patterns, local_files_only=offline))
-    raise UserError(f"{name}: not a folder, and cannot be downloaded; {advice}")
+    with common.download_errors(name):
+        return Path(snapshot_download(name, allow_patterns=patterns))
 
 
 def find_weights(source: str | Path) -> Path:
     """The folder with the weights of a run, a checkpoint, a model folder or a hub id."""
     path = Path(source).expanduser()
-    if not path.exists():
-        advice = "use --init-from gpt2, or --no-pretrained-init to start from random weights"
-        check_config(source, common.load_optional(fetch(source, ["config.json"], advice) / "config.json"))
-        path = fetch(source, ["model*.safetensors", *TOKENIZER_FILES], advice)
+    if not path.exists() and isinstance(source, str) and path.parts[0] != "runs":
+        check_config(source, common.load_optional(fetch(source, ["config.json"]) / "config.json"))
+        path = fetch(source, ["model*.safetensors", *TOKENIZER_FILES])
         if not weight_files(path):
-            path = fetch(source, ["pytorch_model.bin"], advice)
-    file = common.find_model(
-        path, "pytorch_model.bin" if (path / "pytorch_model.bin").exists() else "model*.safetensors"
-    )
-    if file not in weight_files(file.parent) and file.name != "pytorch_model.bin" and path.is_file():
+            path = fetch(source, ["pytorch_model*.bin"])
+    file = common.find_model(path, next((name for name in WEIGHT_FILES if any(path.glob(name))), WEIGHT_FILES[0]))
+    if not any(map(file.match, WEIGHT_FILES)):
         raise UserError(f"{file}: is read with the files beside it; name it model.safetensors, in a folder of its own")
     return file.parent
 
 
 def weight_files(folder: Path) -> list[Path]:
-    for pattern in ("model.safetensors", "model-*.safetensors", "pytorch_model.bin"):
-        if files := sorted(folder.glob(pattern)):
-            return files
-    return []
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
+
+
+def read_tensors(folder: Path) -> Weights:
+    """As they are named in the files, less transformers' prefix. Those in safetensors files are memory-mapped."""
+    found = {name: tensor for path in weight_files(folder) for name, tensor in common.load(path).items()}
+    if common.load_optional(folder / "config.json").get("model_type") == "riemann":
+        return found
+    return {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
 
 
 def read_weights(folder: Path) -> Weights:
-    """The tensors are memory-mapped, so this is quick."""
-    found = {name: tensor for path in weight_files(folder) for name, tensor in common.load(path).items()}
-    return {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
+    """Under our names. A file holds only one of two tied tensors; from here on they are free."""
+    weights = read_tensors(folder)
+    if "wpe.weight" in weights:
+        weights = from_gpt2(weights, count_layers(weights))
+    if common.load_optional(folder / "config.json").get("tie_word_embeddings", True):
+        for name, tied in itertools.permutations(["word_embeddings.weight", "lm_head.weight"]):
+            if tied in weights:
+                weights.setdefault(name, weights[tied])
+    return weights
+
+
+def count_layers(weights: Weights) -> int:
+    return len({name.split(".")[1] for name in weights if name.startswith(("h.", "layers."))})
 
 
 def check_config(source: str | Path, config: Json) -> None:
     """Refuse a model that would compute something else here than it does in transformers."""
     kind = config.get("model_type") or "gpt2"
-    if kind != "gpt2" and "openpeer" not in kind.lower():
+    if kind not in ("gpt2", "riemann") and "openpeer" not in kind.lower():
         raise UserError(f"{source}: its model_type is {kind}; give a GPT-2, such as gpt2 or distilgpt2")
     allowed: Json = {key: [value] for key, value in GPT2_OPTIONS.items()}
     allowed |= {"activation_function": list(ACTIVATIONS), "n_inner": [None, 4 * config.get("n_embd", 768)]}
@@ -1770,38 +1876,31 @@ def check_config(source: str | Path, config: Json) -> None:
             raise UserError(f"{source}: its config has {key} {config[key]}; give a model with {values[-1]}")
 
 
-def read_architecture(folder: Path) -> Json:
-    """The settings that a saved model fixes. Its tensors give the sizes, and its config the rest."""
+def read_architecture(cfg: Config, folder: Path) -> Json:
+    """The settings that a saved model fixes. A model of another fork is refused."""
+    state = common.open_state(cfg.script, folder)
+    recorded = state.get("flags", {})
     config = common.load_optional(folder / "config.json")
     check_config(folder / "config.json", config)
-    found = read_weights(folder)
-    is_gpt2 = "wte.weight" in found
-    try:
-        vocab, width = found["wte.weight" if is_gpt2 else "word_embeddings.weight"].shape
-        positions = len(found["wpe.weight" if is_gpt2 else "position_embeddings.weight"])
-    except KeyError as error:
-        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
-    layers = len({name.split(".")[1] for name in found if name.startswith(("h.", "layers."))})
+    for name in config.get("fork_settings", state.get("identity", ())):
+        if name in recorded and name not in cfg:
+            raise UserError(f"{folder}: has the setting {name}, which this script lacks; use the fork that made it")
+    shape = {name: recorded[name] for name in SHAPE if name in recorded}
+    if "architecture" in config:
+        return config["architecture"] | shape
 
-    recorded = common.read_state(folder).get("flags", {})  # serves if config.json is lost
-    activation = recorded.get("activation", "gelu_new" if is_gpt2 and not recorded else "gelu")
-    heads = config.get("n_head") or config.get("num_attention_heads") or width // recorded.get("head_width", HEAD_WIDTH)
+    found = read_tensors(folder)  # OpenPeerLLM has no config, so the tensors give the sizes
+    is_gpt2 = "wpe.weight" in found
+    tables = [found[name] for name in ("wte.weight", "word_embeddings.weight", "lm_head.weight") if name in found]
+    if not tables or not (is_gpt2 or "position_embeddings.weight" in found):
+        raise UserError(f"{folder}: has no tensor of embeddings; give GPT-2's layout or OpenPeerLLM's")
+    positions, width = found["wpe.weight" if is_gpt2 else "position_embeddings.weight"].shape
+    heads = config.get("n_head") or config.get("num_attention_heads") or recorded.get("heads") or width // HEAD_WIDTH
     if not heads or width % heads:
         raise UserError(f"{folder / 'config.json'}: has no n_head that divides the width, {width}; fix it")
-    architecture = dict(activation=config.get("activation_function", activation), head_width=width // heads)
-    return dict(vocab=vocab, width=width, layers=layers, positions=positions, **architecture)
-
-
-def _read_shape(cfg: Config, folder: Path) -> Json:
-    """A saved model's values of the flags in SHAPE. A model from a fork with other such flags is refused."""
-    state = common.read_state(folder)
-    recorded = state.get("flags", {})
-    shape = common.load_optional(folder / "config.json").get("fork_settings")
-    if shape is None:  # earlier releases list them only among the settings that a run or an export fixes
-        shape = {name: recorded[name] for name in recorded if name in state["identity"] and name not in cfg}
-    if unknown := shape.keys() - SHAPE:
-        raise UserError(f"{folder}: has the setting {min(unknown)}, which this script lacks; use the fork that made it")
-    return {name: recorded[name] for name in SHAPE if name in recorded} | shape
+    activation = recorded.get("activation", "gelu_new" if is_gpt2 and not recorded else "gelu")
+    sizes = dict(vocab=len(tables[0]), width=width, layers=count_layers(found), heads=heads, positions=positions)
+    return sizes | shape | {"activation": config.get("activation_function", activation)}
 
 
 # ---- Tokenizers ----
@@ -1839,14 +1938,13 @@ class Tokenizer:
         named = config.get("eos_token") or common.load_optional(folder / "special_tokens_map.json").get("eos_token")
         if isinstance(named, dict):
             named = named.get("content")
-        self.wrong_eos = None
-        if named == "None":  # release 8e96114 wrote a missing value as this word, and trained on it
-            self.wrong_eos = self.core.token_to_id(named)
-            named = None
         ends = [token for token in (named, END_OF_TEXT, "</s>", "[SEP]") if token and self.has(token)]
+        self.stops = {self.core.token_to_id(token) for token in ends[:1]}  # the ids that end a sample
+        ends = [token for token in ends if token != "None"]  # some stored runs name this word, and have learned it
         if not ends:
             raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
         self.eos: int = self.core.token_to_id(ends[0])  # type: ignore[assignment]
+        self.stops.add(self.eos)
         self.config: Json = dict.fromkeys(("eos_token", "pad_token", "bos_token"), ends[0])
         self.config["unk_token"] = getattr(self.core.model, "unk_token", None) or ends[0]  # converters need one
         self.config.update(tokenizer_class="PreTrainedTokenizerFast", model_input_names=["input_ids", "attention_mask"])
@@ -1870,118 +1968,66 @@ def find_tokenizer(folder: Path) -> Path:
 
 # ---- Reading files ----
 
-READER = 2  # raised whenever a correction changes how some files are encoded
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".parquet")
-_CHAT_FORMAT = 'a chat is {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
-# A cache is rebuilt after a change to any other setting, or an edit to any other code.
-_NOT_FOR_ENCODING = """demo seed precision checkpoint_root save_every cpu_threads data_dir tokenizer num_workers shuffle
-val_data val_frac val_batches eval_every stage list_stages init_from grow_from no_pretrained_init quick_start dropout
-max_steps epochs batch_size grad_accum grad_checkpointing optimizer lr embedding_lr_mult head_lr_mult weight_decay
-schedule warmup fsdp no_cpu_accel force_cpu_accel cpu_micro_step_every multimodal multimodal_every multimodal_data
-generate video num_samples max_new temperature top_k top_p score export vocab width layers positions activation
-head_width"""
-_TRAINING_CODE = """Layer Head Riemann VideoPrefix _extra_losses make_optimizer learning_rate Adafactor Muon
-_make_adamw_or_muon quick_start grow evaluate validate _forward_and_backward video_step train"""
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+CHAT_FORMAT = 'a chat is {"prompt": ..., "response": ...}, or {"messages": [{"role": ..., "content": ...}]}'
 
 
 def list_files(cfg: Config, path: Path) -> list[Path]:
-    """The file itself; or the folder's files that match --glob, else pretrain_corpus.txt, else its text and records."""
-    if not path.is_dir():
-        if not path.exists():
-            raise UserError(f"{path}: no such file or folder; point --data-dir at your text")
-        return [path]
-
-    def find(*patterns: str) -> list[Path]:
-        found = {path / name for pattern in patterns for name in glob.glob(pattern, root_dir=path, recursive=True)}
-        unpacked = {file for file in found if file.suffix.lower() != ".gz" or file.with_suffix("") not in found}
-        return sorted(file for file in unpacked if file.is_file())
-
-    if cfg.glob:
-        files = find(*cfg.glob)
-    else:
-        files = [file for file in find("*") if suffix_of(file) in ([".jsonl"] if cfg.chat else [".txt", ".jsonl"])]
-        files = [file for file in files if file.name.lower().removesuffix(".gz") == "pretrain_corpus.txt"] or files
-        files = files or [file for file in find("*") if suffix_of(file) in RECORD_SUFFIXES]
-    if not files:
-        wanted = " or ".join(cfg.glob) if cfg.glob else ".txt, .jsonl or .parquet"
-        raise UserError(f"{path}: holds no {wanted} files; point --data-dir at your text, or pick files with --glob")
-    if skipped := set(find("**")) - set(files):
-        note(f"warning: {path}: {len(skipped):,} file(s) are not read, such as {min(skipped)}; --glob picks others")
-    return files
+    """As in the original, a folder's pretrain_corpus.txt is its whole corpus."""
+    suffixes = RECORD_SUFFIXES if cfg.chat else (".txt", *RECORD_SUFFIXES)
+    named = [file.name for file in path.glob("*") if file.name.lower().removesuffix(".gz") == "pretrain_corpus.txt"]
+    return common.list_files(path, suffixes, cfg.glob or (None if cfg.chat else named))
 
 
-def corpus_files(cfg: Config) -> list[Path]:
-    return list_files(cfg, data_path(cfg))
-
-
-def encode_files(cfg: Config, path: Path, files: list[Path], tokenizer: Tokenizer, **chat_options: Any) -> tuple:
-    """The tokens of the files at `path`, encoded once and cached; and their checksum and size in bytes."""
+def encode_files(cfg: Config, corpus: Corpus, tokenizer: Tokenizer) -> tuple[np.ndarray, Json]:
+    """The tokens of the corpus, encoded once and cached; and their checksum, and the text's size in bytes."""
+    seq_len = cfg.seq_len if cfg.chat else None  # only chats are packed in advance
+    reader = common.reader_settings(cfg, seq_len=seq_len, tokenizer=(tokenizer.checksum, tokenizer.eos))
     dtype = np.int32 if cfg.chat else np.min_scalar_type(tokenizer.size)
-    if not cfg.chat:  # only chat data depends on these
-        cfg = common.replace(cfg, seq_len=None)
-        chat_options = {}
-    slot = path.resolve(), cfg.glob, cfg.text_key, cfg.seq_len, cfg.tokenizer, cfg.init_from, chat_options
-    cfg = common._without(cfg, _NOT_FOR_ENCODING)
 
     def build(folder: Path) -> Json:
-        common.show(f"tokenizing {len(files)} file(s)")
-        tally = Counter(bytes=0, val_rows=0)
-        tokenize = tokenize_chats if cfg.chat else tokenize_documents
+        common.show(f"tokenizing {len(corpus.files)} file(s)")
+        tally = Counter(bytes=0, checksum=0)
+        pieces = tokenize_documents(read_part(reader, corpus), tokenizer, tally)
+        if reader.chat:
+            pieces = tokenize_chats(reader, corpus, tokenizer, tally)
         with (folder / "tokens.bin").open("wb") as file:
-            for ids in common.progress(tokenize(cfg, files, tokenizer, tally, **chat_options), "tokenizing"):
+            for ids in common.progress(pieces, "tokenizing"):
                 data = np.array(ids, dtype).data
                 file.write(data)
                 tally["checksum"] = zlib.crc32(data, tally["checksum"])
-            if not file.tell():
-                raise UserError(f"{path}: holds no text; give a file or folder that does")
         return tally
 
     def open_tokens(folder: Path, facts: Json) -> tuple:
-        return np.memmap(folder / "tokens.bin", dtype, "r"), facts
+        if (folder / "tokens.bin").stat().st_size:
+            return np.memmap(folder / "tokens.bin", dtype, "r"), facts
+        if corpus.part != "val":
+            raise UserError(f"{corpus.path}: holds no text, or only held-out text; give other data")
+        return np.zeros(0, dtype), facts
 
-    sources = files + chat_options.get("val_files", [])
-    return common.cached(cfg, sources, (tokenizer.checksum, tokenizer.eos), build, slot, _TRAINING_CODE, open_tokens)
-
-
-def read_records(path: Path, encoding: str | None, fields: list[str] | None = None) -> Iterator[tuple[str, Json]]:
-    """Each record of a JSON Lines or Parquet file, with its place (FILE:LINE). Columns not in `fields` are None."""
-    if suffix_of(path) != ".parquet":
-        yield from common.read_jsonl(path, encoding)
-        return
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        unread = dict.fromkeys(file.schema_arrow.names)
-        rows = (row for batch in file.iter_batches(256, columns=fields) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield f"{path}:{number}", unread | row
-    except (pyarrow.ArrowException, ValueError) as error:
-        raise UserError(f"{path}: cannot be read as Parquet ({error}); replace it") from None
+    slot = corpus.path.resolve(), corpus.part, cfg.glob, seq_len, cfg.tokenizer, cfg.init_from
+    sources = [*corpus.files, *corpus.val_files]
+    return common.cached(cfg, slot, build, sources=sources, settings=reader, read=open_tokens)
 
 
-def text_field(place: str, record: object, key: str, remedy: str = _CHAT_FORMAT) -> str:
+def text_field(place: str, record: object, key: str, remedy: str = CHAT_FORMAT) -> str:
     text = record.get(key) if isinstance(record, dict) else None
     if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
         raise UserError(f'{place}: the field "{key}" is missing, or is not text; {remedy}')
     return text
 
 
-def passages(files: list[Path], encoding: str | None, text_key: str = "text") -> Iterator[tuple[str, bool]]:
+def passages(cfg: Config, files: list[Path]) -> Iterator[tuple[str, bool]]:
     """The corpus in short texts, each with whether it ends a document: a text file, or a record."""
     seam = re.compile(r".{8192,16384}?(?<=\S)(?=\s\S)|.{16384}", re.DOTALL)  # before a word, where no token is cut
     remedy = "name the field with --text-key, or train with --chat for prompts and replies"
+    key = cfg.text_key
     for path in files:
-        documents: Iterable[Iterable[str]] = [common.read_text(path, encoding)]
-        if suffix_of(path) in RECORD_SUFFIXES or (suffix_of(path) != ".txt" and text_key != "text"):
-            records = read_records(path, encoding, [text_key])
-            documents = ([text_field(place, record, text_key, remedy)] for place, record in records)
-        elif suffix_of(path) == ".json":
-            note(f"warning: {path} is read as plain text; if it is JSON Lines, rename it to .jsonl")
+        suffix = common.suffix_of(path)
+        documents: Iterable[Iterable[str]] = [common.read_text(path, cfg.encoding)]
+        if key and (suffix in (".json", *RECORD_SUFFIXES) or (key != "text" and suffix != ".txt")):
+            records = common.read_records(path, cfg.encoding, [key])
+            documents = ([text_field(place, record, key, remedy)] for place, record in records)
         for document in documents:
             rest = ""
             for text in document:
@@ -1995,33 +2041,49 @@ def passages(files: list[Path], encoding: str | None, text_key: str = "text") ->
                 yield rest, True
 
 
-def _read_turns(place: str, messages: list) -> list[tuple[str, str]]:
-    turns = [(text_field(place, m, "role"), text_field(place, m, "content")) for m in messages]
+def read_chats(cfg: Config, files: Sequence[Path]) -> Iterator[Chat]:
+    """Each conversation, up to its last reply. What cannot be used is counted."""
+    for path in files:
+        unused: Counter = Counter()
+        for place, record in common.read_records(path, cfg.encoding, ["messages", "prompt", "response"]):
+            messages = record.get("messages") if isinstance(record, dict) else None
+            if not isinstance(messages, list):
+                keys = dict(user="prompt", assistant="response")
+                messages = [dict(role=role, content=text_field(place, record, keys[role])) for role in keys]
+            turns = read_turns(cfg, place, messages, unused)
+            fields = set(record).union(*messages) - {"messages", "prompt", "response", "role", "content", "weight"}
+            unused.update(f'"{field}" field(s)' for field in fields)
+            while turns and turns[-1][0] != "assistant":
+                turns.pop()
+            if len(turns) > 1:
+                yield turns
+            else:
+                unused["conversation(s) with no reply to learn"] += 1
+        for what, count in sorted(unused.items()):
+            note(f"{path}: {count:,} {what} are not used")
+
+
+def read_turns(cfg: Config, place: str, messages: list, unused: Counter[str]) -> Chat:
+    """OpenAI's weights and lists of parts are understood."""
+    roles = [text_field(place, message, "role").replace("developer", "system") for message in messages]
+    if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant", "tool"}:
+        raise UserError(f"{place}: the roles are {roles}; give system or user messages, and then an assistant's reply")
+    turns = []
+    for role, message in zip(roles, messages, strict=True):
+        if role == "tool" or (message.get("tool_calls") and not message.get("content")):
+            unused["tool call(s) or result(s)"] += 1
+            continue
+        if role == "assistant" and message.get("weight") == 0 and cfg.chat_weights:
+            role = "context"
+        if isinstance(message.get("content"), list):
+            parts = [part for part in message["content"] if isinstance(part, dict) and part.get("type") == "text"]
+            unused.update(["part(s) other than text"] * (len(message["content"]) - len(parts)))
+            turns.append((role, "".join(text_field(place, part, "text") for part in parts)))
+        else:
+            turns.append((role, text_field(place, message, "content")))
     if len(str(turns)) > 1_000_000:  # a conversation is tokenized whole, in over 100 times its size
         raise UserError(f"{place}: the conversation is longer than a million characters; split it")
-    roles = [role for role, _ in turns]
-    if "assistant" not in roles[1:] or set(roles) - {"system", "user", "assistant"}:
-        raise UserError(f"{place}: the roles are {roles}; give system or user messages, and then an assistant's reply")
     return turns
-
-
-def read_chats(cfg: Config, files: Sequence[Path]) -> Iterator[list[tuple[str, str]]]:
-    """Each conversation as (role, text) turns, up to its last reply."""
-    unused: set[str] = set()
-    for path in files:
-        for place, record in read_records(path, cfg.encoding, ["messages", "prompt", "response"]):
-            messages = record.pop("messages", None) if isinstance(record, dict) else None
-            if not isinstance(messages, list):
-                prompt, response = (text_field(place, record, key) for key in ("prompt", "response"))
-                messages = [dict(role="user", content=prompt), dict(role="assistant", content=response)]
-                del record["prompt"], record["response"]
-            turns = _read_turns(place, messages)
-            unused.update(record, *(message.keys() - {"role", "content"} for message in messages))
-            while turns[-1][0] != "assistant":
-                turns.pop()
-            yield turns
-    if unused:
-        note(f"warning: these fields of the conversations are not used: {', '.join(sorted(unused)):.300}")
 
 
 # ---- Video ----
@@ -2074,8 +2136,6 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
             raise UserError(f"{place}: needs a caption and an existing clip ({path}); paths start beside this file")
     captions = [record["prompt"] for _, record in records]
 
-    cfg = common._without(cfg, f"{_NOT_FOR_ENCODING} seq_len chat glob text_key")
-
     def build(folder: Path) -> int:
         crc = zlib.crc32(json.dumps(captions).encode())
         with (folder / "frames.bin").open("wb") as file:
@@ -2085,23 +2145,33 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
                 crc = zlib.crc32(data, crc)
         return crc
 
-    folder, crc = common.cached(cfg, [manifest, *paths], "frames", build, manifest.resolve(), _TRAINING_CODE)
+    slot = "clips", manifest.resolve()
+    folder, crc = common.cached(cfg, slot, build, sources=[manifest, *paths], settings=captions)
     return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
 
 
 # ---- Memory and length of a run ----
 
 
-def estimate(stage: Stage | Config, vocab: int = GPT2_VOCAB, shards: int = 1) -> tuple[int, float]:
-    """Parameters, and the GiB that float32 training needs: weights, gradients, activations and logits."""
-    C = stage.width
-    T = stage.seq_len
-    parameters = stage.layers * (12 * C * C + 13 * C) + (2 * vocab + stage.positions + 2) * C
-    per_layer = 20 * C + 3 * T * C // HEAD_WIDTH  # floats kept for each token
-    activations = stage.layers * C + per_layer if stage.grad_checkpointing else stage.layers * per_layer
-    copies = {"adamw": 4, "muon": 3.5}.get(getattr(stage, "optimizer", ""), 2)  # Adafactor's state is tiny
-    floats = copies * parameters / shards + stage.batch_size * T * (activations + 2 * vocab)
-    return parameters, 4 * floats / 2**30 + 0.5
+def count_parameters(cfg: Config) -> int:
+    """Of the stock design."""
+    C = cfg.width
+    return cfg.layers * (12 * C * C + 13 * C) + (2 * cfg.vocab + cfg.positions + 2) * C
+
+
+def estimate_gib(cfg: Config, device_type: str) -> float:
+    """The memory that training needs: weights, gradients, optimizer state, activations and logits."""
+    C = cfg.width
+    T = cfg.seq_len
+    per_layer = 20 * C  # float32 numbers that are kept for each token
+    if device_type == "cuda" and cfg.precision != "fp32":  # most of them are then in half precision
+        per_layer = 11 * C
+    if device_type != "cuda" and cfg.dropout:  # only CUDA's fused attention has dropout, so the weights are kept
+        per_layer += 3 * T * cfg.heads
+    activations = cfg.layers * C + per_layer if cfg.grad_checkpointing else cfg.layers * per_layer
+    copies = {"adafactor": 2, "adamw": 4, "muon": 3.5}.get(cfg.optimizer, 4) / (WORLD if cfg.fsdp else 1)
+    floats = copies * count_parameters(cfg) + cfg.batch_size * T * (activations + 2 * cfg.vocab)
+    return 4 * floats / 2**30 + 0.5
 
 
 def memory_gib(device_type: str) -> float:
@@ -2110,37 +2180,88 @@ def memory_gib(device_type: str) -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30 if os.name == "posix" else math.inf
 
 
-def list_stages(device: Device) -> None:
+def check_memory(cfg: Config, device_type: str, remedy: str) -> None:
+    need = estimate_gib(cfg, device_type)
+    if need > memory_gib(device_type):
+        note(f"warning: this needs about {need:.0f} GiB on the {device_type}, and may run out of memory; {remedy}")
+
+
+def list_stages(cfg: Config, device: Device) -> None:
     memory = memory_gib(device.type)
     print(f"{'stage':12} width layers {'parameters':>16} {'GiB':>7}  fits {memory:.0f} GiB ({device.type})")
     for name, stage in LADDER.items():
-        parameters, need = estimate(stage)
+        sizes = common.replace(cfg, **stage._asdict(), heads=stage.width // HEAD_WIDTH)
+        need = estimate_gib(sizes, device.type)
         fits = "yes" if need <= memory else "no"
-        print(f"{name:12} {stage.width:5} {stage.layers:6} {parameters:16,} {need:7.1f}  {fits}")
+        print(f"{name:12} {stage.width:5} {stage.layers:6} {count_parameters(sizes):16,} {need:7.1f}  {fits}")
 
 
-def _announce_plan(cfg: Config, run: Run, data: Data) -> None:
-    passes = min(cfg.epochs, run.steps * cfg.batch_size * cfg.grad_accum * WORLD / len(data.rows_BT))
+def announce_plan(cfg: Config, run: Run, data: Data) -> None:
+    epochs, batches = divmod(run.steps * cfg.grad_accum * WORLD, math.ceil(data.sequences / cfg.batch_size))
+    passes = (epochs * data.sequences + batches * cfg.batch_size) * cfg.seq_len / len(data.train_tokens)
     validations = 1 + math.ceil(run.steps / cfg.eval_every) if len(data.val_tokens) >= 2 else 0
-    run._announce(passes, validations, cfg.warmup if cfg.lr else 0)
+    run.announce(passes, validations, cfg.warmup if cfg.lr else 0)
     if not cfg.lr and 0 < run.steps <= 10_000:
         note("warning: the run ends inside the warm-up of Adafactor's relative step, which is 10,000 steps; set --lr")
 
 
-# ---- The demo's data ----
+# ---- Stored runs ----
 
 
-def data_path(cfg: Config) -> Path:
-    """--data-dir; or for the demo, a copy of Python's own help text."""
-    return demo_text(cfg) if cfg.demo and "data_dir" not in cfg.given else cfg.data_dir
+def upgrade(state: Json, save: Path) -> None:
+    """Write what a run of format 1 did as settings: its files, its held-out tail, and its cutting of the text."""
+    flags = state["flags"]
+    if "head_width" in flags:
+        flags["heads"] = flags["width"] // flags["head_width"]
+    if "step" not in state:  # an export
+        return
+    oldest = state.get("tail_split", True)  # such a run also held out the tail of its chats, and read every split
+    chat = flags.get("chat", False)
+    flags.update(val_blocks=20 if chat and not oldest else 1, cut_chats=oldest)
+    flags.update(chat_weights=False, carry_over=False, train_on_held_out=True)
+    data = Path(flags["data_dir"])
+    if flags["demo"] and "data_dir" not in state.get("given", ["data_dir"] if data != Path("data") else []):
+        flags["data_dir"] = None
+    if common.suffix_of(data) == ".json" and flags.get("text_key", "text") == "text":
+        flags["text_key"] = ""
+    if state.get("reader", 1) < 2:
+        state["reread"] = ["data", "multimodal_data"]
+    state.setdefault("first_batch_size", flags["batch_size"])
+
+    names = names_in_format_1(data, flags)
+    val_data = Path(flags["val_data"]).resolve() if flags.get("val_data") else None
+    if not oldest:
+        held_out = {name for name in names if val_data and (data / name).resolve().is_relative_to(val_data)}
+        named = r"(?i)(^|[./])({})(?![a-z])[^/]*$"
+        if any(re.search(named.format("train"), name) for name in names):
+            held_out |= {name for name in names if re.search(named.format("val|valid|validation|dev|test"), name)}
+        names = (names - held_out) or names
+    if val_data and names:
+        names |= names_in_format_1(val_data, flags)
+    flags["glob"] = sorted(map(glob.escape, names)) or flags.get("glob")
+
+
+def names_in_format_1(folder: Path, flags: Json) -> set[str]:
+    """The files that were read from a folder: those of --glob, or else some of those at its top."""
+    if flags.get("glob"):
+        return {name for pattern in flags["glob"] for name in glob.glob(pattern, root_dir=folder, recursive=True)}
+    names = glob.glob("*", root_dir=folder)
+    texts = [] if flags.get("chat") else [r"pretrain_corpus\.txt", r".*\.(txt|jsonl)"]
+    for pattern in (*texts, r".*\.jsonl", r".*\.(ndjson|parquet)"):
+        if found := {name for name in names if re.fullmatch(rf"(?i){pattern}(\.gz)?", name)}:
+            return found
+    return set()
+
+
+# ---- The demo, and main ----
 
 
 def demo_text(cfg: Config) -> Path:
+    """A copy of Python's own help text."""
     from pydoc_data import topics
 
     english = "\n".join(dict.fromkeys(topics.topics.values())).encode()
-    cfg = common._without(cfg)
-    folder, _ = common.cached(cfg, [], english, lambda f: common.write(f / "help.txt", english), None, _TRAINING_CODE)
+    folder, _ = common.cached(cfg, "demo", lambda folder: common.write(folder / "help.txt", english), settings=english)
     return folder / "help.txt"
 
 
@@ -2152,10 +2273,11 @@ def demo_clips() -> tuple[np.ndarray, list[str], int]:
     return clips, [f"A {colour} square moves to the right." for colour in ("red", "green", "blue")], 0
 
 
-def show_demo(cfg: Config, device: Device) -> None:
-    generate(cfg, device, "The", None)
+def show_demo(cfg: Config) -> None:
+    cfg = common.replace(cfg, typed=cfg.typed | {"out"})  # the run, and not the model that it started from
+    generate(cfg, "The", None)
     if cfg.multimodal:
-        generate(common.replace(cfg, temperature=0), device, "", load_clips(cfg)[0][0])
+        generate(common.replace(cfg, temperature=0), "", load_clips(cfg)[0][0])
 
 
 @common.user_errors("--batch-size, --seq-len or --stage, or add --grad-checkpointing")
@@ -2165,25 +2287,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizer's threads
     torch.set_num_threads(cfg.cpu_threads or torch.get_num_threads())
     if cfg.list_stages:
-        return list_stages(device)
-    if cfg.generate is not None:
-        return generate(cfg, device, cfg.generate, read_frames(cfg.video, "--video") if cfg.video else None)
-    if cfg.score:
-        return print(json.dumps(TrainedModel(cfg, model_to_use(cfg)).score(cfg.score)))
-    if cfg.export:
-        return TrainedModel(cfg, model_to_use(cfg)).export(cfg.export)
-    shown = "model.safetensors adapter.safetensors config.json training_state.json tokenizer.json tokenizer_config.json"
-    with Run(cfg, device, shown.split(), starts_from=[cfg.init_from, cfg.grow_from]) as run:
-        train(cfg, device, run)
-    if cfg.demo and RANK == 0 and not run.stopping:
-        show_demo(cfg, device)
-
-
-# Released names, for programs that use them.
-_RELEASED = """SLICE CallRecorder SlicedHeadLoss accelerate accumulate deal has_stock_loss in_groups load_corpus
-make_gradients read_differently sliced_head use_sparse_gradient"""
-__getattr__, __dir__ = common._released_names(globals(), "extras.released_riemann", _RELEASED)
-Riemann.make_gradients = lambda self: __getattr__("make_gradients")(self)  # type: ignore[attr-defined]
+        list_stages(cfg, device)
+    elif cfg.generate is not None or cfg.video:
+        generate(cfg, cfg.generate or "", read_frames(cfg.video, "--video") if cfg.video else None)
+    elif cfg.score:
+        seq_len = cfg.seq_len if "seq_len" in cfg.typed else None
+        print(json.dumps(TrainedModel(cfg, common.model_path(cfg)).score(cfg.score, seq_len)))
+    elif cfg.export:
+        TrainedModel(cfg, common.model_path(cfg)).export(cfg.export)
+    else:
+        shown = ["model.safetensors", "adapter.safetensors", "config.json", "training_state.json"]
+        shown += ["tokenizer.json", "tokenizer_config.json"]
+        with Run(cfg, device, shown, starts_from=[cfg.init_from, cfg.grow_from]) as run:
+            train(cfg, device, run)
+        if cfg.demo and RANK == 0 and not run.stopping:
+            show_demo(cfg)
 
 
 if __name__ == "__main__":
