@@ -1,8 +1,6 @@
 """Which conversations are held out, how they are scored and cut, and what is said of them."""
 
 import json
-import sys
-import tarfile
 from pathlib import Path
 
 import kit
@@ -57,23 +55,24 @@ def test_a_limited_sample_does_not_depend_on_the_file_s_order():
     assert kit.logged("forward", "val_loss") == kit.logged("backward", "val_loss") != kit.logged("all", "val_loss")
 
 
-def test_held_out_conversations_that_are_trained_on_are_counted(capsys):
-    write("chat.jsonl", RECORDS[:10])
-    train("own-file", "--steps 0 --val-data", write("val.jsonl", RECORDS[7:12]))
-    assert "3 of 5 held-out conversations also occur in training" in capsys.readouterr().err
-    train("distinct", "--steps 0 --val-frac 0.2")
-    assert "also occur" not in capsys.readouterr().err
+def test_copies_of_held_out_conversations_are_left_out_of_training(capsys):
+    write("val.jsonl", RECORDS[7:12])
+    for out, records in dict(copies=RECORDS[:10], clean=RECORDS[:7]).items():
+        write("chat.jsonl", records)
+        train(out, "--steps 2 --val-data val.jsonl --tokenizer bpe:270")
+    kit.assert_identical(kit.weights("riemann", "copies"), kit.weights("riemann", "clean"))
+    assert "3 copies of held-out conversations are left out" in capsys.readouterr().err
     write("chat.jsonl", RECORDS[:1] * 10)
-    train("fraction", "--steps 0 --val-frac 0.2")
-    assert "2 of 2 held-out" in capsys.readouterr().err
-    assert "holds no conversations" in kit.refused(capsys, "riemann", CHAT, "--val-data", write("empty.jsonl", []))
+    assert "only held-out text" in kit.refused(capsys, "riemann", CHAT, "--val-frac 0.2")
+    train("asked", "--steps 1 --val-frac 0.2 --train-on-held-out")
+    assert "holds no text" in kit.refused(capsys, "riemann", CHAT, "--val-data", write("empty.jsonl", []))
 
 
 @given(st.lists(st.tuples(st.integers(1, 25), st.integers(1, 25)), min_size=1, max_size=4), st.integers(2, 40))
 def test_each_target_is_trained_once_after_as_much_context_as_fits(lengths, T):
     is_target = [flag for prompt, reply in lengths for flag in [False] * prompt + [True] * reply]
     ids = [position if flag else ~position for position, flag in enumerate(is_target)]
-    windows = list(script._windows(ids, T))
+    windows = list(script.split_chat(ids, T))
     assert [i for window in windows for i in window[1:] if i >= 0] == [i for i in ids if i >= 0]
     for window in windows:
         positions = [max(i, ~i) for i in window]
@@ -85,13 +84,26 @@ def test_each_target_is_trained_once_after_as_much_context_as_fits(lengths, T):
         assert prompt + reply > T or {end - reply, ~(end - reply - prompt)} <= set(window)
 
 
-def test_fields_that_are_not_used_are_named_in_one_warning(capsys):
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0}]
-    write("chat.jsonl", [{"system": "Be brief.", "messages": messages}, {**RECORDS[0], "context": "A text."}])
-    for out in ("first", "from-the-cache"):
-        train(out, "--steps 0")
-        [warning] = [line for line in capsys.readouterr().err.splitlines() if "not used" in line]
-        assert warning.endswith("context, system, weight")
+def test_openai_s_weights_parts_and_tool_calls(capsys):
+    picture = {"type": "image_url", "image_url": {"url": "a.png"}}
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Sun "}, picture, {"type": "text", "text": "today?"}]},
+        {"role": "assistant", "content": "Dunno.", "weight": 0},
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+        {"role": "tool", "content": "sunny"},
+        {"role": "assistant", "content": "Yes.", "weight": 1},
+    ]
+    write("chat.jsonl", [{"messages": messages}, {"messages": messages[:3]}])
+    model = script.load(train("run", "--steps 0 --seq-len 128"))
+    said = capsys.readouterr().err
+    assert all(what in said for what in ("2 tool call(s)", "2 part(s) other", "1 conversation(s) with no reply"))
+    cfg = script.parse_args(kit.words(CHAT, "--seq-len 128"))
+    ids = script.encode_files(cfg, script.find_corpus(cfg), model.tokenizer)[0].tolist()
+    assert model.tokenizer.core.decode([i for i in ids if i >= 0]) == "Yes."
+    whole = "System: Be brief.\nUser: Sun today?\nAssistant:\nDunno.User: Look.\nAssistant:\nYes."
+    assert model.tokenizer.core.decode([max(i, ~i) for i in ids]) == whole
 
 
 def test_a_huge_conversation_is_refused_before_it_is_tokenized(capsys):
@@ -99,7 +111,7 @@ def test_a_huge_conversation_is_refused_before_it_is_tokenized(capsys):
     assert "chat.jsonl:2: the conversation is longer than a million" in kit.refused(capsys, "riemann", CHAT)
 
 
-def test_a_system_prompt_can_be_given_and_is_missed_when_it_is_not(capsys):
+def test_a_system_prompt_can_be_given(capsys):
     def messages(*texts):
         return [dict(role=role, content=text) for role, text in zip(("system", "user", "assistant"), texts)]  # noqa: B905
 
@@ -113,24 +125,8 @@ def test_a_system_prompt_can_be_given_and_is_missed_when_it_is_not(capsys):
     assert "warning" not in said and "--max-new" not in said
     assert model.generate(messages("ooo", "?"), temperature=0, max_new=2) == "ye"
     assert "cut at 2 tokens; raise --max-new" in capsys.readouterr().err
-    kit.run("riemann", "--out export --generate ? --max-new 2")
-    assert "trained with system prompts, and this prompt has none" in capsys.readouterr().err
 
 
-def test_a_run_of_an_earlier_release_keeps_its_files_rows_and_tail(monkeypatch, capsys):
-    with tarfile.open(kit.ROOT / "tests/compat/releases/f89af17.tar.xz") as archive:
-        archive.extract("./source/train_riemann.py", filter="data")
-    write("data/train.jsonl", [{"prompt": "a" * 170, "response": "b" * 90}, *RECORDS[:20]])
-    write("data/test.jsonl", RECORDS[20:30])
-    flags = "--data data --val-frac 0.2 --steps 5 --shuffle --eval-every 2 --resume"
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "train_riemann", kit.import_file(Path("source/train_riemann.py")))
-        train("released", flags)
-        train("resumed", flags, "--stop-at 2")
-    capsys.readouterr()
-    for stop in (3, 0):
-        train("resumed", flags, "--stop-at", stop)
-    said = capsys.readouterr().err
-    assert "test.jsonl, are trained on in this run" in said and "validation has changed" not in said
-    for key in ("loss", "val_loss"):
-        assert kit.logged("resumed", key) == pytest.approx(kit.logged("released", key), rel=1e-4)
+def test_cut_chats_packs_a_long_conversation_in_pieces_that_hold_a_target():
+    rows = script.pack([[-2] * 5 + [7] * 4, [-2, 8]], 4, -1, cut=True)
+    assert list(rows) == [[-2, 7, 7, 7], [-2, 8, -1, -1]]

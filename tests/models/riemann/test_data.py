@@ -15,8 +15,8 @@ import train_riemann as script
 
 def corpus():
     cfg = script.parse_args(["--tokenizer", "bpe:300"])
-    tokenizer = script.load_tokenizer(cfg, files := script.corpus_files(cfg))
-    return script.encode_files(cfg, cfg.data_dir, files, tokenizer)[0].tolist(), tokenizer
+    tokenizer = script.load_tokenizer(cfg, found := script.find_corpus(cfg))
+    return script.encode_files(cfg, found, tokenizer)[0].tolist(), tokenizer
 
 
 def test_tokenizing_in_passages_equals_tokenizing_each_document_whole():
@@ -41,7 +41,7 @@ def test_a_bad_record_is_named_by_line(capsys):
 
 @given(st.integers(1, 20), st.integers(1, 6), st.booleans(), st.integers(0, 12))
 def test_batches_cover_each_epoch_and_resume_anywhere(sequences, size, shuffle, stop):
-    cfg = script.Config(seed=3, epochs=3, batch_size=size, shuffle=shuffle)
+    cfg = script.Config(seed=3, epochs=3, batch_size=size, shuffle=shuffle, carry_over=False)
     batches = [batch.tolist() for batch in script.micro_batches(cfg, sequences, 0)]
     epochs = np.reshape([*itertools.chain(*batches)], (3, sequences))
     assert ((np.sort(epochs) if shuffle else epochs) == np.arange(sequences)).all()
@@ -113,27 +113,56 @@ def write_parquet(path, **columns):
 
 
 def test_only_the_parquet_columns_in_use_are_read(capsys):
-    assert list(script.passages(write_parquet("a.parquet", text=["A.", "B."]), None)) == [("A.", True), ("B.", True)]
+    cfg = script.parse_args([])
+    assert list(script.passages(cfg, write_parquet("a.parquet", text=["A.", "B."]))) == [("A.", True), ("B.", True)]
     files = write_parquet("b.parquet", prompt=["Hi"], response=["Ho"])
-    assert list(script.read_chats(script.Config(encoding=None), files)) == [[("user", "Hi"), ("assistant", "Ho")]]
-    assert "not used: made_at" in capsys.readouterr().err
+    assert list(script.read_chats(cfg, files)) == [[("user", "Hi"), ("assistant", "Ho")]]
+    assert '1 "made_at" field(s) are not used' in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("names", "flags", "trained_on"),
-    [
-        ("a.txt b.txt", "--val-data data/b.txt", "a.txt"),
-        ("train-0.txt validation-0.txt test-0.txt dev.txt", "", "train-0.txt"),
-        ("wiki.train.txt wiki.valid.txt testament.txt", "", "testament.txt wiki.train.txt"),
-        ("a.txt test-pilot.txt", "", "a.txt test-pilot.txt"),
-    ],
-)
-def test_held_out_files_in_the_data_folder_are_not_trained_on(names, flags, trained_on, capsys):
-    for folder, chosen in (("data", names), ("clean", trained_on)):
-        for name in chosen.split():
-            common.write(Path(folder, name), f"This is {name}.\n".encode() * 20)
-    flags += " --stage tiny0 --tokenizer bpe:260 --seq-len 8 --steps 0"
-    kit.run("riemann", flags, "--data data --out all")
-    assert ("left out of training" in capsys.readouterr().err) == (len(names) > len(trained_on))
-    kit.run("riemann", flags, "--data clean --out some")
-    assert common.read_state(Path("all"))["identity"] == common.read_state(Path("some"))["identity"]
+def test_a_folder_is_read_whole_less_its_hidden_files_and_test_split():
+    for name in ("about.txt", "books/a.txt", "books/.b.txt", "books/test.txt", "notes.md"):
+        kit.write(f"data/{name}", name)
+    kit.write("data/web/part.jsonl", '{"text": "A record."}')
+    tokens, tokenizer = corpus()
+    assert tokenizer.core.decode(tokens) == "about.txt\nbooks/a.txt\nA record."
+
+
+SMALL = "--stage tiny0 --seq-len 8 --lr 1e-2 --steps 2"
+
+
+def test_held_out_blocks_are_spread_over_a_sorted_list_and_one_block_is_its_tail(monkeypatch):
+    kit.write("data/names.txt", "".join(f"{letter * 9}\n" * 100 for letter in "abcdefghij"))
+    validated = []
+    monkeypatch.setattr(
+        script, "evaluate", lambda _, batches, __: validated.append(np.concatenate([*batches])) or (1, 1)
+    )
+    for out, flags in dict(spread="--val-batches 3", tail="--val-blocks 1 --val-batches 0").items():
+        kit.run("riemann", SMALL, "--tokenizer bpe:257 --val-frac 0.2 --steps 0", flags, "--out", out)
+        letters = set(script.load(out).tokenizer.core.decode(validated.pop().flatten().tolist())) - {"\n"}
+        assert letters == set("abcdefghij" if out == "spread" else "ij")
+
+
+@given(st.lists(st.integers(1, 900), min_size=1, max_size=6), st.floats(0.01, 0.9), st.integers(2, 9))
+def test_the_two_parts_hold_each_character_and_each_end_once(lengths, fraction, blocks):
+    characters = map(chr, itertools.count(0x4E00))
+    texts = ["".join(itertools.islice(characters, length)) for length in lengths]
+    files = [kit.write("a.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in texts))]
+    cfg = script.Config(text_key="text", encoding="utf-8", val_frac=fraction, val_blocks=blocks)
+    train, val = (list(script.read_part(cfg, script.Corpus(Path(), files, part))) for part in ("train", "val"))
+    assert "".join(text + "|" * ends for text, ends in sorted(train + val)) == "|".join([*texts, ""])
+    assert abs(sum(len(text) for text, _ in val) - fraction * sum(lengths)) <= blocks
+
+
+def test_held_out_text_changes_neither_the_learned_tokenizer_nor_a_weight():
+    for out, word in dict(first="xyxy", second="zzzz").items():  # the two blocks are the middle fifth of each half
+        kit.write("data/a.txt", ("The cat sat down. Yes.  \n" * 16 + word * 50 + "The cat sat down. Yes.  \n" * 16) * 2)
+        kit.run("riemann", SMALL, "--tokenizer bpe:270 --val-frac 0.21 --val-blocks 2 --shuffle --out", out)
+    kit.assert_identical(kit.weights("riemann", "first"), kit.weights("riemann", "second"))
+    assert Path("first/tokenizer.json").read_bytes() == Path("second/tokenizer.json").read_bytes()
+    assert kit.logged("first", "val_loss") != kit.logged("second", "val_loss")
+
+
+def test_a_resume_cannot_hold_out_trained_text(capsys):
+    kit.tiny("riemann", "out", "--stop-at 1")
+    assert "--val-frac was 0.02, is 0.5" in kit.refused(capsys, "riemann", "--continue out --val-frac 0.5")

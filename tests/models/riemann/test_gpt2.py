@@ -46,9 +46,8 @@ def test_documents_end_with_the_end_token_and_the_saved_tokenizer_keeps_the_word
     ids = saved.encode("if x is None: return")
     assert ids == bpe.encode("if x is None: return").ids
     assert saved.decode([*ids, end], skip_special_tokens=True) == "if x is None: return"
-    tokens, _ = script.encode_files(
-        script.parse_args([]), Path(), [Path("documents.jsonl")], script.Tokenizer(Path("gpt2"))
-    )
+    cfg = script.parse_args(["--data", "documents.jsonl"])
+    tokens, _ = script.encode_files(cfg, script.find_corpus(cfg), script.Tokenizer(Path("gpt2")))
     assert tokens[-1] == end and (tokens == end).sum() == 40
 
 
@@ -88,7 +87,7 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(monkeypa
     make_gpt2()
     common.write(Path("hub/config.json"), {"model_type": "llama"})
     fetched = []
-    monkeypatch.setattr(script, "fetch", lambda name, patterns, advice: fetched.append(patterns) or Path("hub"))
+    monkeypatch.setattr(script, "fetch", lambda name, patterns: fetched.append(patterns) or Path("hub"))
     assert "llama" in kit.refused(capsys, "riemann", TUNE, "1 --init-from some/llama")
     assert fetched == [["config.json"]]
 
@@ -104,23 +103,33 @@ def test_a_tokenizer_may_add_tokens_but_not_be_another(capsys):
     assert "another tokenizer" in kit.refused(capsys, "riemann", TUNE, "1 --tokenizer other --overwrite")
 
 
-@pytest.mark.parametrize("lines", [1, 40])
-def test_the_score_is_transformers_own_loss(lines, capsys):
+@pytest.mark.parametrize(("lines", "T", "flags"), [(1, 40, ""), (40, 40, ""), (40, 6, "--seq-len 7")])
+def test_the_score_is_transformers_own_loss(lines, T, flags, capsys):
     stock, bpe = make_gpt2()
     Path("held-out.txt").write_text(text := "".join(TEXT.splitlines(keepends=True)[:lines]))
     ids = torch.tensor(bpe.encode(text).ids)
     nats = 0
-    for start in range(0, len(ids) - 1, 40):
-        window = ids[start : start + 41]
+    for start in range(0, len(ids) - 1, T):
+        window = ids[start : start + T + 1]
         nats += torch.nn.functional.cross_entropy(
             stock(window[None, :-1]).logits[0], window[1:], reduction="sum"
         ).item()
-    kit.run("riemann", "--init-from gpt2 --score held-out.txt")
+    kit.run("riemann", "--init-from gpt2 --score held-out.txt", flags)
     loss = nats / (len(ids) - 1)
     expected = dict(
         loss=loss, perplexity=2.718282**loss, bits_per_byte=nats / 0.693147 / len(text), tokens=len(ids) - 1
     )
     assert json.loads(capsys.readouterr().out) == pytest.approx(expected, rel=1e-4)
+    assert "has 40 positions" in kit.refused(capsys, "riemann", "--init-from gpt2 --score held-out.txt --seq-len 50")
+
+
+def test_a_model_with_no_tokenizer_is_not_given_a_smaller_one_unasked(monkeypatch, capsys):
+    make_gpt2(rows=23)
+    Path("tokenizer").mkdir()
+    shutil.move("gpt2/tokenizer.json", "tokenizer")
+    monkeypatch.setattr(script, "fetch", lambda name, patterns: Path("tokenizer"))
+    assert "name it with --tokenizer" in kit.refused(capsys, "riemann", TUNE, 0)
+    kit.run("riemann", TUNE, "0 --tokenizer tokenizer")
 
 
 def test_an_untuned_gpt2_is_scored_on_chats_and_replies(capsys):
@@ -169,5 +178,5 @@ def test_a_chat_export_that_transformers_saved_again_is_a_chat_model():
     kit.run("riemann", "--chat --data chat.jsonl --stage tiny0 --tokenizer bpe:257 --seq-len 32 --steps 0 --out run")
     for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM):
         kind.from_pretrained("run").save_pretrained("again")
-    assert script.load("again").generate("a", max_new=5) == script.load("run").generate("a", max_new=5)
+    assert script.load("again").generate("a", max_new=5, seed=0) == script.load("run").generate("a", max_new=5, seed=0)
     assert script.load("again").cfg.chat

@@ -30,23 +30,23 @@ def train(out, *flags):
 def test_the_steps_are_those_of_the_plain_loop():
     ours, flags = train("out", VIDEO, "--grad-accum 3"), kit.words(BASE, VIDEO)
     torch.manual_seed(42)
-    model, adapter = script.Riemann(270, 64, 2, 256), script.VideoPrefix(64)
-    first = script.to_gpt2({name: p.detach().clone() for name, p in model.named_parameters()})
+    model, adapter = script.Riemann(common.replace(script.parse_args(flags), vocab=270)), script.VideoPrefix(64)
+    first = script.to_gpt2({name: p.detach().clone() for name, p in model.named_parameters()}, 2)
     optimizer = Adafactor([*model.parameters(), *adapter.parameters()], warmup_init=True)
     tokenizer, (frames, captions, _) = transformers.AutoTokenizer.from_pretrained("out"), script.load_clips(flags)
     ids, step = torch.tensor([*tokenizer.encode(TEXT), tokenizer.eos_token_id]), 0
     for micro_step, ids_BT in enumerate(ids.unfold(0, 12, 12).split(2), 1):
-        (model(ids_BT) / 3).backward()
+        (model(ids_BT)[0] / 3).backward()
         if micro_step % 3 == 0:
             optimizer.step()
             optimizer.zero_grad()
             if (step := step + 1) % 2 == 0:
                 clip = (step // 2 - 1) % 3
-                (model(torch.tensor([tokenizer.encode(captions[clip])]), adapter(frames[clip])) / 3).backward()
+                (model(torch.tensor([tokenizer.encode(captions[clip])]), adapter(frames[clip]))[0] / 3).backward()
                 optimizer.step()
                 optimizer.zero_grad()
     assert common.load(Path("out/training_state.json"))["global_step"] == step > 5
-    for name, theirs in script.to_gpt2(model.state_dict()).items():
+    for name, theirs in script.to_gpt2(model.state_dict(), 2).items():
         if "c_attn.bias" not in name:  # the keys' bias has a gradient of pure rounding noise
             assert (ours[name] - theirs).norm() < 0.02 * (theirs - first[name]).norm(), name
     assert kit.logged("out", "lr")[:4] == pytest.approx([1e-6, 2e-6, 4e-6, 5e-6])
@@ -86,17 +86,12 @@ def test_an_error_in_the_thread_ends_the_run(monkeypatch):
         train("out", "--force-cpu-accel --cpu-micro-step-every 1")
 
 
-def test_waiting_for_the_thread_is_said_once(capsys):
-    train("out", "--force-cpu-accel --cpu-micro-step-every 1 --grad-accum 8 --epochs 9 --max-steps 12")
-    assert capsys.readouterr().err.count("--no-cpu-accel") == 1
-
-
 def test_a_run_grows_and_opens_as_a_stock_gpt2():
     train("small", "--lr 1e-2 --epochs 9 --max-steps 50")
     losses = kit.logged("small", "loss")
     assert losses[-1] < 0.5 * losses[0]
     kit.run("riemann", "--stage tiny1 --grow-from small --checkpoint-root root --max-steps 0 --seq-len 12")
-    ids_BT, ours = torch.randint(270, (2, 12)), script.load_model(Path("small"))
+    ids_BT, ours = torch.randint(270, (2, 12)), script.load("small").model
     for folder in ("small", "root/tiny1"):
         stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
         assert type(stock) is transformers.GPT2LMHeadModel
@@ -138,3 +133,40 @@ def test_bf16_takes_nearly_the_same_steps():
     for precision in ("fp32", "bf16"):
         train(precision, VIDEO, "--max-steps 3 --lr 1e-3 --val-frac 0.1 --precision", precision)
     assert kit.logged("bf16", "val_loss") == pytest.approx(kit.logged("fp32", "val_loss"), rel=0.02)
+
+
+@pytest.mark.parametrize("resume", ["--resume", "--continue runs/riemann"])
+def test_a_resume_that_names_no_stage_finds_the_only_run(resume, capsys):
+    flags = "--lr 1e-2 --epochs 3 --steps 4"
+    kit.run("riemann", BASE, flags, "--stop-at 2")
+    kit.run("riemann", resume)
+    kit.assert_identical(kit.weights("riemann", "runs/riemann/tiny0"), train("whole", flags))
+    kit.run("riemann", BASE, "--stage tiny1 --steps 0 --resume")
+    assert "several runs (tiny0, tiny1)" in kit.refused(capsys, "riemann", resume)
+    kit.run("riemann", resume, "--stage tiny0")
+
+
+def test_width_layers_and_heads_make_the_model_and_stay_with_it(capsys):
+    kit.run("riemann", "--seq-len 12 --tokenizer bpe:270 --width 24 --layers 3 --heads 4 --steps 1 --out out")
+    config = transformers.AutoConfig.from_pretrained("out")
+    assert (config.n_embd, config.n_layer, config.n_head) == (24, 3, 4)
+    kit.run("riemann", "--continue out --steps 2")
+    kit.run("riemann", "--seq-len 12 --grow-from out --width 36 --layers 3 --steps 0 --out grown")
+    assert script.load("grown").cfg.heads == 6
+    assert "its heads is 4, not 2" in kit.refused(capsys, "riemann", "--continue out --steps 3 --heads 2")
+    assert "cannot be split into 5 heads" in kit.refused(capsys, "riemann", BASE, "--heads 5")
+
+
+def test_the_log_counts_tokens_through_a_resume():
+    train("out", "--steps 4 --stop-at 2 --grad-accum 3")
+    kit.run("riemann", "--continue out")
+    assert kit.logged("out", "tokens") == [72, 144, 216, 288]
+
+
+def test_many_passes_over_a_short_text_train_on_every_token_alike_and_the_plan_counts_them(monkeypatch, capsys):
+    Path("data/pretrain_corpus.txt").write_text("abcdefghijklmnopqrstuvwxyz01234567\n")  # three sequences of 10, and 6
+    seen, forward = [], script.Riemann.forward
+    monkeypatch.setattr(script.Riemann, "forward", lambda model, ids: seen.append(ids.flatten()) or forward(model, ids))
+    train("out", "--tokenizer bpe:257 --seq-len 10 --epochs 6 --shuffle")
+    assert torch.cat(seen).unique(return_counts=True)[1].tolist() == [5] * 36
+    assert "12 steps, 5 passes" in capsys.readouterr().err

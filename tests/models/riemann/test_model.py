@@ -14,13 +14,25 @@ import train_riemann as script
 ONEDNN = sorted({False, torch.backends.mkl.is_available()})
 
 
-def stock_twin(model):
-    vocab, width, layers, positions = script.sizes(model)
-    cfg = script.Config(width=width, layers=layers, positions=positions, dropout=0.0)
-    config = transformers.GPT2Config(**script.gpt2_config(cfg, script.Config(size=vocab, eos=0)))
-    twin = transformers.GPT2LMHeadModel(config)
-    twin.load_state_dict(script.to_gpt2(model.state_dict()))
+def settings(vocab, width, layers, positions, dropout=0.0):
+    sizes = dict(vocab=vocab, width=width, layers=layers, positions=positions, heads=width // 64)
+    return common.replace(script.parse_args([]), dropout=dropout, **sizes)
+
+
+def riemann(*sizes):
+    return script.Riemann(settings(*sizes))
+
+
+def stock_twin(model, *sizes):
+    twin = transformers.GPT2LMHeadModel(transformers.GPT2Config(**script.gpt2_config(settings(*sizes), 0)))
+    twin.load_state_dict(script.to_gpt2(model.state_dict(), len(model.layers)))
     return twin
+
+
+def load_model(folder):
+    cfg = script.parse_args([])
+    folder = script.find_weights(folder)
+    return script.load_model(common.replace(cfg, **script.read_architecture(cfg, folder)), folder).eval()
 
 
 def logits(model, ids_BT):
@@ -31,14 +43,14 @@ def logits(model, ids_BT):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_loss_and_accumulated_gradients_equal_transformers_gpt2(recompute, onednn, monkeypatch):
     monkeypatch.setattr(script, "USE_ONEDNN", onednn)
-    model = kit.shake(script.Riemann(210, 128, 2, 20), 0.05)
-    twin, model.grad_checkpointing = stock_twin(model), recompute
+    model = kit.shake(riemann(210, 128, 2, 20), 0.05)
+    twin, model.grad_checkpointing = stock_twin(model, 210, 128, 2, 20), recompute
     for ids_BT in torch.randint(210, (3, 2, 17)):
-        ours, theirs = model(ids_BT), twin(ids_BT, labels=ids_BT).loss
+        ours, theirs = model(ids_BT)[0], twin(ids_BT, labels=ids_BT).loss
         torch.testing.assert_close(ours, theirs)
         (ours / 3).backward()
         (theirs / 3).backward()
-    ours = script.to_gpt2({name: p.grad for name, p in model.named_parameters()})
+    ours = script.to_gpt2({name: p.grad for name, p in model.named_parameters()}, 2)
     torch.testing.assert_close(ours, {name: p.grad for name, p in twin.named_parameters()})
 
 
@@ -56,19 +68,22 @@ def test_first_and_second_derivatives_come_through_autograd(onednn, monkeypatch)
 
 
 def test_blocked_attention_equals_the_fused_one_and_dropout_keeps_the_mean():
-    layer, qkv = script.Layer(64, dropout=1e-9), [torch.randn(2, 3, 150, 64, requires_grad=True) for _ in range(3)]
+    layer, qkv = (
+        script.Layer(settings(9, 64, 1, 9, 1e-9)),
+        [torch.randn(2, 3, 150, 64, requires_grad=True) for _ in range(3)],
+    )
     results = layer.train().attend(*qkv), layer.eval().attend(*qkv)
     torch.testing.assert_close(*((y, *torch.autograd.grad(y.sin().sum(), qkv)) for y in results), atol=1e-4, rtol=0)
-    dropped = script.Layer(64, dropout=0.1).drop(torch.ones(200_001))
+    dropped = script.Layer(settings(9, 64, 1, 9, 0.1)).drop(torch.ones(200_001))
     assert ((dropped == 0).float().mean(), dropped.mean()) == pytest.approx((0.1, 1), abs=0.004)
 
 
 def test_a_video_prefix_is_one_unscored_embedding():
-    model = kit.shake(script.Riemann(50, 64, 1, 20))
+    model = kit.shake(riemann(50, 64, 1, 20))
     ids_BT, prefix_BC = torch.randint(50, (1, 9)), torch.randn(1, 64)
     labels_BT = torch.nn.functional.pad(ids_BT, (1, 0), value=-100)
-    expected = stock_twin(model)(inputs_embeds=model.embed(ids_BT, prefix_BC), labels=labels_BT).loss
-    torch.testing.assert_close(model(ids_BT, prefix_BC), expected)
+    expected = stock_twin(model, 50, 64, 1, 20)(inputs_embeds=model.embed(ids_BT, prefix_BC), labels=labels_BT).loss
+    torch.testing.assert_close(model(ids_BT, prefix_BC)[0], expected)
 
 
 @pytest.mark.parametrize("lr", [None, 1e-2])
@@ -96,13 +111,13 @@ def test_twenty_steps_equal_transformers_adafactor(lr):
     ("small", "big"), [((64, 2, 16), (128, 4, 16)), ((192, 2, 16), (256, 3, 32)), ((128, 3, 16), (320, 3, 16))]
 )
 def test_a_grown_model_gives_the_same_logits_and_all_of_it_learns(small, big):
-    small, big = kit.shake(script.Riemann(50, *small)), script.Riemann(50, *big)
+    small, big = kit.shake(riemann(50, *small)), riemann(50, *big)
     script.grow(small, big)
     ids_BT = torch.randint(50, (4, 16))
     torch.testing.assert_close(logits(big, ids_BT), logits(small, ids_BT), atol=1e-4, rtol=0)
     before, optimizer = copy.deepcopy(big), torch.optim.SGD(big.parameters(), 0.1)
     for _ in range(3):
-        big(ids_BT).backward()
+        big(ids_BT)[0].backward()
         optimizer.step()
         optimizer.zero_grad()
     for p, was in zip(big.layers.parameters(), before.layers.parameters(), strict=True):
@@ -114,7 +129,7 @@ def test_a_grown_model_gives_the_same_logits_and_all_of_it_learns(small, big):
 @pytest.mark.slow
 def test_every_pair_of_rungs_grows_in_shape():
     with torch.device("meta"):  # two layers stand for all; the depths are checked below
-        models = [script.Riemann(50257, stage.width, 2, stage.positions) for stage in script.LADDER.values()]
+        models = [riemann(50257, stage.width, 2, stage.positions) for stage in script.LADDER.values()]
     for small, big in itertools.combinations(models, 2):
         script.grow(small, big)
     for low, high in itertools.combinations(script.LADDER.values(), 2):
@@ -125,16 +140,27 @@ def test_the_public_rungs_have_their_published_sizes():
     with torch.device("meta"):
         for name, count in (("stage0_124m", 163_037_184), ("stage6", 13_110_702_080)):
             stage = script.LADDER[name]
-            assert sum(p.numel() for p in script.Riemann(50257, *stage[:3]).parameters()) == count
-            assert script.estimate(stage)[0] == count
+            assert sum(p.numel() for p in riemann(50257, *stage[:3]).parameters()) == count
+            assert script.count_parameters(settings(50257, *stage[:3])) == count
 
 
-def test_a_tied_gpt2_loads():
+@pytest.mark.parametrize("layout", ["safetensors", "bin", "sharded bin", "only the head"])
+def test_a_tied_gpt2_loads(layout):
     config = transformers.GPT2Config(vocab_size=50, n_embd=128, n_layer=2, n_head=2, n_positions=20)
     stock = kit.shake(transformers.GPT2LMHeadModel(config), 0.02).eval()
-    stock.save_pretrained("gpt2")
+    config.save_pretrained("gpt2")
+    weights = stock.state_dict()
+    if layout == "safetensors":
+        stock.save_pretrained("gpt2")
+    elif layout == "sharded bin":
+        for shard in (0, 1):
+            torch.save(dict([*weights.items()][shard::2]), f"gpt2/pytorch_model-0000{shard + 1}-of-00002.bin")
+    else:
+        if layout == "only the head":
+            del weights["transformer.wte.weight"]
+        torch.save(weights, "gpt2/pytorch_model.bin")
     ids_BT = torch.randint(50, (2, 20))
-    torch.testing.assert_close(logits(script.load_model(Path("gpt2")), ids_BT), stock(ids_BT).logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits(load_model("gpt2"), ids_BT), stock(ids_BT).logits, atol=1e-4, rtol=0)
 
 
 def test_openpeer_s_names_load_from_shards():
@@ -146,18 +172,25 @@ def test_openpeer_s_names_load_from_shards():
     biases = {f"{name}.bias": torch.randn(shape[0]) for name, shape in biased.items()}
     common.write(Path("peer/model-00001-of-00002.safetensors"), weights)
     with pytest.raises(common.UserError, match="no tensor"):
-        script.load_model(Path("peer"))
+        load_model("peer")
     common.write(Path("peer/model-00002-of-00002.safetensors"), biases)
-    kit.assert_identical(dict(script.load_model(script.find_weights("peer")).state_dict()), weights | biases)
+    kit.assert_identical(dict(load_model("peer").state_dict()), weights | biases)
+    del weights["lm_head.weight"]  # tied
+    common.write(Path("peer/model-00001-of-00002.safetensors"), weights)
+    assert load_model("peer").lm_head.weight.equal(weights["word_embeddings.weight"])
 
 
 def test_cached_sampling_equals_recomputing_past_the_trained_length():
-    model, window, expected = kit.shake(script.Riemann(50, 64, 2, 16)).eval(), [1, 2, 3], []
+    model, window, expected = kit.shake(riemann(50, 64, 2, 16)).eval(), [1, 2, 3], []
     for _ in range(30):
         expected.append(int(logits(model, torch.tensor([window]))[0, -1].argmax()))
         window = [*window, expected[-1]][-6 if len(window) == 12 else 0 :]
-    cfg = script.Config(seed=0, max_new=30, top_k=0, temperature=0)
-    assert list(script.sample(model, model.embed(torch.tensor([[1, 2, 3]])), 12, -1, cfg)) == expected
+    cfg = common.replace(settings(50, 64, 2, 16), max_new=30, temperature=0)
+    assert script.cache_is_exact(model, model.embed(torch.tensor([window])))
+    assert (
+        list(script.sample(model, model.embed(torch.tensor([[1, 2, 3]])), 12, script.Config(size=50, stops=()), cfg))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(("I", "O", "bias"), [(24, 40, True), (40, 24, False)])
@@ -168,3 +201,11 @@ def test_the_fast_linear_layer_equals_the_plain_one(I, O, bias, onednn, monkeypa
     x = torch.randn(3, 7, I, requires_grad=True)
     outputs = linear(x[:, 1:]), script.fast_linear(linear, x[:, 1:])
     torch.testing.assert_close(*((y, *torch.autograd.grad(y.sin().sum(), (x, *linear.parameters()))) for y in outputs))
+
+
+def test_the_memory_estimate_for_cuda_has_no_attention_weights_and_half_precision():
+    cfg = script.parse_args([])
+    in_fp32 = common.replace(cfg, precision="fp32")
+    attention_gib = 4 * 12 * 3 * 4 * 12 * 1024**2 / 2**30  # bytes, layers, copies, batch, heads, T x T
+    assert script.estimate_gib(cfg, "cpu") - script.estimate_gib(in_fp32, "cuda") == pytest.approx(attention_gib)
+    assert script.estimate_gib(cfg, "cuda") < script.estimate_gib(in_fp32, "cuda") - 1

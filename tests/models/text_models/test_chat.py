@@ -55,32 +55,28 @@ def test_chargclm_s_prompt_characters_give_no_gradient_of_their_own():
     script = kit.module("chargclm")
     Path("chat.jsonl").write_text(json.dumps({"prompt": "abc", "response": "de"}))
     cfg = script.parse_args(kit.words("--chat --data chat.jsonl --width 8 --context 12 --seq-len 12"))
-    ids, _ = script.encode_files(cfg, cfg.data, "\nabcde")
+    ids, _ = script.encode_files(cfg, cfg.data, [cfg.data], "\nabcde", "all")
     x_BT, y_BT = script.cut_windows(ids, np.arange(1), 12, kit.device())
     assert x_BT[0, :7].tolist() == [4, 5, 6, script.SEP, 7, 8, script.EOS]
     model = script.ChatGCLM(cfg, 9)
-    assert positions_with_gradient(model.head, lambda: model.loss(x_BT, y_BT)) == [3, 4, 5]
+    assert positions_with_gradient(model.head, lambda: model.loss(x_BT, y_BT)[0]) == [3, 4, 5]
 
 
-@pytest.mark.parametrize("accelerated", [False, True])
-def test_riemann_s_prompt_tokens_give_no_gradient_of_their_own(accelerated):
+def test_riemann_s_prompt_tokens_give_no_gradient_of_their_own():
     script = kit.module("riemann")
     messages = [("system", "Be brief."), ("user", "a"), ("assistant", "bc"), ("user", "d"), ("assistant", "e")]
     chat = [{"role": role, "content": text} for role, text in messages]
     Path("chat.jsonl").write_text(json.dumps({"messages": chat}))
     kit.run("riemann", "--chat --data chat.jsonl --stage tiny0 --tokenizer bpe:257 --seq-len 70 --steps 0 --out run")
     trained = script.load("run")
-    cfg = script.parse_args(kit.words("--chat --seq-len 70"))
-    ids_T = torch.tensor(script.load_corpus(cfg, [Path("chat.jsonl")], trained.tokenizer)[0]).long()
+    cfg = script.parse_args(kit.words("--chat --seq-len 70 --data chat.jsonl"))
+    ids_T = torch.tensor(script.encode_files(cfg, script.find_corpus(cfg), trained.tokenizer)[0]).long()
     stock = transformers.AutoTokenizer.from_pretrained("run")
     expected = stock.apply_chat_template(chat)["input_ids"]
     assert torch.where(ids_T < 0, ~ids_T, ids_T)[: len(expected)].tolist() == expected
 
     model = trained.model
-    if accelerated:
-        script.accelerate(model)
-        model.zero_grad()
-    predicting = positions_with_gradient(model.final_layernorm, lambda: model(ids_T[None]))
+    predicting = positions_with_gradient(model.final_layernorm, lambda: model(ids_T[None])[0])
     assert stock.decode([expected[position + 1] for position in predicting]) == "bc<|endoftext|>e<|endoftext|>"
 
 

@@ -65,12 +65,14 @@ def test_top_p_keeps_the_fewest_tokens_that_reach_it(name, top_p, expected):
 
 
 @both
-def test_several_samples_differ_and_the_first_is_the_usual_one(name, capsys):
+def test_samples_differ_unless_a_seed_is_given(name, capsys):
     kit.tiny(name, "run", "--stop-at 1")
-    kit.run(name, "--out run --generate a --max-new 9 --num-samples 3")
+    kit.run(name, "--out run --generate a --max-new 9 --num-samples 3 --seed 5")
     samples = capsys.readouterr().out.removesuffix("\n").split("\n---\n")
     assert len(set(samples)) == 3
-    assert samples[0] == common.printable(kit.module(name).load("run").generate("a", max_new=9))
+    model = kit.module(name).load("run")
+    assert samples[0] == common.printable(model.generate("a", max_new=9, seed=5))
+    assert len({model.generate("a", max_new=20, temperature=1) for _ in range(5)}) == 5
 
 
 @both

@@ -17,10 +17,11 @@ def test_generate_refuses_a_list_of_messages_and_a_negative_option(name):
 
 
 @both
-def test_an_ignored_init_from_and_a_missing_folder_are_named(name, capsys):
-    kit.tiny(name, "run")
-    kit.run(name, "--out run --init-from other --generate Hi --max-new 1")
-    assert "--init-from only starts a run, so this uses run" in capsys.readouterr().err
+def test_init_from_names_the_model_to_use_and_a_missing_folder_is_named(name, capsys):
+    kit.run(name, kit.TINY[name], "--stop-at 1")
+    kit.tiny(name, "other", "--stop-at 2")
+    kit.run(name, "--demo --init-from other --generate Hi --max-new 1")
+    assert "using the weights in other/" in capsys.readouterr().err
     assert "typo: no such" in kit.refused(capsys, name, "--out typo --generate Hi")
 
 
