@@ -25,7 +25,7 @@ def test_muon_agrees_with_pytorch_s_muon_and_adamw():
 def test_only_adafactor_is_sharded_and_a_run_keeps_its_optimizer(capsys):
     assert "use adafactor" in kit.refused(capsys, "riemann", "--fsdp --optimizer muon")
     kit.tiny("riemann", "out", "--stop-at 1 --optimizer adamw")
-    assert "optimizer was AdamW, is Adafactor" in kit.refused(capsys, "riemann", kit.TINY["riemann"], "--out out")
+    assert "optimizer was AdamW, is Adafactor" in kit.refused(capsys, "riemann", "--continue out --optimizer adafactor")
 
 
 @pytest.mark.parametrize(
