@@ -600,11 +600,12 @@ class Device:
         if not self.compiling:
             return
         try:
-            torch.compile(lambda x: x.sin() + 1, dynamic=dynamic)(torch.ones(8, device=self.torch))
+            torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=self.torch))
         except Exception as error:  # each platform fails in its own way
             return note(f"cannot compile here ({type(error).__name__}); running without")
         if self.type == "cpu":
             torch.use_deterministic_algorithms(True)  # or compiled sums vary from run to run
+        torch._dynamo.config.specialize_float = True  # or a dynamic graph needs a C++ compiler, even on CUDA
         for module in modules:
             module.compile(dynamic=dynamic)
 
