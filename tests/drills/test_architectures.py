@@ -18,8 +18,14 @@ FORKS = {
         "        x_BTC = x_BTC + self.added(F.pad(x_BTC.mT, (2, 0))).mT\n        hidden = F.gelu(",
     ),
     "chargclm-norm": ("nn.LayerNorm(", "nn.RMSNorm("),
+    "tabulm-layer": (
+        "        self.norm2 = ",
+        "        self.added = nn.Linear(C, C)\n        self.norm2 = ",
+        "        hidden = F.dropout(F.gelu(",
+        "        x_NC = x_NC * self.added(x_NC).sigmoid()\n        hidden = F.dropout(F.gelu(",
+    ),
+    "tabulm-norm": ("nn.LayerNorm(", "nn.RMSNorm("),
 }
-QUICK = ["chargclm-layer"]
 
 
 def write_fork(name, *edits):
@@ -38,7 +44,8 @@ def results(script, name, model):
     return score, used
 
 
-@pytest.mark.parametrize("fork", [pytest.param(key, marks=() if key in QUICK else pytest.mark.slow) for key in FORKS])
+@pytest.mark.slow
+@pytest.mark.parametrize("fork", FORKS)
 def test_a_fork_trains_is_killed_resumes_is_scored_used_and_exported(fork, tiny_runs, capsys):
     name = fork.split("-")[0]
     script = write_fork(name, *FORKS[fork])

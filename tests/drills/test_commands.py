@@ -32,7 +32,7 @@ def test_a_resume_that_leaves_flags_out_ends_as_the_unbroken_run(name):
 def test_a_finished_run_refuses_other_flags_but_takes_its_own_command_or_more_steps(name, trained, whole, capsys):
     before = kit.contents("run/latest"), kit.log("run")
     for flag, value in [("--lr", 0.123), ("--seed", 9), (kit.INIT_FROM[name], whole)]:
-        assert "finished" in kit.refused(capsys, name, kit.TINY[name], "--out run", flag, value)
+        assert str(value) in kit.refused(capsys, name, kit.TINY[name], "--out run", flag, value)
     kit.tiny(name, "run")
     kit.run(name, "--continue run --max-minutes 5 --cache-dir elsewhere")
     assert (kit.contents("run/latest"), kit.log("run")) == before

@@ -84,10 +84,16 @@ def clips(rng):
 
 
 def tables(rng):
-    for n in range(10):
-        kit.write(f"data/{n}.csv", f"Akarere,Inka\nHuye,{n + 10}\nNyanza,{3 * n}\nGasabo,{n * n + 50}\n")
-    for path in ("data/test.csv", "data/validation/a.csv"):
-        kit.write(path, "Akarere,Inka\n" + "".join(f"{word},{rng.randint(0, 999)}\n" for word in new_words(rng)))
+    def new_table():
+        return "Akarere,Inka\n" + "".join(f"{word},{rng.randint(0, 999)}\n" for word in new_words(rng))
+
+    names = [f"{n}.csv" for n in range(10)]
+    for n, name in enumerate(names):
+        kit.write(f"data/{name}", f"Akarere,Inka\nHuye,{n + 10}\nNyanza,{3 * n}\nGasabo,{n * n + 50}\n")
+    held_out = sorted(kit.module("tabulm").held_out(names, 0.2))
+    for name in [*held_out, "test.csv", "validation/a.csv"]:
+        kit.write(f"data/{name}", new_table())
+    shutil.copy(f"data/{held_out[0]}", f"data/{min(set(names) - set(held_out))}")
     return "--data data --val-frac 0.2"
 
 

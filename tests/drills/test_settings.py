@@ -1,6 +1,7 @@
 """A run has the settings that the user means: --continue, presets, and a starting model's."""
 
 import ast
+from pathlib import Path
 
 import kit
 import pytest

@@ -69,7 +69,7 @@ def voxcpm(flags, **more):
 
 
 def pretrained(flags, **more):
-    return kind("tabulm", f"{PRETRAIN} {flags}", ["--score tables", "--fill gaps.csv"], "tabulm_model*.pt", **more)
+    return kind("tabulm", f"{PRETRAIN} {flags}", ["--score tables"], "tabulm_model*.pt", **more)
 
 
 def tuned(flags):
@@ -269,7 +269,6 @@ def write_tables():
         for place, count in cows.items():
             questions.append(dict(table_file=f"{n}.csv", question=f"Vuga Inka ya {place}.", answer=str(count)))
     Path("questions.json").write_text(json.dumps(questions))
-    Path("gaps.csv").write_text("Akarere,Inka,Ihene\nHuye,10,1\n,11,8\nGasabo,,15\nRubavu,19,4\n")
 
 
 def write_untidy_texts():

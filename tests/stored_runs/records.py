@@ -49,7 +49,8 @@ def assert_same_output(now, then):
 
 def assert_same_outputs(kind, folder, recorded_of):
     for use, then in kind["outputs"][recorded_of].items():
-        assert_same_output(observe.output(kind["script"], folder, use), then)
+        if not use.startswith("--fill"):  # it uses no model now
+            assert_same_output(observe.output(kind["script"], folder, use), then)
 
 
 def assert_as_recorded(kind):

@@ -67,7 +67,8 @@ def test_the_names_that_a_fork_edits(name):
 
 @kit.drill
 def test_log_keys(newest, name):
-    kit.run(name, json.loads((newest / "tiny.json").read_text())[name], "--out out")
+    every_kind = "--qa-questions 300 --qa-batch-size 100" if name == "tabulm" else ""  # each has keys of its own
+    kit.run(name, json.loads((newest / "tiny.json").read_text())[name], every_kind, "--out out")
     keys = {key for log in Path("out").rglob("train_log.jsonl") for record in kit.log(log.parent) for key in record}
     assert not unexplained(set(json.loads((newest / "log_keys.json").read_text())[name]) - keys)
 

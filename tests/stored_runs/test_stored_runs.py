@@ -29,6 +29,8 @@ def test_the_command_that_began_the_run_finishes_it_and_a_new_export_gives_the_s
     script, out = kind["script"], kind["out"]
     observe.printed(script, f"--out {out} --export again")
     assert_same_outputs(kind, "again", out)
+    names = rb"book\.txt|chats\.jsonl|gpt2-tiny|pairs\.tsv|\d\.csv|questions\.json|/tmp/"
+    assert not [path for path, content in kit.contents("again").items() if re.search(names, content)]
     if kind["before"]:  # a run that the release finished
         observe.printed(script, f"{kind['before']} --out {out} --resume")
     for stop_at in (kind["stop_at"] + 2, 0, 0):
@@ -52,7 +54,7 @@ def test_the_best_checkpoint_outlives_a_resume_that_only_gets_worse(kind):
 @each([key for key in UNCHANGED if KINDS[key]["start"]])
 def test_a_new_run_starts_from_the_export(kind):
     export = f"{kind['out']}-export"
-    still = "--lr 1e-12 --stop-at 1" + " --min-lr 0" * (kind["script"] == "chargclm")
+    still = "--lr 1e-12 --stop-at 1 --train-on-held-out" + " --min-lr 0" * (kind["script"] == "chargclm")
     observe.printed(kind["script"], f"{kind['train']} {kind['start']} {export} --out new {still}")
     assert_same_outputs(kind, "new", export)
 
