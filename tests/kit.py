@@ -279,6 +279,12 @@ def use_from_python(name, path, device="cpu"):
     return use(name, module(name).load(path, device=device))
 
 
+def network(name, path):
+    """The nn.Module that `load` opens."""
+    loaded = module(name).load(path, device="cpu")
+    return loaded.encoder.model if name == "tabulm" else loaded.model
+
+
 def use(name, trained):
     if name == "armt":
         return trained.translate(["十二"])

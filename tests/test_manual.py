@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import kit
@@ -28,27 +27,30 @@ def commands(page):
 
 def make_files():
     for path in ("book.txt", "books/a.txt"):
-        common.write(Path(path), "".join(f"Line {n} of a made-up book.\n" for n in range(99)).encode())
-    pairs = [kit.module("armt").spell(n) for n in range(1, 40)]
-    for split in ("train", "dev", "test"):
+        kit.write(path, "".join(f"Line {n} of a made-up book.\n" for n in range(99)))
+    kit.write("chat.jsonl", "".join(json.dumps({"prompt": f"Say {n}.", "response": f"{n}."}) + "\n" for n in range(99)))
+
+    armt = kit.module("armt")
+    for split, first in dict(train=100, dev=200, test=300).items():
         for side, language in enumerate(("ja", "en")):
-            Path(f"{split}.{language}").write_text("".join(f"{pair[side]}\n" for pair in pairs))
-    Path("pairs.tsv").write_text("\n".join(map("\t".join, pairs)))
-    kit.module("armt").make_demo(demo := kit.module("armt").parse_args(["--demo"]))
-    shutil.copytree(demo.encoder, "encoder")
+            kit.write(f"{split}.{language}", "".join(armt.spell(first + n)[side] + "\n" for n in range(40)))
+    kit.write("pairs.tsv", "".join("\t".join(armt.spell(400 + n)) + "\n" for n in range(40)))
+    kit.write("notes.md", "# 十二\n\n- 七\n")
+    Path("encoder").mkdir()
+    armt.write_demo_encoder(Path("encoder"))
+
     kit.module("voxcpm").make_demo(Path("base"))
-    for name in "ab":
-        kit.module("voxcpm").write_audio(Path(f"clips/{name}.wav"), np.sin(np.arange(4000)), 16000)
-        Path(f"clips/{name}.txt").write_text("do")
-    chats = [{"prompt": f"Say {n}.", "response": f"{n}."} for n in range(99)]
-    Path("chat.jsonl").write_text("\n".join(map(json.dumps, chats)))
-    Path("finetune.yaml").write_text("train_manifest: clips\n")
+    for name, period in dict(a=2, b=3, c=4).items():
+        kit.write_wav(f"clips/{name}.wav", 0.5 * np.sin(np.arange(8000) / period))
+        kit.write(f"clips/{name}.txt", "do")
+    kit.write("finetune.yaml", "train_manifest: clips\n")
     kit.write_clip("clips/a.mp4", 3)
-    Path("clips/captions.jsonl").write_text(json.dumps({"video": "a.mp4", "prompt": "It brightens."}))
+    kit.write("clips/captions.jsonl", json.dumps({"video": "a.mp4", "prompt": "It brightens."}))
+
     for path in ("tables/census.csv", "other-tables/a.csv"):
-        common.write(Path(path), b"Akarere,Abaturage\nGasabo,5\nHuye,3\n")
-    Path("gaps.csv").write_text("Akarere,Abaturage\nGasabo,\nHuye,3\n")
-    Path("questions.jsonl").write_text(json.dumps(dict(table_file="census.csv", question="Which?", answer="Huye")))
+        kit.write(path, "District,People\nAlder,410\nBirch,380\nCedar,920\n")
+    kit.write("gaps.csv", "District,People\nAlder,\nBirch,380\n")
+    kit.write("questions.jsonl", json.dumps(dict(table_file="census.csv", question="Which?", answer="Birch")))
 
 
 @pytest.mark.slow
@@ -70,7 +72,7 @@ def test_the_commands_run(page):
 
 
 def test_the_links_lead_somewhere():
-    for page in [kit.ROOT / "README.md", *kit.ROOT.glob("docs/*.md")]:
+    for page in [*kit.ROOT.glob("*.md"), *kit.ROOT.glob("docs/*.md")]:
         for file, heading in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
             text = (page.parent / file if file else page).read_text().lower()
             assert not heading or f"# {heading.replace('-', ' ')}\n" in text, (page, heading)

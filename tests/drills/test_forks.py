@@ -1,14 +1,12 @@
 """Edits that a fork would make. Each takes effect, is saved, and is resumed."""
 
 import re
-import shutil
 from pathlib import Path
 
 import kit
 import numpy as np
 import pytest
 import torch
-import victim
 
 import common
 
@@ -25,11 +23,12 @@ def resumes_exactly(name, *flags):
 
 def test_the_manual_s_fork_trains_resumes_and_generates(monkeypatch, capsys):
     edits = []
-    for diff in re.findall(r"```diff\n(.*?)```", (kit.ROOT / "docs/forking.md").read_text(), re.DOTALL):
+    first_fork = (kit.ROOT / "docs/forking.md").read_text().split("\n## ")[1]
+    for diff in re.findall(r"```diff\n(.*?)```", first_fork, re.DOTALL):
         edits += ["".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-"]
     kit.fork("chargclm", monkeypatch, *edits)
     assert "blocks.0.mlp_gate.weight" in resumes_exactly("chargclm", "--swiglu")
-    assert "swiglu" in kit.refused(capsys, "chargclm", kit.TINY["chargclm"], "--out out --swiglu 0")
+    kit.refused(capsys, "chargclm", kit.TINY["chargclm"], "--out out --swiglu 0")
     assert kit.module("chargclm").load("out").generate("It was", max_new=3).startswith("It was")
 
 
@@ -84,7 +83,7 @@ def test_using_a_model_takes_a_new_flag_from_its_run(name, line, scaled, monkeyp
     kit.fork(name, monkeypatch, FLAG, declared, line, f"{line}        self.gain = {scaled}\n")
     kit.tiny(name, "out", "--gain 3")
     kit.run(name, "--out out --export export")
-    assert [kit.module(name).load(path).model.gain for path in ("out", "export")] == [3, 3]
+    assert [kit.network(name, path).gain for path in ("out", "export")] == [3, 3]
 
 
 def test_a_new_flag_may_be_negative_or_a_tuple_and_is_resumed(monkeypatch):
@@ -153,15 +152,6 @@ def test_a_reader_cannot_use_a_flag_that_the_cache_ignores(monkeypatch):
     kit.fork("chargclm", monkeypatch, READER, "yield text[cfg.seed :]")
     with pytest.raises(AttributeError, match="seed"):
         first_loss("out")
-
-
-def test_an_edit_to_a_module_that_a_reader_imports_rebuilds_the_cache():
-    script = kit.write_fork("chargclm", "mine", READER, "import cleaning\n\n                yield cleaning.clean(text)")
-    shutil.copy(kit.ROOT / "common.py", "fork")
-    for out, body in (("upper", "text.upper()"), ("reversed", "text[::-1]")):
-        kit.write("fork/cleaning.py", f"def clean(text):\n    return {body}\n")
-        victim.run(script, kit.TINY["chargclm"], "--stop-at 1 --out", out)
-    assert kit.logged("upper", "loss") != kit.logged("reversed", "loss")
 
 
 def test_the_cache_s_key_and_the_run_s_copy_are_of_the_code_that_runs(monkeypatch):

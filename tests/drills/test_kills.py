@@ -37,7 +37,7 @@ def test_nor_with_chat_data_or_another_optimizer(name, more, request):
 
 def best_weights(name):
     """Those of the checkpoint that is used: the best."""
-    state = kit.module(name).load("run", device="cpu").model.state_dict()
+    state = kit.network(name, "run").state_dict()
     return {key: tensor.clone() for key, tensor in state.items()}
 
 

@@ -155,7 +155,7 @@ def test_loads_in_several_threads_change_nothing_global(name, trained):
 
     before = process()
     with ThreadPoolExecutor(3) as pool:
-        first, *others = pool.map(lambda _: kit.module(name).load("run", device="cpu").model.state_dict(), range(6))
+        first, *others = pool.map(lambda _: kit.network(name, "run").state_dict(), range(6))
     assert process() == before
     for other in others:
         kit.assert_identical(other, first)

@@ -83,7 +83,8 @@ CHARGCLM_LAPTOP = "--preset laptop --data book.txt --width 8 --blocks 1 --contex
 CHARGCLM_LAPTOP += "--epochs 8"
 RIEMANN_LAPTOP = "--preset laptop --data book.txt --init-from gpt2-tiny --seq-len 16 --steps 48"
 ARMT_LAPTOP = "--preset laptop --data mixed --encoder encoder --enc-layers 1 --steps 48 --dec-layers 1 --ffn 8 "
-ARMT_LAPTOP += "--bridge-hidden 8 --max-tgt 16 --pool 64 --max-tokens 200 --dropout 0 --mix numbers:1,digits:2"
+ARMT_LAPTOP += "--bridge-hidden 8 --max-tgt 16 --pool 64 --max-tokens 200 --dropout 0 --mix numbers:1,digits:2 "
+ARMT_LAPTOP += "--train-on-held-out"
 VOXCPM_LORA = f"--preset lora --pretrained_path base --train_manifest clips --steps 48 --batch_size 2 {LORA}"
 TABULM_LAPTOP = "--preset laptop --csv-dir english --morpho-dim 4 --morpho-tr-dim-feedforward 4 --stem-dim 8 "
 TABULM_LAPTOP += "--seq-tr-nlayers 2 --seq-tr-dim-feedforward 8 --bpe-size 80"
@@ -159,7 +160,7 @@ KINDS = {
 PREPARE = [
     "--data prepared --encoder encoder --vocab-size 300 --prepare numbers=pairs.tsv",
     "--data mixed --encoder encoder --vocab-size 300 --prepare numbers=pairs.tsv --prepare digits=digits.tsv "
-    "--dev digits.tsv --preset laptop --enc-layers 1",
+    "--dev digits.tsv --train-on-held-out --preset laptop --enc-layers 1",
 ]
 
 

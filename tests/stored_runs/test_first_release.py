@@ -56,7 +56,7 @@ def corrected(_clean_start):
 @kit.drill
 def test_a_run_is_used_and_goes_on_as_it_did(name, capsys):
     unpack("format_1.tar.xz")
-    uses = USE | {"armt": "--translate tables/0.csv", "tabulm": kit.USES["tabulm"][0]}
+    uses = USE | {"armt": "--translate book.txt", "tabulm": kit.USES["tabulm"][0]}
     kit.run(name, "--out", name, uses[name])
     assert capsys.readouterr().out.strip()
     kit.run(name, PLAIN[name], "--resume --out", name)

@@ -51,10 +51,11 @@ def test_the_best_checkpoint_outlives_a_resume_that_only_gets_worse(kind):
     assert files and all(path.read_bytes() == content for path, content in files.items())
 
 
-@each([key for key in UNCHANGED if KINDS[key]["start"]])
+@each([key for key in UNCHANGED if KINDS[key]["start"] and "video" not in key[1]])  # a new run has a new adapter
 def test_a_new_run_starts_from_the_export(kind):
     export = f"{kind['out']}-export"
-    still = "--lr 1e-12 --stop-at 1 --train-on-held-out" + " --min-lr 0" * (kind["script"] == "chargclm")
+    still = "--lr 1e-12 --stop-at 1 --train-on-held-out "
+    still += {"chargclm": "--min-lr 0", "voxcpm": "--distribute 0"}.get(kind["script"], "")
     observe.printed(kind["script"], f"{kind['train']} {kind['start']} {export} --out new {still}")
     assert_same_outputs(kind, "new", export)
 
@@ -90,7 +91,7 @@ def test_overwrite_removes_a_stored_run_and_none_of_the_user_s_files(kind):
     mine = [out / "notes.txt", out / "source/step_0000000/notes.txt"]
     for path in mine:
         path.write_text("mine")
-    observe.printed(kind["script"], f"{kind['train']} --out {out} --overwrite --stop-at 1")
+    observe.printed(kind["script"], f"{kind['train']} --out {out} --overwrite --stop-at 1 --train-on-held-out")
     assert len(observe.losses(out)) == 1 and not list(out.glob("step_000004*"))
     assert [path.read_text() for path in mine] == ["mine", "mine"]
 
