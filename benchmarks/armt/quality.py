@@ -5,7 +5,7 @@
     ./run benchmarks/one.py armt/quality FOLDER OUT copy
 
 Decoding is greedy. No time includes preparing the data. `copy` is the trivial baseline: it answers with the translation
-of the training source that shares the most character pairs. `armt/joey` does the same for JoeyNMT.
+of the training source that shares the most character pairs.
 """
 
 import itertools

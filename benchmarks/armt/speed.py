@@ -1,19 +1,13 @@
-"""The laptop preset on Tanaka, Japanese to English, beside JoeyNMT; then its steps and its decoding.
-
-Our times hold preparing, caching, evaluating and saving.
-"""
+"""Training steps beside the plain loop's: the laptop preset on Tanaka, or the defaults on made-up data."""
 
 import argparse
 from pathlib import Path
 
 import made_up
-import plots
-import sacrebleu
-from timing import logged, python, script
+from timing import python, script
 
-from armt import decoding, joey, training
+from armt import training
 
-RECIPES = {"sprint": "--steps 420 --warmup 40 --cache-encoder 0", "preset": ""}  # the flags after --preset laptop
 STAGES = {
     "stage A, cached": "",
     "stage A, not cached": "--cache-encoder 0",
@@ -22,30 +16,12 @@ STAGES = {
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    data, curves = args.data / "enja" / "tanaka", {}
+    data = args.data / "enja" / "tanaka"
     flags = "--preset", "laptop", "--data", folder / "data", *args.common
     files = "--prepare", f"tanaka={data}/train.ja,{data}/train.en", "--dev", f"{data}/dev.ja,{data}/dev.en"
-    prepared, wanted = script("armt", *flags, *files), [(data / "test.en").read_text().splitlines()]
-    for name, recipe in RECIPES.items():
-        trained = script("armt", *flags, *recipe.split(), "--out", out := folder / name)
-        seconds, dev = prepared.seconds + trained.seconds, logged(out, "dev_chrf")[-1]
-        print(f"armt {name}: {seconds:.0f} s, peak {trained.peak_gib:.1f} GiB, dev chrF {dev:.1f}")
-        curves[name] = trained.curve(after=prepared.seconds)
-        for beam in (1, 4):
-            lines = script("armt", *flags, "--out", out, "--translate", data / "test.ja", "--beam", beam).stdout
-            chrf, bleu = (
-                m.corpus_score(lines.splitlines(), wanted) for m in (sacrebleu.CHRF(), sacrebleu.BLEU(force=True))
-            )
-            print(f"armt {name}, beam {beam}: test chrF {chrf.score:.1f}, BLEU {bleu.score:.1f}", flush=True)
-    if args.joeynmt_python and args.precision == "fp32":  # on a CPU it has no other
-        curves["JoeyNMT"] = joey.run(args.joeynmt_python, data, "shallow", 600)
-    else:
-        print("armt beside JoeyNMT: skipped; it needs --joeynmt-python and fp32")
-    if args.plots:
-        plots.draw(args.plots / f"armt-{args.precision}.svg", curves, "smoothed nats a token", highest=5.5)
+    script("armt", *flags, *files)
     for title, stage in STAGES.items():
         training.measure(args, title, [*flags, *stage.split(), "--out", folder / "steps"], warm_up=5, steps=55)
-    decoding.measure(args, folder, folder / "preset", data / "test.ja")
 
 
 def write_encoder(folder: Path, layers: int) -> None:
