@@ -789,7 +789,8 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
     loader = device.prefetch(step_batches(cfg, data, device, state.epoch, state.done))
 
     accum = cfg.grad_accum_steps * WORLD  # gradients and logged losses are summed over the ranks
-    lambdas = torch.tensor([float(cfg.lambdas.get(name, 1)) for name in LOSSES], device=device.torch)
+    weights = [float(cfg.lambdas.get(name, 1)) for name in LOSSES]
+    lambdas = torch.tensor(weights, device=device.torch)
     run.start(cfg.num_iters, curves=cfg.tensorboard)
     describe(cfg, run, model, data)
     while True:
@@ -980,7 +981,8 @@ def cache_encoder(cfg: Config, model: VoxCPM, patches_APD: np.memmap, device: De
     @torch.no_grad()
     def encode(some_APD: np.ndarray) -> bytes:
         with device.autocast():
-            return model.feat_encoder(device.put(np.array(some_APD))).float().cpu().numpy().tobytes()
+            encoded_AE = model.feat_encoder(device.put(np.array(some_APD)))
+        return encoded_AE.float().cpu().numpy().tobytes()
 
     def build(folder: Path) -> None:
         with (folder / "floats.bin").open("wb") as file:
@@ -1319,8 +1321,8 @@ def adapter_info(folder: Path) -> Json:
 
 def saved_lora(cfg: Config, folder: Path) -> Json:
     """An adapter's settings. Its tensors do not show alpha, so that is never guessed."""
-    lora = adapter_info(folder).get("lora_config") or common.read_state(folder).get("flags", {}).get("lora")
-    lora = lora or with_typed_lora(cfg, {})
+    run_flags = common.read_state(folder).get("flags", {})
+    lora = adapter_info(folder).get("lora_config") or run_flags.get("lora") or with_typed_lora(cfg, {})
     if not lora:
         raise UserError(f"{folder}: has no readable lora_config.json; restore it, or give its settings with --lora")
     return lora
@@ -1500,15 +1502,19 @@ def sample(
     for i in range(limit):
         audio_A = (ids_N < 0).nonzero()[:, 0]
         last_1 = torch.tensor([len(ids_N) - 1], device=where)
-        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), audio_A, inputs_APD, last_1, cache=cache if use_cache else {})
+        mu_1SW, stop_12 = model.read(ids_N.clamp(min=0), audio_A, inputs_APD, last_1, cache=cache)
         noise_1PD = torch.randn(1, D, P, generator=generator).mT.to(where)
         patch_1PD = draw_patch(model, mu_1SW, patch_1PD, noise_1PD, schedule, cfg.cfg_value)
         patches.append(patch_1PD)
         if i > cfg.min_len and stop_12[0, 1] > stop_12[0, 0]:
             return torch.cat(patches), True
-        next_1 = ids_N.new_full((1,), -1)
-        ids_N = next_1 if use_cache else torch.cat([ids_N, next_1])
-        inputs_APD = patch_1PD if use_cache else torch.cat([inputs_APD, patch_1PD])
+        ids_N = F.pad(ids_N, (0, 1), value=-1)
+        inputs_APD = torch.cat([inputs_APD, patch_1PD])
+        if use_cache:  # only the new patch is unread
+            ids_N = ids_N[-1:]
+            inputs_APD = patch_1PD
+        else:
+            cache.clear()
     return torch.cat(patches), False
 
 
@@ -1526,7 +1532,9 @@ def log_speech(cfg: Config, model: VoxCPM, held_out: Sample, device: Device, run
 
 def split_text(text: str, tokenizer: Tokenizer, most: int, language: str | None) -> list[str]:
     """The parts in which to speak a text. A blank line ends a part, and a wrapped line does not."""
-    paragraphs = [re.sub(r"\s+", " ", lines) for lines in re.split(r"\n\s*\n", text) if lines.strip()]
+    blocks = re.split(r"\n\s*\n", text)
+    blocks = [lines for lines in blocks if re.search(r"\w", lines)] or [text]  # not a rule, such as * * *
+    paragraphs = [re.sub(r"\s+", " ", lines) for lines in blocks]
     if len(paragraphs) == 1 and len(tokenizer(paragraphs[0])) <= 2 * most:
         return paragraphs
     return [part for paragraph in paragraphs for part in split_paragraph(paragraph, tokenizer, most, language)]
@@ -1585,7 +1593,8 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
         patches_APD = sample_with_retries(cfg, model, device, ids, inputs_APD, usual=6 * len(tokenizer(style + part)))
         context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
         context = len(context_APD) * config.patch_size * math.prod(config.vae.decoder_rates)
-        speech += vae.decode(torch.cat([context_APD, patches_APD]))[context:].astype(np.float32).tobytes()
+        wav_L = vae.decode(torch.cat([context_APD, patches_APD]))
+        speech += wav_L[context:].astype(np.float32).tobytes()
         if not (cfg.prompt_audio or cfg.ref_audio) and len(tokenizer(opening)) < part_tokens // 2:
             opening += f"{part} "
             prompt_APD = torch.cat([prompt_APD, patches_APD])
@@ -1848,12 +1857,14 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 def find_speech(wav_L: np.ndarray, rate: int) -> tuple[float, float]:
     """The seconds at which the sound starts and ends. The threshold follows the room's noise, within limits."""
     size = rate // 50
-    levels = np.pad(wav_L, (0, -len(wav_L) % size), "edge").reshape(-1, size).std(1)  # the RMS of every 20 ms
+    padded_L = np.pad(wav_L, (0, -len(wav_L) % size), "edge")
+    levels = padded_L.reshape(-1, size).std(1)  # the RMS of every 20 ms
     noise_level = np.quantile(levels, 0.1)
     threshold = np.clip(3 * noise_level, 0.02 * levels.max(), 0.15 * levels.max())
     loud = np.flatnonzero(levels > max(threshold, 1e-5))
-    duration = len(wav_L) / rate
-    return (loud[0] / 50, min((loud[-1] + 1) / 50, duration)) if len(loud) else (0, 0)
+    if not len(loud):
+        return 0, 0
+    return loud[0] / 50, min((loud[-1] + 1) / 50, len(wav_L) / rate)
 
 
 def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
@@ -1930,11 +1941,13 @@ def check_audio(by_file: dict[Path, dict[Sound, str]], faults: list[str], rate: 
 def trim_and_measure(wav_L: np.ndarray, rate: int, trim: bool) -> tuple[np.ndarray, Measures]:
     start, end = find_speech(wav_L, rate)
     if trim and end:
-        wav_L = wav_L[max(0, round((start - 0.1) * rate)) : round((end + 0.2) * rate)]
+        first = max(0, round((start - 0.1) * rate))
+        wav_L = wav_L[first : round((end + 0.2) * rate)]
         start = 0
         end = len(wav_L) / rate
-    size_L = np.abs(wav_L)
-    return wav_L, Measures(len(wav_L) / rate, start, end, float(size_L.max()), float(np.mean(size_L > 0.99)))
+    peak = float(np.abs(wav_L).max())
+    clipped = float(np.mean(np.abs(wav_L) > 0.99))
+    return wav_L, Measures(len(wav_L) / rate, start, end, peak, clipped)
 
 
 def open_floats(folder: Path, facts: Json) -> tuple[np.memmap, Json]:
@@ -1959,7 +1972,7 @@ def encode_sounds(
         facts = {}
         row = 0
         with (folder / "floats.bin").open("wb") as file:
-            for sound, wav_L in common.progress(sounds, "encoding"):
+            for _, (sound, wav_L) in zip(common.progress(places, "encoding"), sounds, strict=True):
                 wav_L, measures = trim_and_measure(wav_L, rate, reader.trim_silence)
                 patches_APD = vae.encode(wav_L).cpu().numpy()
                 file.write(patches_APD.tobytes())
@@ -2045,14 +2058,13 @@ def without_shared_sound(samples: list[Sample], val_samples: list[Sample], patch
         return len(sample.span), zlib.crc32(patches_APD[sample.span.start : sample.span.stop].data)
 
     copies = set(map(content, val_samples))
-    stretches = defaultdict(list)
+    val_clips = defaultdict(list)
     for sample in val_samples:
-        stretches[sample.clip.audio.resolve()].append((sample.clip.start, sample.clip.end or math.inf))
+        val_clips[sample.clip.audio.resolve()].append(sample.clip)
 
     def overlaps(clip: Clip) -> bool:
-        return any(
-            start < (clip.end or math.inf) and clip.start < end for start, end in stretches[clip.audio.resolve()]
-        )
+        others = val_clips[clip.audio.resolve()]
+        return any(other.start < (clip.end or math.inf) and clip.start < (other.end or math.inf) for other in others)
 
     kept = [sample for sample in samples if not (overlaps(sample.clip) or content(sample) in copies)]
     if len(kept) < len(samples):
@@ -2075,7 +2087,8 @@ def read_manifest(path: Path, cfg: Config, faults: list[str]) -> list[Clip]:
     if path.is_dir():
         found = read_folder(path, cfg, faults)
     elif path.suffix.lower() in MEDIA_SUFFIXES:
-        found = read_recordings({path: find_texts(path.parent).get(path, [])}, asr_manifest(path), cfg, faults)
+        texts = find_texts(path.parent).get(path, [])
+        found = read_recordings({path: texts}, asr_manifest(path), cfg, faults)
     elif path.suffix.lower() in (".srt", ".vtt"):
         recordings = [recording for recording, texts in find_texts(path.parent).items() if path in texts]
         if not recordings:
@@ -2169,8 +2182,9 @@ def read_recordings(recordings: dict[Path, list[Path]], manifest: Path, cfg: Con
             faults.append(str(error))
     if manifest.exists() and not all(recordings.values()):
         clips += [clip for clip in read_list(manifest, None, faults) if not recordings.get(clip.audio)]
+    may_be_edited_out = manifest.exists() and not asr_record(manifest).exists()
     for recording in untranscribed(recordings, manifest):
-        if recording.suffix.lower() in AUDIO_SUFFIXES:
+        if recording.suffix.lower() in AUDIO_SUFFIXES and not may_be_edited_out:
             faults.append(f"{recording}: has no .txt, .srt or .vtt beside it; write its words there, or use --asr")
     if unused := recordings.keys() - {clip.audio for clip in clips}:
         note(f"{len(unused):,} recording(s) give no clip, such as {min(unused)}")
@@ -2366,7 +2380,8 @@ def check_model(cfg: Config, run: Run, config: Config) -> None:
         with common.private_rng(), SkipInit():
             add_lora(VoxCPM(common.replace(config, flags=cfg)), lora)
     lora_identity = {f"lora {key}": lora[key] for key in lora if key != "dropout"}
-    run.check(tuning="LoRA" if lora else "full", **lora_identity, **{name: getattr(cfg, name) for name in SHAPE})
+    shape = {name: getattr(cfg, name) for name in SHAPE}
+    run.check(tuning="LoRA" if lora else "full", **lora_identity, **shape)
     run.check(base_model=base_checksum(base, with_weights=bool(lora)))
     if lora or not run.resumed or "pretrained_path" in run.changed_flags():  # a full tune's base may have trained on
         run.check(base_weights=f"checksum {common.checksum(weights_file(base)):x}")

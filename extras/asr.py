@@ -23,10 +23,14 @@ class Recogniser:
     def __init__(self, name: str, language: str | None, device: torch.device) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        with common.download_errors(name):
-            self.processor = transformers.WhisperProcessor.from_pretrained(name)
-            whisper = transformers.WhisperForConditionalGeneration
-            self.model = whisper.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+        whisper = transformers.WhisperForConditionalGeneration
+        try:
+            with common.download_errors(name):
+                self.processor = transformers.WhisperProcessor.from_pretrained(name)
+                self.model = whisper.from_pretrained(name, dtype=torch.float32, use_kernels=False)
+        except (OSError, ValueError, TypeError) as error:
+            problem = f"cannot be opened as a Whisper model ({type(error).__name__})"
+            raise UserError(f"{name}: {problem}; try --asr openai/whisper-small") from None
         torch.nn.Module.to(self.model, device)
         self.name = name
         self.device = device

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import common
 import train_voxcpm as script
 from extras import asr
 
@@ -98,6 +99,15 @@ def test_new_recordings_are_transcribed_and_corrections_and_deletions_stay(deaf)
     for _ in range(2):
         kit.run("voxcpm", "--data set --asr whisper")
         assert texts_by_file("set") == ({"a.wav": "café", "c.flac": "do re"}, [])
+
+
+def test_a_manifest_with_no_record_of_what_was_transcribed_may_leave_recordings_out(capsys):
+    for name in "ab":
+        script.write_audio(Path(f"set/{name}.wav"), np.ones(160), 16000)
+    Path("set/transcribed.jsonl").write_text(json.dumps({"audio": "a.wav", "text": "do"}))
+    common.NOTES.clear()
+    assert texts_by_file("set") == ({"a.wav": "do"}, [])
+    assert "1 recording(s) give no clip, such as set/b.wav" in capsys.readouterr().err
 
 
 def test_resampling_keeps_a_tone_and_removes_what_is_too_high():

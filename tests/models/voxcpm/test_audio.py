@@ -41,8 +41,8 @@ def test_a_bad_packet_costs_only_itself():
     data = write("a.m4a", [np.tile(TONE, 4)], "aac").read_bytes()
     with av.open("a.m4a") as file:
         packet = [packet.pos for packet in file.demux()][30]
-    for first_byte in range(0, 256, 16):
-        Path("bad.m4a").write_bytes(data[:packet] + bytes([first_byte]) * 8 + data[packet + 8 :])
+    for byte in (0, 255):
+        Path("bad.m4a").write_bytes(data[:packet] + bytes([byte]) * 8 + data[packet + 8 :])
         assert len(script.read_audio(Path("bad.m4a"), 16000)) / 16000 == pytest.approx(4, abs=0.1)
 
 

@@ -1,5 +1,6 @@
 """Sentences, the files that speech goes into, and a loaded model."""
 
+import re
 import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -42,14 +43,14 @@ def test_ordinals_end_no_sentence_where_the_language_is_known(language, sentence
 
 
 def test_a_blank_line_ends_a_part_and_a_wrapped_line_does_not():
-    parts = script.split_text("Chapter 1\r\n \r\nRain\n\n\nIt rained all\nday long.\n", list, 48, None)
+    parts = script.split_text("Chapter 1\r\n \r\nRain\n\n* * *\n\n\nIt rained all\nday long.\n", list, 48, None)
     assert parts == ["Chapter 1", "Rain", "It rained all day long."]
 
 
 @given(st.text('aB .!?,\n"(你。1'), st.integers(1, 30))
-def test_splitting_loses_nothing(text, most):
+def test_splitting_loses_no_word(text, most):
     parts = script.split_text(text, list, most, None)
-    assert "".join("".join(parts).split()) == "".join(text.split())
+    assert re.findall(r"\w", "".join(parts)) == re.findall(r"\w", text)
     assert all(len(part) <= most * (2 if len(parts) == 1 else 1) for part in parts)
 
 
