@@ -90,8 +90,10 @@ def note(message: str) -> None:
 
 def progress(items: Iterable[Item], label: str) -> Iterable[Item]:
     """Show progress through the items, if they take more than two seconds."""
-    as_lines: Json = dict(mininterval=20, bar_format="{desc}: {n_fmt}/{total_fmt} after {elapsed}\n")  # for a log file
-    return tqdm(items, label, delay=2, disable=RANK > 0, **({} if os.isatty(2) else as_lines))
+    style: Json = {}
+    if not os.isatty(2):  # plain lines, for a log file
+        style = dict(mininterval=20, bar_format="{desc}: {n_fmt}/{total_fmt} after {elapsed}\n")
+    return tqdm(items, label, delay=2, disable=RANK > 0, **style)
 
 
 def brief(number: float) -> str:
@@ -267,7 +269,8 @@ class Flags(argparse.ArgumentParser):
 
         parse.__name__ = kind.__name__  # argparse calls the type by this name in its errors
         spellings = names.replace("_", "-").split()  # the first names the setting, and the rest are aliases
-        name = self.section.add_argument(*spellings, type=parse, default=argparse.SUPPRESS, help=help, **options).dest
+        action = self.section.add_argument(*spellings, type=parse, default=argparse.SUPPRESS, help=help, **options)
+        name = action.dest
         self.defaults[name] = default
         self.script.groups[name] = self.title
         if kind in (Path, type(Path())):
@@ -309,7 +312,8 @@ class Flags(argparse.ArgumentParser):
             raise UserError(f"{run}: holds no checkpoint to continue; give a run folder")
 
         if saved:
-            chosen = {name: saved[name] for name in saved.keys() & self.defaults.keys() - self.script.per_process}
+            carried = self.defaults.keys() - self.script.per_process
+            chosen = {name: saved[name] for name in saved if name in carried}
         else:
             chosen = demo | self.presets.get(typed.get("preset", ""), {})
         settings = self.defaults | chosen | typed | {"out": out, "resume": resume}
@@ -624,7 +628,8 @@ class Device:
     def gradient_norm(self, *optimizers: Optimizer) -> Tensor:
         """The norm of the whole update's gradient, after `reduce_and_unscale`."""
         grads = [p.grad for p in parameters_of(optimizers) if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+        norm = torch.nn.utils.get_total_norm(dense)
         return (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).to(self.torch)
 
     def rng_state(self) -> Json:
@@ -691,7 +696,8 @@ def all_reduce(tensors: list[Tensor], bucket_bytes: int = 1 << 24) -> None:
         bucket, small = small[:count], small[count:]
         flat = torch.cat([x.flatten() for x in bucket])
         dist.all_reduce(flat)
-        for x, summed in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
+        sums = flat.split([x.numel() for x in bucket])
+        for x, summed in zip(bucket, sums, strict=True):
             x.copy_(summed.view_as(x))
     for exchange in exchanges:
         exchange.wait()
@@ -956,8 +962,7 @@ def cached(cfg: Config, slot: object, build: Callable[[Path], Any], *, sources: 
     folder = cfg.cache_dir / f"{cfg.script.path.stem}-{digest(slot)}"
     with filelock.FileLock(f"{folder}.lock"):  # other ranks wait here, not in a collective that could time out
         built = load_optional(folder / ".cache.json")
-        unchanged = all(file_stamp(Path(file)) == was for file, was in built.get("modules", {}).items())
-        if built.get("stamp") != stamp or not unchanged or not built["sizes"].items() <= file_sizes(folder).items():
+        if built.get("stamp") != stamp or is_stale(folder, built):
             said = len(NOTES)
             with atomic_folder(folder) as temp_dir:
                 result = plain(build(temp_dir))
@@ -967,6 +972,12 @@ def cached(cfg: Config, slot: object, build: Callable[[Path], Any], *, sources: 
         for message in built["notes"]:
             note(message)
         return read(folder, built["result"])
+
+
+def is_stale(folder: Path, built: Json) -> bool:
+    """Whether a cache has lost part of a file, or a module that was imported for it has been edited."""
+    damaged = not built["sizes"].items() <= file_sizes(folder).items()
+    return damaged or any(file_stamp(Path(file)) != was for file, was in built["modules"].items())
 
 
 def file_stamp(path: Path) -> list[int]:
@@ -1105,7 +1116,8 @@ def foreign_files(path: Path) -> list[Path]:
     elif "run.json" in checksums(folder):
         ours = path.name in ("checksums.json", *checksums(folder))
     else:
-        originals = [checksums(save).get(path.name) for save in [*saves(folder), *folder.glob("*/step_*")]]
+        nearby = [*saves(folder), *folder.glob("*/step_*")]
+        originals = [checksums(save).get(path.name) for save in nearby]
         ours = any(originals) and checksum(path) in originals
     return [] if ours else [path]
 
@@ -1230,7 +1242,8 @@ class Logger:
                 section = "evaluation" if self.evaluating else "speed" if name.endswith("_s") else "training"
                 if self.board:
                     self.board.add_scalar(f"{section}/{name}", value, self.step)
-        self.file.write(json.dumps({"step": self.step} | values, ensure_ascii=False).encode() + b"\n")
+        record = json.dumps({"step": self.step} | values, ensure_ascii=False)
+        self.file.write(f"{record}\n".encode())
         self.write_notes(line)
         if "sample" in values:
             self.show_sample(values["sample"])
@@ -1250,6 +1263,24 @@ class Interrupted(Exception):
     """A stop signal arrived during an evaluation."""
 
 
+def new_state() -> Json:
+    """What run.json holds of a run, before its first step."""
+    return dict(
+        step=0,
+        flags={},
+        identity={},  # see `Run.check`
+        bad=0,  # non-finite steps in a row
+        log_bytes=0,
+        window={},  # these three are the `Logger`'s
+        loss_sums={},
+        totals={},
+        best=None,  # the name of a checkpoint, as are those in the lists
+        best_loss=None,
+        former_bests=[],
+        kept=[],
+    )
+
+
 class Run(Logger):
     """A run folder, locked for this process: its checkpoints, its logs, and the signals that stop it.
 
@@ -1264,7 +1295,9 @@ class Run(Logger):
         self.shown = shown
         self.caught = 0  # the signal that this rank has received
         self.signal = 0  # the signal that all ranks have agreed on
-        self.stopping = self.overdue = self.improved = False
+        self.stopping = False
+        self.overdue = False  # a timed checkpoint is due
+        self.improved = False  # the next checkpoint will be the best
         self.opened = self.saved_at = self.clock = perf_counter()
         out = cfg.out
         if cfg.checkpoint:
@@ -1284,15 +1317,11 @@ class Run(Logger):
                 self._refuse_clashes(cfg.resume or restarted)
             gather(None)  # the other ranks look only once the folder is locked
             self.resumed = first_whole(saves(out)) if saves(out) and not self.overwrite else None
-            self.state: Json = dict(step=0, flags={}, identity={}, bad=0, log_bytes=0, window={}, loss_sums={})
-            self.state.update(totals={}, best=None, best_loss=None, former_bests=[], kept=[])
+            self.state = new_state()
             if self.resumed:
                 self.state |= open_state(cfg.script, self.resumed)
             super().__init__(out, self.state)
-            for name, was in self.changed_flags().items():
-                moved = Path(str(was)).name == Path(str(getattr(cfg, name))).name and not os.path.exists(str(was))
-                if name in cfg.script.fixed and not moved:
-                    raise UserError(f"{out}: cannot resume: {self.describe(name)}; leave it out, or use another --out")
+            self._refuse_fixed_flags()
             self.stack = stack.pop_all()
         self.unsaved = not self.resumed
 
@@ -1306,6 +1335,14 @@ class Run(Logger):
         refuse_foreign(*matches(out, ["latest", "best", *names]), *(earlier if self.overwrite else []))
         if not (resume or self.overwrite) and (earlier or (out / "train_log.jsonl").exists()):
             raise UserError(f"{out}: holds an earlier run; pass --resume to continue it, or --overwrite to replace it")
+
+    def _refuse_fixed_flags(self) -> None:
+        for name in self.changed_flags().keys() & self.cfg.script.fixed:
+            was = Path(str(self.state["flags"][name]))
+            now = Path(str(self.flags[name]))
+            moved = was.name == now.name and not was.exists()  # the same starting model, in another folder
+            if not moved:
+                raise UserError(f"{self.out}: cannot resume: {self.describe(name)}; leave it out, or use another --out")
 
     def __enter__(self) -> Self:
         return self
@@ -1375,7 +1412,8 @@ class Run(Logger):
             self.stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
         if not self.overwrite:  # an earlier run is deleted only once this one has taken a step, or logged
             self._take_folder()
-        self.bar = self.stack.enter_context(tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step"))
+        self.bar = tqdm(total=steps, initial=self.step, disable=RANK > 0 or None, unit="step")
+        self.stack.enter_context(self.bar)
         if self.resumed:
             note(f"resuming from {self.resumed}, step {self.step}")
             self.restore_random(self.resumed)
@@ -1390,8 +1428,9 @@ class Run(Logger):
 
     def validates_on(self, data: object, *flags: str) -> None:
         """Say what the validation loss depends on. If any of it has changed, a new best checkpoint is chosen."""
-        changed = self.state.get("val_data", plain(data)) != plain(data) or self.changed_flags().keys() & flags
-        self.state["val_data"] = plain(data)
+        data = plain(data)
+        changed = self.state.get("val_data", data) != data or self.changed_flags().keys() & flags
+        self.state["val_data"] = data
         if self.state["best"] and (changed or self.state["best_loss"] is None):
             note(f"the validation has changed, so a new best is chosen; the old one stays in {self.state['best']}")
             self.state["former_bests"].append(self.state["best"])

@@ -177,8 +177,9 @@ def encode(text: str, chars: str, tally: Counter[str]) -> np.ndarray:
     ids = table.take(points)
     tally.update(read=len(points), bytes=len(text.encode(errors="replace")))
     if not ids.all():
-        unknown = np.unique(points[ids == PAD], return_counts=True)
-        ids = table.take(code_points(fold_text(text, chars, dict(zip(*unknown, strict=True)), tally)))
+        unknown, counts = np.unique(points[ids == PAD], return_counts=True)
+        folded = fold_text(text, chars, dict(zip(unknown, counts, strict=True)), tally)
+        ids = table.take(code_points(folded))
     return ids[ids != PAD]
 
 
@@ -191,7 +192,9 @@ def read_part(cfg: Config, files: list[Path], part: str) -> Iterator[str]:
     blocks = min(cfg.val_blocks, math.ceil(length * cfg.val_frac / 128))  # a short block is mostly its seam
     edges = [0]
     for block in range(blocks):  # each lies in the middle of an equal stretch of the text
-        edges += [int(length * (block + 0.5 + side * cfg.val_frac) / blocks) for side in (-0.5, 0.5)]
+        middle = block + 0.5
+        edges.append(int(length * (middle - cfg.val_frac / 2) / blocks))
+        edges.append(int(length * (middle + cfg.val_frac / 2) / blocks))
     spans = list(pairwise([*edges, length]))
     spans = spans[1::2] if part == "val" else spans[::2]
     done = 0
@@ -336,9 +339,11 @@ def causal_conv(x_BTC: Tensor, taps_CK: Tensor) -> Tensor:
     taps_CK = taps_CK[:, :T]
     K = taps_CK.shape[1]
     if K <= 16:  # as an image one row high with its channels last, the fastest kernel runs and nothing is transposed
-        image_BC1T = F.pad(x_BTC, (0, 0, K - 1, 0))[:, None].permute(0, 3, 1, 2)
+        padded_BTC = F.pad(x_BTC, (0, 0, K - 1, 0))
+        image_BC1T = padded_BTC[:, None].permute(0, 3, 1, 2)
+        kernel_C11K = taps_CK.flip(1)[:, None, None]
         with torch.autocast("cpu", enabled=False):  # oneDNN's bf16 kernel hangs on some narrow shapes
-            y_BC1T = F.conv2d(image_BC1T.to(taps_CK.dtype), taps_CK.flip(1)[:, None, None], groups=C)
+            y_BC1T = F.conv2d(image_BC1T.to(taps_CK.dtype), kernel_C11K, groups=C)
         return y_BC1T.permute(0, 2, 3, 1)[:, 0]
     multiple = 1 << max(0, (T + K).bit_length() - 4)  # FFT sizes with small factors are fast
     n = math.ceil((T + K - 1) / multiple) * multiple  # under T + K - 1 points, the future wraps round into the past
@@ -483,8 +488,10 @@ def validate(cfg: Config, model: ChatGCLM, ids: np.ndarray, chars: str, device: 
     val_loss = math.inf
     T = min(cfg.seq_len, len(ids) - 1)  # a split shorter than a window is one short window
     numbers = np.arange((len(ids) - 1) // T)
-    if cfg.val_blocks > 1:  # so that the first few are a fair sample; chats go by content, whatever the file's order
-        numbers = np.argsort([zlib.crc32(row) for row in ids[:-1].reshape(-1, T)] if cfg.chat else spread(numbers))
+    if cfg.val_blocks > 1 and cfg.chat:  # shuffled by content, so the file's order is lost
+        numbers = np.argsort([zlib.crc32(row) for row in ids[:-1].reshape(-1, T)])
+    elif cfg.val_blocks > 1:  # so that the first few are a fair sample
+        numbers = np.argsort(spread(numbers))
     numbers = numbers[: cfg.val_batches * run.state["first_batch_size"] or None]
     model.eval()
     with run.evaluation():
@@ -784,7 +791,8 @@ def split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
         first, end = reply.span()
         while first < end:
             start = max(0, end - T if end - first < T else first - T // 2)
-            yield [-abs(i) for i in ids[start:first]] + ids[first : min(end, start + T)]
+            context = [-abs(i) for i in ids[start:first]]
+            yield context + ids[first : min(end, start + T)]
             first = start + T
 
 
