@@ -23,6 +23,7 @@ Questions, --fill and workbooks are in extras/.
 import contextlib
 import csv
 import functools
+import glob
 import io
 import itertools
 import json
@@ -252,6 +253,7 @@ class Table:
 
 
 EncodedCells = list[list[np.ndarray]]  # each cell's positions, by row and column
+Window = tuple[np.ndarray, np.ndarray]  # x_TX; and owner_T: each position's cell as row * columns + column, or -1
 
 
 def marker(special: int) -> list[int]:
@@ -293,11 +295,8 @@ def group_columns(needs: np.ndarray, room: int) -> list[list[int]]:
     return groups
 
 
-def windows(cells: EncodedCells, start: list[list[int]], limit: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Sequences that cover the table. Each has `start`, the header, and whole rows.
-
-    With each comes owner_T: the cell that a position is in, as row * columns + column; or -1.
-    """
+def windows(cells: EncodedCells, start: list[list[int]], limit: int) -> Iterator[Window]:
+    """Sequences that cover the table. Each has `start`, the header, and whole rows."""
     lengths = np.array([[len(cell) for cell in row] for row in cells])
     room = limit - len(start)
     needs = lengths[0] + lengths[1:].max(0)  # a column's header and its longest cell must fit, beside two markers
@@ -752,7 +751,13 @@ def _targets(batch: Batch) -> dict[str, np.ndarray]:
     x_NX = batch.host_NX
     is_word_N = x_NX[:, IS_WORD] > 0
     has_affix_N = is_word_N & (x_NX[:, TRUE_AFFIXES.start] > 0)
-    return dict(stem=is_word_N, afset=is_word_N, affix=has_affix_N, mcr=x_NX[:, IS_CELL] > 0, ctp=x_NX[:, LABEL] > 0)
+    return dict(
+        stem=is_word_N,
+        afset=is_word_N,
+        affix=has_affix_N,
+        mcr=x_NX[:, IS_CELL] > 0,
+        ctp=x_NX[:, LABEL] > 0,
+    )
 
 
 def _scored(batch: Batch) -> Tensor:
@@ -835,8 +840,12 @@ def learning_rate(peak: float, n: int, warmup: int, steps: int) -> float:
 def _masked_for_evaluation(cfg: Config, corpus: Corpus, spans: np.ndarray) -> list[np.ndarray]:
     """A window's masks follow from its content alone, and no ablation changes them."""
     cfg = common.replace(cfg, no_mcr=False, no_ctp=False)
-    sequences = [corpus.positions_NX[start:end] for start, end in spans]
-    return [mask(x_TX, np.random.default_rng(zlib.crc32(x_TX.data)), corpus.vocab.sizes, cfg) for x_TX in sequences]
+    masked = []
+    for start, end in spans:
+        x_TX = corpus.positions_NX[start:end]
+        rng = np.random.default_rng(zlib.crc32(x_TX.data))
+        masked.append(mask(x_TX, rng, corpus.vocab.sizes, cfg))
+    return masked
 
 
 @torch.no_grad()
@@ -1161,11 +1170,13 @@ class Vocabulary:
             note(f"the tables' words suggest --morphology {morphology}, so that is used")
         data: Json = {"morphology": morphology, "lexicon": lexicon}
         counts: dict[str, Counter[str]] = defaultdict(Counter)
+        stem_of = {}
         for word, n in words.items():
             tag, stem, affixes = cls.analyse(word, data)
+            stem_of[word] = f"{tag}:{stem}"
             counts["pos"][tag] += n
             if stem:
-                counts["stem"][f"{tag}:{stem}"] += n
+                counts["stem"][stem_of[word]] += n
             if affixes:
                 counts["afset"]["-".join(affixes)] += n
                 counts["affix"].update(dict.fromkeys(affixes, n))
@@ -1175,7 +1186,7 @@ class Vocabulary:
             return sorted(frequent, key=lambda name: (-counts[kind][name], name))[:most]
 
         stems = dict.fromkeys(commonest("stem", 2, 30000))
-        rest = Counter({word: n for word, n in words.items() if "{}:{}".format(*cls.analyse(word, data)) not in stems})
+        rest = Counter({word: n for word, n in words.items() if stem_of[word] not in stems})
         bpe = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<UNK>"))
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=cfg.bpe_size,
@@ -1218,29 +1229,36 @@ class Vocabulary:
 # among all the columns of the batch. Masked prediction alone makes column embeddings worse than untrained ones.
 
 TEMPERATURE = 0.07
+View = tuple[EncodedCells, np.ndarray]  # and order_K: which of the table's columns each of its own is
 
 
 def decode_cells(x_TX: np.ndarray) -> EncodedCells:
     """A window's header and rows."""
-    _, *rows = np.split(x_TX, np.flatnonzero(np.isin(x_TX[:, STEM], [TAB, NEW_ROW])))
-    return [np.split(row_TX, np.flatnonzero(row_TX[:, STEM] == CEL))[1:] for row_TX in rows]
+
+    def split_at(x_TX: np.ndarray, *markers: int) -> list[np.ndarray]:
+        starts = np.flatnonzero(np.isin(x_TX[:, STEM], markers))
+        return np.split(x_TX, starts)[1:]
+
+    return [split_at(row_TX, CEL) for row_TX in split_at(x_TX, TAB, NEW_ROW)]
 
 
-def two_views(
-    cfg: Config, corpus: Corpus, part: int, rng: np.random.Generator
-) -> list[tuple[EncodedCells, np.ndarray]]:
-    """Each view has its own rows, and its own order of the columns, which comes with it. Half lose their titles."""
-    spans = corpus.train[corpus.part_starts[part] : corpus.part_starts[part + 1]]
-    some = [decode_cells(np.array(corpus.positions_NX[start:end])) for start, end in rng.permutation(spans)[:4]]
-    header = some[0][0]
-    rows = [row for cells in some for row in cells[1:]]
+def two_views(cfg: Config, corpus: Corpus, part: int, rng: np.random.Generator) -> list[View]:
+    """Each view has its own rows, and its own order of the columns. Half of the views lose their titles."""
+    first, last = corpus.part_starts[part : part + 2]
+    rows = []
+    for start, end in rng.permutation(corpus.train[first:last])[:4]:  # more windows than two views can hold
+        header, *body = decode_cells(np.array(corpus.positions_NX[start:end]))
+        rows += body
     rng.shuffle(rows)
-    [untitled], _ = encode_cells([[title_cell("", c) for c in range(len(header))]], corpus.vocab, cfg)
+    blanks = [title_cell("", c) for c in range(len(header))]
+    [untitled], _ = encode_cells([blanks], corpus.vocab, cfg)
     views = []
     for half in (rows[0::2], rows[1::2] or rows):
         order_K = rng.permutation(len(header))
-        titles, *body = ([row[c] for c in order_K] for row in [header, *half])
-        views.append(([untitled if rng.random() < 0.5 else titles, *body], order_K))
+        view = [[row[c] for c in order_K] for row in [header, *half]]
+        if rng.random() < 0.5:
+            view[0] = untitled
+        views.append((view, order_K))
     return views
 
 
@@ -1436,7 +1454,8 @@ def start_run(cfg: Config, corpus: Corpus, run: Run) -> None:
 
 def held_out(names: Iterable[str], fraction: float) -> set[str]:
     """The first tables by a hash of the name, so that pre-training and tuning hold out the same ones."""
-    ordered = sorted(set(names), key=lambda name: (zlib.crc32(Path(name).stem.encode(errors="replace")), name))
+    hashes = {name: zlib.crc32(Path(name).stem.encode(errors="replace")) for name in sorted(names)}
+    ordered = sorted(hashes, key=hashes.__getitem__)
     wanted = math.ceil(fraction * len(ordered))
     return set(ordered[: min(wanted, len(ordered) - 1)])
 
@@ -1582,23 +1601,21 @@ def upgrade(state: Json, save: Path) -> None:
         return
     flags.update(init_from=flags.get("exploratory_model_load"), train_on_held_out=True)
     flags.update(skip_unreadable=True, header=True)
-    top_level = [
-        "*.[cCtT][sS][vV]",
-        "*.[cCtT][sS][vV].[gG][zZ]",
-        "*.[xX][lL][sS]",
-        "*.[xX][lL][sS][xXmM]",
-        "*.[oO][dD][sS]",
-    ]
-    flags["glob"] = flags.get("glob") or top_level
+    top_level = "*.[cCtT][sS][vV] *.[cCtT][sS][vV].[gG][zZ] *.[xX][lL][sS] *.[xX][lL][sS][xXmM] *.[oO][dD][sS]"
+    flags["glob"] = flags.get("glob") or top_level.split()
     state.setdefault("first_batch_size", flags["batch_size"])
-    if flags.get("finetune_qa") is None:
-        state["identity"] = {name: flags[name] for name in SHAPE if name in flags} | state.get("identity", {})
+    if flags.get("finetune_qa") is not None:  # its checksum was of cells with other fields
+        state["reread"] = ["data"]
+        return
+    shape = {name: flags[name] for name in SHAPE if name in flags}
+    state["identity"] = shape | state.get("identity", {})
 
     # Some tables are now read otherwise. That can explain a difference, unless they were edited after this save.
     folder = Path(flags["csv_dir"])
-    files = [file for pattern in flags["glob"] for file in folder.glob(pattern)]
-    edited = any(file.stat().st_mtime > (save / "run.json").stat().st_mtime for file in files)
-    if not edited or state.get("reader", 1) < 5 or flags.get("finetune_qa") is not None or flags.get("made_up"):
+    names = [name for pattern in flags["glob"] for name in glob.glob(pattern, root_dir=folder, recursive=True)]
+    saved_at = (save / "run.json").stat().st_mtime
+    is_edited = any((folder / name).stat().st_mtime > saved_at for name in names)
+    if not is_edited or state.get("reader", 1) < 5:
         state["reread"] = ["data"]
 
 
@@ -1643,7 +1660,7 @@ class Encoder:
     def encode(self, plain: str) -> list[list[int]]:
         return [position for word in split_words(plain) for position in self.vocab.word(word[:100])]
 
-    def windows(self, rows: list[list[Cell]], opening: list[list[int]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def windows(self, rows: list[list[Cell]], opening: list[list[int]]) -> Iterator[Window]:
         """Sequences that start with the `opening`, such as a question."""
         cells, _ = encode_cells(rows, self.vocab, self.cfg)
         return windows(cells, [marker(CLS), *opening, marker(SEP)], self.cfg.max_seq_len)
@@ -1797,8 +1814,6 @@ def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
 
 def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
     """A table for each file or sheet. If any cannot be read, all such are named in the end."""
-    if any(re.fullmatch(WORKBOOK, str(file)) for file in files):
-        common.extra("formats.workbooks")  # if that is missing, no file is at fault
     problems = {}
     for file in common.progress(files, "reading tables"):
         try:
@@ -1828,7 +1843,7 @@ def read_table(path: Path, cfg: Config) -> Table:
 
 def make_table(path: Path, lines: Rows, facts: Json, cfg: Config) -> Table:
     """From the rows of step 1, take steps 2 to 4: find the layout, type the cells, and find the totals."""
-    grid = find_grid(path, lines, guess_header=cfg.skip_rows is None)
+    grid = find_grid(path, lines, guess_header=cfg.skip_rows is None and cfg.header is not False)
     columns = [column for column in zip(*grid, strict=True) if any(column)]
     has_header = not starts_with_data(columns) if cfg.header is None else cfg.header
     if not has_header:
@@ -1843,8 +1858,15 @@ def make_table(path: Path, lines: Rows, facts: Json, cfg: Config) -> Table:
         note(f"warning: {path}: its first row of data looks like a header; if it is, give --skip-rows")
 
     rows = [list(row) for row in zip(*body, strict=True)]
-    facts = dict(file=str(path), **facts, decimal_comma=decimal_comma, month_first=month_first)
-    facts.update(header=[cell.text for cell in header], types=[column_type(column) for column in body], rows=len(rows))
+    facts = dict(
+        file=str(path),
+        **facts,
+        decimal_comma=decimal_comma,
+        month_first=month_first,
+        header=[cell.text for cell in header],
+        types=[column_type(column) for column in body],
+        rows=len(rows),
+    )
     if totals := find_totals(rows):
         facts["totals"] = totals
     name = path.relative_to(cfg.csv_dir).as_posix() if cfg.csv_dir in path.parents else path.name
@@ -1860,9 +1882,7 @@ class StoredNumber(str):
 
 def read_file(path: Path, cfg: Config) -> dict[Path, tuple[Rows, Json]]:
     """The rows after --skip-rows, and how they were read: of a text file, or of each sheet of a workbook."""
-    book = (
-        None if path.is_file() and not path.name.lower().endswith(TABLE_SUFFIXES) else re.fullmatch(WORKBOOK, str(path))
-    )
+    book = re.fullmatch(WORKBOOK, str(path))
     file = Path(book[1]) if book else path
     if file.stat().st_size > MAX_MIB << 20:
         raise UserError(f"{file}: larger than {MAX_MIB} MiB; split it")
@@ -1982,12 +2002,12 @@ SOURCE_NOTE = r"(?i)(sources?|notes?|quelle|fuente|fonte|źródło|isoko) ?:|\*"
 
 def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     """The header and data, as a rectangle: without blank rows, empty last columns, or notes above and below."""
-    rows = [(line, cells) for line, cells in lines if any(cells)]
+    rows = [(line, cells) for line, cells in lines if any(cells) and not cells[0].startswith("```")]
     if not rows:
         raise UserError(f"{path}: is empty after any --skip-rows, or has a quote that never closes; fix or remove it")
     refuse_stacked_tables(path, lines)
-    if len(rows) > 1 and all(re.fullmatch("(:?-{3,}:?)?", cell) for cell in rows[1][1]):
-        del rows[1]  # Markdown's line under the header
+    if len(rows) > 1 and all(re.fullmatch("(:?-+:?)?", cell) for cell in rows[1][1]):
+        del rows[1]  # Markdown's line under the header, or a row of no units
     blank_lines = {line for line, cells in lines if not any(cells)}
     _, length = evenness(rows)
     width = max(used(cells) for _, cells in rows if len(cells) == length)
@@ -2023,43 +2043,46 @@ def used(cells: list[str]) -> int:
     return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
 
 
+def type_of(text: str) -> int:
+    [cell] = read_column([text])
+    return cell.type
+
+
 def has_number(texts: Iterable[str]) -> bool:
-    return any(read_column([text])[0].type == NUMERIC for text in texts)
+    return NUMERIC in map(type_of, texts)
 
 
 def refuse_stacked_tables(path: Path, lines: Rows) -> None:
     """Among the blocks that blank rows set apart, only one may start with a row of titles."""
-    blocks = [
-        [row for row in block if used(row[1]) > 1] for _, block in itertools.groupby(lines, lambda row: any(row[1]))
-    ]
-    blocks = [block for block in blocks if len(block) > 1]
-    headed = []
-    for block in blocks:
-        (_, first), (_, second) = block[:2]
-        if (
-            used(first) >= used(second)
-            and not has_number(first)
-            and not any(map(MISSING.fullmatch, first[1 : used(first)]))
-        ):
-            headed.append(block)
-    if len(headed) < 2:
-        return
-    with_numbers = [sum(has_number(cells) for _, cells in block[1:9]) for block in headed]
-    upper_width, lower_width = (used(block[0][1]) for block in headed[:2])
-    is_preamble = len(headed) == 2 and upper_width == 2 < lower_width and with_numbers[0] < 2  # as in 'Author:,Ann'
-    if not is_preamble and (any(with_numbers) or upper_width != lower_width):
-        line, _ = headed[1][0]
-        raise UserError(f"{path}:{line}: a second table starts here; move it to a sheet or a file of its own")
+    headed = []  # the first line, the width, and how many of the next rows have numbers
+    for _, rows in itertools.groupby(lines, lambda row: any(row[1])):
+        block = [(line, cells) for line, cells in rows if used(cells) > 1]
+        if len(block) < 2:
+            continue
+        line, first = block[0]
+        below = [cells for _, cells in block[1:9]]
+        width = used(first)
+        has_gap = width < used(below[0]) or any(map(MISSING.fullmatch, first[1:width]))
+        if not has_gap and not has_number(first):
+            headed.append((line, width, sum(map(has_number, below))))
+    for (_, upper_width, upper_numbers), (line, width, numbers) in itertools.pairwise(headed):
+        is_preamble = upper_width == 2 < width and upper_numbers < 2  # as in 'Author:,Ann'
+        if not is_preamble and (upper_numbers or numbers or upper_width != width):
+            raise UserError(f"{path}:{line}: a second table starts here; move it to a sheet or a file of its own")
 
 
 def refuse_adjacent_tables(path: Path, grid: list[list[str]]) -> None:
     """An empty column may only space a table out. But two tables beside it have different numbers of rows."""
-    for c in range(2, len(grid[0]) - 2):
-        if not any(row[c] for row in grid) and grid[0][c + 1] and not has_number([grid[1][c + 1]]):
-            sides = [[any(row[:c]) for row in grid], [any(row[c:]) for row in grid]]
-            if any(2 < sum(filled) < len(grid) and all(filled[: sum(filled)]) for filled in sides):
-                problem = f"a second table starts at the column {grid[0][c + 1]}"
-                raise UserError(f"{path}: {problem}; move it to a sheet or a file of its own, or delete the gap")
+    columns = list(zip(*grid, strict=True))
+    for c in range(2, len(columns) - 2):
+        title, first_cell = columns[c + 1][:2]
+        if any(columns[c]) or not title or has_number([first_cell]):
+            continue
+        for side in (slice(c), slice(c, None)):
+            filled = [any(row[side]) for row in grid]
+            height = sum(filled)
+            if 2 < height < len(grid) and all(filled[:height]):
+                raise UserError(f"{path}: a second table starts at {title}; move it to a sheet or a file of its own")
 
 
 def lift_index_name(rows: Rows) -> Rows:
@@ -2098,18 +2121,17 @@ def join_titles(upper: list[str], lower: list[str], data: list[str]) -> list[str
     spread = upper[:1]
     for title in upper[1:]:
         spread.append(title or spread[-1])
-    types = [[read_column([text])[0].type for text in row] for row in (lower, data + [""] * len(lower))]
-    over_numbers = [c for c in range(1, len(lower)) if types[1][c] == NUMERIC and not MISSING.fullmatch(lower[c])]
-    has_span = any(
-        spread[c] and spread[c] == spread[c - 1] and lower[c - 1] not in ("", lower[c]) for c in over_numbers
-    )
-    has_units = over_numbers and all(upper) and not lower[0] and DATE not in types[0]
+    lower_types = [type_of(text) for text in lower]
+    numbers = [c for c, text in enumerate(data[: len(lower)]) if c and type_of(text) == NUMERIC]
+    over_numbers = [c for c in numbers if not MISSING.fullmatch(lower[c])]
+    spanned = [c for c in over_numbers if spread[c] and spread[c] == spread[c - 1]]
+    has_span = any(lower[c - 1] not in ("", lower[c]) for c in spanned)
+    has_units = over_numbers and all(upper) and not lower[0] and DATE not in lower_types
     names_rows_once = not (lower[0] and upper[0]) or lower[0] == upper[0]
-    if not ((has_span and names_rows_once) or has_units) or NUMERIC in types[0]:
+    if not ((has_span and names_rows_once) or has_units) or NUMERIC in lower_types:
         return None
-    return [
-        " ".join(dict.fromkeys(text for text in pair if text not in NULLS)) for pair in zip(spread, lower, strict=True)
-    ]
+    pairs = [dict.fromkeys(pair) for pair in zip(spread, lower, strict=True)]
+    return [" ".join(text for text in pair if text not in NULLS) for pair in pairs]
 
 
 def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: set[int]) -> bool:
@@ -2136,7 +2158,10 @@ def find_end(rows: Rows, start: int, width: int, blank_lines: set[int]) -> int:
     after_blank = [line - 1 in blank_lines for line, _ in rows]
     if not (start + 1 < end < len(rows) and after_blank[end] and not after_blank[start + 1]):
         end = len(rows)
-    while end > start + 2 and used(rows[end - 1][1]) == 1 < width and re.match(SOURCE_NOTE, rows[end - 1][1][0]):
+    while end > start + 2 and width > 1:
+        _, cells = rows[end - 1]
+        if used(cells) > 1 or not re.match(SOURCE_NOTE, cells[0]):
+            break
         end -= 1
     return end
 
@@ -2156,13 +2181,14 @@ def starts_with_data(columns: list[tuple[str, ...]]) -> bool:
             alike.append((cell, TYPES[cell.type] == kind))
         elif kind in ("NUMERIC", "DATE") or (mostly_digits(rest) and not mostly_digits([first])):
             return False  # a word above numbers is a title
+    if not alike:
+        recurring = [column[0] != "" and column[0] in column[1:50] for column in columns]
+        return any(recurring) and not all(recurring)
     values = [cell.value or 0 for cell, _ in alike]
     steps = set(np.diff(values))
-    is_series = len(steps) == 1 and 0 not in steps and (len(values) > 2 or values in ([0, 1], [1, 2]))  # laps, say
-    recurring = [column[0] != "" and column[0] in column[1:50] for column in columns]
-    if alike:
-        return any(same for _, same in alike) and not is_series
-    return any(recurring) and not all(recurring)
+    is_even = len(values) > 2 and len(steps) == 1 and steps != {0}
+    is_series = is_even or values in ([0, 1], [1, 2])  # such as the numbers of laps
+    return any(same for _, same in alike) and not is_series
 
 
 def starts_with_titles(columns: list[list[Cell]]) -> bool:
@@ -2260,23 +2286,28 @@ def read_column(
     decimal_comma = (decimal_votes(plains[text] for text in texts) or decimal_comma) > 0
     month_first = (date_votes(plains.values()) or month_first) > 0
     nulls = find_nulls(plains)
-    cells = {
-        text: read_cell(text, plain, decimal_comma, month_first) for text, plain in plains.items() if text not in nulls
-    }
+    read = functools.partial(read_cell, decimal_comma=decimal_comma, month_first=month_first)
+    cells = {text: read(text, plain) for text, plain in plains.items() if text not in nulls}
 
     if is_abbreviated(list(cells.values())):  # read them as money, where m and b are always millions and billions
         for text in filter(ABBREVIATED.fullmatch, plains):
-            cells[text] = read_cell(text, "$" + plains[text], decimal_comma, month_first)
-    with_value = [cells[text] for text in texts if text in cells and cells[text].value is not None]
+            cells[text] = read(text, "$" + plains[text])
+
+    filled = [cells[text] for text in texts if text in cells]
+    with_value = [cell for cell in filled if cell.value is not None]
     if len(with_value) > 1 and all(cell.text.startswith("(") for cell in with_value):
         is_money = MONEY_TITLE.search(title) or any(map(CURRENCY.search, [title, *plains.values()]))
         if not is_money:  # a style, as of standard errors, and not losses
-            cells = {text: read_cell(text, plains[text].strip("()"), decimal_comma, month_first) for text in cells}
-    types = [cells[text].type for text in texts if text in cells]
+            cells = {text: read(text, plains[text].strip("()")) for text in cells}
+
+    numeric = sum(cell.type == NUMERIC for cell in filled)
     unlike_years = sum(cell.type == NUMERIC or (cell.value or 0) > 2100 for cell in with_value)
-    if 2 * types.count(NUMERIC) > len(types) or (10 * unlike_years > len(types) and not YEAR_TITLE.search(title)):
-        cells = {text: cell if cell.value is None else as_amount(cell) for text, cell in cells.items()}
-    cells |= {text: Cell(text, plains[text], TEXT, is_null=True) for text in nulls}
+    has_no_years = 10 * unlike_years > len(filled) and not YEAR_TITLE.search(title)
+    if 2 * numeric > len(filled) or has_no_years:
+        cells = {text: as_amount(cell) for text, cell in cells.items()}
+
+    for text in nulls:
+        cells[text] = Cell(text, plains[text], TEXT, is_null=True)
     return [cells[text] for text in texts]
 
 
@@ -2373,7 +2404,7 @@ def as_amount(cell: Cell) -> Cell:
     """Among amounts, 1990 is no year, and (1990) is a loss."""
     if cell.type == DATE and cell.value and cell.text.startswith("("):
         return Cell(cell.text, f"-{cell.plain}", NUMERIC, -cell.value)
-    return cell._replace(type=NUMERIC)
+    return cell if cell.value is None else cell._replace(type=NUMERIC)
 
 
 def column_type(cells: list[Cell]) -> str:
@@ -2458,21 +2489,6 @@ def show_columns(cfg: Config) -> None:
         print(f"{title}\t{second.titles[cosines_K.argmax()]}\tcosine {cosines_K.max():.2f}")
 
 
-def finish_demo(cfg: Config, device: Device) -> None:
-    """Go on to tune, and ask a question. Without extras/, show the pre-trained model at work instead."""
-    shows = cfg.made_up and RANK == 0
-    try:
-        common.extra("questions.tuning")
-    except ModuleNotFoundError as missing:
-        note(f"the demo does not go on to questions: {missing}")
-        if shows:
-            show_columns(cfg)
-        return
-    run = tune(common.replace(cfg, stop_at=0))
-    if shows and not run.stopping:
-        open_answerer(cfg, cfg.out, device).show_demo()
-
-
 # ---- Main ----
 
 
@@ -2497,9 +2513,31 @@ def tune(cfg: Config) -> Run:
     return common.extra("questions.tuning").tune(cfg, Tables(cfg), Encoder, pretrained)
 
 
+def train_and_tune(cfg: Config, device: Device) -> None:
+    """Pre-train, or with --finetune-qa tune. The demo does both, and ends by showing the model at work."""
+    shows = cfg.made_up and RANK == 0
+    if cfg.finetune_qa is None:
+        run = pretrain(cfg, device)
+        if not cfg.demo or run.stopping:
+            return
+        if not (common.EXTRAS / "questions").is_dir():
+            note("the demo does not go on to questions, as that needs the kit's extras folder beside this file")
+            if shows:
+                show_columns(cfg)
+            return
+        cfg = common.replace(cfg, stop_at=0)
+    elif cfg.typed & {"num_iters", "peak_lr", "batch_size"}:
+        tuning_flags = "--qa-epochs, --qa-lr and --qa-batch-size"
+        note(f"warning: --steps, --lr and --batch-size are for pre-training only; tuning takes {tuning_flags}")
+    run = tune(cfg)
+    if shows and not run.stopping:
+        open_answerer(cfg, cfg.out, device).show_demo()
+
+
 def relaunch_on_gpus(cfg: Config, argv: Sequence[str] | None) -> None:
     """With --gpus N, replace this process by torchrun."""
-    if cfg.gpus > 1 and "RANK" not in os.environ and (gpus := min(cfg.gpus, torch.cuda.device_count())) > 1:
+    gpus = min(cfg.gpus, torch.cuda.device_count())
+    if gpus > 1 and "RANK" not in os.environ:
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"]
         own_flags = sys.argv[1:] if argv is None else argv
         os.execv(sys.executable, [*launcher, __file__, *own_flags])
@@ -2526,17 +2564,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(json.dumps(score(cfg, device)))
     elif cfg.export:
         export(cfg)
-    elif cfg.finetune_qa is not None:
-        if cfg.typed & {"num_iters", "peak_lr", "batch_size"}:
-            tuning_flags = "--qa-epochs, --qa-lr and --qa-batch-size"
-            note(f"warning: --steps, --lr and --batch-size are for pre-training only; tuning takes {tuning_flags}")
-        run = tune(cfg)
-        if cfg.made_up and RANK == 0 and not run.stopping:
-            open_answerer(cfg, cfg.out, device).show_demo()
     else:
-        run = pretrain(cfg, device)
-        if cfg.demo and not run.stopping:
-            finish_demo(cfg, device)
+        train_and_tune(cfg, device)
 
 
 if __name__ == "__main__":

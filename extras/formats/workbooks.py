@@ -40,9 +40,8 @@ def unzip(path: Path, part: str) -> bytes:
 def scan_ods(path: Path) -> list[Merged]:
     """Each sheet's merged cells. Calamine expands every sheet as it opens the file, so all are checked here."""
     sheets: list[Merged] = []
-    for tag in re.finditer(
-        rb"<table:(table|table-row|(?:covered-)?table-cell)(?!-)([^<>]*)>", unzip(path, "content.xml")
-    ):
+    xml = unzip(path, "content.xml")
+    for tag in re.finditer(rb"<table:(table|table-row|(?:covered-)?table-cell)(?!-)([^<>]*)>", xml):
         kind, attributes = tag.groups()
         repeats = int(found[1]) if (found := re.search(rb'-repeated="(\d+)', attributes)) else 1
         if kind == b"table":
@@ -127,13 +126,13 @@ def copy_labels_down(grid: Grid, merged: Merged) -> None:
 @functools.lru_cache(1)
 def open_workbook(path: Path, modified: int) -> tuple[python_calamine.CalamineWorkbook, list[Merged]]:
     if path.suffix.lower() in (".xlsx", ".xlsm"):
-        unzip(path, "xl/workbook.xml")  # for the limit on the size
+        unzip(path, "xl/workbook.xml")  # which checks the size of the parts that calamine loads at once
     ods_merged = scan_ods(path) if path.suffix.lower() == ".ods" else []
     return python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes())), ods_merged
 
 
 def read_sheets(path: Path, only: str | None) -> dict[str, Grid]:
-    """The rows of `only` that sheet, or else of each visible sheet. Empty sheets are left out."""
+    """The rows of `only` that sheet, or else of each visible sheet. A sheet with only one row is no table."""
     sheets = {}
     try:
         book, ods_merged = open_workbook(path, path.stat().st_mtime_ns)
@@ -150,10 +149,10 @@ def read_sheets(path: Path, only: str | None) -> dict[str, Grid]:
                 for (r, c), error in errors.items():
                     grid[r][c] = error
                 copy_labels_down(grid, ods_merged[number] if ods_merged else sheet.merged_cell_ranges or [])
-                if any(value != "" for row in grid for value in row):
+                if sum(set(row) != {""} for row in grid) > 1:
                     sheets[about.name] = grid
     except (python_calamine.CalamineError, zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, ValueError) as why:
         raise UserError(f"{path}: cannot be read as a workbook ({why}); save it again, or as CSV") from None
     if not sheets:
-        raise UserError(f"{path}#{only or ''}: no such sheet with anything in it; the workbook has {book.sheet_names}")
+        raise UserError(f"{path}#{only or ''}: no such sheet with two rows in it; the workbook has {book.sheet_names}")
     return sheets

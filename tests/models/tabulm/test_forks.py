@@ -61,7 +61,8 @@ MULTI_QUERY = (
     "nn.Linear(C, C + 2 * C // heads)\n        self.gain = nn.Parameter(torch.ones(()))\n"
     "        self.calls = nn.Buffer(torch.zeros(1, dtype=torch.long))",
     "qkv_NC.view(B, T, 3, self.heads, -1)",
-    "qkv_NC.view(B, T, self.heads + 2, -1)[:, :, [range(self.heads), [-2] * self.heads, [-1] * self.heads]] * self.gain",
+    "self.gain * qkv_NC.view(B, T, self.heads + 2, -1)"
+    "[:, :, [range(self.heads), [-2] * self.heads, [-1] * self.heads]]",
     "nn.LayerNorm(C)",
     "nn.RMSNorm(C)",
 )

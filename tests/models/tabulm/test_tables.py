@@ -47,6 +47,7 @@ def rewritten(delimiter=",", cell=lambda text: text, tail=(), **style):
         "Source:,nobody,,\n,Sizes,,\n" + CLEAN,
         "Sizes, 2024\n" + rewritten(";") + "\nSource: nobody, 2024",
         "sep=;\n" + rewritten(";"),
+        f"```csv\n{CLEAN}```\n",
         rewritten(";", lambda text: {"1234.5": "1.234,5", "-2.25": "-2,25"}.get(text, text)),
         rewritten(cell=lambda text: {"1234.5": "1,234.5"}.get(text, text)),
         *(

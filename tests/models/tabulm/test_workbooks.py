@@ -159,6 +159,12 @@ def test_a_formula_with_no_value_in_an_ods_file_is_refused():
         script.read_table(path, script.parse_args([]))
 
 
+def test_a_sheet_with_one_line_of_notes_is_no_table():
+    book = book_of(FARMS)
+    book.create_sheet("Read me")["B2"] = "Exported on Monday"
+    assert read(book) == read(book_of(FARMS))
+
+
 def test_two_tables_on_one_sheet_are_refused():
     with pytest.raises(common.UserError, match="b.xlsx#Sheet:5: a second table"):
         read(book_of([*FARMS, [], ["Barn", "Roof", "Doors"], ["Old", "tin", 2], ["New", "tile", 3]]))
