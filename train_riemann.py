@@ -247,7 +247,8 @@ def tokenize_documents(
 ) -> Iterator[list[int]]:
     """The tokens of the `passages`, piece by piece. The end token follows each document."""
     while group := list(itertools.islice(texts, 16)):  # a tokenizer needs over 100 times the memory of its input
-        for ids, (text, ends) in zip(tokenizer.encode([text for text, _ in group]), group, strict=True):
+        encoded = tokenizer.encode([text for text, _ in group])
+        for ids, (text, ends) in zip(encoded, group, strict=True):
             tally["bytes"] += len(text.encode())
             yield [*ids, tokenizer.eos] if ends else ids
 
@@ -289,7 +290,8 @@ def micro_batches(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray
 
 def cut_sequences(tokens: np.ndarray, numbers: np.ndarray, T: int) -> Tensor:
     """Sequence n is the T tokens from n * T on."""
-    return torch.from_numpy(tokens[(numbers[:, None] * T + np.arange(T)) % len(tokens)].astype(np.int64))
+    places_BT = (numbers[:, None] * T + np.arange(T)) % len(tokens)
+    return torch.from_numpy(tokens[places_BT].astype(np.int64))
 
 
 class Step(NamedTuple):
@@ -449,7 +451,8 @@ class VideoPrefix(nn.Module):
         super().__init__()
         self.frame_encoder = nn.Sequential()
         for I, O in itertools.pairwise((3, 16, 32, 64, 64)):
-            self.frame_encoder.extend([nn.Conv2d(I, O, 3, stride=2, padding=1), nn.GroupNorm(4, O), nn.GELU()])
+            halve = nn.Conv2d(I, O, 3, stride=2, padding=1)
+            self.frame_encoder.extend([halve, nn.GroupNorm(4, O), nn.GELU()])
         features = 64 * (FRAME_SIDE // 16) ** 2
         self.frame_encoder.extend([nn.Flatten(), nn.LayerNorm(features)])
         self.to_lm = nn.Linear(features, width)
@@ -490,12 +493,13 @@ def learning_rate(cfg: Config, step: int, steps: int) -> float | None:
         return cfg.lr * (step + 1) / cfg.warmup
     if cfg.schedule == "constant":
         return cfg.lr
-    linear = cfg.lr * (steps - step) / max(1, steps - cfg.warmup)
-    if cfg.schedule == "linear":
-        return linear
+    decay_steps = max(1, steps - cfg.warmup)
+    if cfg.schedule == "cosine":
+        return cfg.lr * (1 + math.cos(math.pi * (step - cfg.warmup) / decay_steps)) / 2
+    linear = cfg.lr * (steps - step) / decay_steps
     if cfg.schedule == "sqrt":  # the early drop makes the model good long before the run ends
         return linear * min(1, math.sqrt(50 / (step + 1)))
-    return cfg.lr * (1 + math.cos(math.pi * (step - cfg.warmup) / max(1, steps - cfg.warmup))) / 2
+    return linear
 
 
 def relative_rate(step: int) -> float:
@@ -599,9 +603,10 @@ def validate(cfg: Config, model: Riemann, data: Data, device: Device, run: Run) 
     val_loss = math.inf
     T = min(cfg.seq_len, len(data.val_tokens))  # a split shorter than a sequence is one short sequence
     rows_BT = data.val_tokens[: len(data.val_tokens) // T * T].reshape(-1, T)
-    if limit := cfg.val_batches * run.state["first_batch_size"]:  # so a later --batch-size does not change the loss
+    limit = cfg.val_batches * run.state["first_batch_size"]  # so a later --batch-size does not change the loss
+    if 0 < limit < len(rows_BT):
         in_order = cfg.chat or cfg.val_blocks == 1  # held-out chats are shuffled already
-        rows_BT = rows_BT[:limit] if in_order else rows_BT[:: math.ceil(len(rows_BT) / limit)]
+        rows_BT = rows_BT[:limit] if in_order else rows_BT[np.arange(limit) * len(rows_BT) // limit]
     batches = [rows_BT[first : first + cfg.batch_size] for first in range(0, len(rows_BT), cfg.batch_size)]
     batches += [np.full((1, T), ~0)] * (-len(batches) % WORLD)  # sharded ranks must all run as many; these have no loss
     model.eval()
@@ -751,7 +756,8 @@ def forward_and_backward(cfg: Config, run: Run, model: Riemann, thread: CpuThrea
     losses: Any = Counter()  # summed on the device: .item() would stall a GPU
     for micro_step, ids_BT in enumerate(batches, run.step * cfg.grad_accum + 1):
         if thread and micro_step % cfg.cpu_micro_step_every == 0:
-            thread.submit(cfg, ids_BT, run.step, seed=hash((cfg.seed, RANK, micro_step)) % 2**32)
+            seed = hash((cfg.seed, RANK, micro_step)) % 2**32
+            thread.submit(cfg, ids_BT, run.step, seed)
             continue
         with device.autocast(cache=False):  # the cache would hold a half-precision copy of every weight
             micro_loss, logged = training_loss(cfg, model, device.put(ids_BT), run.step)
@@ -867,8 +873,8 @@ def find_run(out: Path, typed: Json) -> Path:
     preset = PRESETS.get(typed.get("preset") or ("demo" if typed.get("demo") else ""), {})
     own = root / typed.get("stage", preset.get("stage", "stage0_124m"))
     needs_a_run = typed.keys() & {"resume", "continue_run", "generate", "video", "score", "export"}
-    names_a_model = typed.keys() & {"stage", "preset", "data_dir", "init_from", "grow_from", "checkpoint"}
-    if own in runs or names_a_model or not (needs_a_run and runs):
+    names_a_model = typed.keys() & {"stage", "preset", "data_dir", "init_from", "grow_from", "no_pretrained_init"}
+    if own in runs or names_a_model or "checkpoint" in typed or not (needs_a_run and runs):
         return own
     if len(runs) > 1:
         raise UserError(f"{root}: holds several runs ({', '.join(run.name for run in runs)}); name one with --stage")
@@ -950,60 +956,72 @@ def first_model(cfg: Config, run: Run, source: Path | None) -> Riemann:
     saved = common.replace(cfg, **read_architecture(cfg, source) | {"vocab": cfg.vocab})
     found = {name: getattr(saved, name) for name in SIZES}
     wanted = {name: getattr(cfg, name) for name in SIZES}
-    can_grow = all(found[name] <= wanted[name] for name in SIZES) and cfg.width % (saved.width // saved.heads) == 0
-    if found != wanted and not (cfg.grow_from and can_grow):
+    smaller = all(found[name] <= wanted[name] for name in SIZES)
+    same_heads = saved.width // saved.heads == cfg.width // cfg.heads
+    if found != wanted and not (cfg.grow_from and smaller and same_heads):
         problem = f"its sizes are {found}, and this run's are {wanted}"
         raise UserError(f"{source}: {problem}; leave out --stage, or --grow-from a smaller stage")
-    model = load_model(saved, source, strict=bool(run.resumed))
+    model = load_model(saved, source, to_tune=not run.resumed)
     if found == wanted:
         return model
+
     big = Riemann(cfg)
     if has_gpt2_tensors(cfg, big):
         grow(model, big)
-    if not same_logits(probe(model, cfg, 8), probe(big, cfg, 8), tolerance=1e-4):
+    ids_BT = probe_ids(cfg, min(8, saved.positions))
+    if not nearly_equal(probe(model, ids_BT), probe(big, ids_BT), tolerance=1e-4):
         raise UserError("--grow-from cannot keep the logits of this design; adapt `grow` to it, or train from scratch")
     return big
 
 
-def load_model(cfg: Config, folder: Path, strict: bool = True) -> Riemann:
-    """The model in a folder. New tokens start as the mean of the others.
-
-    Unless `strict`, a tensor that a fork has added keeps its initial value, and one that it has removed is skipped.
-    """
+def load_model(cfg: Config, folder: Path, to_tune: bool = False) -> Riemann:
+    """The model in a folder. One that is `to_tune` may have more tokens, or be of a fork's design."""
     with common.private_rng():  # the initial values are replaced, so they must not change the run
         model = Riemann(cfg)
-    weights = read_weights(folder)
     initial = model.state_dict()
-    for name in weights.keys() & {"word_embeddings.weight", "lm_head.weight"}:
-        if (new_rows := cfg.vocab - len(weights[name])) > 0:
-            note(f"the tokenizer has {new_rows} more token(s) than {folder} has embeddings, so rows are added")
-            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(new_rows, -1)])
-    stock = set(itertools.chain(*gpt2_names(cfg.layers).values()))
-    if missing := [name for name in initial if name not in weights and (strict or name in stock)]:
-        raise UserError(f"{folder}: has no tensor {missing[0]}; give a whole model of this design")
-    if not strict and (different := initial.keys() ^ weights.keys()):
-        note(f"{len(different)} tensor(s) are in only one of the two models and are not loaded, e.g. {min(different)}")
-    model.load_state_dict(weights, strict=strict)
+    weights = read_weights(folder)
+    if to_tune:
+        add_tokens(weights, cfg.vocab)
+    if to_tune and not has_gpt2_tensors(cfg, model):
+        fitting = {name: x for name, x in weights.items() if name in initial and x.shape == initial[name].shape}
+        if others := (initial.keys() | weights.keys()) - fitting.keys():
+            note(f"{len(others)} tensor(s) differ between the two designs and are not loaded, such as {min(others)}")
+        weights = initial | fitting
+    if missing := initial.keys() - weights.keys():
+        raise UserError(f"{folder}: has no tensor {min(missing)}; give a whole model of this design")
+    model.load_state_dict(weights)
     return model
 
 
+def add_tokens(weights: "Weights", vocab: int) -> None:
+    """New tokens start as the mean of the others."""
+    for name in weights.keys() & {"word_embeddings.weight", "lm_head.weight"}:
+        table_VC = weights[name]
+        new_rows = vocab - len(table_VC)
+        if new_rows > 0:
+            note(f"the tokenizer has {new_rows} more token(s) than the model has embeddings, so rows are added")
+            weights[name] = torch.cat([table_VC, table_VC.mean(0).expand(new_rows, -1)])
+
+
 @torch.no_grad()
-def probe(model: Riemann, cfg: Config, T: int) -> Tensor:
-    """The logits of a fixed sequence of T tokens, by the path that training takes, on the CPU."""
+def probe(model: Riemann, ids_BT: Tensor) -> Tensor:
+    """The logits after each id but the last, by the path that training takes."""
     was_training = model.training
-    _, hidden_BTC = model.eval()(probe_ids(cfg, T + 1))
+    _, hidden_BTC = model.eval()(ids_BT)
     logits_BTV = model.lm_head(hidden_BTC)
     model.train(was_training)
     return logits_BTV
 
 
 def probe_ids(cfg: Config, T: int) -> Tensor:
-    return torch.randint(cfg.vocab, (T,), generator=torch.Generator().manual_seed(0))[None]
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(cfg.vocab, (1, T), generator=generator)
 
 
-def same_logits(ours: Tensor, theirs: Tensor, tolerance: float = 2e-5) -> bool:
-    """Whether they differ by no more than float32's rounding, which grows with the largest."""
-    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * ours.abs().max())
+def nearly_equal(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    """The tolerance is relative to the largest number, as float32's rounding is."""
+    error = (ours - theirs).abs().max()
+    return bool(error <= tolerance * ours.abs().max())
 
 
 @torch.no_grad()
@@ -1021,7 +1039,8 @@ def grow(small: Riemann, big: Riemann) -> None:
 
     def grow_writer(old: Tensor, new: Tensor) -> None:
         """A matrix that writes to the stream, which is its last axis."""
-        new[: len(old), :filled] = (old - old.mean(1, keepdim=True)).repeat(1, copies) / shrink
+        centred = old - old.mean(1, keepdim=True)
+        new[: len(old), :filled] = centred.repeat(1, copies) / shrink
         new[: len(old), filled:] = 0
 
     def grow_readers(old: nn.Module, new: nn.Module, norm: str, linears: list[str]) -> None:
@@ -1177,7 +1196,9 @@ def start_from_bigrams(model: Riemann, rows_BT: np.ndarray, scale: float) -> Non
     rank_V = torch.full((V,), K, dtype=torch.int32)  # K stands for every rare token
     rank_V[ids_K] = torch.arange(K, dtype=torch.int32)
     pairs = rank_V[some_BT[:, :-1]], rank_V[some_BT[:, 1:]]
-    counts_KK = torch.zeros(K + 1, K + 1).index_put_(pairs, torch.ones(()), accumulate=True)[:K, :K]
+    counts_KK = torch.zeros(K + 1, K + 1)
+    counts_KK.index_put_(pairs, torch.ones(()), accumulate=True)
+    counts_KK = counts_KK[:K, :K]
     unseen_K = (counts_KK.count_nonzero(1) + 1) / 2  # Witten-Bell smoothing: many followers suggest many more
     counts_KK.addr_(unseen_K, unigram_K)
 
@@ -1392,7 +1413,8 @@ def split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
         start, stop = turn.span(1)
         while start < stop:  # a long reply leaves up to half of each piece to what precedes it
             end = min(stop, start + T - min(start - turn.start(), T // 2))
-            yield [min(i, ~i) for i in ids[max(0, end - T) : start]] + ids[start:end]
+            context = ids[max(0, end - T) : start]
+            yield [min(i, ~i) for i in context] + ids[start:end]
             start = end
 
 
@@ -1436,7 +1458,8 @@ class ShardedAdafactor(Adafactor):
         saved = super().state_dict()
         for i, state in saved["state"].items():
             name = "row" if "row" in state else "square"
-            saved["state"][i] = state | {name: torch.cat(common.gather(state[name].cpu().clone()))}
+            shards = common.gather(state[name].cpu().clone())
+            saved["state"][i] = state | {name: torch.cat(shards)}
         return saved
 
     def load_state_dict(self, state_dict: Json) -> None:
@@ -1496,8 +1519,10 @@ def fast_dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     if not (training and 0 < p < 1 and cpu_fast_path(x)):
         return F.dropout(x, p, training)
     generator = getattr(THIS_THREAD, "generator", None)
-    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None, generator=generator)
-    kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= round(65536 * p) - 32768
+    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64)
+    bits.random_(-(2**63), None, generator=generator)
+    uniform = bits.view(torch.int16)[: x.numel()].view(x.shape)
+    kept = uniform >= round(65536 * p) - 32768
     return (x * kept.view(torch.uint8)).div_(1 - p)
 
 
@@ -1544,7 +1569,7 @@ def cache_is_exact(model: Riemann, x_BTC: Tensor) -> bool:
     cache: Cache = {}
     model.hidden(x_BTC[:, :-1], cache)
     last_BTC = model.hidden(x_BTC[:, -1:], cache, start=x_BTC.shape[1] - 1)
-    return same_logits(model.hidden(x_BTC)[:, -1:], last_BTC, tolerance=1e-4)
+    return nearly_equal(model.hidden(x_BTC)[:, -1:], last_BTC, tolerance=1e-4)
 
 
 @torch.no_grad()
@@ -1557,8 +1582,8 @@ def sample(model: Riemann, x_BTC: Tensor, trained_len: int, tokenizer: "Tokenize
     cache: Cache = {}
     for _ in range(cfg.max_new):
         hidden_BTC = model.hidden(unread_BTC, cache, start=window_BTC.shape[1] - unread_BTC.shape[1])
-        logits_V = model.lm_head(hidden_BTC[0, -1])[: tokenizer.size].float().cpu().nan_to_num(0, 1e9, -1e9)
-        new = pick_next(logits_V, cfg, generator)
+        logits_V = model.lm_head(hidden_BTC[0, -1])[: tokenizer.size]
+        new = pick_next(logits_V.float().cpu().nan_to_num(0, 1e9, -1e9), cfg, generator)
         if new in tokenizer.stops:
             return
         yield new
@@ -1572,7 +1597,8 @@ def sample(model: Riemann, x_BTC: Tensor, trained_len: int, tokenizer: "Tokenize
 
 def preview(cfg: Config, model: Riemann, row_T: np.ndarray, tokenizer: "Tokenizer", device: Device) -> str:
     """A few tokens for the log. They follow the sequence's first token, or in chat data its first prompt."""
-    prompt = [max(i, ~i) for i in row_T[: np.argmax(row_T >= 0) or 1].tolist()]
+    first_target = np.argmax(row_T >= 0) or 1
+    prompt = [max(i, ~i) for i in row_T[:first_target].tolist()]
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         x_BTC = model.embed(device.put(np.array([prompt])))
         new = sample(model, x_BTC, cfg.seq_len - 1, tokenizer, common.replace(cfg, max_new=24))
@@ -1646,7 +1672,8 @@ class TrainedModel:
         cfg = common.replace(self.cfg, seq_len=seq_len or self.trained_len + 1)
         if cfg.seq_len > cfg.positions + 1 and hasattr(self.model, "position_embeddings"):
             raise UserError(f"--seq-len {seq_len}: the model has {cfg.positions} positions; give no more than that")
-        tokens, facts = encode_files(cfg, Corpus(Path(path), list_files(cfg, Path(path)), "score"), self.tokenizer)
+        corpus = Corpus(Path(path), list_files(cfg, Path(path)), "score")
+        tokens, facts = encode_files(cfg, corpus, self.tokenizer)
         if not cfg.chat:
             tokens = tokens[:-1]  # the final end token is not in the file
         batches = self.cover(tokens, cfg.seq_len)[RANK::WORLD]
@@ -1689,7 +1716,8 @@ def generate(cfg: Config, prompt: str, frames: np.ndarray | None) -> None:
     for number in range(cfg.num_samples):
         if number:
             print("---")
-        print(common.printable(trained.generate(prompt, frames, seed=common.sampling_seed(cfg) + number)), flush=True)
+        text = trained.generate(prompt, frames, seed=common.sampling_seed(cfg) + number)
+        print(common.printable(text), flush=True)
 
 
 # ---- Weights in GPT-2's layout ----
@@ -1726,11 +1754,15 @@ def gpt2_names(layers: int) -> dict[str, list[str]]:
     return names
 
 
+def stock_names(layers: int) -> set[str]:
+    return set(itertools.chain(*gpt2_names(layers).values()))
+
+
 def has_gpt2_tensors(cfg: Config, model: Riemann) -> bool:
     """Whether the model has the stock tensors, in their sizes, and no others."""
     weights = model.state_dict()
     return (
-        weights.keys() == set(itertools.chain(*gpt2_names(cfg.layers).values()))
+        weights.keys() == stock_names(cfg.layers)
         and {side for p in model.layers.parameters() for side in p.shape} == {cfg.width, 4 * cfg.width}
         and sum(tensor.numel() for tensor in weights.values()) == count_parameters(cfg)
     )
@@ -1747,7 +1779,10 @@ def to_gpt2(weights: Weights, layers: int) -> Weights:
     result = {}
     for theirs, ours in gpt2_names(layers).items():
         parts = [whole(weights[name]) for name in ours]
-        result[theirs] = torch.cat([part.t() for part in parts], -1) if ".h." in theirs else parts[0]
+        if ".h." in theirs:
+            result[theirs] = torch.cat([part.t() for part in parts], -1)
+        else:
+            [result[theirs]] = parts
     return result
 
 
@@ -1756,7 +1791,8 @@ def from_gpt2(found: Weights, layers: int) -> Weights:
     for theirs, ours in gpt2_names(layers).items():
         tensor = found.get(theirs.removeprefix("transformer."))
         if tensor is not None:
-            weights.update(zip(ours, tensor.t().chunk(len(ours)) if ".h." in theirs else [tensor], strict=True))
+            parts = tensor.t().chunk(len(ours)) if ".h." in theirs else [tensor]
+            weights.update(zip(ours, parts, strict=True))
     return weights
 
 
@@ -1790,7 +1826,8 @@ def transformers_agrees(cfg: Config, model: Riemann, tokenizer: "Tokenizer") -> 
     with common.private_rng():
         stock = GPT2LMHeadModel(GPT2Config(**gpt2_config(cfg, tokenizer.eos))).eval()
     stock.load_state_dict(to_gpt2(model.state_dict(), cfg.layers), assign=True)
-    return same_logits(probe(model, cfg, cfg.positions), stock(probe_ids(cfg, cfg.positions + 1)[:, :-1]).logits)
+    ids_BT = probe_ids(cfg, cfg.positions + 1)
+    return nearly_equal(probe(model, ids_BT), stock(ids_BT[:, :-1]).logits, tolerance=2e-5)
 
 
 def model_files(cfg: Config, model: Riemann, adapter: nn.Module, tokenizer: "Tokenizer", as_gpt2: bool) -> Json:
@@ -1830,7 +1867,8 @@ def find_weights(source: str | Path) -> Path:
         path = fetch(source, ["model*.safetensors", *TOKENIZER_FILES])
         if not weight_files(path):
             path = fetch(source, ["pytorch_model*.bin"])
-    file = common.find_model(path, next((name for name in WEIGHT_FILES if any(path.glob(name))), WEIGHT_FILES[0]))
+    files = weight_files(path)
+    file = common.find_model(path, files[0].name if files else "model.safetensors")
     if not any(map(file.match, WEIGHT_FILES)):
         raise UserError(f"{file}: is read with the files beside it; name it model.safetensors, in a folder of its own")
     return file.parent
@@ -1840,20 +1878,19 @@ def weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
 
 
-def read_tensors(folder: Path) -> Weights:
-    """As they are named in the files, less transformers' prefix. Those in safetensors files are memory-mapped."""
-    found = {name: tensor for path in weight_files(folder) for name, tensor in common.load(path).items()}
-    if common.load_optional(folder / "config.json").get("model_type") == "riemann":
-        return found
-    return {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
-
-
 def read_weights(folder: Path) -> Weights:
-    """Under our names. A file holds only one of two tied tensors; from here on they are free."""
-    weights = read_tensors(folder)
-    if "wpe.weight" in weights:
-        weights = from_gpt2(weights, count_layers(weights))
-    if common.load_optional(folder / "config.json").get("tie_word_embeddings", True):
+    """The tensors under our names, from any of the three layouts. Those in safetensors files are memory-mapped."""
+    config = common.load_optional(folder / "config.json")
+    found = {name: tensor for path in weight_files(folder) for name, tensor in common.load(path).items()}
+    if config.get("model_type") == "riemann":
+        return found
+    found = {re.sub(r"^(transformer|model)\.", "", name): tensor for name, tensor in found.items()}
+    layers = count_layers(found)
+    if "wpe.weight" in found:
+        weights = from_gpt2(found, layers)
+    else:  # OpenPeerLLM's names are ours
+        weights = {name: found[name] for name in found.keys() & stock_names(layers)}
+    if config.get("tie_word_embeddings", True):  # a file may hold only one of the two; from here on they are free
         for name, tied in itertools.permutations(["word_embeddings.weight", "lm_head.weight"]):
             if tied in weights:
                 weights.setdefault(name, weights[tied])
@@ -1861,7 +1898,8 @@ def read_weights(folder: Path) -> Weights:
 
 
 def count_layers(weights: Weights) -> int:
-    return len({name.split(".")[1] for name in weights if name.startswith(("h.", "layers."))})
+    in_layers = [name for name in weights if name.startswith(("h.", "layers."))]
+    return len({name.split(".")[1] for name in in_layers})
 
 
 def check_config(source: str | Path, config: Json) -> None:
@@ -1889,18 +1927,20 @@ def read_architecture(cfg: Config, folder: Path) -> Json:
     if "architecture" in config:
         return config["architecture"] | shape
 
-    found = read_tensors(folder)  # OpenPeerLLM has no config, so the tensors give the sizes
-    is_gpt2 = "wpe.weight" in found
-    tables = [found[name] for name in ("wte.weight", "word_embeddings.weight", "lm_head.weight") if name in found]
-    if not tables or not (is_gpt2 or "position_embeddings.weight" in found):
-        raise UserError(f"{folder}: has no tensor of embeddings; give GPT-2's layout or OpenPeerLLM's")
-    positions, width = found["wpe.weight" if is_gpt2 else "position_embeddings.weight"].shape
+    weights = read_weights(folder)  # OpenPeerLLM has no config, so the tensors give the sizes
+    try:
+        vocab, width = weights["word_embeddings.weight"].shape
+        positions = len(weights["position_embeddings.weight"])
+    except KeyError as error:
+        raise UserError(f"{folder}: has no tensor {error}; give GPT-2's layout or OpenPeerLLM's") from None
     heads = config.get("n_head") or config.get("num_attention_heads") or recorded.get("heads") or width // HEAD_WIDTH
     if not heads or width % heads:
         raise UserError(f"{folder / 'config.json'}: has no n_head that divides the width, {width}; fix it")
-    activation = recorded.get("activation", "gelu_new" if is_gpt2 and not recorded else "gelu")
-    sizes = dict(vocab=len(tables[0]), width=width, layers=count_layers(found), heads=heads, positions=positions)
-    return sizes | shape | {"activation": config.get("activation_function", activation)}
+    is_gpt2 = any(name.endswith("wpe.weight") for path in weight_files(folder) for name in common.load(path))
+    default = "gelu_new" if is_gpt2 and not recorded else "gelu"
+    activation = config.get("activation_function") or recorded.get("activation", default)
+    sizes = dict(vocab=vocab, width=width, layers=count_layers(weights), heads=heads, positions=positions)
+    return sizes | shape | {"activation": activation}
 
 
 # ---- Tokenizers ----
@@ -2147,7 +2187,8 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
 
     slot = "clips", manifest.resolve()
     folder, crc = common.cached(cfg, slot, build, sources=[manifest, *paths], settings=captions)
-    return np.memmap(folder / "frames.bin", mode="r").reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
+    frames = np.memmap(folder / "frames.bin", mode="r")
+    return frames.reshape(-1, FRAMES, FRAME_SIDE, FRAME_SIDE, 3), captions, crc
 
 
 # ---- Memory and length of a run ----
@@ -2169,7 +2210,9 @@ def estimate_gib(cfg: Config, device_type: str) -> float:
     if device_type != "cuda" and cfg.dropout:  # only CUDA's fused attention has dropout, so the weights are kept
         per_layer += 3 * T * cfg.heads
     activations = cfg.layers * C + per_layer if cfg.grad_checkpointing else cfg.layers * per_layer
-    copies = {"adafactor": 2, "adamw": 4, "muon": 3.5}.get(cfg.optimizer, 4) / (WORLD if cfg.fsdp else 1)
+    copies = {"adafactor": 2, "muon": 3.5}.get(cfg.optimizer, 4)  # of the weights, with gradients and optimizer state
+    if cfg.fsdp:
+        copies /= WORLD
     floats = copies * count_parameters(cfg) + cfg.batch_size * T * (activations + 2 * cfg.vocab)
     return 4 * floats / 2**30 + 0.5
 

@@ -15,7 +15,8 @@ from timing import logged, script
 
 SMALL_STEPS = 2000
 RATES = (2.5e-3, 5e-3, 1e-2)
-RECIPE = "--preset laptop --schedule linear --batch-size 8 --warmup 20 --head-lr-mult 1".split()
+RECIPE = "--preset laptop --stage tiny1 --schedule linear --batch-size 8 --warmup 20 --val-blocks 1".split()
+RECIPE += "--embedding-lr-mult 2 --head-lr-mult 1".split()
 STEPS = {"from scratch": (400, 900, 1600), "grown": (300, 700, 1160)}
 FLOPS = {  # for each token: the layers' and head's matrices, and attention, forward and backward
     name: 6 * (12 * layers * width**2 + 2048 * width + layers * 128 * width)

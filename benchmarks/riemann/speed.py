@@ -21,14 +21,13 @@ def peer(allocator: str, steps: int, flags: list[str]) -> Iterator[int]:
         script.common.tune_allocator = lambda: None
     cfg = script.parse_args(flags)
     device = script.Device(cfg)
-    config = transformers.GPT2Config(**script.gpt2_config(cfg, script.Config(size=VOCAB, eos=0)), use_cache=False)  # type: ignore[arg-type]
+    config = transformers.GPT2Config(**script.gpt2_config(cfg, eos=0), use_cache=False)
     model = transformers.GPT2LMHeadModel(config).train()
     optimizer = transformers.Adafactor(torch.nn.Module.to(model, device.torch).parameters(), warmup_init=True)
     device.compile([*model.transformer.h, model.lm_head])
     for _ in range(steps):
-        for ids in (
-            step_ids := torch.randint(VOCAB, (cfg.grad_accum, cfg.batch_size, cfg.seq_len), device=device.torch)
-        ):
+        step_ids = torch.randint(VOCAB, (cfg.grad_accum, cfg.batch_size, cfg.seq_len), device=device.torch)
+        for ids in step_ids:
             with device.autocast():
                 loss = model(ids, labels=ids).loss
             (loss / cfg.grad_accum).backward()
@@ -39,7 +38,8 @@ def peer(allocator: str, steps: int, flags: list[str]) -> Iterator[int]:
 
 
 def measure(args: argparse.Namespace, folder: Path, sizes: tuple[int, int, int], warm_up: int, steps: int) -> None:
-    (accum, B, T), (stage, C, layers) = sizes, ("tiny0", 64, 2) if args.rehearse else ("stage0", 768, 12)
+    accum, B, T = sizes
+    stage, C, layers = ("tiny0", 64, 2) if args.rehearse else ("stage0", 768, 12)
     made_up.write_tokenizer(folder, VOCAB)
     (folder / "pretrain_corpus.txt").write_text(" ".join(made_up.sentences(steps * accum * B * T // 10, VOCAB)))
     flags = ["--data-dir", folder, "--tokenizer", folder, "--out", folder / "run", "--stage", stage, *args.common]
@@ -56,7 +56,7 @@ def measure(args: argparse.Namespace, folder: Path, sizes: tuple[int, int, int],
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    measure(args, folder, (4, 2, 256), warm_up=1, steps=4)
+    measure(args, folder, (4, 2, 256), warm_up=1, steps=3)
 
 
 def compare_made_up(args: argparse.Namespace, folder: Path) -> None:

@@ -195,13 +195,13 @@ def test_a_fork_that_changes_only_the_training_exports_a_gpt2(monkeypatch):
     torch.testing.assert_close(model.lm_head(model.hidden(model.embed(ids_BT))), theirs)
 
 
-@pytest.mark.parametrize("design", ["qk-norm", "rms-norm"])
+@pytest.mark.parametrize("design", ["qk-norm", "rms-norm", "multi-query"])
 def test_a_fork_tunes_a_stock_model_but_does_not_score_or_grow_it_as_its_own(design, monkeypatch, capsys):
     stock = kit.weights("riemann", kit.tiny("riemann", "stock", "--heads 2 --stop-at 1"))
     use_fork(monkeypatch, *DESIGNS[design])
     tuned = kit.weights("riemann", kit.tiny("riemann", "tuned", DESIGN_FLAGS, "--init-from stock --steps 0"))
     assert tuned["lm_head.weight"].equal(stock["lm_head.weight"])
-    assert "are in only one of the two models" in capsys.readouterr().err
+    assert "differ between the two designs" in capsys.readouterr().err
     kit.refused(capsys, "riemann", "--out stock --score a.txt")
     grow = "--demo --grow-from tuned --stage tiny1"
     assert "cannot keep the logits" in kit.refused(capsys, "riemann", grow)
