@@ -80,19 +80,19 @@ LADDER = {
 PRESETS: dict[str, Json] = {
     "laptop": dict(
         stage="tiny1",
+        layers=2,
         tokenizer="bpe:2048",
         optimizer="muon",
         quick_start=True,
-        lr=8e-3,
-        embedding_lr_mult=2.0,
-        head_lr_mult=0.3,
+        lr=1e-2,
+        head_lr_mult=0.15,
         schedule="sqrt",
-        warmup=10,
+        warmup=20,
         batch_size=16,
         dropout=0.0,
         shuffle=True,
         epochs=100,
-        max_steps=1500,
+        max_steps=2000,
         val_frac=0.02,
         eval_every=250,
         log_every=50,
@@ -205,6 +205,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 
 def fill_defaults(cfg: Config) -> None:
     """Those that depend on another flag. A run that starts from trained weights then takes their sizes."""
+    if "stage" in cfg.typed and "layers" not in cfg.typed:  # it overrides the preset's
+        cfg.layers = None
     defaults = LADDER[cfg.stage]._asdict()
     defaults.update(activation="gelu", vocab=GPT2_VOCAB, multimodal=bool(cfg.multimodal_data))
     defaults["heads"] = max(1, (cfg.width or defaults["width"]) // HEAD_WIDTH)
@@ -1153,6 +1155,8 @@ def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
             layer.attention["out"].weight.zero_()  # so that each layer starts as the identity
             layer.mlp["dense_4h_to_h"].weight.zero_()
             layer.mlp["dense_h_to_4h"].bias.fill_(-0.8)  # neurons that seldom fire specialise sooner
+            layer.mlp["dense_h_to_4h"].weight.mul_(3)  # so that the branches have features to build on at once
+            layer.attention["value"].weight.mul_(3)
     except (AttributeError, KeyError) as error:
         raise UserError(f"--quick-start does not fit this design ({error}); turn it off with --quick-start 0") from None
 

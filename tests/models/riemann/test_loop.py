@@ -157,6 +157,11 @@ def test_width_layers_and_heads_make_the_model_and_stay_with_it(capsys):
     assert "cannot be split into 5 heads" in kit.refused(capsys, "riemann", BASE, "--heads 5")
 
 
+def test_a_stage_overrides_the_preset_s_depth_and_a_flag_overrides_both():
+    commands = "", "--stage stage1", "--stage stage1 --layers 5"
+    assert [script.parse_args(kit.words("--preset laptop", flags)).layers for flags in commands] == [2, 24, 5]
+
+
 def test_the_log_counts_tokens_through_a_resume():
     train("out", "--steps 4 --stop-at 2 --grad-accum 3")
     kit.run("riemann", "--continue out")
