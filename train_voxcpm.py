@@ -1691,22 +1691,21 @@ def say(cfg: Config) -> None:
 def score(cfg: Config, device: Device) -> Json:
     """The base and the tuned model on the same clips: their losses and, with --asr, their word error rates."""
     file = find_weights(cfg)
-    flags = common.open_state(cfg.script, file.parent).get("flags", {})
-    if "trim_silence" not in cfg.typed:  # as in the run's validation
-        cfg.trim_silence = flags.get("trim_silence", False)
+    reader = common.replace(cfg)  # the clips are prepared as the run's were, but none is dropped to fit its batches
+    common.use_settings(reader, file, {"max_batch_tokens": cfg.max_batch_tokens})
     if file.stem == "lora_weights":
         models = {"base": find_adapter_base(cfg, file.parent)}
     else:
-        base = cfg.pretrained_path or flags.get("pretrained_path")
+        base = cfg.pretrained_path or common.read_state(file.parent).get("flags", {}).get("pretrained_path")
         models = {"base": find_base(base)} if base else {}
     if file.parent not in models.values():
         models["tuned"] = file.parent
 
     config = read_config(models.get("base", file.parent))
-    recogniser = cfg.asr and common.extra("asr").Recogniser(cfg.asr, cfg.language, device.torch)
+    recogniser = cfg.asr and common.extra("asr").Recogniser(cfg.asr, reader.language, device.torch)
     faults: list[str] = []
-    clips = read_held_out(cfg.score, cfg, faults)
-    encoded, patches_APD, _ = encode_clips(cfg, config, device, clips, faults, cfg.score.resolve())
+    clips = read_held_out(cfg.score, reader, faults)
+    encoded, patches_APD, _ = encode_clips(reader, config, device, clips, faults, cfg.score.resolve())
     samples = [sample for sample in encoded if sample]
     if not samples:
         raise UserError(f"{cfg.score}: every clip is dropped, as the warnings say; give others")

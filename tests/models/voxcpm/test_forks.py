@@ -135,7 +135,8 @@ def test_weights_that_train_outside_the_adapter_are_saved(monkeypatch):
     for more in ("--out whole", "--out run --stop-at 1", "--out run"):
         kit.run("voxcpm", RUN, LORA, more)
     kit.assert_identical(kit.weights("voxcpm", "run"), kit.weights("voxcpm", "whole"))
-    trained = kit.module("voxcpm").load("run").model.stop_head.weight
+    kit.run("voxcpm", "--out run --export export")
+    trained = common.load(Path("export/model.safetensors"))["stop_head.weight"]
     assert trained.equal(kit.weights("voxcpm", "run")["stop_head.weight"])
     assert not trained.equal(common.load(Path("base/model.safetensors"))["stop_head.weight"])
 

@@ -53,6 +53,13 @@ def test_the_best_stays_the_best_when_the_batch_size_is_halved():
     assert common.find_model(Path("run"), "config.json").parent.name == "step_0000001"
 
 
+def test_the_score_trims_silence_if_the_run_did(capsys):
+    script.write_audio(Path("2.wav"), np.pad(script.read_audio(Path("2.wav"), 16000), (0, 16000)), 16000)
+    Path("2.txt").write_text("do")
+    kit.run("voxcpm", TRAIN, kit.SPEAK, "--val_manifest 2.wav --trim-silence --num_iters 0 --out run")
+    assert [score(capsys, "2.wav --out run")["val_loss"]] == pytest.approx(kit.logged("run", "val_loss"), rel=1e-4)
+
+
 def test_a_held_out_sound_is_never_trained_on(capsys):
     """Not under its own name, nor as a copy in another format, nor as a part of a longer segment."""
     script.write_audio(Path("copy.flac"), script.read_audio(Path("2.wav"), 16000), 16000)
