@@ -316,7 +316,7 @@ class Flags(argparse.ArgumentParser):
             chosen = {name: saved[name] for name in saved if name in carried}
         else:
             chosen = demo | self.presets.get(typed.get("preset", ""), {})
-        settings = self.defaults | chosen | typed | {"out": out, "resume": resume}
+        settings: Json = self.defaults | chosen | typed | {"out": out, "resume": resume}
         for name, value in settings.items():  # JSON has neither paths nor tuples
             if name in self.paths and isinstance(value, str | Path):
                 settings[name] = Path(os.path.expanduser(value))
