@@ -4,12 +4,10 @@ import argparse
 import json
 import os
 import re
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,12 +27,12 @@ class Result(NamedTuple):
     def json(self) -> Any:
         return json.loads(self.stdout.splitlines()[-1])
 
-    def curve(self, pattern: str = r"\| loss ([\d.]+)", after: float = 0) -> list[tuple[float, float]]:
+    def curve(self) -> list[tuple[float, float]]:
         """The training loss against time."""
-        return [(after + at, float(found[1])) for at, line in self.stderr if (found := re.search(pattern, line))]
+        return [(at, float(found[1])) for at, line in self.stderr if (found := re.search(r"\| loss ([\d.]+)", line))]
 
 
-def python(*words: object, executable: str = sys.executable, interrupt_at: float = 1e6) -> Result:
+def python(*words: object, executable: str = sys.executable) -> Result:
     """Run Python in a process of its own; its time runs from before the imports to the exit."""
     search_path = os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.getenv("PYTHONPATH")]))
     began = time.perf_counter()
@@ -45,13 +43,8 @@ def python(*words: object, executable: str = sys.executable, interrupt_at: float
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
         )
-        timer = threading.Timer(interrupt_at, os.kill, (child.pid, signal.SIGINT))
-        timer.daemon = True
-        timer.start()
         lines = [(time.perf_counter() - began, line) for line in child.stderr]
-        timer.cancel()
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - began
         if status:
