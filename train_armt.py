@@ -655,7 +655,7 @@ def learning_rates(cfg: Config, step: int) -> dict[str, float]:
 @torch.no_grad()
 def evaluate(model: ARMT, batches: Iterable[list[int]], data: Data, device: Device) -> tuple[float, list[str]]:
     """The NLL and the greedy translations of the dev pairs, over the batches (pair numbers) of all ranks."""
-    use_cache = cache_is_exact(model, device)
+    use_cache = cache_is_exact(model, data.source, data.target, device)
     nats = 0.0
     tokens = 0
     texts: dict[int, str] = {}
@@ -944,14 +944,13 @@ def pretrained_encoder(name: str, config: Any) -> "PreTrainedModel":
     import transformers
 
     options: Json = dict(
+        config=config,
         dtype=torch.float32,  # 16-bit weights ruin ModernBERT
         trust_remote_code=False,
         use_kernels=False,  # or, on CUDA, transformers downloads kernels and runs them
     )
     with encoder_errors(name, "its weights cannot be loaded"):
-        encoder, report = transformers.AutoModel.from_pretrained(
-            name, config=config, output_loading_info=True, **options
-        )
+        encoder, report = transformers.AutoModel.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise UserError(f"{name}: lacks {len(missing)} tensor(s), such as {missing[0]}; name another --encoder")
     return encoder
@@ -1010,9 +1009,11 @@ def open_target(cfg: Config, source: SourceSide) -> TargetSide:
         problem = f"was prepared for the tokenizer of {vocab['encoder']}, not of {source.save or cfg.encoder}"
         raise UserError(f"{cfg.data}: {problem}; give that --encoder, or prepare another --data folder")
     own = cfg.data / "target.model"
-    if own.exists() and cfg.tgt_tokenizer and cfg.tgt_tokenizer.read_bytes() != own.read_bytes():
+    if not own.exists():  # the original's folders have none
+        return TargetSide(cfg.tgt_tokenizer or own, vocab)
+    if "tgt_tokenizer" in cfg.typed and cfg.tgt_tokenizer.read_bytes() != own.read_bytes():
         raise UserError(f"{cfg.data}: was prepared with another --tgt-tokenizer; leave it out, or use another --data")
-    return TargetSide(cfg.tgt_tokenizer or own, vocab)
+    return TargetSide(own, vocab)
 
 
 # ---- Starting from a run ----
@@ -1060,9 +1061,7 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
         try:
             quick_start(model, source, target)
         except AttributeError as error:
-            raise UserError(
-                f"--quick-start sets a weight that this model lacks ({error}); add --quick-start 0"
-            ) from None
+            raise UserError(f"--quick-start does not fit this model ({error}); add --quick-start 0") from None
     if cfg.init_emb and cfg.emb_table:
         table = common.load(cfg.emb_table)
         if isinstance(table, dict):
@@ -1246,13 +1245,12 @@ def refuse_to_replace(cfg: Config, temp_dir: Path, adding: bool) -> None:
     """The same command may be run again. Other data needs --overwrite, and never gets an earlier source's tokenizer."""
     for new in sorted(temp_dir.iterdir()):
         old = cfg.data / new.name
-        if old.exists() and common.checksum(old) != common.checksum(new):
-            if adding and new.name != "eval_dev.jsonl":
-                raise UserError(
-                    f"{old}: holds other pairs; use another NAME, or --prepare every source with --overwrite"
-                )
-            if not cfg.overwrite:
-                raise UserError(f"{old}: holds other data; use another --data, or replace it with --overwrite")
+        if not old.exists() or common.checksum(old) == common.checksum(new):
+            continue
+        if adding and new.name != "eval_dev.jsonl":
+            raise UserError(f"{old}: holds other pairs; use another NAME, or --prepare every source with --overwrite")
+        if not cfg.overwrite:
+            raise UserError(f"{old}: holds other data; use another --data, or replace it with --overwrite")
 
 
 def write_data(cfg: Config, specs: dict[str, str], source: SourceSide, adding: bool, folder: Path) -> None:
@@ -1262,13 +1260,12 @@ def write_data(cfg: Config, specs: dict[str, str], source: SourceSide, adding: b
         dev = list(usable_pairs(cfg, cfg.dev))
     elif not adding:
         dev = hold_out(cfg, specs.values())
-    held_out = {sentence_key(text) for text, _ in dev}
+    dev_sources = [text for text, _ in dev]
     if adding:
         note(f"{cfg.data} keeps its target tokenizer and, unless --dev is given, its dev set")
         target = open_target(cfg, source)
-        held_out = held_out or {sentence_key(row.get("source", "")) for row in read_dev(cfg.data, target)}
-    if cfg.train_on_held_out and (cfg.dev or adding):
-        held_out = set()
+        dev_sources = dev_sources or [row.get("source", "") for row in read_dev(cfg.data, target)]
+    held_out = set() if cfg.dev and cfg.train_on_held_out else set(map(sentence_key, dev_sources))
     for spec in specs.values():
         if not any(usable_pairs(cfg, spec, held_out)):
             raise UserError(f"{spec}: all its sources are in the dev set; give another --dev, or --train-on-held-out")
@@ -1315,8 +1312,13 @@ def new_target(cfg: Config, specs: Collection[str], held_out: set[str], source: 
     join_cjk = cfg.join_cjk
     if source.save and "join_cjk" not in cfg.typed:  # the model is used to its own setting
         join_cjk = common.load(source.save / "vocab.json")["join_cjk"]
-    target.vocab.update(encoder=str(source.save or cfg.encoder), encoder_tokenizer=source.checksum, join_cjk=join_cjk)
-    target.vocab.update(trained_here=not given, language=cfg.language or source_language(cfg, next(iter(specs))))
+    target.vocab.update(
+        encoder=str(source.save or cfg.encoder),
+        encoder_tokenizer=source.checksum,
+        join_cjk=join_cjk,
+        language=cfg.language or source_language(cfg, next(iter(specs))),
+        trained_here=not given,  # from memory, so it records no path
+    )
     common.write(folder / "target.model", target.source)
     common.write(folder / "vocab.json", target.vocab)
     return target
@@ -1356,7 +1358,7 @@ def refuse_reversed(cfg: Config, spec: str, target: TargetSide) -> None:
         pieces = [piece for ids in target.encode(list(texts)) for piece in ids[1:-1]]
         pieces_per_byte.append(1 if UNK in pieces else len(pieces) / len("".join(texts).encode()))
     if pieces_per_byte[0] < min(0.5, 0.8 * pieces_per_byte[1]) and not cfg.columns:
-        remedy = "--columns 2,1 swaps the sides, and --columns 1,2 keeps them"
+        remedy = "swap the two files, or give --columns 2,1; if it is right, give --columns 1,2"
         raise UserError(f"{spec}: its sources look like the target language, so it may be reversed; {remedy}")
 
 
@@ -1495,10 +1497,11 @@ def log_step(run: Run, model: ARMT, step: Step, **values: object) -> None:
 
 
 @torch.no_grad()
-def cache_is_exact(model: ARMT, device: Device) -> bool:
-    """Whether decoding a position at a time gives what training computes. A convolution over time would not."""
-    ids_BT = torch.arange(min(4, model.pos.num_embeddings), device=device.torch)[None]
-    memories, mask_BM = model.memories(Batch(ids_BT, ids_BT >= 0, ids_BT, ids_BT[0]))
+def cache_is_exact(model: ARMT, source: SourceSide, target: TargetSide, device: Device) -> bool:
+    """Whether decoding a position at a time gives what training computes. With a convolution over time, it does not."""
+    batch = collate([[0, 1, 2, 3]], [[BOS, 4, 5, 6]], source, target, device)
+    ids_BT = batch.tgt_BT[:, : model.pos.num_embeddings]
+    memories, mask_BM = model.memories(batch)
     whole_BTC, _ = model.decode(ids_BT, memories, mask_BM)
     past = None
     for ids_B1 in ids_BT.split(1, dim=1):
@@ -1558,7 +1561,8 @@ def extend_beams(logits_BKV: Tensor, score_BK: Tensor, ended_BK: Tensor, K: int)
     B, beams, V = logits_BKV.shape
     first_beam_B1 = beams * torch.arange(B, device=logits_BKV.device)[:, None]
     if K == 1:  # greedy decoding needs no probabilities
-        return score_BK, first_beam_B1, logits_BKV.argmax(2)
+        scores = logits_BKV.numpy() if logits_BKV.device.type == "cpu" else logits_BKV  # NumPy's argmax is far faster
+        return score_BK, first_beam_B1, torch.as_tensor(scores.argmax(2))
     totals_BKV = logits_BKV.log_softmax(2)
     totals_BKV += score_BK.masked_fill(ended_BK, -math.inf)[:, :, None]
     totals_BKV[:, :, PAD] = score_BK.masked_fill(~ended_BK, -math.inf)  # an ended beam goes on with padding, at no cost
@@ -1579,29 +1583,32 @@ def by_length(srcs: Sequence[Ids], budget: int, rows: float = math.inf) -> list[
     return batches
 
 
-def encode_sorted(model: ARMT, srcs: Sequence[Ids], M: int, device: Device) -> tuple[list[Tensor], Tensor]:
-    """ARMT.memories of sources that come longest first, padded to M. A CPU encodes each length apart, unpadded."""
-    groups = [list(group) for _, group in itertools.groupby(srcs, len)] if device.type == "cpu" else [srcs]
+def encode_sorted(trained: "TrainedModel", srcs: Sequence[Ids], M: int) -> tuple[list[Tensor], Tensor]:
+    """ARMT.memories of sources that come longest first, padded to M."""
+    groups = [srcs]
+    if trained.device.type == "cpu":  # each length apart, so that nothing is padded; and few, to stay in its caches
+        groups = []
+        for S, alike in itertools.groupby(srcs, len):
+            groups += chunks_of(alike, most=max(1, 768 // S))
     memories = []
     masks = []
     for group in groups:
-        for numbers in by_length(group, 768 if device.type == "cpu" else sys.maxsize):  # it then stays in the L2 cache
-            src_BS = device.put(pad([group[i] for i in numbers], -1))
-            keys_values, mask_BM = model.memories(Batch(src_BS.clamp(min=0), src_BS >= 0, src_BS, src_BS))
-            missing = M - mask_BM.shape[1]
-            memories.append([F.pad(kv_2BHMD, (0, 0, 0, missing)) for kv_2BHMD in keys_values])
-            masks.append(F.pad(mask_BM, (0, missing)))
+        batch = collate(group, [[BOS]] * len(group), trained.source, trained.target, trained.device)
+        keys_values, mask_BM = trained.model.memories(batch)
+        missing = M - mask_BM.shape[1]
+        memories.append([F.pad(kv_2BHMD, (0, 0, 0, missing)) for kv_2BHMD in keys_values])
+        masks.append(F.pad(mask_BM, (0, missing)))
     return [torch.cat(parts, dim=1) for parts in zip(*memories, strict=True)], torch.cat(masks)
 
 
-def search_all(
-    model: ARMT, srcs: Sequence[Ids], target: TargetSide, device: Device, K: int, use_cache: bool = True
-) -> list[list[int]]:
+def search_all(trained: "TrainedModel", srcs: Sequence[Ids], K: int) -> list[list[int]]:
     """The best ids for each source. A CPU takes several batches at once, as one cannot keep its cores busy.
 
     A source's padding depends on its own length alone. Other padding would change the last bit of a sum, and rounding
     to 8 bits would magnify that until a word changed.
     """
+    model = trained.model
+    device = trained.device
     padded = [16 * math.ceil((len(model.null) + len(src)) / 16) for src in srcs]
     results: dict[int, list[int]] = {}
 
@@ -1613,8 +1620,9 @@ def search_all(
 
     def work(numbers: list[int]) -> None:
         with torch.inference_mode() if device.type == "cpu" else torch.no_grad(), device.autocast():
-            memories, mask_BM = encode_sorted(model, [srcs[i] for i in numbers], padded[numbers[0]], device)
-            results.update(zip(numbers, search(model, memories, mask_BM, target, K, use_cache), strict=True))
+            memories, mask_BM = encode_sorted(trained, [srcs[i] for i in numbers], padded[numbers[0]])
+            found = search(model, memories, mask_BM, trained.target, K, trained.use_cache)
+        results.update(zip(numbers, found, strict=True))
 
     cores = torch.get_num_threads()
     workers = max(n for n in (1, 2, 3, 4) if cores % n == 0)
@@ -1649,7 +1657,7 @@ class TrainedModel:
             self.model = ARMT(cfg, empty_encoder(self.source.config), len(self.target.ids))
         self.model.load_state_dict(saved["model"], assign=True)
         self.model.to(self.device.torch).eval().requires_grad_(False)
-        self.use_cache = cache_is_exact(self.model, self.device)
+        self.use_cache = cache_is_exact(self.model, self.source, self.target, self.device)
         if self.device.type == "cpu":
             accelerate_decoding(self.model, int8, self.device)  # the same results, sooner; a fork may delete this
         self.language = cfg.language or self.target.vocab.get("language")
@@ -1675,18 +1683,18 @@ class TrainedModel:
     def translate_lines(self, lines: list[str], beam: int | None = None) -> list[str]:
         """Each line by itself. Its sentences are translated apart, or the model might stop after one."""
         layouts = [split_markup(line) if self.cfg.keep_layout else ["", line.strip(), ""] for line in lines]
-        texts = [text for parts in layouts for text in parts[1::2]]
-        sentences = {text: self.split(text.strip()) for text in set(texts)}
-        done = self.translate_sentences([sentence for text in texts for sentence in sentences[text]], beam)
+        prose = [text for parts in layouts for text in parts[1::2]]
+        sentences = {text: self.split(text.strip()) for text in set(prose)}
+        done = self.translate_sentences([sentence for text in prose for sentence in sentences[text]], beam)
         results = []
         for line, parts in zip(lines, layouts, strict=True):
             translated = False
             for i in range(1, len(parts), 2):
                 text = parts[i]
                 if any(sentence in done for sentence in sentences[text]):
+                    translation = join_sentences([done.get(sentence, sentence) for sentence in sentences[text]])
+                    parts[i] = text.replace(text.strip(), translation, 1)  # the spaces around it stay
                     translated = True
-                    joined = join_sentences([done.get(sentence, sentence) for sentence in sentences[text]])
-                    parts[i] = text.replace(text.strip(), joined, 1)  # the spaces around it stay
             results.append("".join(parts) if translated else line)
         return results
 
@@ -1694,9 +1702,9 @@ class TrainedModel:
         """The translations, by sentence. One that is left out is to be copied."""
         chosen = [sentence for sentence in sentences if self.can_read(sentence) or not self.cfg.keep_layout]
         distinct = sorted(set(chosen))
-        K = beam or self.cfg.beam
-        found = search_all(self.model, self.encode(distinct), self.target, self.device, K, self.use_cache)
-        self.counts["translation(s) did not end, and are cut at their length limit"] += sum(EOS not in x for x in found)
+        found = search_all(self, self.encode(distinct), beam or self.cfg.beam)
+        unfinished = sum(EOS not in ids for ids in found)
+        self.counts["translation(s) did not end, and are cut at their length limit"] += unfinished
         translations = dict(zip(distinct, map(self.target.decode, found), strict=True))
         if self.cfg.keep_layout:  # a blank line would end a paragraph or a subtitle
             translations = {sentence: text for sentence, text in translations.items() if text.strip()}
@@ -1736,13 +1744,15 @@ class TrainedModel:
         self.source.note_unknown("the input", self.unknown)
 
     def warn_if_trained_on(self, pairs: list[Pair]) -> None:
+        if not self.run_config:
+            return
         rows = []
         for chunk in chunks_of(pairs):
             srcs = self.encode([text for text, _ in chunk])
             tgts = self.target.encode([text for _, text in chunk])
             rows += [dict(src=src, tgt=tgt) for src, tgt in zip(srcs, tgts, strict=True)]
-        data = Path(self.run_config.get("args", {}).get("data", ""))
-        for name in sorted(self.run_config.get("sources", {}).keys() & source_names(data)):
+        data = Path(self.run_config["args"]["data"])
+        for name in sorted(self.run_config["sources"].keys() & source_names(data)):
             if seen := overlap(Corpus(data, name), rows, self.source.unk).sum():
                 note(f"warning: {seen:,} training pair(s) of {name} have a source that is scored here")
 
@@ -1763,13 +1773,15 @@ class TrainedModel:
         return dict(chrf=chrf, bleu=bleu, pairs=len(complete), empty_pairs=len(pairs) - len(complete))
 
     def export(self, folder: Path) -> None:
-        weights = self.model.state_dict()
+        weights = self.model.cpu().state_dict()
         checkpoint = dict(model=weights, cfg={name: getattr(self.cfg, name) for name in SHAPE})
         if self.cfg.int8:
-            checkpoint["int8_scales"] = scales = {}
+            scales = {}
             for name, module in self.model.named_modules():
-                if isinstance(module, nn.Linear | nn.Embedding) and f"{name}.weight" in weights:
-                    weights[f"{name}.weight"], scales[f"{name}.weight"] = quantise(module.weight)
+                key = f"{name}.weight"
+                if isinstance(module, nn.Linear | nn.Embedding) and key in weights:
+                    weights[key], scales[key] = quantise(weights[key])
+            checkpoint["int8_scales"] = scales
         files = tokenizer_files(self.source, self.target) | {"best.pt": checkpoint}
         files["encoder_config.json"] = files["encoder_config.json"] | {"_name_or_path": ""}
         files["vocab.json"] = {name: value for name, value in self.target.vocab.items() if name != "encoder"}
@@ -1892,12 +1904,13 @@ LINE_START = re.compile(
     | (\ {4}|\t) (?! \s*([-+*]|\d+\.)\s | .*(`|://) ) .* ([=${}]|\w[(_]\w|\(\)|\ --?\w) .*  # or of indented code
     | \s* (  # else the indentation, and the marks of headings, lists, quotes, tasks, footnotes and speakers
         ( (\#{1,6} | [-+*•–] | \d{1,3}[.)] | \[[ xX]\]) (?=\s) | > | \[\^\w+\]: | \[!\w+\] | -(?=\D) ) \s*
-    )*""",
+    )* ( [^`]*[A-Za-z0-9]` (?=[\s.,;:)]|$) )?  # and the end of code that began on the line before""",
     re.VERBOSE,
 )
 MARKUP = re.compile(
-    r"""(?P<literal> ``\S.{0,500}?`` | `[^`]+`  # code
+    r"""(?P<literal> ``\S.{0,500}?`` | `[^`]+` | (?<!\S)`[^`]+$  # code, which may go on in the next line
         | (https?://|www\.) [^\s<>"*|\u3000-\u303f\uff01-\uff20]* [\w/=]  # a URL
+        | \[ [A-Za-z0-9]+ [-_.][\w.-]+ \] (?![(\[])  # a link by name, such as [my-tool]
         | [A-Za-z0-9.+_-]{1,64} @ [A-Za-z0-9.-]+[a-z] )  # an email address
     | (?P<closing> \]\( ([^()]|\([^()]*\))* \) | \]\[ [^\[\]]* \] | \[\^\w+\] )  # a link's address, or a footnote
     | (?P<opening> !?\[ (?! [^\[\]]* \] (?![(\[]) ) )  # the start of a link, but not of [sic]
@@ -1930,7 +1943,7 @@ class Blocks:
             self.end = r"^---\s*$"
         elif self.is_markdown and re.match(r"\s*(<!--|<pre|<script|<style)(?!.*(-->|</))", line):
             self.end = "-->|</(pre|script|style)>"
-        elif (self.at_start and line.startswith("WEBVTT")) or (self.is_webvtt and not line.strip()):
+        elif (self.at_start and line.startswith("WEBVTT")) or (self.is_webvtt and not line):
             self.is_webvtt = True
             self.end = "-->"  # a cue's text follows its times; all else is names, notes and styles
         self.at_start = False
@@ -2024,45 +2037,36 @@ class PackedLinear(nn.Linear):
         return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.packed, self.bias_O, "none", [], "")
 
 
-def row_scales(x: Tensor, levels: int = 127) -> Tensor:
-    return x.abs().amax(-1, keepdim=True).clamp_(min=1e-12).div_(levels)
+def row_maxima(x: Tensor) -> Tensor:
+    return x.abs().amax(-1, keepdim=True).clamp_(min=1e-12)
 
 
-def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """8-bit values, and the scale of each row."""
-    scales = row_scales(x)
-    return (x / scales).round_().to(torch.int8), scales
+def quantise(weight_OI: Tensor) -> tuple[Tensor, Tensor]:
+    """For an export: 8-bit weights, and the scale of each row."""
+    scale_O1 = row_maxima(weight_OI) / 127
+    return (weight_OI / scale_O1).round_().to(torch.int8), scale_O1
 
 
 class Int8Linear(nn.Linear):
-    """A frozen nn.Linear, computed in 8 bits. Each row of the input has its own scale, so no row affects another."""
+    """A frozen nn.Linear, computed by FBGEMM in 8 bits. Each input row has its own scale, so none affects another."""
 
     def __init__(self, layer: nn.Linear) -> None:
         vars(self).update(vars(layer))  # its weight, bias and hooks
-        self.vnni = torch.cpu._is_vnni_supported()
-        if self.vnni:
-            self.int8_OI, scale_O1 = quantise(layer.weight)
-            self.scale_O = scale_O1[:, 0]
-            return
-        # Without VNNI, _int_mm is 30 times slower, so FBGEMM is used. Its 16-bit sums hold only 7-bit weights.
-        scale_O = row_scales(layer.weight, levels=63)[:, 0]
+        levels = 127 if torch.cpu._is_vnni_supported() else 63  # without VNNI, sums of 8-bit products can overflow
+        scale_O = row_maxima(layer.weight)[:, 0] / levels
+        zero_point_O = torch.zeros_like(scale_O).long()
         with warnings.catch_warnings(action="ignore"):  # PyTorch says that it will move these operators elsewhere
-            weight = torch.quantize_per_channel(layer.weight, scale_O, torch.zeros_like(scale_O).long(), 0, torch.qint8)
+            weight = torch.quantize_per_channel(layer.weight, scale_O, zero_point_O, 0, torch.qint8)
             self.packed = torch.ops.quantized.linear_prepack(weight, None)
+        self.matmul = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
 
     def forward(self, x: Tensor) -> Tensor:
-        x_NI = x.reshape(-1, x.shape[-1])
-        if self.vnni:
-            int8_NI, scale_N1 = quantise(x_NI)
-            y_NO = torch._int_mm(int8_NI, self.int8_OI.T).float().mul_(self.scale_O)
-        else:
-            scale_N1 = row_scales(x_NI)
-            matmul = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
-            y_NO = matmul(x_NI / scale_N1, 1.0, 128, self.packed)  # it rounds, with a scale of 1 and zero at 128
-        y_NO *= scale_N1
-        if self.bias is not None:
-            y_NO += self.bias
-        return y_NO.unflatten(0, x.shape[:-1])
+        if x.ndim == 1:
+            return self.forward(x[None])[0]
+        maxima = row_maxima(x)
+        y = self.matmul(x / maxima, 1 / 127, 128, self.packed)  # the scale and zero point that fit [-1, 1]
+        bias_O = self.bias
+        return y.mul_(maxima) if bias_O is None else torch.addcmul(bias_O, y, maxima, out=y)
 
 
 # ---- Reading files of pairs ----
@@ -2094,7 +2098,7 @@ def open_rows(cfg: Config, spec: str) -> tuple[list[str], Iterator[Row]]:
         raise UserError(f"--columns {cfg.columns}: give two columns, as in --columns ja,en or --columns 2,4")
     path, *more = files_in(spec)
     if more:
-        return wanted if wanted == ["2", "1"] else ["1", "2"], read_aligned(path, more[0], cfg.encoding)
+        return ["1", "2"], read_aligned(path, more[0], cfg.encoding)
     if common.suffix_of(path) in (".jsonl", ".ndjson", ".json", ".parquet"):
         rows = read_records(path, cfg.encoding, wanted)
     elif common.suffix_of(path) == ".tmx":
@@ -2124,8 +2128,8 @@ def files_in(spec: str) -> list[Path]:
 def source_language(cfg: Config, spec: str) -> str | None:
     """From the suffix of the sources' file, as in train.de, or from the name of their column."""
     files = files_in(spec)
-    column = open_rows(cfg, spec)[0][0]
-    return language_code(common.suffix_of(files[int(column) - 1])[1:] if len(files) == 2 else column)
+    columns, _ = open_rows(cfg, spec)
+    return language_code(common.suffix_of(files[0])[1:] if len(files) == 2 else columns[0])
 
 
 def language_code(name: str) -> str | None:

@@ -55,7 +55,7 @@ def ours(run: str, sources: str, references: str, folder: str) -> list[dict[str,
             equal_bart(trained.cfg, trained.source.config, len(trained.target.ids)).save_pretrained(f"{folder}/bart")
         srcs = trained.encode(Path(sources).read_text().splitlines())
         for beam in (1, 4):
-            work = functools.partial(script.search_all, trained.model, srcs, trained.target, trained.device, beam)
+            work = functools.partial(script.search_all, trained, srcs, beam)
             found = work()
             texts = list(map(trained.target.decode, found))
             chrf = sacrebleu.CHRF().corpus_score(texts, [Path(references).read_text().splitlines()]).score

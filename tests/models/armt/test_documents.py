@@ -34,6 +34,9 @@ title: a recipe
 10) ‹Read› [‹the guide›](docs/a_(b).md "a title"), [‹this›][ref] ‹and [sic] that.›[^1] ‹A› [‹link that›
 ‹is wrapped›](https://example.org).
 
+‹Get› [tea-timer] ‹and run› `brew
+--strong now` ‹twice.›
+
 [![‹a cup›](cup.png)](https://example.org) <b class="x">‹Hot›</b> {user_name}
 
 | ‹leaf› | ‹minutes› |
@@ -83,6 +86,7 @@ first-cue
 ‹NOTE this well.›
 
 00:03.000 --> 00:04.000
+\x20
 ‹Come› <00:03.500><c.loud>‹in.›</c>
 """
 TEXT = """---

@@ -84,7 +84,8 @@ def test_batches_in_threads_give_what_one_batch_does(parts, cores, K):
     srcs, before = [[2, *torch.randint(4, 25, (n % 5 + 1,)).tolist(), 3] for n in range(300)], torch.get_num_threads()
     whole = script.search(model, *model.memories(collate(srcs, [[1]] * len(srcs))), parts[2], K)
     torch.set_num_threads(cores)
-    found = script.search_all(model, srcs, parts[2], kit.device(), K)
+    trained = SimpleNamespace(model=model, source=parts[1], target=parts[2], device=kit.device(), use_cache=True)
+    found = script.search_all(trained, srcs, K)
     after = torch.get_num_threads()
     torch.set_num_threads(before)
     assert found == whole and after == cores and len(set(map(tuple, found))) > 10

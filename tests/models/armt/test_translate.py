@@ -58,7 +58,7 @@ def test_8_bit_products_do_not_overflow_and_each_row_has_its_own_scale(int8_kern
     torch.testing.assert_close(script.Int8Linear(layer)(x), layer(x))
     layer = torch.nn.Linear(255, 255, bias=False)
     layer.weight.copy_(torch.eye(255))
-    levels = torch.arange(-127.0, 128)[None]
+    levels = torch.arange(-127.0, 128)
     torch.testing.assert_close(script.Int8Linear(layer)(levels), levels)
 
 
