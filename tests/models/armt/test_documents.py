@@ -132,7 +132,7 @@ def test_what_the_encoder_cannot_read_is_copied_and_counted(run, capsys, monkeyp
     kit.run("armt", "--out", run, "--translate a.txt")
     out, err = capsys.readouterr()
     assert out.splitlines() == [*lines[:3], "invented", lines[4]]
-    assert "2 sentence(s) are mostly in letters that the encoder lacks" in err and "'ж' 1" in err
+    assert "2 sentence(s) are mostly in letters that the encoder lacks" in err and "'р' 2" in err
     kit.run("armt", "--out", run, "--translate a.txt --keep-layout 0")
     assert capsys.readouterr().out.splitlines() == ["invented", "invented", "", "invented", "invented"]
 

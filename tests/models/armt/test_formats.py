@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-import kit
 import pytest
 
 import common
