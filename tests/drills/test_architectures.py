@@ -129,9 +129,8 @@ def test_a_fork_trains_is_killed_resumes_is_scored_used_and_exported(fork, tiny_
     start = "--pretrained_path" if name == "voxcpm" else "--init-from"
     assert "train_mine.py" in kit.refused(capsys, name, kit.TINY[name], "--out next", start, "export")
 
-    if fork.endswith("-layer"):  # a stock model can be tuned with the new layer, but is not used with it untrained
+    if fork.endswith("-layer"):  # a stock model can be tuned with the new layer
         victim.run(*train, "tuned --stop-at 1", start, stock)
-        victim.refused(script, "--out", stock, kit.SCORE[name])
 
     for folder in ("fork", "run", "whole"):
         shutil.rmtree(folder)

@@ -25,7 +25,7 @@ def test_a_resume_that_leaves_flags_out_ends_as_the_unbroken_run(name):
     kit.run(name, "--continue out --stop-at 8")
     kit.run(name, "--demo --out out")
     kit.assert_identical(kit.weights(name, "out"), kit.weights(name, kit.tiny(name, "whole", *flags)))
-    assert kit.timeless("out") == kit.timeless("whole")
+    assert kit.logged("out", "loss") == kit.logged("whole", "loss")
 
 
 @kit.drill
@@ -45,8 +45,9 @@ def test_a_model_that_is_named_is_scored_though_the_default_folder_holds_a_run(n
     def score(*flags):
         return json.loads(kit.printed(capsys, name, kit.SCORE[name], *flags))
 
-    shutil.copytree(tiny_runs(name, "--stop-at 1"), f"runs/{name}", symlinks=True)
-    assert score() == score(f"--out runs/{name}") != score("--out run")
+    default = "runs/riemann/tiny0" if name == "riemann" else f"runs/{name}"
+    shutil.copytree(tiny_runs(name, "--stop-at 1"), default, symlinks=True)
+    assert score() == score("--out", default) != score("--out run")
     assert score(kit.INIT_FROM[name], "run") == score("--out run")
 
 

@@ -105,7 +105,7 @@ CASES = {
     "riemann-files": (text_files, TEXT),
     "riemann-blocks": (text_blocks, TEXT),
     "riemann-chats": (chats, f"{TEXT} --seq-len 32"),
-    "armt": (pairs, ""),
+    "armt": (pairs, "--max-tgt 40"),
     "voxcpm": (clips, ""),
     "tabulm": (tables, ""),
 }

@@ -143,6 +143,14 @@ def test_each_ending_is_said(runs, stopped):
 
 
 @kit.drill
+def test_a_run_resumes_after_its_cache_is_deleted(name, whole):
+    kit.tiny(name, "out", "--cache-dir cache --stop-at 3")
+    shutil.rmtree("cache")
+    kit.run(name, "--continue out --cache-dir elsewhere")
+    kit.assert_identical(kit.weights(name, "out"), kit.weights(name, whole))
+
+
+@kit.drill
 def test_the_clock_saves_and_stops(name):
     out = kit.tiny(name, "out", "--max-minutes 1e-6")
     assert [save.name for save in common.saves(out)] in (["step_0000000"], ["step_0000001"])

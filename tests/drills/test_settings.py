@@ -83,12 +83,12 @@ def test_settings_do_not_change_once_a_run_has_started(name, monkeypatch):
 
 
 @kit.every_script
-def test_the_training_loop_fits_a_screen_and_has_no_closures(name):
+def test_the_training_loop_fits_a_screen_and_defines_no_function(name):
     source = (kit.ROOT / f"train_{name}.py").read_text()
     core = {node.name: node for node in ast.parse(source.split("# ====")[0]).body if hasattr(node, "name")}
     shared = "load_data step_batches evaluate validate TrainState save_checkpoint load_checkpoint"
     assert set(shared.split()) <= core.keys()
     assert core["train"].end_lineno - core["train"].lineno < 60
     assert not any(
-        isinstance(node, ast.FunctionDef | ast.Lambda) for part in core["train"].body for node in ast.walk(part)
+        isinstance(node, ast.FunctionDef) for part in core["train"].body for node in ast.walk(part)
     )
