@@ -1898,10 +1898,10 @@ def translate_file(cfg: Config) -> None:
 LETTER = r"[^\W\d_]"
 UNSPACED = "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff9f]"  # Thai, Khmer, CJK, ...
 DOTTED_ORDINALS = "cs da de et eu fi hr hu is lv nb nn no pl sk sl sr tr".split()  # these write "3." for "3rd"
+INDENTED_CODE = re.compile(r"( {4}|\t)(?!\s*([-+*]|\d+\.)\s|.*(`|://|[.!?。]$)).*([=${}]|\w[(_]\w|\(\)| --?\w)")
 LINE_START = re.compile(
     r"""\s* [\d:.,]+ \s*-->.*  # all of a subtitle's times,
-    | \s* \[ [^\]^]+ \]: \s* \S+ (\s+["'(].*)? \s*$  # of a link's definition,
-    | (\ {4}|\t) (?! \s*([-+*]|\d+\.)\s | .*(`|://) ) .* ([=${}]|\w[(_]\w|\(\)|\ --?\w) .*  # or of indented code
+    | \s* \[ [^\]^]+ \]: \s* \S+ (\s+["'(].*)? \s*$  # or of a link's definition;
     | \s* (  # else the indentation, and the marks of headings, lists, quotes, tasks, footnotes and speakers
         ( (\#{1,6} | [-+*•–] | \d{1,3}[.)] | \[[ xX]\]) (?=\s) | > | \[\^\w+\]: | \[!\w+\] | -(?=\D) ) \s*
     )* ( [^`]*[A-Za-z0-9]` (?=[\s.,;:)]|$) )?  # and the end of code that began on the line before""",
@@ -1947,7 +1947,7 @@ class Blocks:
             self.is_webvtt = True
             self.end = "-->"  # a cue's text follows its times; all else is names, notes and styles
         self.at_start = False
-        return bool(self.end)
+        return bool(self.end or (self.is_markdown and INDENTED_CODE.match(line)))
 
 
 def split_markup(line: str) -> list[str]:
@@ -2209,7 +2209,10 @@ def looks_like_header(cells: list[str]) -> bool:
 def name_cells(path: Path, lines: Iterator[tuple[int, list[str]]], wanted: list[str]) -> Iterator[Row]:
     """Name a table's cells by its header, or by their numbers if it has none."""
     header: list[str] = []
-    for number, cells in lines:
+    first_lines = next(chunks_of(lines, 5), [])
+    rows = [set(cells) for _, cells in first_lines if len(cells) > 2]
+    has_codes = len(rows) > 1 and set.intersection(*rows) & LANGUAGE_CODES.keys()  # in every row, as Tatoeba's have
+    for number, cells in itertools.chain(first_lines, lines):
         filled = sum(bool(cell.strip()) for cell in cells)
         if filled and len(cells) < 2:
             raise UserError(f"{path}:{number}: 1 column; write a source, a tab or comma, and a target")
@@ -2219,7 +2222,7 @@ def name_cells(path: Path, lines: Iterator[tuple[int, list[str]]], wanted: list[
         if not header:
             while not cells[-1].strip():  # a separator at the end of each line
                 cells.pop()
-            if looks_like_header(cells) or not all(map(str.isdigit, wanted)):
+            if not has_codes and (looks_like_header(cells) or not all(map(str.isdigit, wanted))):
                 header = [cell.strip() or str(i) for i, cell in enumerate(cells, 1)]
                 note(f"{path}:{number}: is taken as the header: {', '.join(header):.200}")
                 continue

@@ -24,7 +24,7 @@ title: a recipe
 > ‹Boil the water.›\x20\x20
 > 1. ‹Wait.›
 
-    ‹An indented line.›
+    ‹An indented line, at $5.›
 \t‹One with a tab.›
 
     kettle = boil(water)
@@ -92,7 +92,7 @@ first-cue
 TEXT = """---
 ‹A title›
 ~~~
-‹More text.›
+\t‹More text, at $5 --or so›
 """
 
 

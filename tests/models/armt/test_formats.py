@@ -101,6 +101,15 @@ def test_unclear_columns_are_refused(name, text):
         read(name)
 
 
+def test_a_first_row_with_language_codes_is_no_header():
+    Path("a.tsv").write_text("swe\teng\tHej då.\tGoodbye.\nswe\teng\tTack.\tThanks.\n")
+    assert read("a.tsv", "3,4") == [("Hej då.", "Goodbye."), ("Tack.", "Thanks.")]
+    with pytest.raises(common.UserError, match="--columns two of: 1, 2, 3, 4"):
+        read("a.tsv", "swe,eng")
+    Path("a.tsv").write_text("deu\teng\tHallo\tHello\ndeu\teng\tDanke\tThanks\n")
+    assert len(read("a.tsv", "3,4")) == 2
+
+
 @pytest.mark.parametrize("header", ["Wolof,French", "wo,fr", "Haitian Creole,English", "日本語,english", "wo-SN,en-US"])
 def test_one_known_name_makes_a_header(header):
     Path("a.csv").write_text(f"{header}\nJërëjëf.,Merci.\n")
