@@ -53,8 +53,12 @@ def test_no_speed_is_given_when_compiling_has_fallen_back(monkeypatch):
 @pytest.mark.slow
 @kit.every_script
 def test_the_ddp_baseline_takes_the_script_s_own_steps(name, tmp_path):
-    flags = {"riemann": "--multimodal 0 --no-cpu-accel --force-cpu-accel 0", "armt": "--stage-a 0"}.get(name, "")
-    case = ranks.Case(name, f"{kit.TINY[name]} {flags} --log-every 1", steps=5)
+    flags = {  # each rank must have one backward pass in each step
+        "chargclm": "--steps-per-epoch 20",
+        "riemann": "--multimodal 0 --no-cpu-accel --force-cpu-accel 0",
+        "armt": "--stage-a 0",
+    }
+    case = ranks.Case(name, f"{kit.TINY[name]} {flags.get(name, '')} --log-every 1", steps=5)
     for mode in ("ours", "ddp"):
         assert ranks.measure(mode, case, tmp_path) > 0
     for key in ("loss", "grad_norm"):

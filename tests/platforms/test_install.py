@@ -164,7 +164,7 @@ def test_each_command_runs_its_demo(installed, name):
         ask = command, "--out runs/tabulm-demo --ask 'Vuga Inka ya Huye.' --table"
         answer = call(*ask, "cows.xlsx")
         assert re.fullmatch(r".+\t.+\tconfidence [01]\.\d\d\n", answer) and answer == call(*ask, "cows.csv")
-        assert list(Path("runs/tabulm-demo/source").glob("*/extras/questions/cells/head.py"))
+        assert list(Path("runs/tabulm-demo/qa/source").glob("*/extras/questions/cells/head.py"))
 
 
 PROGRAM = """
