@@ -66,7 +66,7 @@ def pairs(rng):
     training = [spell(n) for n in range(100, 300)]
     for path, rows in (("data/train.tsv", training[:100] + held_out + training[100:]), ("data/held.tsv", held_out)):
         kit.write(path, "".join("\t".join(row) + "\n" for row in rows))
-    kit.tiny("armt", "unused", "--data data/prepared --prepare a=data/train.tsv --dev data/held.tsv")
+    kit.tiny("armt", "unused", "--data data/prepared --prepare a=data/train.tsv --dev data/held.tsv --max-tgt 40")
     return "--data data/prepared --mix a"
 
 
