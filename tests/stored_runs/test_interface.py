@@ -40,7 +40,8 @@ def test_flags_and_their_defaults(newest, name):
     now = observe.flags(name)
     assert {"--out", "--score", "--export"} <= set(then["spellings"])
     gone = set(then["spellings"]) - set(now["spellings"])
-    changed = {f"--{key}" for key, was in then["defaults"].items() if now["defaults"].get(key, was) != was}
+    # A default of None is filled in later, from the device or the other flags.
+    changed = {f"--{key}" for key, was in then["defaults"].items() if now["defaults"].get(key) not in (was, None)}
     assert not unexplained(gone | (changed - {"--cache_dir"}))
 
 
