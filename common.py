@@ -331,7 +331,7 @@ def replace(cfg: Config, **changes: object) -> Config:
 
 
 def inherit(cfg: Config, sizes: Json, source: object) -> None:
-    """To train on from a saved model: take its sizes. A flag that contradicts them is refused."""
+    """Take a saved model's sizes. A flag that contradicts them is refused."""
     for name, value in sizes.items():
         if name in cfg.typed and getattr(cfg, name) != value:
             raise UserError(f"{source}: its {name} is {value}, not {getattr(cfg, name)}; drop that flag")
@@ -351,7 +351,7 @@ def use_settings(cfg: Config, file: Path, sizes: Json) -> None:
     note(f"using the weights in {file}")
     for name in saved.keys() & cfg.script.model_flags - cfg.typed:
         setattr(cfg, name, saved[name])
-    vars(cfg).update(sizes)
+    inherit(cfg, sizes, file)
 
 
 def sampling_seed(cfg: Config) -> int:

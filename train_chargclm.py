@@ -830,7 +830,8 @@ def sample(model: ChatGCLM, ids: list[int], trained_len: int, cfg: Config) -> It
     generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
     lowest_id = EOS if cfg.chat else OFFSET  # only a reply can end
     device = next(model.parameters()).device
-    use_past = past_is_exact(model, torch.arange(min(4, trained_len), device=device)[None])
+    longest = min(len(ids) + cfg.max_new + 1, trained_len)
+    use_past = past_is_exact(model, torch.arange(longest, device=device)[None] % 5)
     window = unread = ids[-trained_len:]
     past: Past = {}
     for _ in range(cfg.max_new):

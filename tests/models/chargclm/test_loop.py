@@ -149,3 +149,8 @@ def test_sampling_is_random_unless_a_seed_is_given(capsys):
 def test_short_convolutions_on_a_cpu_stay_in_float32_as_the_bf16_kernel_can_hang():
     with kit.device("bf16").autocast():
         assert script.causal_conv(torch.randn(2, 20, 16), torch.randn(16, 16)).dtype == torch.float32
+
+
+def test_a_size_that_contradicts_the_model_is_refused_when_using_it(capsys):
+    kit.run("chargclm", SMALL, "--epochs 1")
+    assert "global_taps is 20, not 4" in kit.refused(capsys, "chargclm", "--score book.txt --global-taps 4")
