@@ -97,8 +97,8 @@ def test_float32_takes_the_cpu_s_steps_across_a_resume(name):
 @pytest.mark.parametrize(("name", "flags"), OPTIONS)
 def test_each_option_with_device_code_of_its_own(name, flags, capsys):
     if name == "armt":
-        train(name, "out", "--data few --prepare kanji=pairs.tsv --max-tgt 32 --dev pairs.tsv")
         flags += " --max-tgt 32 --train-on-held-out"
+        train(name, "out", "--data few --prepare kanji=pairs.tsv --dev pairs.tsv --max-tgt 32 --train-on-held-out")
     train(name, "out", flags, "--precision auto --stop-at 2")
     assert None not in kit.logged(train(name, "out", flags, "--precision auto"), "loss")
     assert name != "armt" or "GiB of encoder states" in capsys.readouterr().err
