@@ -90,7 +90,7 @@ def test_a_renamed_copy_needs_no_original_and_says_when_it_lacks_the_extras():
         return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
     demo, ask = run(kit.TINY["tabulm"]), run("--ask Who --table t.csv")
-    assert demo.returncode == 0 and "stops after pre-training" in demo.stderr
+    assert demo.returncode == 0 and "does not go on to questions" in demo.stderr
     assert ask.returncode == 2 and ask.stderr.count("\n") == 1 and "copy the kit's extras folder" in ask.stderr
     shutil.copytree(kit.ROOT / "extras", "extras")
     assert run(kit.TINY["tabulm"]).returncode == 0
