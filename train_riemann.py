@@ -389,11 +389,11 @@ class Riemann(nn.Module):
         self.final_layernorm = nn.LayerNorm(cfg.width)
         self.lm_head = Head(cfg.width, cfg.vocab, bias=False)
         self.grad_checkpointing = False
-        for name, p in self.named_parameters():
-            if p.ndim == 2:
-                nn.init.normal_(p, std=0.02)
-            elif name.endswith(".bias"):
-                nn.init.zeros_(p)
+        for module in self.modules():  # to initialise a new Linear or Embedding otherwise, do so after this loop
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
 
     def embed(self, ids_BT: Tensor, prefix_BC: Tensor | None = None) -> Tensor:
         """The tokens' embeddings, after a video clip's if there is one."""
@@ -1146,6 +1146,8 @@ def quick_start(model: Riemann, rows_BT: np.ndarray) -> None:
     scale = 0.3  # of the embeddings; large, so that the first updates of the layers do not drown them
     if model.word_embeddings.embedding_dim < 3 * WAVES:
         raise UserError(f"--quick-start needs a width of {3 * WAVES} or more; turn it off with --quick-start 0")
+    if model.lm_head.weight is model.word_embeddings.weight:
+        raise UserError("--quick-start needs a head that is not tied; turn it off with --quick-start 0")
     try:
         start_from_bigrams(model, rows_BT, scale)
         if hasattr(model, "position_embeddings"):
@@ -1580,8 +1582,9 @@ def cache_is_exact(model: Riemann, x_BTC: Tensor) -> bool:
 def sample(model: Riemann, x_BTC: Tensor, trained_len: int, tokenizer: "Tokenizer", cfg: Config) -> Iterator[int]:
     """Continue the embeddings. At the last trained position, the latest half window is read again from position 0."""
     generator = torch.Generator().manual_seed(cfg.seed)  # its own, so that a sample never changes the training
-    some_BT = probe_ids(cfg, min(16, trained_len)).to(x_BTC.device)
-    use_cache = trained_len > 1 and cache_is_exact(model, model.embed(some_BT))
+    longest = min(trained_len, x_BTC.shape[1] + cfg.max_new)
+    some_BT = probe_ids(cfg, longest).to(x_BTC.device)
+    use_cache = longest > 1 and cache_is_exact(model, model.embed(some_BT))
     window_BTC = unread_BTC = x_BTC[:, -trained_len:]
     cache: Cache = {}
     for _ in range(cfg.max_new):
@@ -1924,7 +1927,7 @@ def read_architecture(cfg: Config, folder: Path) -> Json:
     recorded = state.get("flags", {})
     config = common.load_optional(folder / "config.json")
     check_config(folder / "config.json", config)
-    for name in config.get("fork_settings", state.get("identity", ())):
+    for name in config.get("fork_settings", state.get("identity")) or ():
         if name in recorded and name not in cfg:
             raise UserError(f"{folder}: has the setting {name}, which this script lacks; use the fork that made it")
     shape = {name: recorded[name] for name in SHAPE if name in recorded}

@@ -186,6 +186,26 @@ def test_another_design_is_resumed_used_and_exported_and_is_no_gpt2(design, reci
             transformers.AutoConfig.from_pretrained(folder)
 
 
+def test_a_new_parameter_keeps_its_initial_value(monkeypatch):
+    use_fork(monkeypatch, IN_LAYER, IN_LAYER + "        self.scales = nn.Parameter(torch.ones(2, C))\n")
+    fork = kit.module("riemann")
+    assert (fork.Riemann(fork.parse_args(["--demo", "--width", "8"])).layers[0].scales == 1).all()
+
+
+def test_a_sliding_window_that_ignores_the_cache_generates_as_it_trains(monkeypatch):
+    attend = "self.attention_fn(q_BHTD, k_BHTD, v_BHTD, dropout_p=dropout, is_causal=causal)"
+    mask = "torch.ones(q_BHTD.shape[2], q_BHTD.shape[2]).tril().triu(-23).bool()"
+    use_fork(monkeypatch, attend, f"self.attention_fn(q_BHTD, k_BHTD, v_BHTD, {mask})")
+    fork = kit.module("riemann")
+    cfg = common.replace(fork.parse_args(kit.words("--demo --width 16 --max-new 30 --temperature 0")), vocab=50)
+    model = kit.shake(fork.Riemann(cfg), 0.5).eval()
+    ids = list(range(20))
+    sampled = list(fork.sample(model, model.embed(torch.tensor([ids])), 64, common.Config(size=50, stops=()), cfg))
+    for _ in range(30):
+        ids.append(int(model.lm_head(model.hidden(model.embed(torch.tensor([ids]))))[0, -1].argmax()))
+    assert sampled == ids[20:]
+
+
 def test_a_fork_that_changes_only_the_training_exports_a_gpt2(monkeypatch):
     use_fork(monkeypatch, LOSS, LOSS.replace("targets_N)", "targets_N, label_smoothing=0.1)"))
     kit.run("riemann", "--export export --out", kit.tiny("riemann", "run", DESIGN_FLAGS))

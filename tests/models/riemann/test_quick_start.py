@@ -52,6 +52,8 @@ def test_a_head_attends_to_the_previous_token(heads):
 def test_a_model_that_it_does_not_fit_is_told_to_turn_it_off():
     renamed = riemann(20, 64, 1, 8)
     del renamed.layers[0].mlp["dense_h_to_4h"]
-    for model in (renamed, riemann(20, 32, 1, 8, heads=1)):
+    tied = riemann(20, 64, 1, 8)
+    tied.lm_head.weight = tied.word_embeddings.weight
+    for model in (renamed, tied, riemann(20, 32, 1, 8, heads=1)):
         with pytest.raises(common.UserError, match="--quick-start 0"):
             script.quick_start(model, np.zeros((4, 8), int))

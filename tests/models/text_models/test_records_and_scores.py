@@ -89,7 +89,7 @@ def test_a_parquet_column_that_is_not_used_is_not_read(name):
 )
 def test_a_held_out_file_in_the_data_folder_is_named(name, file, flags, capsys):
     for path in ("train-00000.txt", file):
-        common.write(Path("data", path), "\n".join(DOCUMENTS).encode())
+        kit.write(Path("data", path), "\n".join([path, *DOCUMENTS]))
     kit.tiny(name, "run", "--stop-at 1 --data data", flags)
     [line] = [line for line in capsys.readouterr().err.splitlines() if file in line]
     assert "train-00000" not in line
