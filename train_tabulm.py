@@ -880,7 +880,8 @@ def validate(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, run: Ru
     with run.evaluation():
         scores = evaluate(cfg, model, corpus, run.shard(batches), device)
         run.log(**scores)
-        run.keep_if_best(scores["val_loss"])
+        if run.step > 0:  # untrained weights are never the best
+            run.keep_if_best(scores["val_loss"])
     model.train()
 
 
