@@ -12,7 +12,6 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import made_up
-import plots
 from timing import ROOT, Result, logged, our_flops, our_speed, python, report, script, spread
 
 HERE = ROOT / "benchmarks" / "chargclm"
@@ -50,10 +49,6 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
             seconds = spread([result.seconds for _, result in rounds])
             peak = max(result.peak_gib for _, result in rounds)
             print(f"chargclm, {book}, {name}: loss {losses}, {seconds} s, peak {peak:.2f} GiB", flush=True)
-    measure(args, "preset", [*flags, "--out", folder / "steps"], warm_up=5, steps=50)
-    if args.plots:
-        curves = {name: runs[name][0][1].curve() for name in ("nanoGPT", "preset")}
-        plots.draw(args.plots / f"chargclm-{args.precision}.svg", curves, "nats a character", highest=2.8)
 
 
 def measure(args: argparse.Namespace, title: str, flags: list[object], warm_up: int, steps: int) -> None:
