@@ -551,7 +551,7 @@ class ARMT(nn.Module):
         self.drop = nn.Dropout(cfg.dropout)
         self.layers: Any = nn.ModuleList(DecoderLayer(C, cfg) for _ in range(cfg.dec_layers))
         self.norm = norm(C)
-        self.packed_head: Callable | None = None  # for translating on a CPU: a faster F.linear with emb.weight
+        self.project: Callable = F.linear  # for translating on a CPU, `accelerate_decoding` gives a faster one
         nn.init.normal_(self.emb.weight, std=C**-0.5)
         nn.init.normal_(self.pos.weight, std=0.02)
 
@@ -596,8 +596,7 @@ class ARMT(nn.Module):
 
     def logits(self, hidden_NC: Tensor) -> Tensor:
         """The output layer, which is tied to the target embeddings."""
-        logits_NV = self.packed_head(hidden_NC) if self.packed_head else F.linear(hidden_NC, self.emb.weight)
-        return logits_NV.float()
+        return self.project(hidden_NC, self.emb.weight).float()
 
     def loss(self, batch: Batch, memories: list[Tensor], mask_BM: Tensor, smoothing: float) -> tuple[Tensor, Json]:
         """The label-smoothed loss, as a mean over the target tokens; and the logits, with the plain NLL."""
@@ -1279,6 +1278,8 @@ def write_data(cfg: Config, specs: dict[str, str], source: SourceSide, adding: b
     if cfg.dev or not adding:
         encoded = encode_pairs(cfg, "dev", read_pairs(cfg, cfg.dev) if cfg.dev else dev, (), source, target)
         rows = [dict(src=src, source=pair[0], reference=pair[1]) for src, _, pair in encoded]
+        if cfg.dev and not rows:
+            raise UserError(f"{cfg.dev}: no usable pair; check the files, --max-src and --max-tgt")
         if not cfg.dev or len(rows) > HELD_OUT:
             random.Random(0).shuffle(rows)  # so that the first --eval-n are a fair sample
         common.write(folder / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
@@ -1499,13 +1500,12 @@ def log_step(run: Run, model: ARMT, step: Step, **values: object) -> None:
 @torch.no_grad()
 def cache_is_exact(model: ARMT, source: SourceSide, target: TargetSide, device: Device) -> bool:
     """Whether decoding a position at a time gives what training computes. With a convolution over time, it does not."""
-    batch = collate([[0, 1, 2, 3]], [[BOS, 4, 5, 6]], source, target, device)
-    ids_BT = batch.tgt_BT[:, : model.pos.num_embeddings]
-    memories, mask_BM = model.memories(batch)
+    memories, mask_BM = model.memories(collate([[0, 1, 2, 3]], [[BOS]], source, target, device))
+    positions_T = torch.arange(model.pos.num_embeddings, device=device.torch)  # all, so that a window shows too
+    ids_BT = positions_T[None] % len(target.ids)
     whole_BTC, _ = model.decode(ids_BT, memories, mask_BM)
-    past = None
-    for ids_B1 in ids_BT.split(1, dim=1):
-        last_B1C, past = model.decode(ids_B1, memories, mask_BM, past)
+    _, past = model.decode(ids_BT[:, :-1], memories, mask_BM)
+    last_B1C, _ = model.decode(ids_BT[:, -1:], memories, mask_BM, past)
     tolerance = 1e-4 if device.type == "cpu" else 1e-2  # a GPU may multiply in TF32
     return bool((last_B1C[0, 0] - whole_BTC[0, -1]).norm() <= tolerance * last_B1C.norm())
 
@@ -2015,7 +2015,8 @@ def accelerate_decoding(model: ARMT, int8: bool, device: Device) -> None:
             model.set_submodule(name, repack(module))
     head = nn.Linear(1, 1, bias=False, device="meta")
     head.weight = model.emb.get_parameter("weight")
-    model.packed_head = repack(head).forward
+    packed_head = repack(head)
+    model.project = lambda x, weight: packed_head(x) if weight is head.weight else F.linear(x, weight)
 
 
 def onednn_computes(precision: str) -> bool:

@@ -68,6 +68,16 @@ FORKS = {
     "reads a weight": layer("nn.Linear(C, C)", "F.linear(self.new(x_BTC), self.new.weight.T) / self.new.in_features"),
     "weight norm": layer("nn.utils.parametrizations.weight_norm(nn.Linear(C, C))", "self.new(x_BTC)"),
     "convolution": layer("nn.Conv1d(C, C, 3)", "self.new(F.pad(x_BTC.mT, (2, 0))).mT"),
+    "untied head": (
+        BUILT,
+        f"{BUILT}        self.head = linear(C, vocab)\n",
+        "(hidden_NC, self.emb.weight)",
+        "(hidden_NC, self.head.weight)",
+    ),
+    "window": (
+        "is_causal=not past",
+        "None if past else q_BHTD.new_ones(2 * [x_BTC.shape[1]]).tril().triu(-5).bool()",
+    ),
     "multi-query": (
         "linear(C, 3 * C)",
         "linear(C, C + 2 * 16)",
@@ -104,7 +114,7 @@ def test_another_design_is_trained_resumed_scored_and_exported(name, monkeypatch
     plain = logits(fork.load("out", "cpu"))
     for trained in fast:
         assert (logits(trained) - plain).norm() < 0.1 * plain.norm()
-        assert trained.use_cache == (name != "convolution")  # a KV cache would forget the convolution's inputs
+        assert trained.use_cache == (name not in ("convolution", "window"))  # the KV cache knows of neither
 
 
 def test_a_fork_with_a_new_layer_starts_from_a_stock_model(monkeypatch, capsys):

@@ -73,6 +73,8 @@ def test_mistakes_are_named_and_change_nothing(flags, parts, capsys):
     Path("bad.tsv").write_text("一\tone\n二 two\n")
     assert "60 lines, but short.en has 2" in kit.refused(capsys, "armt", flags, "--prepare a=a.ja,short.en")
     assert "bad.tsv:2" in kit.refused(capsys, "armt", flags, "--prepare a=a.en,a.ja --dev bad.tsv")
+    write_pairs("long.tsv", [("九" * 600, "nine")])
+    assert "long.tsv: no usable pair" in kit.refused(capsys, "armt", flags, "--prepare a=a.ja,a.en --dev long.tsv")
     assert "NAME=" in kit.refused(capsys, "armt", flags, "--prepare ../a=a.ja,a.en")
     assert "--mix b:1" in kit.refused(capsys, "armt", flags, "--steps 1 --mix b:1")
     assert "--encoder" in kit.refused(capsys, "armt", "--steps 1")
