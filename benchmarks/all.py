@@ -32,7 +32,6 @@ def parse_args() -> argparse.Namespace:
     add("--rounds", type=int, help="times that each pair is run (default: 3, or 1 on a GPU)")
     add("--rehearse", action="store_true", help="run the GPU's benchmark at toy sizes, to check it on any device")
     add("--books", nargs="+", default=["pride_and_prejudice_alone"], help="chargclm's texts; _alone cuts a licence off")
-    add("--plots", type=Path, help="draw loss against time into this folder; needs matplotlib")
     add("--voxcpm-python", help="the Python of an environment that has the voxcpm package")
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES):
