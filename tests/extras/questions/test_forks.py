@@ -57,6 +57,7 @@ def test_a_part_that_a_fork_freezes_stays_frozen_in_tuning(monkeypatch):
     assert not torch.equal(before["tier2.0.down.weight"], after["tier2.0.down.weight"])
 
 
+@pytest.mark.slow
 def test_two_models_asked_about_one_table_each_use_their_own_states_and_do_not_keep_it(table, answerer):
     first, second = (answerer(kit.tiny("tabulm", f"run{seed}", f"--seed {seed}")) for seed in (1, 2))
 

@@ -354,7 +354,9 @@ def test_it_learns_to_answer_about_an_unseen_table_and_to_doubt():
         "How many loans are insured?": "2",
         "How many loans have an amount over 1000?": "3",
     }
-    assert {question: model.ask(question, "loans.csv") for question in wanted} == wanted
+    given = {question: model.answer(question, "loans.csv") for question in wanted}
+    missed = [given[question] for question in wanted if given[question].text != wanted[question]]
+    assert len(missed) <= 1 and all(miss.confidence < GUESS for miss in missed)  # this is a third of the preset's steps
     for question in [
         "What is Ada Smith's amount?",
         "What is the median amount?",

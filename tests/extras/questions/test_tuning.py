@@ -81,7 +81,8 @@ def test_the_demo_learns_to_look_up_cells_of_unseen_tables():
     assert losses[-1] < 0.9 * losses[0] and scores["qa_em_lookup"] >= 80 > scores["qa_first_row_lookup"]
 
 
-@pytest.mark.parametrize("head", ["cells", pytest.param("query", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("head", ["cells", "query"])
 def test_validation_does_not_depend_on_the_batch_size_and_the_plan_is_announced(head, capsys):
     kit.tiny("tabulm", "run")
     scores = []
