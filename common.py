@@ -912,7 +912,8 @@ def own_modules() -> dict[str, Path]:
         names = getattr(module, "__dict__", {})
         file = str(names.get("__file__"))
         is_library = file.startswith(os.path.dirname(os.__file__)) or re.search("(site|dist)-packages", file)
-        if not is_library and "__source__" not in names and name[:2] != "__" and os.path.isfile(file):
+        is_own = not is_library or Path(file).is_relative_to(EXTRAS)
+        if is_own and "__source__" not in names and name[:2] != "__" and os.path.isfile(file):
             found[name] = Path(file).resolve()
     return found
 

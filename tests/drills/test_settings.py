@@ -89,6 +89,4 @@ def test_the_training_loop_fits_a_screen_and_defines_no_function(name):
     shared = "load_data step_batches evaluate validate TrainState save_checkpoint load_checkpoint"
     assert set(shared.split()) <= core.keys()
     assert core["train"].end_lineno - core["train"].lineno < 60
-    assert not any(
-        isinstance(node, ast.FunctionDef) for part in core["train"].body for node in ast.walk(part)
-    )
+    assert not any(isinstance(node, ast.FunctionDef) for part in core["train"].body for node in ast.walk(part))
