@@ -15,6 +15,7 @@ import victim
 pytestmark = pytest.mark.slow
 
 STOPS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+ENDINGS = [-signal.SIGKILL, *(128 + number for number in STOPS), *(-number for number in STOPS)]
 
 
 @kit.every_script
@@ -58,11 +59,11 @@ def drill(name, more, request):
         shutil.rmtree("run")
         if rng.random() < 0.5:
             shutil.rmtree("cache")
-        while status := attempt(flags, rng, seconds) if kills_left > 0 else victim.status_of(victim.start(*flags)):
-            assert status in (-signal.SIGKILL, *(128 + number for number in STOPS), *(-number for number in STOPS)), (
-                victim.said()[-3000:]
-            )
+        while kills_left > 0 and (status := attempt(flags, rng, seconds)):
+            assert status in ENDINGS, victim.said()[-3000:]
             kills_left -= status == -signal.SIGKILL
+        if not kills_left:
+            victim.finish([victim.start(*flags)])
         kit.assert_identical(kit.weights(name, "run"), expected)
         assert kit.timeless("run") == log
         kit.assert_identical(best_weights(name), best)

@@ -50,7 +50,9 @@ def start(script, *flags, fatal_change=0, changes_to="", **environment):
 
 def status_of(process):
     process.join(200)
-    process.kill()  # if it hangs
+    if process.is_alive():
+        process.kill()
+        raise TimeoutError(said()[-3000:])
     return process.exitcode
 
 

@@ -3,7 +3,7 @@
     ./run tests/stored_runs/store_release.py COMMIT
 
 It works from any folder, and runs only the commit's own code. It writes tests/stored_runs/releases/COMMIT.tar.xz, which
-never changes afterwards. The tests find it by themselves.
+never changes afterwards. The tests find it by themselves; name it as NEWEST in records.py.
 """
 
 import contextlib
