@@ -18,7 +18,7 @@ readers = pytest.mark.parametrize(
 
 
 def data_of(name, out, *flags):
-    kit.tiny(name, out, "--stop-at 1 --cache-dir cache --overwrite", *flags)
+    kit.tiny(name, out, "--stop-at 1 --cache-dir cache --overwrite --val-frac 0", *flags)
     return common.read_state(Path(out))["identity"]["data"]
 
 
