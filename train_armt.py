@@ -1189,9 +1189,8 @@ class AdamW(torch.optim.AdamW):
             adamw([table], [grad.to_dense()], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]], **options)
             return
         weight, exp_avg, exp_avg_sq = table[rows], state["exp_avg"][rows], state["exp_avg_sq"][rows]
-        adamw(
-            [weight], [grad.index_select(0, rows).to_dense()], [exp_avg], [exp_avg_sq], [], [state["step"]], **options
-        )
+        live_grad = grad.index_select(0, rows).to_dense()
+        adamw([weight], [live_grad], [exp_avg], [exp_avg_sq], [], [state["step"]], **options)
         table *= 1 - group["lr"] * group["weight_decay"]
         table[rows] = weight
         state["exp_avg"][rows] = exp_avg
@@ -1419,7 +1418,7 @@ def overlap(corpus: Corpus, rows: list[Json], unk: int | None) -> np.ndarray:
     keys = {key(row["src"], row["tgt"]) for row in rows}
     sums = np.add.reduceat(corpus.src, corpus.src_at, dtype=np.uint32)  # few pairs pass this quick first test
     found = np.isin(sums, [sum(row["src"]) for row in rows])
-    for i in np.flatnonzero(found):
+    for i in np.flatnonzero(found).tolist():
         found[i] = key(*corpus.pair(i)) in keys
     return found
 
@@ -1794,7 +1793,7 @@ def without_paths(sentencepiece_model: bytes) -> bytes:
     """A SentencePiece model that was trained from files records their paths."""
     from sentencepiece import sentencepiece_model_pb2
 
-    model = sentencepiece_model_pb2.ModelProto.FromString(sentencepiece_model)
+    model = sentencepiece_model_pb2.ModelProto.FromString(sentencepiece_model)  # type: ignore[attr-defined]
     for name in ("input", "model_prefix", "seed_sentencepieces_file"):
         model.trainer_spec.ClearField(name)
     for spec in (model.normalizer_spec, model.denormalizer_spec):
@@ -2180,9 +2179,7 @@ def choose_columns(path: Path, first_rows: list[dict[str, object]], wanted: list
     for name in columns:
         cells = [str(row[name]).strip() for row in first_rows if row.get(name)]
         if not wanted and len(names) > 2 and cells and looks_like_labels(cells):
-            raise UserError(
-                f"{path}: column {name} looks like ids or labels, not text; name two with --columns SRC,TGT"
-            )
+            raise UserError(f"{path}: column {name} looks like ids or labels, not text; give --columns SRC,TGT")
     return columns
 
 
@@ -2282,10 +2279,10 @@ def read_records(path: Path, encoding: str | None, wanted: list[str]) -> Iterato
     """JSON Lines or Parquet. Hugging Face's {"translation": {language: text}} is unwrapped."""
     columns = None
     if common.suffix_of(path) == ".parquet":  # its other columns may be large, so they are not read
-        _, first = next(common.read_records(path, None, ["translation"]), ("", {"translation": {}}))
-        columns = (
-            ["translation"] if isinstance(first.get("translation"), dict) else choose_columns(path, [first], wanted)
-        )
+        columns = ["translation"]
+        _, first = next(common.read_records(path, None, columns), ("", None))
+        if first and not isinstance(first.get("translation"), dict):
+            columns = choose_columns(path, [first], wanted)
     for place, record in common.read_records(path, encoding, columns):
         if not isinstance(record, dict):
             raise UserError(f'{place}: not an object; write one like {{"ja": "...", "en": "..."}} on each line')
@@ -2300,9 +2297,8 @@ def upgrade(state: Json, save: Path) -> None:
     """A run of format 1 trained on any dev pairs that its sources held. Its best checkpoint is the one by chrF."""
     state["flags"]["train_on_held_out"] = True
     if best := state.get("best"):
-        scores = {
-            record["step"]: -record["dev_chrf"] for record in common.read_log(save.parent) if "dev_chrf" in record
-        }
+        records = common.read_log(save.parent)
+        scores = {record["step"]: -record["dev_chrf"] for record in records if "dev_chrf" in record}
         state["best_loss"] = scores.get(common.step_of(Path(best)))
 
 

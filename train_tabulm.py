@@ -799,9 +799,8 @@ class Lamb(Optimizer):
                 torch._foreach_add_(updates, matrices, alpha=group["weight_decay"])
                 weight_norms = torch.stack(torch._foreach_norm(matrices))
                 update_norms = torch.stack(torch._foreach_norm(updates))
-                trust_ratios = torch.where(
-                    weight_norms * update_norms > 0, weight_norms.clamp(max=10) / update_norms, 1
-                )
+                both_positive = weight_norms * update_norms > 0
+                trust_ratios = torch.where(both_positive, weight_norms.clamp(max=10) / update_norms, 1)
                 torch._foreach_mul_(updates, trust_ratios.unbind())
                 torch._foreach_add_(matrices, updates, alpha=-group["lr"])
 
@@ -1751,9 +1750,7 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
 
 def check_tables(cfg: Config) -> None:
     for table in read_tables(table_files(cfg.check_tables, cfg.glob), cfg):
-        line = json.dumps(
-            table.facts, ensure_ascii=False
-        )  # which leaves some control characters for a terminal to obey
+        line = json.dumps(table.facts, ensure_ascii=False)  # this leaves some control characters as they are
         print(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", line))
 
 
@@ -1815,7 +1812,7 @@ def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
 
 def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
     """A table for each file or sheet. If any cannot be read, all such are named in the end."""
-    problems = {}
+    problems: dict[Path, Exception] = {}
     for file in common.progress(files, "reading tables"):
         try:
             for path, (lines, facts) in read_file(file, cfg).items():

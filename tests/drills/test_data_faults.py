@@ -39,7 +39,7 @@ def test_text_from_a_file_is_neither_a_format_nor_a_path(capsys):
         common.write(Path(f"tables/{n}.csv"), b"{0.x},%s{C}\n../../a,1\n{X!r},2\n")
     item = dict(table_file="0.csv", question="{X} %d", answer="2", answer_type="../x")
     Path("qa.json").write_text(json.dumps([item]))
-    kit.tiny("tabulm", "a/b/out", "--csv-dir tables --num-iters 1")
+    kit.tiny("tabulm", "a/b/out", "--csv-dir tables --num-iters 1 --val-frac 0")
     kit.run("tabulm", "--out a/b/out --csv-dir tables --score-qa qa.json")
     assert json.loads(capsys.readouterr().out)["qa_n"] == 1
     assert sorted(path.name for path in [*Path().iterdir(), *Path("a").iterdir()]) == ["a", "b", "qa.json", "tables"]
