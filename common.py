@@ -393,7 +393,10 @@ def without_held_out(cfg: Config, folder: Path, files: list[Path], held_out: Seq
     """The folder's files to train on: not those in `held_out`, nor copies of them, nor splits named like test.txt."""
     if cfg.train_on_held_out:
         return files
-    names = {file: re.sub(r"\d|-of-", "", file.relative_to(folder).as_posix().lower()) for file in files}
+    names = {}  # without a shard's number
+    for file in files:
+        relative = file.relative_to(folder).as_posix()
+        names[file] = re.sub(r"\d|-of-", "", relative.lower())
     all_names = set(names.values())
 
     def is_split(name: str) -> bool:
@@ -634,8 +637,12 @@ class Device:
 
     def rng_state(self) -> Json:
         """Every global random generator, and the loss scaler."""
-        numpy = plain(np.random.get_state())  # a checkpoint cannot hold an array
-        state = dict(python=random.getstate(), numpy=numpy, cpu=torch.get_rng_state(), scaler=self.scaler.state_dict())
+        state = dict(
+            python=random.getstate(),
+            numpy=plain(np.random.get_state()),  # a checkpoint cannot hold an array
+            cpu=torch.get_rng_state(),
+            scaler=self.scaler.state_dict(),
+        )
         if self.type != "cpu":
             state[self.type] = torch.get_device_module(self.type).get_rng_state()
         return state
@@ -723,7 +730,10 @@ def gather(value: Item) -> list[Item]:
 
 
 def to_json(value: object) -> str:
-    return json.dumps(value, indent=1, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    def convert(x: Any) -> object:
+        return x.tolist() if hasattr(x, "tolist") else str(x)
+
+    return json.dumps(value, indent=1, default=convert)
 
 
 def plain(value: object) -> Any:
@@ -743,8 +753,11 @@ def write(path: Path, content: Any) -> None:
             path.write_text(f"{to_json(content)}\n")
         elif path.suffix == ".safetensors":
             storage = {name: x.untyped_storage().data_ptr() for name, x in content.items()}
-            uses = Counter(storage.values())  # the format has no tied weights, so they are copied
-            tensors = {name: x.to("cpu", copy=uses[storage[name]] > 1).contiguous() for name, x in content.items()}
+            uses = Counter(storage.values())
+            tensors = {}
+            for name, x in content.items():
+                is_tied = uses[storage[name]] > 1  # the format has no tied weights, so they are copied
+                tensors[name] = x.to("cpu", copy=is_tied).contiguous()
             safetensors.torch.save_file(tensors, path, {"format": "pt"})
             with suppress(OSError):  # it is made readable by its owner alone; but some disks have no modes
                 path.chmod(path.parent.stat().st_mode & 0o666)
@@ -927,7 +940,8 @@ def code_files(script: Script) -> dict[str, bytes]:
             if file == (script.path.parent / path).resolve():
                 files[path] = file.read_bytes()
     if f"{__package__}.extras".lstrip(".") in sys.modules:  # all of it, as its parts are imported on demand
-        files |= {file.relative_to(EXTRAS.parent).as_posix(): file.read_bytes() for file in EXTRAS.rglob("*.py")}
+        for file in EXTRAS.rglob("*.py"):
+            files[file.relative_to(EXTRAS.parent).as_posix()] = file.read_bytes()
     return files
 
 
@@ -1091,7 +1105,9 @@ def find_model(path: Path, pattern: str, *needed: str) -> Path:
 
 def restore_optimizer(optimizer: Optimizer, saved: Json) -> None:
     """Load an optimizer's state. Its constructor's arguments keep today's values, since a flag may have changed."""
-    arguments = {"lr"}.union(*(inspect.signature(kind).parameters for kind in type(optimizer).__mro__[:-1]))
+    arguments = {"lr"}
+    for kind in type(optimizer).__mro__[:-1]:
+        arguments.update(inspect.signature(kind).parameters)
     groups = optimizer.state_dict()["param_groups"]
     old_groups = saved.get("param_groups", groups)
     if [group["params"] for group in groups] != [group["params"] for group in old_groups]:
@@ -1364,7 +1380,9 @@ class Run(Logger):
 
     @property
     def flags(self) -> Json:
-        return plain({name: value for name, value in vars(self.cfg).items() if name not in ("typed", "script")})
+        flags = dict(vars(self.cfg))
+        del flags["typed"], flags["script"]
+        return plain(flags)
 
     def changed_flags(self) -> Json:
         """The saved value of each setting that this command has changed."""
@@ -1506,7 +1524,8 @@ class Run(Logger):
 
     def evaluation_due(self, every: int) -> bool:
         """True every so many steps and at the last one, until that step's `evaluation` has ended."""
-        return (self.step % every == 0 or self.step == self.steps) and self.state.get("evaluated") != self.step
+        scheduled = self.step % every == 0 or self.step == self.steps
+        return scheduled and self.state.get("evaluated") != self.step
 
     @contextmanager
     def evaluation(self) -> Iterator[None]:
@@ -1587,9 +1606,16 @@ class Run(Logger):
         rng_states = gather(self.device.rng_state())
         if RANK == 0:
             self._take_folder()
-            state.update(format=FORMAT, script=self.cfg.script.path.name, step=self.step, flags=self.flags)
-            state.update(window=self.window, loss_sums=self.loss_sums, totals=self.totals)
-            state["log_bytes"] = self.file.seek(0, os.SEEK_END)
+            state.update(
+                format=FORMAT,
+                script=self.cfg.script.path.name,
+                step=self.step,
+                flags=self.flags,
+                window=self.window,
+                loss_sums=self.loss_sums,
+                totals=self.totals,
+                log_bytes=self.file.seek(0, os.SEEK_END),
+            )
             if foreign_files(folder):  # the same step is saved again, and the user has put something there
                 folder.rename(unused_name(self.out / f"earlier_{folder.name}"))
             try:

@@ -208,7 +208,9 @@ class Corpus:
         self.n = len(self.src_at)
 
     def pair(self, i: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.src[self.src_at[i] :][: self.src_len[i]], self.tgt[self.tgt_at[i] :][: self.tgt_len[i]]
+        src = self.src[self.src_at[i] :][: self.src_len[i]]
+        tgt = self.tgt[self.tgt_at[i] :][: self.tgt_len[i]]
+        return src, tgt
 
     def drop(self, unwanted: np.ndarray, reason: str) -> None:
         """Leave out the pairs for which `unwanted` is True."""
@@ -221,10 +223,6 @@ class Corpus:
         self.src_len = self.src_len[~unwanted]
         self.tgt_len = self.tgt_len[~unwanted]
         self.n = len(self.src_at)
-
-
-def source_names(data: Path) -> list[str]:
-    return sorted(path.name.removesuffix(".src.idx.npy") for path in data.glob("*.src.idx.npy"))
 
 
 def open_corpora(cfg: Config, source: "SourceSide", dev: list[Json]) -> tuple[list[Corpus], list[float]]:
@@ -260,7 +258,8 @@ def read_dev(data: Path, target: "TargetSide") -> list[Json]:
 def choose_dev(cfg: Config, dev: list[Json], source: "SourceSide") -> list[Json]:
     """The first --eval-n dev pairs, less those that are too long for the model."""
     dev = dev[: cfg.eval_n or None]
-    fitting = [row for row in dev if len(row["src"]) <= source.limit and len(row["tgt"]) - 1 <= cfg.max_tgt]
+    fitting = [row for row in dev if len(row["src"]) <= source.limit]
+    fitting = [row for row in fitting if len(row["tgt"]) - 1 <= cfg.max_tgt]
     if dropped := len(dev) - len(fitting):
         note(f"dev: dropped {dropped:,} pair(s) over --max-src {source.limit} or --max-tgt {cfg.max_tgt}")
     return fitting
@@ -305,12 +304,20 @@ class Sampler:
 
     def refill(self) -> None:
         """Draw the next pool, and cut it into shuffled batches."""
-        self.start = copy.deepcopy({"rng": self.rng.bit_generator.state, "epoch": self.epoch, "pos": self.pos})
+        self.start = dict(
+            rng=self.rng.bit_generator.state,
+            epoch=list(self.epoch),
+            pos=list(self.pos),
+        )
         picks = self.rng.choice(len(self.corpora), self.pool, p=self.probs)
         rows = np.zeros((self.pool, 4), np.int64)
         for k, corpus in enumerate(self.corpora):
-            pairs = self.walk(k, int((picks == k).sum()))
-            rows[picks == k] = np.c_[np.full_like(pairs, k), pairs, corpus.src_len[pairs], corpus.tgt_len[pairs]]
+            picked = picks == k
+            pairs = self.walk(k, int(picked.sum()))
+            rows[picked, 0] = k
+            rows[picked, 1] = pairs
+            rows[picked, 2] = corpus.src_len[pairs]
+            rows[picked, 3] = corpus.tgt_len[pairs]
         rows = rows[np.lexsort((rows[:, 3], rows[:, 2]))]  # by source length, then target length
         batches = []
         while len(rows):
@@ -393,7 +400,8 @@ def fetch_batch(
     rows: np.ndarray, corpora: list[Corpus], source: "SourceSide", target: "TargetSide", device: Device, frozen: bool
 ) -> Batch:
     """The pairs that the sampler chose. While the encoder is frozen, its cached states come with them."""
-    srcs, tgts = zip(*(corpora[k].pair(i) for k, i, _, _ in rows), strict=True)
+    pairs = [corpora[k].pair(i) for k, i, _, _ in rows]
+    srcs, tgts = zip(*pairs, strict=True)
     batch = collate(srcs, tgts, source, target, device)
     if not (frozen and corpora[0].states.size):
         return batch
@@ -423,7 +431,8 @@ def step_batches(cfg: Config, data: Data, device: Device, first_step: int) -> It
         for rows in drawn[RANK::WORLD]:
             batches.append(fetch_batch(rows, data.corpora, data.source, data.target, device, step < cfg.stage_a))
             pairs.update(names[k] for k in rows[:, 0])
-        yield Step(batches, pairs, data.sampler.state_dict(), epochs=dict(zip(names, data.sampler.epoch, strict=True)))
+        epochs = dict(zip(names, data.sampler.epoch, strict=True))
+        yield Step(batches, pairs, data.sampler.state_dict(), epochs)
 
 
 # ---- Model and loss ----
@@ -704,15 +713,16 @@ class TrainState:
     sampler: Json
 
 
-def tokenizer_files(source: "SourceSide", target: "TargetSide") -> Json:
-    contents = source.config.to_dict(), source.tokenizer.to_str().encode(), target.source, target.vocab
-    return dict(zip(TOKENIZER_FILES, contents, strict=True))
-
-
 def save_checkpoint(cfg: Config, run: Run, data: Data, model: ARMT, optimizer: Optimizer, state: TrainState) -> None:
     shape = {name: getattr(cfg, name) for name in SHAPE}
     best_chrf = -1.0 if run.state["best_loss"] is None else -run.state["best_loss"]
-    checkpoint = dict(model=model.state_dict(), cfg=shape, step=run.step, best=best_chrf, **vars(state))
+    checkpoint = dict(
+        model=model.state_dict(),
+        cfg=shape,
+        step=run.step,
+        best=best_chrf,
+        **vars(state),
+    )
     files = tokenizer_files(data.source, data.target)
     files["last.pt"] = checkpoint | {"opt": optimizer.state_dict()}
     files["config.json"] = dict(cfg=shape, args=run.flags, **count_sizes(model, data))
@@ -741,9 +751,10 @@ def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, "SourceSide", "Targe
     source = SourceSide(cfg, folder)
     target = open_target(cfg, source)
     config = source.config
+    target_checksum = zlib.crc32(target.ids.data, zlib.crc32(target.source))
     run.check(
         encoder=f"{config.model_type} of {config.num_hidden_layers} x {config.hidden_size}",
-        vocabulary=f"checksums {source.checksum:x} and {zlib.crc32(target.ids.data, zlib.crc32(target.source)):x}",
+        vocabulary=f"checksums {source.checksum:x} and {target_checksum:x}",
     )
 
     encoder = new_encoder(config) if saved else pretrained_encoder(cfg.encoder, config)
@@ -982,7 +993,9 @@ class TargetSide:
         if piece <= PAD or self.pieces.is_control(piece):
             return b""
         name = self.pieces.id_to_piece(piece)
-        return bytes.fromhex(name[3:5]) if self.pieces.is_byte(piece) else name.replace("▁", " ").encode()
+        if self.pieces.is_byte(piece):  # such as <0x0A>
+            return bytes.fromhex(name[3:5])
+        return name.replace("▁", " ").encode()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         encoded = self.pieces.encode(texts, add_bos=True, add_eos=True)
@@ -999,6 +1012,16 @@ class TargetSide:
 
     def names(self) -> list[str]:
         return [self.pieces.id_to_piece(max(0, int(piece))) for piece in self.ids]
+
+
+def tokenizer_files(source: SourceSide, target: TargetSide) -> Json:
+    contents = [
+        source.config.to_dict(),
+        source.tokenizer.to_str().encode(),
+        target.source,
+        target.vocab,
+    ]
+    return dict(zip(TOKENIZER_FILES, contents, strict=True))
 
 
 def open_target(cfg: Config, source: SourceSide) -> TargetSide:
@@ -1065,7 +1088,8 @@ def initialise(cfg: Config, model: ARMT, source: SourceSide, target: TargetSide)
         table = common.load(cfg.emb_table)
         if isinstance(table, dict):
             table = table.get("model", table).get("shared.weight")
-        if not isinstance(table, Tensor) or table.shape[1:] != emb_VC.shape[1:] or len(table) <= target.ids.max():
+        has_width = isinstance(table, Tensor) and table.shape[1:] == emb_VC.shape[1:]
+        if not has_width or len(table) <= target.ids.max():
             raise UserError(f"{cfg.emb_table}: no shared.weight of {len(target.rows)} x {emb_VC.shape[1]}; add it")
         pieces_V = torch.from_numpy(target.ids)
         emb_VC[pieces_V >= 0] = table[pieces_V[pieces_V >= 0]].float()
@@ -1142,8 +1166,10 @@ def cache_states(cfg: Config, model: ARMT, corpus: Corpus, device: Device) -> np
     def open_states(folder: Path, _: object) -> np.ndarray:
         return np.memmap(folder / "states.bin", np.float16, "r").reshape(-1, E, C)
 
-    weights = [zlib.crc32(p.detach().cpu().numpy().data) for p in model.encoder.parameters()]
-    slot = "states", corpus.files[0].resolve(), weights, E, zlib.crc32(corpus.src_at.data), device.precision
+    arrays = (p.detach().cpu().numpy() for p in model.encoder.parameters())
+    weights = [zlib.crc32(each.data) for each in arrays]
+    pairs = corpus.files[0].resolve(), zlib.crc32(corpus.src_at.data)
+    slot = "states", pairs, weights, E, device.precision
     settings = zlib.crc32(probe_BSEC.data)
     return common.cached(cfg, slot, build, sources=corpus.files, settings=settings, read=open_states)
 
@@ -1186,9 +1212,12 @@ class AdamW(torch.optim.AdamW):
         seen_V = state["exp_avg_sq"][:, :16].any(1)
         rows = seen_V.index_fill_(0, grad.indices()[0], True).nonzero()[:, 0]
         if len(rows) > len(table) / 4:  # picking the rows out would cost more than it saves
-            adamw([table], [grad.to_dense()], [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]], **options)
+            moments = [state["exp_avg"]], [state["exp_avg_sq"]]
+            adamw([table], [grad.to_dense()], *moments, [], [state["step"]], **options)
             return
-        weight, exp_avg, exp_avg_sq = table[rows], state["exp_avg"][rows], state["exp_avg_sq"][rows]
+        weight = table[rows]
+        exp_avg = state["exp_avg"][rows]
+        exp_avg_sq = state["exp_avg_sq"][rows]
         live_grad = grad.index_select(0, rows).to_dense()
         adamw([weight], [live_grad], [exp_avg], [exp_avg_sq], [], [state["step"]], **options)
         table *= 1 - group["lr"] * group["weight_decay"]
@@ -1203,6 +1232,10 @@ Pair = tuple[str, str]
 EncodedPair = tuple[list[int], list[int], Pair]  # source ids, target ids, and the texts
 HELD_OUT = 500  # pairs, at most, when there is no --dev
 PENDING = ".prepared"  # in the data folder: the finished files of a --prepare, until they have all been moved in
+
+
+def source_names(data: Path) -> list[str]:
+    return sorted(path.name.removesuffix(".src.idx.npy") for path in data.glob("*.src.idx.npy"))
 
 
 def prepare(cfg: Config) -> None:
@@ -1276,12 +1309,15 @@ def write_data(cfg: Config, specs: dict[str, str], source: SourceSide, adding: b
         write_corpus(folder, name, encode_pairs(cfg, name, read_pairs(cfg, spec), held_out, source, target))
     if cfg.dev or not adding:
         encoded = encode_pairs(cfg, "dev", read_pairs(cfg, cfg.dev) if cfg.dev else dev, (), source, target)
-        rows = [dict(src=src, source=pair[0], reference=pair[1]) for src, _, pair in encoded]
+        rows = []
+        for src, _, (text, reference) in encoded:
+            rows.append(dict(src=src, source=text, reference=reference))
         if cfg.dev and not rows:
             raise UserError(f"{cfg.dev}: no usable pair; check the files, --max-src and --max-tgt")
         if not cfg.dev or len(rows) > HELD_OUT:
             random.Random(0).shuffle(rows)  # so that the first --eval-n are a fair sample
-        common.write(folder / "eval_dev.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+        lines = [json.dumps(row) + "\n" for row in rows]
+        common.write(folder / "eval_dev.jsonl", "".join(lines).encode())
 
 
 def sentence_key(text: str) -> str:
@@ -1499,14 +1535,16 @@ def log_step(run: Run, model: ARMT, step: Step, **values: object) -> None:
 @torch.no_grad()
 def cache_is_exact(model: ARMT, source: SourceSide, target: TargetSide, device: Device) -> bool:
     """Whether decoding a position at a time gives what training computes. With a convolution over time, it does not."""
-    memories, mask_BM = model.memories(collate([[0, 1, 2, 3]], [[BOS]], source, target, device))
+    batch = collate([[0, 1, 2, 3]], [[BOS]], source, target, device)
+    memories, mask_BM = model.memories(batch)
     positions_T = torch.arange(model.pos.num_embeddings, device=device.torch)  # all, so that a window shows too
     ids_BT = positions_T[None] % len(target.ids)
     whole_BTC, _ = model.decode(ids_BT, memories, mask_BM)
     _, past = model.decode(ids_BT[:, :-1], memories, mask_BM)
     last_B1C, _ = model.decode(ids_BT[:, -1:], memories, mask_BM, past)
     tolerance = 1e-4 if device.type == "cpu" else 1e-2  # a GPU may multiply in TF32
-    return bool((last_B1C[0, 0] - whole_BTC[0, -1]).norm() <= tolerance * last_B1C.norm())
+    error = (last_B1C[0, 0] - whole_BTC[0, -1]).norm()
+    return bool(error <= tolerance * last_B1C.norm())
 
 
 @torch.no_grad()
@@ -1597,7 +1635,8 @@ def encode_sorted(trained: "TrainedModel", srcs: Sequence[Ids], M: int) -> tuple
         missing = M - mask_BM.shape[1]
         memories.append([F.pad(kv_2BHMD, (0, 0, 0, missing)) for kv_2BHMD in keys_values])
         masks.append(F.pad(mask_BM, (0, missing)))
-    return [torch.cat(parts, dim=1) for parts in zip(*memories, strict=True)], torch.cat(masks)
+    by_layer = zip(*memories, strict=True)
+    return [torch.cat(parts, dim=1) for parts in by_layer], torch.cat(masks)
 
 
 def search_all(trained: "TrainedModel", srcs: Sequence[Ids], K: int) -> list[list[int]]:
@@ -1684,7 +1723,8 @@ class TrainedModel:
         layouts = [split_markup(line) if self.cfg.keep_layout else ["", line.strip(), ""] for line in lines]
         prose = [text for parts in layouts for text in parts[1::2]]
         sentences = {text: self.split(text.strip()) for text in set(prose)}
-        done = self.translate_sentences([sentence for text in prose for sentence in sentences[text]], beam)
+        every_sentence = [sentence for text in prose for sentence in sentences[text]]
+        done = self.translate_sentences(every_sentence, beam)
         results = []
         for line, parts in zip(lines, layouts, strict=True):
             translated = False
@@ -1769,7 +1809,12 @@ class TrainedModel:
         references = [reference for _, reference in complete]
         metrics = make_metrics(self.cfg, references)
         chrf, bleu = (metric.corpus_score(results, [references]).score for metric in metrics)
-        return dict(chrf=chrf, bleu=bleu, pairs=len(complete), empty_pairs=len(pairs) - len(complete))
+        return dict(
+            chrf=chrf,
+            bleu=bleu,
+            pairs=len(complete),
+            empty_pairs=len(pairs) - len(complete),
+        )
 
     def export(self, folder: Path) -> None:
         weights = self.model.cpu().state_dict()
@@ -1859,7 +1904,8 @@ def make_metrics(cfg: Config, references: list[str]) -> list:
 def translate_file(cfg: Config) -> None:
     """Print a line for each line of --translate, a chunk at a time; then any scores, on stderr."""
     path = cfg.translate
-    if "columns" in cfg.typed or (cfg.keep_layout and common.suffix_of(path) in (".csv", ".tsv", ".jsonl", ".tmx")):
+    holds_pairs = common.suffix_of(path) in (".csv", ".tsv", ".jsonl", ".tmx")
+    if "columns" in cfg.typed or (cfg.keep_layout and holds_pairs):
         raise UserError(f"{path}: --translate takes text; give pairs to --score, or whole lines with --keep-layout 0")
     is_pipe = str(path) == "-" or (path.exists() and not path.is_file())
     chunks: Iterable[list[str]] = read_pipe(path, cfg.encoding)
@@ -1961,7 +2007,9 @@ def split_markup(line: str) -> list[str]:
         if kind == "emphasis":
             emphasised = not emphasised
             kind = "opening" if emphasised else "closing"
-        parts += [spaced(line[at : match.start()], space_before, kind in ("literal", "opening")), match[0]]
+        space_after = kind in ("literal", "opening")
+        prose = spaced(line[at : match.start()], space_before, space_after)
+        parts += [prose, match[0]]
         space_before = kind in ("literal", "closing")
         at = match.end()
     return [*parts, spaced(line[at:], space_before, False), ""]
@@ -2080,7 +2128,14 @@ ja jpn japanese, ko kor korean, nl nld dutch, no nor norwegian, pl pol polish, p
 ru rus russian, sv swe swedish, sw swa swahili, th tha thai, tr tur turkish, uk ukr ukrainian, vi vie vietnamese,
 zh zho chinese"""
 LANGUAGE_CODES = {name: names.split()[0] for names in LANGUAGES.split(",") for name in names.split()}
-ROLES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("input", "output"), ("quell", "ziel"), ("原文", "訳文")]
+ROLES = [  # the names of a source's and a target's column
+    ("source", "target"),
+    ("src", "tgt"),
+    ("src", "trg"),
+    ("input", "output"),
+    ("quell", "ziel"),
+    ("原文", "訳文"),
+]
 COLUMN_NAMES = {*LANGUAGE_CODES, *itertools.chain(*ROLES), "text", "translation", "translated", "original"}
 
 
@@ -2122,7 +2177,8 @@ def open_rows(cfg: Config, spec: str) -> tuple[list[str], Iterator[Row]]:
 
 def files_in(spec: str) -> list[Path]:
     is_one_file = os.path.exists(os.path.expanduser(spec))  # its name may have a comma
-    return [Path(os.path.expanduser(name)) for name in ([spec] if is_one_file else spec.split(",", 1))]
+    names = [spec] if is_one_file else spec.split(",", 1)
+    return [Path(os.path.expanduser(name)) for name in names]
 
 
 def source_language(cfg: Config, spec: str) -> str | None:
@@ -2165,7 +2221,8 @@ def choose_columns(path: Path, first_rows: list[dict[str, object]], wanted: list
     fullest_first = sorted(first_rows, key=len, reverse=True)
     names = list(dict.fromkeys(name for row in fullest_first for name in row))
     roles = next((roles for roles in ROLES if set(roles) <= set(map(key_word, names))), None)
-    if not (wanted or roles) and (len(names) < 2 or (len(names) > 2 and names[0] != "1")):
+    first_two_will_do = len(names) == 2 or (len(names) > 2 and names[0] == "1")
+    if not (wanted or roles or first_two_will_do):
         raise UserError(f"{path}: has the columns [{', '.join(names)}]; name two with --columns SRC,TGT")
     columns = []
     for word in wanted or roles or names[:2]:
@@ -2249,7 +2306,9 @@ def read_tsv(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]
     for number, line in enumerate(common.read_lines(path, encoding, MAX_LINE), 1):
         cells = line.split("\t")
         if needed or all_quoted:
-            cells = [cell.strip()[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells]
+            for i, cell in enumerate(cells):
+                if '"' in cell:
+                    cells[i] = cell.strip()[1:-1].replace('""', '"')
         yield number, cells
 
 
@@ -2333,9 +2392,20 @@ def write_demo_encoder(folder: Path) -> None:
     special = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]", "unk_token": "[UNK]"}
     common.write(folder / "tokenizer_config.json", special)
 
-    sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
-    ids = dict(vocab_size=len(names), pad_token_id=0, bos_token_id=2, cls_token_id=2, eos_token_id=3, sep_token_id=3)
-    config = transformers.AutoConfig.for_model("modernbert", initializer_range=0.2, **sizes, **ids)
+    config = transformers.AutoConfig.for_model(
+        "modernbert",
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.2,
+        vocab_size=len(names),
+        pad_token_id=0,
+        bos_token_id=2,
+        cls_token_id=2,
+        eos_token_id=3,
+        sep_token_id=3,
+    )
     with torch.random.fork_rng([]):  # whether this is cached must not change the run
         torch.manual_seed(0)
         common.write(folder / "model.safetensors", transformers.AutoModel.from_config(config).state_dict())

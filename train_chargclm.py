@@ -55,12 +55,26 @@ TUNED: Json = dict(
     weight_decay=0.1,
     micro_batch_size=16,
     grad_accum=1,
+    log_every=50,
 )
-REGULARISED: Json = dict(weight_decay=0.3, ngram_dropout=0.3, shift_windows=True)  # for several passes over one book
-PRESETS = {
-    "laptop": TUNED | REGULARISED | dict(width=128, blocks=4, lr=1.4e-2, epochs=3, steps_per_epoch=350, log_every=50),
-    "demo": TUNED | dict(width=96, blocks=2, lr=1e-2, epochs=2, steps_per_epoch=200, log_every=50),
-}
+LAPTOP = dict(
+    width=128,
+    blocks=4,
+    lr=1.4e-2,
+    epochs=3,
+    steps_per_epoch=350,
+    weight_decay=0.3,  # these three are for several passes over one book
+    ngram_dropout=0.3,
+    shift_windows=True,
+)
+DEMO = dict(
+    width=96,
+    blocks=2,
+    lr=1e-2,
+    epochs=2,
+    steps_per_epoch=200,
+)
+PRESETS = {"laptop": TUNED | LAPTOP, "demo": TUNED | DEMO}
 # The flags that change what the model computes. A resume must keep them, and --init-from inherits them.
 SHAPE = ("width", "blocks", "context", "local_taps", "global_taps", "mlp_ratio", "gate", "ngrams", "ngram_rows")
 CHARSETS = ("both", "ascii", "auto")
@@ -199,7 +213,8 @@ def read_part(cfg: Config, files: list[Path], part: str) -> Iterator[str]:
     spans = spans[1::2] if part == "val" else spans[::2]
     done = 0
     for text in read_documents(cfg, files):
-        yield "".join(text[max(0, start - done) : max(0, end - done)] for start, end in spans)
+        pieces = [text[max(0, start - done) : max(0, end - done)] for start, end in spans]
+        yield "".join(pieces)
         done += len(text)
 
 
@@ -241,7 +256,8 @@ def encode_files(
         return np.memmap(folder / "ids.bin", facts["dtype"], "r"), facts | {"tally": Counter(facts["tally"])}
 
     slot = path.resolve(), cfg.glob, part
-    ids, facts = common.cached(cfg, slot, build, sources=[*files, *val_files], settings=reader, read=open_ids)
+    sources = [*files, *val_files]
+    ids, facts = common.cached(cfg, slot, build, sources=sources, settings=reader, read=open_ids)
     report_unknown(path, facts["tally"], refuse=part == "score" or (cfg.charset == "ascii" and part != "val"))
     return ids, facts
 
@@ -281,8 +297,11 @@ def load_data(cfg: Config, run: Run, saved: Json) -> Data:
 def cut_windows(ids: np.ndarray, numbers: np.ndarray, T: int, device: Device, shift: int = 0) -> tuple[Tensor, Tensor]:
     """Inputs and targets. Window n is the T ids from n * T + shift on, or else the last T that fit."""
     starts = np.minimum(numbers * T + shift, len(ids) - 1 - T)
-    window_BT = device.put(ids[starts[:, None] + np.arange(T + 1)].astype(np.int64))
-    return window_BT[:, :-1].abs(), window_BT[:, 1:].clamp(min=PAD)  # a negated id becomes PAD, which has no loss
+    places_BT = starts[:, None] + np.arange(T + 1)
+    window_BT = device.put(ids[places_BT].astype(np.int64))
+    x_BT = window_BT[:, :-1].abs()
+    y_BT = window_BT[:, 1:].clamp(min=PAD)  # a negated id becomes PAD, which has no loss
+    return x_BT, y_BT
 
 
 def epoch_batches(cfg: Config, windows: int, epoch: int, seen: int = 0) -> list[np.ndarray]:
@@ -383,7 +402,8 @@ class Block(nn.Module):
         self.local_norm = nn.LayerNorm(C)
         self.mlp_norm = nn.LayerNorm(C)
         self.drop = nn.Dropout(cfg.dropout)
-        self.dw = Filter(torch.randn(C, cfg.local_taps) / math.sqrt(3 * cfg.local_taps), bias=True)  # depthwise
+        taps_CK = torch.randn(C, cfg.local_taps) / math.sqrt(3 * cfg.local_taps)
+        self.dw = Filter(taps_CK, bias=True)  # depthwise
         self.gate = nn.Linear(C, C) if cfg.gate else None
         self.pw = nn.Linear(C, C)  # pointwise
         self.global_norm = nn.LayerNorm(C) if is_global else None
@@ -489,15 +509,18 @@ def validate(cfg: Config, model: ChatGCLM, ids: np.ndarray, chars: str, device: 
     T = min(cfg.seq_len, len(ids) - 1)  # a split shorter than a window is one short window
     numbers = np.arange((len(ids) - 1) // T)
     if cfg.val_blocks > 1 and cfg.chat:  # shuffled by content, so the file's order is lost
-        numbers = np.argsort([zlib.crc32(row) for row in ids[:-1].reshape(-1, T)])
+        rows_BT = ids[:-1].reshape(-1, T)
+        numbers = np.argsort([zlib.crc32(row) for row in rows_BT])
     elif cfg.val_blocks > 1:  # so that the first few are a fair sample
         numbers = np.argsort(spread(numbers))
     numbers = numbers[: cfg.val_batches * run.state["first_batch_size"] or None]
     model.eval()
     with run.evaluation():
-        batches = (cut_windows(ids, batch, T, device) for batch in run.shard(in_batches(numbers, cfg.micro_batch_size)))
+        own = run.shard(in_batches(numbers, cfg.micro_batch_size))
+        batches = (cut_windows(ids, batch, T, device) for batch in own)
         val_loss, _ = evaluate(model, batches, device)
-        prompt = np.abs(ids[: np.argmax(ids[:T] > 0) or 1]).tolist()  # one character, or a whole chat prompt
+        first_target = np.argmax(ids[:T] > 0) or 1
+        prompt = np.abs(ids[:first_target]).tolist()  # one character, or a whole chat prompt
         with torch.compiler.set_stance("force_eager"):
             new = sample(model, prompt, cfg.seq_len, common.replace(cfg, max_new=80))
             run.log(val_loss=val_loss, sample="".join(chars[i - OFFSET] for i in new))
@@ -528,8 +551,15 @@ def model_files(cfg: Config, model: ChatGCLM, chars: str, more: Json) -> Json:
     """The files of a checkpoint or an export, by name."""
     shape = {name: getattr(cfg, name) for name in SHAPE}
     checkpoint = dict(model=model.state_dict(), shape=shape, chars=chars, chat=cfg.chat, **more)
-    vocab = dict(vocab_size=len(chars) + OFFSET, PAD_ID=PAD, SEP_ID=SEP, EOS_ID=EOS, CHARS=chars)
-    return {checkpoint_name(sum(p.numel() for p in model.parameters())): checkpoint, "vocab_map.pt": vocab}
+    vocab = dict(
+        vocab_size=len(chars) + OFFSET,
+        PAD_ID=PAD,
+        SEP_ID=SEP,
+        EOS_ID=EOS,
+        CHARS=chars,
+    )
+    parameters = sum(p.numel() for p in model.parameters())
+    return {checkpoint_name(parameters): checkpoint, "vocab_map.pt": vocab}
 
 
 def save_checkpoint(
@@ -734,7 +764,8 @@ def chats_of(cfg: Config, files: list[Path], part: str, val_files: Sequence[Path
     """The conversations of one part. Held-out ones come from all over the files, and no copy of one is trained on."""
 
     def side(number: int) -> str:
-        return "val" if number * 0.6180339887 % 1 < cfg.val_frac else "train"  # the golden ratio spreads them evenly
+        position = number * 0.6180339887 % 1  # the golden ratio spreads them evenly
+        return "val" if position < cfg.val_frac else "train"
 
     held_out = set()
     if not cfg.train_on_held_out:
@@ -909,7 +940,12 @@ class TrainedModel:
         if not tokens:
             raise UserError(f"{path}: holds no text to score; give another file")
         bits = loss * tokens / math.log(2) + 8 * facts["tally"]["unknown_bytes"]  # as if those were stored raw
-        return dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits / max(1, size), tokens=tokens)
+        return dict(
+            loss=loss,
+            perplexity=math.exp(loss),
+            bits_per_byte=bits / max(1, size),
+            tokens=tokens,
+        )
 
     def cover(self, ids: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's batches of windows that hold every target once. The last is filled with PAD."""
@@ -960,7 +996,8 @@ def read_documents(cfg: Config, files: list[Path]) -> Iterator[str]:
     """The text of every file or record, in pieces. A blank line follows each."""
     for path in files:
         suffix = common.suffix_of(path)
-        if cfg.text_key and (suffix in (".json", *RECORD_SUFFIXES) or (cfg.text_key != "text" and suffix != ".txt")):
+        has_records = suffix in (".json", *RECORD_SUFFIXES) or (cfg.text_key != "text" and suffix != ".txt")
+        if cfg.text_key and has_records:
             remedy = "name the field with --text-key, or train with --chat for prompts and replies"
             records = common.read_records(path, cfg.encoding, [cfg.text_key])
             texts = (text_field(place, record, cfg.text_key, remedy) for place, record in records)

@@ -98,7 +98,13 @@ PRESETS: dict[str, Json] = {
         log_every=50,
         no_cpu_accel=True,
     ),
-    "gpu": dict(no_cpu_accel=True, shuffle=True, lr=1e-4, warmup=50, val_frac=0.01),
+    "gpu": dict(
+        no_cpu_accel=True,
+        shuffle=True,
+        lr=1e-4,
+        warmup=50,
+        val_frac=0.01,
+    ),
     "demo": dict(
         stage="tiny0",
         tokenizer="bpe:512",
@@ -203,19 +209,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     return cfg
 
 
-def fill_defaults(cfg: Config) -> None:
-    """Those that depend on another flag. A run that starts from trained weights then takes their sizes."""
-    if "stage" in cfg.typed and "layers" not in cfg.typed:  # it overrides the preset's
-        cfg.layers = None
-    defaults = LADDER[cfg.stage]._asdict()
-    defaults.update(activation="gelu", vocab=GPT2_VOCAB, multimodal=bool(cfg.multimodal_data))
-    defaults["heads"] = max(1, (cfg.width or defaults["width"]) // HEAD_WIDTH)
-    defaults["lr"] = 0.0 if cfg.optimizer == "adafactor" else 3e-4
-    for name, value in defaults.items():
-        if getattr(cfg, name, None) is None:
-            setattr(cfg, name, value)
-
-
 def resolve_settings(cfg: Config, run: Run, source: Path | None, tokenizer: "Tokenizer") -> None:
     """Fill in what depends on the first weights. After this, the settings never change."""
     cfg.vocab = tokenizer.size
@@ -244,17 +237,6 @@ class Data:
     captions: list[list[int]]
 
 
-def tokenize_documents(
-    texts: Iterator[tuple[str, bool]], tokenizer: "Tokenizer", tally: Counter[str]
-) -> Iterator[list[int]]:
-    """The tokens of the `passages`, piece by piece. The end token follows each document."""
-    while group := list(itertools.islice(texts, 16)):  # a tokenizer needs over 100 times the memory of its input
-        encoded = tokenizer.encode([text for text, _ in group])
-        for ids, (text, ends) in zip(encoded, group, strict=True):
-            tally["bytes"] += len(text.encode())
-            yield [*ids, tokenizer.eos] if ends else ids
-
-
 def load_data(cfg: Config, run: Run, corpus: "Corpus", tokenizer: "Tokenizer") -> Data:
     frames, captions, clips_crc = load_clips(cfg) if cfg.multimodal else (np.zeros(0), [], 0)
     tokens, facts = encode_files(cfg, corpus, tokenizer)
@@ -275,7 +257,8 @@ def load_data(cfg: Config, run: Run, corpus: "Corpus", tokenizer: "Tokenizer") -
     caption_ids = tokenizer.encode(captions)
     if cut := sum(len(ids) > MAX_CAPTION for ids in caption_ids):
         note(f"{cut} caption(s) are cut to {MAX_CAPTION} tokens")
-    return Data(tokenizer, train_tokens, val_tokens, sequences, frames, [ids[:MAX_CAPTION] for ids in caption_ids])
+    caption_ids = [ids[:MAX_CAPTION] for ids in caption_ids]
+    return Data(tokenizer, train_tokens, val_tokens, sequences, frames, caption_ids)
 
 
 def micro_batches(cfg: Config, sequences: int, seen: int) -> Iterator[np.ndarray]:
@@ -308,7 +291,8 @@ def step_batches(cfg: Config, data: Data, seen: int) -> Iterator[Step]:
     stream = micro_batches(cfg, data.sequences, seen)
     while drawn := list(itertools.islice(stream, cfg.grad_accum * WORLD)):
         seen += sum(map(len, drawn))
-        yield Step([cut_sequences(data.train_tokens, numbers, cfg.seq_len) for numbers in drawn[RANK::WORLD]], seen)
+        batches = [cut_sequences(data.train_tokens, numbers, cfg.seq_len) for numbers in drawn[RANK::WORLD]]
+        yield Step(batches, seen)
 
 
 # ---- Model and loss ----
@@ -334,7 +318,9 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.LayerNorm(C)
         # Query, key and value stay apart, because Adafactor keeps its statistics for each tensor.
         self.attention = nn.ModuleDict({name: Linear(C, C) for name in ("query", "key", "value", "out")})
-        self.mlp = nn.ModuleDict({"dense_h_to_4h": Linear(C, 4 * C), "dense_4h_to_h": Linear(4 * C, C)})
+        self.mlp = nn.ModuleDict()
+        self.mlp["dense_h_to_4h"] = Linear(C, 4 * C)
+        self.mlp["dense_4h_to_h"] = Linear(4 * C, C)
         self.activation = ACTIVATIONS[cfg.activation]
         self.head_width = C // cfg.heads
         self.dropout = cfg.dropout
@@ -442,7 +428,8 @@ def training_loss(cfg: Config, model: Riemann, ids_BT: Tensor, step: int) -> tup
     accum = cfg.grad_accum * WORLD
     loss, hidden_BTC = model(ids_BT)
     terms = _extra_losses(cfg, model, hidden_BTC, ids_BT, step)
-    logged = {name: term.detach() / accum for name, term in dict(loss=loss, **terms).items()}
+    named = dict(loss=loss, **terms)
+    logged = {name: term.detach() / accum for name, term in named.items()}
     return sum(terms.values(), loss) / accum, logged
 
 
@@ -460,8 +447,10 @@ class VideoPrefix(nn.Module):
         self.to_lm = nn.Linear(features, width)
 
     def forward(self, frames_FSS3: np.ndarray) -> Tensor:
-        frames_F3SS = torch.tensor(frames_FSS3).permute(0, 3, 1, 2).to(next(self.frame_encoder.parameters()))
-        features = self.frame_encoder(frames_F3SS / 127.5 - 1).mean(0, keepdim=True)
+        weight = next(self.frame_encoder.parameters())
+        frames_F3SS = torch.tensor(frames_FSS3).permute(0, 3, 1, 2)
+        pixels_F3SS = frames_F3SS.to(weight) / 127.5 - 1
+        features = self.frame_encoder(pixels_F3SS).mean(0, keepdim=True)
         return self.to_lm(features.to(self.to_lm.weight.device))
 
 
@@ -542,14 +531,16 @@ class Adafactor(Optimizer):
             grad *= running_mean(states, "square", grad.square()).rsqrt()
         else:  # a matrix's second moment is estimated from the means of its rows and of its columns
             O, I = shape[-2:]
-            column_NI = running_mean(states, "column", self.sum_over_ranks(grad.square().sum(-2)) / O)
+            column_sums_NI = self.sum_over_ranks(grad.square().sum(-2))
+            column_NI = running_mean(states, "column", column_sums_NI / O)
             row_NO = running_mean(states, "row", grad.norm(dim=-1).square() / I)
             mean_N1 = self.sum_over_ranks(row_NO.sum(-1, keepdim=True)) / O
             grad *= (row_NO / mean_N1).rsqrt()[..., None]
             grad *= column_NI.rsqrt()[..., None, :]
         lr_N: Tensor | float | None = lr
         if lr_N is None:
-            lr_N = relative_rate(states[0]["step"]) * self.rms(stack(weights), shape).clamp(min=1e-3)
+            scale_N = self.rms(stack(weights), shape).clamp(min=1e-3)
+            lr_N = relative_rate(states[0]["step"]) * scale_N
         size_N = -lr_N / self.rms(grad, shape).clamp(min=1)
         for weight, direction, size in zip(weights, grad, size_N, strict=True):
             weight.addcmul_(direction, size)
@@ -590,7 +581,9 @@ def evaluate(model: Riemann, batches: Iterable[np.ndarray], device: Device) -> t
     nats = count = 0.0
     for ids_BT in batches:
         if not device.compiling:  # leave out the padding after the last target; but compiled code wants one shape
-            ids_BT = ids_BT[:, : 1 + np.flatnonzero((ids_BT >= 0).any(0)).max(initial=1)]
+            has_target_T = (ids_BT >= 0).any(0)
+            last = np.flatnonzero(has_target_T).max(initial=1)
+            ids_BT = ids_BT[:, : last + 1]
         with device.autocast(cache=False):
             loss, _ = model(device.put(ids_BT.astype(np.int64)))
         if targets := int((ids_BT[:, 1:] >= 0).sum()):
@@ -608,7 +601,8 @@ def validate(cfg: Config, model: Riemann, data: Data, device: Device, run: Run) 
     limit = cfg.val_batches * run.state["first_batch_size"]  # so a later --batch-size does not change the loss
     if 0 < limit < len(rows_BT):
         in_order = cfg.chat or cfg.val_blocks == 1  # held-out chats are shuffled already
-        rows_BT = rows_BT[:limit] if in_order else rows_BT[np.arange(limit) * len(rows_BT) // limit]
+        numbers = np.arange(limit)
+        rows_BT = rows_BT[numbers if in_order else numbers * len(rows_BT) // limit]
     batches = [rows_BT[first : first + cfg.batch_size] for first in range(0, len(rows_BT), cfg.batch_size)]
     batches += [np.full((1, T), ~0)] * (-len(batches) % WORLD)  # sharded ranks must all run as many; these have no loss
     model.eval()
@@ -723,7 +717,8 @@ def build_model(cfg: Config, run: Run, source: Path | None, data: Data) -> tuple
     check_memory(cfg, device.type, "see --list-stages")
     model = first_model(cfg, run, source)
     if cfg.quick_start and source is None and not (cfg.fsdp and RANK):
-        quick_start(model, data.train_tokens[: data.sequences * cfg.seq_len].reshape(-1, cfg.seq_len))
+        rows_BT = data.train_tokens[: data.sequences * cfg.seq_len].reshape(-1, cfg.seq_len)
+        quick_start(model, rows_BT)
     note(f"{sum(p.numel() for p in model.parameters()):,} parameters")
     if cfg.fsdp:
         shard(model, device)
@@ -835,7 +830,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
             optimizer.step()
         device.scaler.update()
         if lr is None:  # for the log
-            lr = relative_rate(max((own.get("step", 1) for own in optimizer.state.values()), default=1))
+            updates = [own.get("step", 1) for own in optimizer.state.values()]
+            lr = relative_rate(max(updates, default=1))
 
         run.step += 1
         state.tokens_seen = step.seen * cfg.seq_len
@@ -881,6 +877,19 @@ def find_run(out: Path, typed: Json) -> Path:
     if len(runs) > 1:
         raise UserError(f"{root}: holds several runs ({', '.join(run.name for run in runs)}); name one with --stage")
     return runs[0]
+
+
+def fill_defaults(cfg: Config) -> None:
+    """Those that depend on another flag. A run that starts from trained weights then takes their sizes."""
+    if "stage" in cfg.typed and "layers" not in cfg.typed:  # it overrides the preset's
+        cfg.layers = None
+    defaults = LADDER[cfg.stage]._asdict()
+    defaults.update(activation="gelu", vocab=GPT2_VOCAB, multimodal=bool(cfg.multimodal_data))
+    defaults["heads"] = max(1, (cfg.width or defaults["width"]) // HEAD_WIDTH)
+    defaults["lr"] = 0.0 if cfg.optimizer == "adafactor" else 3e-4
+    for name, value in defaults.items():
+        if getattr(cfg, name, None) is None:
+            setattr(cfg, name, value)
 
 
 def settle_conflicts(cfg: Config) -> None:
@@ -985,7 +994,8 @@ def load_model(cfg: Config, folder: Path, to_tune: bool = False) -> Riemann:
     if to_tune:
         add_tokens(weights, cfg.vocab)
     if to_tune and not has_gpt2_tensors(cfg, model):
-        fitting = {name: x for name, x in weights.items() if name in initial and x.shape == initial[name].shape}
+        shared = initial.keys() & weights.keys()
+        fitting = {name: weights[name] for name in shared if weights[name].shape == initial[name].shape}
         if others := (initial.keys() | weights.keys()) - fitting.keys():
             note(f"{len(others)} tensor(s) differ between the two designs and are not loaded, such as {min(others)}")
         weights = initial | fitting
@@ -1169,7 +1179,8 @@ def start_attention(model: Riemann, scale: float) -> None:
     positions_TC = model.position_embeddings.weight
     angles = torch.arange(len(positions_TC))[:, None] * frequencies
     positions_TC.zero_()
-    positions_TC[:, : 2 * WAVES] = 1.4 * scale * torch.cat([angles.cos(), angles.sin()], dim=1)
+    waves_TC = torch.cat([angles.cos(), angles.sin()], dim=1)
+    positions_TC[:, : 2 * WAVES] = 1.4 * scale * waves_TC
 
     layer: Any
     for depth, layer in enumerate(model.layers):
@@ -1182,7 +1193,9 @@ def start_attention(model: Riemann, scale: float) -> None:
             distance = 1 if head == 0 else 2 + depth % 2
             cos = (distance * frequencies).cos().diag()
             sin = (distance * frequencies).sin().diag()
-            turn = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
+            upper = torch.cat([cos, sin], dim=1)
+            lower = torch.cat([-sin, cos], dim=1)
+            turn = torch.cat([upper, lower])
             sharpness = 1.5 if head == 0 or depth == 0 else 0.4
             queries_HDC[head, :D, : 2 * WAVES] += sharpness * turn[fitting]
             keys_HDC[head, :D, : 2 * WAVES] += sharpness * torch.eye(2 * WAVES)[fitting]
@@ -1258,11 +1271,16 @@ def find_corpus(cfg: Config) -> Corpus:
 def split_tokens(cfg: Config, corpus: Corpus, tokens: np.ndarray, tokenizer: "Tokenizer") -> Sequence[np.ndarray]:
     """The training tokens and the held-out ones, given the corpus's `tokens`."""
     if cfg.val_data:
-        return tokens, encode_files(cfg, Corpus(cfg.val_data, list(corpus.val_files), "score"), tokenizer)[0]
+        val_corpus = Corpus(cfg.val_data, list(corpus.val_files), "score")
+        val_tokens, _ = encode_files(cfg, val_corpus, tokenizer)
+        return tokens, val_tokens
     if corpus.part == "train":
-        return tokens, encode_files(cfg, corpus._replace(part="val"), tokenizer)[0]
+        val_tokens, _ = encode_files(cfg, corpus._replace(part="val"), tokenizer)
+        return tokens, val_tokens
     split = int(len(tokens) * (1 - cfg.val_frac))  # the tail
-    return np.split(tokens, [split - split % cfg.seq_len if cfg.chat else split])
+    if cfg.chat:
+        split -= split % cfg.seq_len
+    return np.split(tokens, [split])
 
 
 def read_part(cfg: Config, corpus: Corpus) -> Iterator[tuple[str, bool]]:
@@ -1274,7 +1292,9 @@ def read_part(cfg: Config, corpus: Corpus) -> Iterator[tuple[str, bool]]:
     blocks = min(cfg.val_blocks, math.ceil(length * cfg.val_frac / 128))  # a short block is mostly its seam
     edges = [0]
     for block in range(blocks):  # each lies in the middle of an equal stretch of the text
-        edges += [int(length * (block + 0.5 + side * cfg.val_frac) / blocks) for side in (-0.5, 0.5)]
+        middle = block + 0.5
+        edges.append(int(length * (middle - cfg.val_frac / 2) / blocks))
+        edges.append(int(length * (middle + cfg.val_frac / 2) / blocks))
     spans = list(itertools.pairwise([*edges, length]))
     spans = spans[1::2] if corpus.part == "val" else spans[::2]
     done = 0
@@ -1347,7 +1367,8 @@ def chats_of(cfg: Config, corpus: Corpus) -> Iterator[Chat]:
             held_out = set(map(common.digest, chats_of(cfg, corpus._replace(part="val"))))
     copies = 0
     for number, turns in enumerate(read_chats(cfg, corpus.files), 1):
-        side = "val" if number * 0.6180339887 % 1 < cfg.val_frac else "train"  # the golden ratio spreads them evenly
+        position = number * 0.6180339887 % 1  # the golden ratio spreads them evenly
+        side = "val" if position < cfg.val_frac else "train"
         if corpus.part in ("train", "val") and corpus.part != side:
             continue
         if common.digest(turns) in held_out:
@@ -1409,8 +1430,12 @@ def pack(chats: Iterable[list[int]], T: int, padding: int, alone: bool = False, 
 
 def cut_chat(ids: list[int], T: int, padding: int) -> list[list[int]]:
     """A conversation cut every T ids, less the pieces that hold no target."""
-    pieces = [ids[start : start + T] for start in range(0, len(ids), T)]
-    return [piece + [padding] * (T - len(piece)) for piece in pieces if max(piece[1:], default=-1) >= 0]
+    pieces = []
+    for start in range(0, len(ids), T):
+        piece = ids[start : start + T]
+        if any(i >= 0 for i in piece[1:]):
+            pieces.append(piece + [padding] * (T - len(piece)))
+    return pieces
 
 
 def split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
@@ -1439,7 +1464,8 @@ def shard(model: Riemann, device: Device) -> None:
         fully_shard(module, mesh=mesh)
     shards = {}
     for name, p in model.named_parameters():
-        tensor = torch.empty(p.shape, device=device.torch) if RANK else weights.pop(name).to(device.torch)
+        tensor = torch.empty(p.shape) if RANK else weights.pop(name)
+        tensor = tensor.to(device.torch)
         shards[name] = distribute_tensor(tensor, mesh, p.placements)  # type: ignore[attr-defined]
     model.load_state_dict(shards, assign=True, strict=False)
     for name, buffer in buffers.items():  # every rank holds these whole
@@ -1665,7 +1691,8 @@ class TrainedModel:
             note(f"the reply is cut at {cfg.max_new} tokens; raise --max-new")
         text = tokenizer.core.decode(new if replying else ids + new)
         if frames is not None:  # captions are learned with no end token, so stop with the sentence
-            text = text[: len(prompt)] + re.split(r"(?<=[.!?])(?!\d)|\n", text[len(prompt) :])[0]
+            first_sentence, *_ = re.split(r"(?<=[.!?])(?!\d)|\n", text[len(prompt) :])
+            text = text[: len(prompt)] + first_sentence
         return text
 
     def chat_prompt(self, prompt: str | list[Json]) -> list[int]:
@@ -1688,12 +1715,19 @@ class TrainedModel:
         if not count:
             raise UserError(f"{path}: holds no text to score; give another file")
         bits = loss * count / math.log(2)
-        return dict(loss=loss, perplexity=math.exp(loss), bits_per_byte=bits / max(1, facts["bytes"]), tokens=count)
+        return dict(
+            loss=loss,
+            perplexity=math.exp(loss),
+            bits_per_byte=bits / max(1, facts["bytes"]),
+            tokens=count,
+        )
 
     def cover(self, tokens: np.ndarray, T: int) -> list[np.ndarray]:
         """Batches of sequences that hold every target once. The last sequence may be short."""
         stride = T if self.cfg.chat else T - 1  # a sequence's first token is no target, so running text overlaps by one
-        rows_BT = np.lib.stride_tricks.sliding_window_view(tokens, T)[::stride] if len(tokens) >= T else tokens[:0]
+        rows_BT = tokens[:0]
+        if len(tokens) >= T:
+            rows_BT = np.lib.stride_tricks.sliding_window_view(tokens, T)[::stride]
         size = max(1, 1024 // T)
         batches = [rows_BT[first : first + size] for first in range(0, len(rows_BT), size)]
         rest = tokens[len(rows_BT) * stride :]
@@ -1768,11 +1802,11 @@ def stock_names(layers: int) -> set[str]:
 def has_gpt2_tensors(cfg: Config, model: Riemann) -> bool:
     """Whether the model has the stock tensors, in their sizes, and no others."""
     weights = model.state_dict()
-    return (
-        weights.keys() == stock_names(cfg.layers)
-        and {side for p in model.layers.parameters() for side in p.shape} == {cfg.width, 4 * cfg.width}
-        and sum(tensor.numel() for tensor in weights.values()) == count_parameters(cfg)
-    )
+    if weights.keys() != stock_names(cfg.layers):
+        return False
+    sides = {side for p in model.layers.parameters() for side in p.shape}
+    size = sum(tensor.numel() for tensor in weights.values())
+    return sides == {cfg.width, 4 * cfg.width} and size == count_parameters(cfg)
 
 
 def whole(tensor: Any) -> Tensor:
@@ -1946,8 +1980,15 @@ def read_architecture(cfg: Config, folder: Path) -> Json:
     is_gpt2 = any(name.endswith("wpe.weight") for path in weight_files(folder) for name in common.load(path))
     default = "gelu_new" if is_gpt2 and not recorded else "gelu"
     activation = config.get("activation_function") or recorded.get("activation", default)
-    sizes = dict(vocab=vocab, width=width, layers=count_layers(weights), heads=heads, positions=positions)
-    return sizes | shape | {"activation": activation}
+    sizes = dict(
+        vocab=vocab,
+        width=width,
+        layers=count_layers(weights),
+        heads=heads,
+        positions=positions,
+        activation=activation,
+    )
+    return sizes | shape
 
 
 # ---- Tokenizers ----
@@ -2022,8 +2063,20 @@ CHAT_FORMAT = 'a chat is {"prompt": ..., "response": ...}, or {"messages": [{"ro
 def list_files(cfg: Config, path: Path) -> list[Path]:
     """As in the original, a folder's pretrain_corpus.txt is its whole corpus."""
     suffixes = RECORD_SUFFIXES if cfg.chat else (".txt", *RECORD_SUFFIXES)
-    named = [file.name for file in path.glob("*") if file.name.lower().removesuffix(".gz") == "pretrain_corpus.txt"]
+    names = [file.name for file in path.glob("*")]
+    named = [name for name in names if name.lower().removesuffix(".gz") == "pretrain_corpus.txt"]
     return common.list_files(path, suffixes, cfg.glob or (None if cfg.chat else named))
+
+
+def tokenize_documents(
+    texts: Iterator[tuple[str, bool]], tokenizer: Tokenizer, tally: Counter[str]
+) -> Iterator[list[int]]:
+    """The tokens of the `passages`, piece by piece. The end token follows each document."""
+    while group := list(itertools.islice(texts, 16)):  # a tokenizer needs over 100 times the memory of its input
+        encoded = tokenizer.encode([text for text, _ in group])
+        for ids, (text, ends) in zip(encoded, group, strict=True):
+            tally["bytes"] += len(text.encode())
+            yield [*ids, tokenizer.eos] if ends else ids
 
 
 def encode_files(cfg: Config, corpus: Corpus, tokenizer: Tokenizer) -> tuple[np.ndarray, Json]:
@@ -2072,7 +2125,8 @@ def passages(cfg: Config, files: list[Path]) -> Iterator[tuple[str, bool]]:
     for path in files:
         suffix = common.suffix_of(path)
         documents: Iterable[Iterable[str]] = [common.read_text(path, cfg.encoding)]
-        if key and (suffix in (".json", *RECORD_SUFFIXES) or (key != "text" and suffix != ".txt")):
+        has_records = suffix in (".json", *RECORD_SUFFIXES) or (key != "text" and suffix != ".txt")
+        if key and has_records:
             records = common.read_records(path, cfg.encoding, [key])
             documents = ([text_field(place, record, key, remedy)] for place, record in records)
         for document in documents:
@@ -2204,7 +2258,9 @@ def load_clips(cfg: Config) -> tuple[np.ndarray, list[str], int]:
 def count_parameters(cfg: Config) -> int:
     """Of the stock design."""
     C = cfg.width
-    return cfg.layers * (12 * C * C + 13 * C) + (2 * cfg.vocab + cfg.positions + 2) * C
+    per_layer = 12 * C * C + 13 * C
+    others = (2 * cfg.vocab + cfg.positions + 2) * C
+    return cfg.layers * per_layer + others
 
 
 def estimate_gib(cfg: Config, device_type: str) -> float:

@@ -95,13 +95,22 @@ RECIPE: Json = dict(
     max_batch_tokens=8192,
     max_grad_norm=1.0,
 )
-PRESETS: dict[str, Json] = {
-    "lora": RECIPE | dict(epochs=3.0, learning_rate=1e-4, lora=dict(enable_lm=True, enable_dit=True, r=32, alpha=32)),
-    "full": RECIPE | dict(epochs=2.0, learning_rate=1e-5),
-    "demo": dict(
-        num_iters=200, batch_size=4, learning_rate=3e-3, warmup_steps=10, val_frac=0.15, valid_interval=100, max_len=12
-    ),
-}
+LORA_RECIPE = dict(
+    epochs=3.0,
+    learning_rate=1e-4,
+    lora=dict(enable_lm=True, enable_dit=True, r=32, alpha=32),
+)
+FULL_RECIPE = dict(epochs=2.0, learning_rate=1e-5)
+DEMO = dict(
+    num_iters=200,
+    batch_size=4,
+    learning_rate=3e-3,
+    warmup_steps=10,
+    val_frac=0.15,
+    valid_interval=100,
+    max_len=12,
+)
+PRESETS: dict[str, Json] = {"lora": RECIPE | LORA_RECIPE, "full": RECIPE | FULL_RECIPE, "demo": DEMO}
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -174,25 +183,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     if "epochs" in cfg.typed and not steps_are_typed:
         cfg.num_iters = None  # `fit_to_data` sets it
     return cfg
-
-
-def resolve_settings(cfg: Config) -> Config:
-    """Complete and check the settings for training. Returns the base model's config."""
-    if cfg.demo:
-        use_demo_files(cfg)
-    if not cfg.train_manifest or not cfg.train_manifest.exists():
-        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
-    for key, weight in cfg.lambdas.items():
-        if key not in LOSSES or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
-            raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for {', '.join(LOSSES)}")
-    cfg.lora = training_lora(cfg)
-    config = read_config(find_training_base(cfg))
-    for folder in filter(None, [config.folder, cfg.lora_path]):
-        saved = common.open_state(cfg.script, folder).get("flags", {})
-        common.inherit(cfg, {name: saved[name] for name in SHAPE if name in saved}, folder)
-    if cfg.sample_rate not in (None, config.vae.sample_rate):
-        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
-    return config
 
 
 # ---- Data ----
@@ -284,7 +274,8 @@ def collate(samples: list[Sample], patches_APD: np.ndarray, inputs_A: np.ndarray
     lengths_B = np.array([len(row) for row in rows])
     ends_B = lengths_B.cumsum()
     real_BT = np.arange(lengths_B.max()) < lengths_B[:, None]
-    ranges = [np.arange(end - len(sample.span), end) for sample, end in zip(samples, ends_B, strict=True)]
+    starts_B = ends_B - [len(sample.span) for sample in samples]
+    ranges = list(map(np.arange, starts_B, ends_B))
     before_K = np.concatenate(ranges)
     last_K = np.isin(before_K, ends_B - 1)
     target_KPD = patches_APD[[i for sample in samples for i in sample.span]]
@@ -365,7 +356,10 @@ class Linear(nn.Linear):
         return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
-        update = F.linear(F.linear(x, self.lora_A) * self.scale, self.lora_B) if self.scale else None
+        update = None
+        if self.scale:
+            low_rank = F.linear(x, self.lora_A) * self.scale
+            update = F.linear(low_rank, self.lora_B)
         if self.packed is not None:  # the same result, faster
             y = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
         else:
@@ -398,7 +392,11 @@ class Layer(nn.Module):
             )
         )
         self.mlp = nn.ModuleDict(
-            dict(gate_proj=linear(C, hidden), up_proj=linear(C, hidden), down_proj=linear(hidden, C))
+            dict(
+                gate_proj=linear(C, hidden),
+                up_proj=linear(C, hidden),
+                down_proj=linear(hidden, C),
+            )
         )
         self.input_layernorm = nn.RMSNorm(C, lm["rms_norm_eps"])
         self.post_attention_layernorm = nn.RMSNorm(C, lm["rms_norm_eps"])
@@ -569,8 +567,12 @@ class VoxCPM(nn.Module):
         lm = config.lm_config
         H = lm["hidden_size"]
         Q = config.scalar_quantization_latent_dim
-        sizes = dict(hidden_dim=H, ffn_dim=lm["intermediate_size"], num_heads=lm["num_attention_heads"])
-        sizes["kv_channels"] = lm.get("kv_channels")
+        sizes = dict(
+            hidden_dim=H,
+            ffn_dim=lm["intermediate_size"],
+            num_heads=lm["num_attention_heads"],
+            kv_channels=lm.get("kv_channels"),
+        )
         self.base_lm = Stack(sizes | {"num_layers": lm["num_hidden_layers"]}, lm)
         self.base_lm.embed_tokens = nn.Embedding(lm["vocab_size"], H)
         rotary = not (config.v2 and getattr(config, "residual_lm_no_rope", False))
@@ -636,7 +638,13 @@ class VoxCPM(nn.Module):
         noisy_KPD = batch.target_KPD.lerp(noise_KPD, t_K[:, None, None])
         kept_KSW = mu_KSW * keep_K[:, None, None]  # dropped at times, for classifier-free guidance
         velocity_KPD = self.dit(noisy_KPD, kept_KSW, self.dit.embed_time(t_K), batch.previous_KPD)
-        outputs = dict(mu_KSW=mu_KSW, stop_K2=stop_K2, velocity_KPD=velocity_KPD, t_K=t_K, noise_KPD=noise_KPD)
+        outputs = dict(
+            mu_KSW=mu_KSW,
+            stop_K2=stop_K2,
+            velocity_KPD=velocity_KPD,
+            t_K=t_K,
+            noise_KPD=noise_KPD,
+        )
         return _losses(batch, noise_KPD, velocity_KPD, stop_K2), outputs
 
 
@@ -832,7 +840,8 @@ def train(cfg: Config, device: Device, run: Run, config: Config) -> None:
         state.epoch = step.epoch
         state.done = step.done
         seconds = data.patch_seconds * sum(len(batch.target_KPD) for batch, _ in step.batches)
-        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=state.epoch + state.done / len(data.samples))
+        epoch = state.epoch + state.done / len(data.samples)
+        run.end_step({"audio_seconds_s": seconds}, lr=lr, epoch=epoch)
 
 
 # ======================================================================================================================
@@ -928,11 +937,13 @@ def add_lora(model: VoxCPM, lora: Json) -> None:
 
 def adapter(model: VoxCPM) -> dict[str, Tensor]:
     """Every tensor that may differ from the base model's. Unless a fork adds others, those are the LoRA matrices."""
-    return {
-        name: tensor.detach()
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if ".lora_" in name or name in model.not_in_base or tensor.requires_grad or not isinstance(tensor, nn.Parameter)
-    }
+    tensors = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        is_new = ".lora_" in name or name in model.not_in_base
+        is_buffer = not isinstance(tensor, nn.Parameter)
+        if is_new or is_buffer or tensor.requires_grad:
+            tensors[name] = tensor.detach()
+    return tensors
 
 
 def load_adapter(model: VoxCPM, folder: Path) -> None:
@@ -1096,10 +1107,12 @@ class Block(nn.Module):
 
 def units(C: int) -> list[nn.Module]:
     """Three residual units, of growing dilation."""
-    return [
-        Block(Snake(C), Conv(C, C, 7, dilation=dilation, groups=C), Snake(C), Conv(C, C, 1), residual=True)
-        for dilation in (1, 3, 9)
-    ]
+    blocks: list[nn.Module] = []
+    for dilation in (1, 3, 9):
+        depthwise = Conv(C, C, 7, dilation=dilation, groups=C)
+        pointwise = Conv(C, C, 1)
+        blocks.append(Block(Snake(C), depthwise, Snake(C), pointwise, residual=True))
+    return blocks
 
 
 class VaeEncoder(Block):
@@ -1126,7 +1139,8 @@ class VaeDecoder(nn.Module):
         D = vae.latent_dim
         edges = vae.sr_bin_boundaries or []
         self.rate_bin = sum(edge < vae.out_sample_rate for edge in edges)
-        self.model = nn.ModuleList([Conv(D, D, 7, groups=D), Conv(D, C, 1)])
+        depthwise = Conv(D, D, 7, groups=D)
+        self.model = nn.ModuleList([depthwise, Conv(D, C, 1)])
         self.sr_cond_model = nn.ModuleDict()
         for i, stride in enumerate(vae.decoder_rates, 2):
             upsample = Conv(C, C // 2, 2 * stride, up=True, stride=stride)
@@ -1205,8 +1219,14 @@ def read_config(folder: Path) -> Config:
     architecture = str(raw.get("architecture", "voxcpm")).lower()
     v2 = architecture == "voxcpm2"
     model = dict(patch_size=2, max_length=4096, residual_lm_num_layers=6, scalar_quantization_latent_dim=256)
-    vae: Json = dict(sample_rate=16000, encoder_dim=128, encoder_rates=[2, 5, 8, 8], latent_dim=64)
-    vae.update(decoder_dim=1536, decoder_rates=[8, 8, 5, 2])
+    vae: Json = dict(
+        sample_rate=16000,
+        encoder_dim=128,
+        encoder_rates=[2, 5, 8, 8],
+        latent_dim=64,
+        decoder_dim=1536,
+        decoder_rates=[8, 8, 5, 2],
+    )
     if v2:
         model = dict(patch_size=4, max_length=8192, residual_lm_num_layers=8, scalar_quantization_latent_dim=512)
         vae.update(decoder_dim=2048, decoder_rates=[8, 6, 5, 2, 2, 2])
@@ -1645,8 +1665,10 @@ class TrainedModel:
         """Mono float32 samples, and their rate. Options are named like the flags, such as seed or prompt_audio."""
         if unknown := options.keys() - vars(self.cfg).keys():
             raise TypeError(f"unknown option {unknown.pop()}")
-        paths = {name: Path(str(value)) for name, value in options.items() if name.endswith("_audio") and value}
-        cfg = common.replace(self.cfg, **{"seed": common.sampling_seed(self.cfg)} | options | paths)
+        for name in ("prompt_audio", "ref_audio"):
+            if options.get(name):
+                options[name] = Path(str(options[name]))
+        cfg = common.replace(self.cfg, **{"seed": common.sampling_seed(self.cfg)} | options)
         return speak(cfg, self.model, self.vae, self.device, text), self.sample_rate
 
 
@@ -1872,7 +1894,8 @@ def write_audio(path: Path, wav_L: np.ndarray, rate: int) -> None:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     codec = CODECS[path.suffix.lower() or ".wav"]
-    with av.open(str(path.absolute()), "w", None if path.suffix else "wav", {"fflags": "bitexact"}) as file:
+    container = None if path.suffix else "wav"
+    with av.open(str(path.absolute()), "w", container, {"fflags": "bitexact"}) as file:
         stream: Any = file.add_stream(codec, rate=48000 if codec == "libopus" else rate, layout="mono")
         for first in range(0, len(wav_L), rate):
             frame = av.AudioFrame.from_ndarray(wav_L[None, first : first + rate].astype(float), "dbl", "mono")
@@ -2044,7 +2067,9 @@ def find_doubts(text: str, sound: Measures) -> dict[str, str]:
         doubts["are very quiet"] = f"is very quiet, with a peak of {20 * math.log10(sound.peak):.0f} dB; make it louder"
     if sound.clipped > 0.002:
         doubts["are clipped"] = f"is clipped: {sound.clipped:.1%} of its samples are at full scale; record it again"
-    if letters > 8 + 28 * sound.seconds or sound.speech_end - sound.speech_start > 1.5 + 0.4 * letters:
+    too_fast = letters > 8 + 28 * sound.seconds
+    too_slow = sound.speech_end - sound.speech_start > 1.5 + 0.4 * letters
+    if too_fast or too_slow:
         problem = f"lasts {sound.seconds:.1f} s, which does not fit its text of {len(text)} characters"
         doubts["do not fit their texts"] = f"{problem}; check that neither is cut short"
     return doubts
@@ -2063,7 +2088,8 @@ def without_shared_sound(samples: list[Sample], val_samples: list[Sample], patch
 
     def overlaps(clip: Clip) -> bool:
         others = val_clips[clip.audio.resolve()]
-        return any(other.start < (clip.end or math.inf) and clip.start < (other.end or math.inf) for other in others)
+        end = clip.end or math.inf
+        return any(other.start < end and clip.start < (other.end or math.inf) for other in others)
 
     kept = [sample for sample in samples if not (overlaps(sample.clip) or content(sample) in copies)]
     if len(kept) < len(samples):
@@ -2370,6 +2396,25 @@ def yaml_flags(path: Path, encoding: str | None, known: Sequence[str]) -> list[s
 # ---- Before the first step ----
 
 
+def resolve_settings(cfg: Config) -> Config:
+    """Complete and check the settings for training. Returns the base model's config."""
+    if cfg.demo:
+        use_demo_files(cfg)
+    if not cfg.train_manifest or not cfg.train_manifest.exists():
+        raise UserError(f"{cfg.train_manifest or 'clips'}: not found; give --train_manifest a JSONL file or a folder")
+    for key, weight in cfg.lambdas.items():
+        if key not in LOSSES or not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", str(weight)):
+            raise UserError(f"lambdas: {key}: {weight} is not understood; give numbers for {', '.join(LOSSES)}")
+    cfg.lora = training_lora(cfg)
+    config = read_config(find_training_base(cfg))
+    for folder in filter(None, [config.folder, cfg.lora_path]):
+        saved = common.open_state(cfg.script, folder).get("flags", {})
+        common.inherit(cfg, {name: saved[name] for name in SHAPE if name in saved}, folder)
+    if cfg.sample_rate not in (None, config.vae.sample_rate):
+        raise UserError(f"sample_rate is {cfg.sample_rate}, but this model takes {config.vae.sample_rate}; drop it")
+    return config
+
+
 def check_model(cfg: Config, run: Run, config: Config) -> None:
     """Name whatever is missing or misnamed, before the slow work of encoding the clips."""
     base = config.folder
@@ -2455,7 +2500,10 @@ def make_demo(folder: Path) -> None:
         common.write(folder / "model.safetensors", model.state_dict())
         common.write(folder / "audiovae.pth", {"state_dict": AudioVAE(config).state_dict()})
     for words in itertools.product(pitches, repeat=2):
-        tones = [0.5 * np.sin(2 * np.pi * pitches[word] * np.arange(5120) / 16000) for word in words]
+        tones = []
+        for word in words:
+            phase_L = 2 * np.pi * pitches[word] * np.arange(5120) / 16000
+            tones.append(0.5 * np.sin(phase_L))
         write_audio(folder / f"{'-'.join(words)}.wav", np.concatenate(tones), 16000)
         common.write(folder / f"{'-'.join(words)}.txt", " ".join(words).encode())
 
