@@ -11,7 +11,7 @@ Tier 1 encodes each word's morphemes, and tier 2 the flattened table. The manual
 
 Reading path: `mask`, `TabuLM.forward`, `TabuLM.losses`, then `train`. The file has three parts:
 the core, which is the reference's pre-training: settings, data, model, losses, optimizer, evaluation, checkpoint, loop;
-the options: words and vocabularies, the column loss, the prior for copying, distance buckets;
+the options: words and vocabularies, the encoder of columns, the prior for copying, distance buckets;
 the rest: more flags, the cache, using the model, reading tables, the demo, main.
 Questions, --fill and workbooks are in extras/.
 """
@@ -82,7 +82,7 @@ SMALL: Json = dict(
     qa_epochs=1,
 )
 LAPTOP = dict(
-    column_every=4,
+    column_encoder=True,
     copy_prior=True,
     stem_dim=64,
     use_afsets=False,
@@ -124,7 +124,7 @@ SHAPE = (
     *"pos stem use_afsets afset_dict_size use_affix_bow use_morpho_encoder".split(),
     *"morpho_dim morpho_tr_nhead morpho_tr_nlayers morpho_tr_dim_feedforward".split(),
     *"stem_dim seq_tr_nhead seq_tr_nlayers seq_tr_dim_feedforward".split(),
-    *"use_tupe_rel use_pos_aware_rel copy_prior layernorm_epsilon".split(),
+    *"use_tupe_rel use_pos_aware_rel copy_prior column_encoder layernorm_epsilon".split(),
     *ABLATIONS,
 )
 # A masked word's stem, its set of affixes, and its affixes; masked cell recovery; and column type prediction.
@@ -177,6 +177,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--layernorm-epsilon", 1e-6, "LayerNorm's epsilon in the prediction heads", low=0)
     add("--tab-init", 0.0, "a third of the heads start with this bias for their row, a third for their column")
     add("--copy-prior", False, "start out able to copy a masked token from the other cells of its column")
+    add("--column-encoder", False, "also train a small encoder of columns for `embed`, with a contrastive loss")
     add("--no-mcr", False, "ablation: mask and recover no cells")
     add("--no-ctp", False, "ablation: mask and predict no column types")
     add("--no-tabular-emb", False, "ablation: no row, column and type embeddings")
@@ -192,9 +193,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--wd --weight-decay", 0.01, "weight decay", low=0)
     add("--morpho-tr-dropout", 0.1, "tier 1's dropout, in tuning too", low=0, high=1)
     add("--seq-tr-dropout", 0.1, "tier 2's dropout, in tuning too", low=0, high=1)
-    add("--column-every", 0, "add a contrastive loss on columns in every Nth step; 0 is never", low=0)
-    add("--column-tables", 8, "tables in that loss's batch, on each rank", low=1)
-    add("--column-weight", 2.0, "that loss's weight", low=0)
+    add("--column-tables", 32, "tables in a step of --column-encoder, on each rank", low=1)
     add("--val-batches", 20, "batches in a validation; 0 is all", low=0)
     add("--eval-every", 500, "optimizer steps between validations", low=1)
     _add_tuning_and_use_flags(flags)
@@ -335,10 +334,11 @@ class Corpus:
 
     def masked(self, spans: np.ndarray, seed: Sequence[int], cfg: Config) -> list[np.ndarray]:
         """These windows, masked. A window's masks follow from the seed and its start, so a resume draws them again."""
-        return [
-            mask(self.positions_NX[start:end], np.random.default_rng([*seed, start]), self.vocab.sizes, cfg)
-            for start, end in spans
-        ]
+        masked = []
+        for start, end in spans:
+            rng = np.random.default_rng([*seed, start])
+            masked.append(mask(self.positions_NX[start:end], rng, self.vocab.sizes, cfg))
+        return masked
 
 
 def load_data(cfg: Config, run: Run, saved: Json) -> Corpus:
@@ -607,6 +607,7 @@ class TabuLM(nn.Module):
             self.lengths = embedding(cell_limit(cfg) + 2, C)  # of its cell
             self.copy_bias = nn.Parameter(torch.cat([3.0 * head_kinds_H, 1.0 * head_kinds_H]))  # none in the row heads
             _initialise_for_copying(self)
+        self.column_encoder = ColumnEncoder(cfg, sizes["stem"]) if cfg.column_encoder else None
 
     def encode_words(self, batch: Batch) -> Tensor:
         """Tier 1's output for each distinct word. Words are grouped by their affix count, so nothing is padded."""
@@ -622,7 +623,9 @@ class TabuLM(nn.Module):
         morphemes_UTC = F.pad(morphemes_UTC, (0, 0, 0, 1))  # so that a word with no slot and no affix has a position
         groups = [(count, max(1, slot_count + affixes)) for count, affixes in batch.word_groups]
         parts = morphemes_UTC.split([count for count, _ in groups])
-        trimmed = [part[:, :T].flatten(0, 1) for part, (_, T) in zip(parts, groups, strict=True)]
+        trimmed = []
+        for part, (_, T) in zip(parts, groups, strict=True):
+            trimmed.append(part[:, :T].flatten(0, 1))
         x_NC = torch.cat(trimmed)
         for layer in self.tier1:
             x_NC = layer(x_NC, groups, [None] * len(groups))
@@ -709,8 +712,9 @@ class TabuLM(nn.Module):
         groups = batch.groups
         position_HTT = self.position_bias(max(T for _, T in groups))
         group_sizes = [B * T for B, T in groups]
-        parts = zip(x_NX.split(group_sizes), groups, strict=True)
-        biases = [self.attention_bias(part.view(B, T, -1), position_HTT) for part, (B, T) in parts]
+        biases = []
+        for part, (B, T) in zip(x_NX.split(group_sizes), groups, strict=True):
+            biases.append(self.attention_bias(part.view(B, T, -1), position_HTT))
         for layer in self.tier2[:-1]:
             x_NC = layer(x_NC, groups, biases)
         final_NC = self.tier2[-1](x_NC, groups, biases, wanted)
@@ -860,7 +864,9 @@ def evaluate(cfg: Config, model: TabuLM, corpus: Corpus, batches: Iterable[np.nd
             losses_L, _ = model.losses(batch)
         sums_L += batch_counts_L * losses_L.tolist()
         counts_L += batch_counts_L
-    totals = zip(LOSSES, common.total(sums_L.tolist()), common.total(counts_L.tolist()), strict=True)
+    sums = common.total(sums_L.tolist())
+    counts = common.total(counts_L.tolist())
+    totals = zip(LOSSES, sums, counts, strict=True)
     means = {f"val_{name}": total / max(1, count) for name, total, count in totals}
     return {"val_loss": sum(means.values()), **means}
 
@@ -983,8 +989,8 @@ def train(cfg: Config, device: Device, run: Run) -> None:
             losses_L += micro_losses_L.detach()
             for name, term in extra.items():
                 terms[name] += term.detach() / accum
-        if cfg.column_every and run.step % cfg.column_every == 0:
-            term = cfg.column_weight * column_loss(cfg, model, corpus, device, run.step) / WORLD
+        if cfg.column_encoder:
+            term = column_loss(cfg, model, corpus, device, run.step) / WORLD
             device.scaler.scale(term).backward()
             terms["column_loss"] = term.detach()
 
@@ -1080,7 +1086,10 @@ def lexicon_files(prefix: Path) -> list[Path]:
 
 def read_analyses(prefix: Path, encoding: str | None) -> Iterator[tuple[str, Analysis]]:
     """Each token of KinyaBERT's three parallel files, with its analysis. Lines on which they disagree are counted."""
-    files = [[line.strip() for line in common.read_lines(f, encoding) if line.strip()] for f in lexicon_files(prefix)]
+    files = []
+    for path in lexicon_files(prefix):
+        lines = map(str.strip, common.read_lines(path, encoding))
+        files.append(list(filter(None, lines)))
     if len(set(map(len, files))) > 1:
         raise UserError(f"{prefix}: the three files have {list(map(len, files))} lines; align them")
     skipped = 0
@@ -1215,7 +1224,8 @@ class Vocabulary:
         afset = self.ids["afset"].get("-".join(affixes), NO_AFFIXES)
         affix_ids = [self.ids["affix"].get(affix, UNK) for affix in affixes[:MAX_AFFIXES]]
         zeros = [0] * (FIELDS - AFFIXES.start - len(affix_ids))
-        return [[pos, self.ids["stem"].get(name, UNK), afset, *affix_ids, *zeros] for name in stems]
+        stem_ids = [self.ids["stem"].get(name, UNK) for name in stems]
+        return [[pos, stem_id, afset, *affix_ids, *zeros] for stem_id in stem_ids]
 
     def encode(self, plain: str, limit: int) -> tuple[list[list[int]], bool]:
         """At most `limit` positions, and whether that cut the text."""
@@ -1224,63 +1234,79 @@ class Vocabulary:
         return positions[:limit], len(positions) > limit or len(plain) > 40 * limit
 
 
-# ---- A contrastive loss on columns: --column-every ----
-# After Starmie (Fan et al., 2023). A table's rows are split into two views, and each column must find its other half
-# among all the columns of the batch. Masked prediction alone makes column embeddings worse than untrained ones.
+# ---- An encoder of columns: --column-encoder ----
+# Masked prediction makes a column's mean state worse than an untrained model's. So columns get a small encoder of their
+# own, with Starmie's contrastive loss (Fan et al., 2023). On tier 2's states, that loss would spoil masked prediction.
 
-TEMPERATURE = 0.07
-View = tuple[EncodedCells, np.ndarray]  # and order_K: which of the table's columns each of its own is
-
-
-def decode_cells(x_TX: np.ndarray) -> EncodedCells:
-    """A window's header and rows."""
-
-    def split_at(x_TX: np.ndarray, *markers: int) -> list[np.ndarray]:
-        starts = np.flatnonzero(np.isin(x_TX[:, STEM], markers))
-        return np.split(x_TX, starts)[1:]
-
-    return [split_at(row_TX, CEL) for row_TX in split_at(x_TX, TAB, NEW_ROW)]
+TEMPERATURE = 0.1
 
 
-def two_views(cfg: Config, corpus: Corpus, part: int, rng: np.random.Generator) -> list[View]:
-    """Each view has its own rows, and its own order of the columns. Half of the views lose their titles."""
+class ColumnEncoder(nn.Module):
+    """Embeds each column from its tokens, and from the table's other columns. Their order changes nothing."""
+
+    def __init__(self, cfg: Config, stems: int, C: int = 96) -> None:
+        super().__init__()
+        self.stems = nn.Embedding(stems, C)
+        self.offsets = nn.Embedding(cell_limit(cfg) + 1, C)  # of a token in its cell
+        self.lengths = nn.Embedding(cell_limit(cfg) + 2, C)  # of its cell
+        self.types = nn.Embedding(len(TYPES), C)
+        for table in self.parameters():
+            nn.init.normal_(table, std=0.2)
+        self.token_mlp = nn.Sequential(nn.Linear(C, C), nn.GELU())
+        self.norm = nn.LayerNorm(C)
+        self.column_mlp = nn.Sequential(
+            nn.Linear(2 * C, 2 * C),
+            nn.GELU(),
+            nn.Linear(2 * C, model_width(cfg)),
+        )
+
+    def forward(self, tables: list[np.ndarray], device: Device) -> Tensor:
+        """The columns of each table in turn. A table is the positions of some of its cells."""
+        widths = [x_TX[:, COLUMN].max() for x_TX in tables]
+        firsts = np.cumsum(widths) - widths
+        column_N = np.concatenate([first + x_TX[:, COLUMN] - 1 for first, x_TX in zip(firsts, tables, strict=True)])
+        table_K = np.repeat(np.arange(len(tables)), widths)
+
+        x_NX = device.put(np.concatenate(tables, dtype=np.int64))
+        offset_N, length_N = _offsets_and_lengths(x_NX)
+        x_NC = self.stems(x_NX[:, STEM]) + self.types(x_NX[:, TYPE])
+        x_NC = x_NC + self.offsets(offset_N) + self.lengths(length_N)
+        columns_KC = self.norm(group_means(self.token_mlp(x_NC), column_N, device))
+        context_KC = group_means(columns_KC, table_K, device).index_select(0, device.put(table_K))
+        return self.column_mlp(torch.cat([columns_KC, context_KC], dim=1))
+
+
+def group_means(x_NC: Tensor, group_N: np.ndarray, device: Device) -> Tensor:
+    counts = np.bincount(group_N)
+    sums = x_NC.new_zeros(len(counts), x_NC.shape[1]).index_add(0, device.put(group_N), x_NC)
+    return sums / device.put(counts)[:, None]
+
+
+def two_views(corpus: Corpus, part: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """The rows of a few of a table's windows, split at random. Half of the views have the titles."""
     first, last = corpus.part_starts[part : part + 2]
-    rows = []
-    for start, end in rng.permutation(corpus.train[first:last])[:4]:  # more windows than two views can hold
-        header, *body = decode_cells(np.array(corpus.positions_NX[start:end]))
-        rows += body
-    rng.shuffle(rows)
-    blanks = [title_cell("", c) for c in range(len(header))]
-    [untitled], _ = encode_cells([blanks], corpus.vocab, cfg)
+    spans = rng.permutation(corpus.train[first:last])[:3]
+    some = [corpus.positions_NX[start:end] for start, end in spans]
+    titles_TX = some[0][some[0][:, ROW] == 1]
+    body_TX = np.concatenate([x_TX[x_TX[:, ROW] > 1] for x_TX in some])
+    opens_row_T = (body_TX[:, STEM] == CEL) & (body_TX[:, COLUMN] == 1)
+    rows = opens_row_T.sum()
+    side_T = rng.permutation(rows)[opens_row_T.cumsum() - 1] % 2
     views = []
-    for half in (rows[0::2], rows[1::2] or rows):
-        order_K = rng.permutation(len(header))
-        view = [[row[c] for c in order_K] for row in [header, *half]]
-        if rng.random() < 0.5:
-            view[0] = untitled
-        views.append((view, order_K))
+    for side in (0, 1):
+        half_TX = body_TX[side_T == side] if rows > 1 else body_TX
+        views.append(np.concatenate([titles_TX, half_TX]) if rng.random() < 0.5 else half_TX)
     return views
 
 
 def column_loss(cfg: Config, model: TabuLM, corpus: Corpus, device: Device, step: int) -> Tensor:
-    """A symmetric cross-entropy on the cosines between the two views' columns. Its data follows from the step."""
+    """Each column must find its other view among all those of the batch. The data follows from the step."""
+    assert model.column_encoder
     rng = np.random.default_rng([cfg.seed, step, RANK, 1])
     parts = rng.permutation(len(corpus.part_starts) - 1)[: cfg.column_tables]
-    views = [view for part in parts for view in two_views(cfg, corpus, part, rng)]
-    first_windows = [next(windows(cells, [marker(CLS)], cfg.max_seq_len)) for cells, _ in views]
-    batch = Batch([x_TX for x_TX, _ in first_windows], device)
-    with device.autocast():
-        states_NC = model(batch)
-
-    pooling = []  # for each view: what each position adds to each column, in the table's own order of columns
-    for start, (_, order_K), (_, owner_T) in zip(batch.starts, views, first_windows, strict=True):
-        inside = np.flatnonzero(owner_T >= 0)
-        owners = owner_T[inside]
-        weights_KN = np.zeros((len(order_K), len(states_NC)), np.float32)
-        weights_KN[order_K[owners % len(order_K)], start + inside] = 1 / np.bincount(owners)[owners]
-        pooling.append(weights_KN)
-    first_KC = F.normalize(device.put(np.concatenate(pooling[0::2])) @ states_NC.float())
-    second_KC = F.normalize(device.put(np.concatenate(pooling[1::2])) @ states_NC.float())
+    firsts, seconds = zip(*(two_views(corpus, part, rng) for part in parts), strict=True)
+    columns_KC = F.normalize(model.column_encoder([*firsts, *seconds], device))
+    first_KC, second_KC = columns_KC.chunk(2)
     logits_KK = first_KC @ second_KC.T / TEMPERATURE
     labels_K = torch.arange(len(logits_KK), device=device.torch)
     return (F.cross_entropy(logits_KK, labels_K) + F.cross_entropy(logits_KK.T, labels_K)) / 2
@@ -1454,7 +1480,9 @@ def start_run(cfg: Config, corpus: Corpus, run: Run) -> None:
 
 def held_out(names: Iterable[str], fraction: float) -> set[str]:
     """The first tables by a hash of the name, so that pre-training and tuning hold out the same ones."""
-    hashes = {name: zlib.crc32(Path(name).stem.encode(errors="replace")) for name in sorted(names)}
+    hashes = {}
+    for name in sorted(names):
+        hashes[name] = zlib.crc32(Path(name).stem.encode(errors="replace"))
     ordered = sorted(hashes, key=hashes.__getitem__)
     wanted = math.ceil(fraction * len(ordered))
     return set(ordered[: min(wanted, len(ordered) - 1)])
@@ -1561,7 +1589,7 @@ def read_checkpoint(cfg: Config, file: Path) -> Json:
 def saved_shape(saved: Json) -> Json:
     """The model's own settings, without a head's. An option that a model does not mention is off."""
     own = {name: value for name, value in saved["settings"].items() if not name.startswith("qa_")}
-    return {"copy_prior": False, "max_date_tokens": 0} | own
+    return {"copy_prior": False, "column_encoder": False, "max_date_tokens": 0} | own
 
 
 def read_start(cfg: Config, run: Run) -> Json:
@@ -1640,7 +1668,7 @@ def find_models(path: Path) -> tuple[Path | None, Path | None]:
 
 
 class Embeddings(NamedTuple):
-    """TabuLM's final states, each the mean over a cell's positions. A column's is the mean of its title and cells."""
+    """A cell's is the mean of its final states. A column's is from --column-encoder, or else the mean of its cells'."""
 
     cells: np.ndarray  # rows (without the header) x columns x width
     columns: np.ndarray  # columns x width
@@ -1693,7 +1721,23 @@ class Encoder:
             order.sort(key=lambda c: [row[c].plain for row in [*body, header]])
         states_RKC = self.cell_states([[row[c] for c in order] for row in rows]).cpu().numpy()
         states_RKC = states_RKC[:, np.argsort(order)]
-        return Embeddings(states_RKC[1:], states_RKC.mean(0), [title.text for title in header])
+        columns_KC = self.encode_columns(rows) if self.cfg.column_encoder else states_RKC.mean(0)
+        return Embeddings(states_RKC[1:], columns_KC, [title.text for title in header])
+
+    @torch.no_grad()
+    def encode_columns(self, rows: list[list[Cell]]) -> np.ndarray:
+        """From the titles that the file gave, and at most 1,000 evenly spaced rows."""
+        assert self.model.column_encoder
+        header, *body = rows
+        stride = math.ceil(len(body) / 1000)
+        cells, _ = encode_cells([header, *body[::stride]], self.vocab, self.cfg)
+        kept = []
+        for r, c in itertools.product(range(len(cells)), range(len(header))):
+            cells[r][c][:, ROW] = r + 1
+            cells[r][c][:, COLUMN] = c + 1
+            if r > 0 or header[c].text not in ("", f"column {c + 1}"):
+                kept.append(cells[r][c])
+        return self.model.column_encoder([np.concatenate(kept)], self.device).cpu().numpy()
 
 
 def open_encoder(cfg: Config, file: Path, device: Device) -> tuple[Encoder, Json]:
@@ -1851,7 +1895,9 @@ def make_table(path: Path, lines: Rows, facts: Json, cfg: Config) -> Table:
     decimal_comma = has_decimal_comma(path, columns, facts["delimiter"], cfg.decimal)
     month_first = has_month_first(columns, cfg.date_order)
     header = [title_cell(column[0], c) for c, column in enumerate(columns)]
-    body = [read_column(column[1:], decimal_comma, column[0].lower(), bool(month_first)) for column in columns]
+    body = []
+    for title, *texts in columns:
+        body.append(read_column(texts, decimal_comma, title.lower(), bool(month_first)))
     if starts_with_titles(body):
         note(f"warning: {path}: its first row of data looks like a header; if it is, give --skip-rows")
 
@@ -1890,7 +1936,9 @@ def read_file(path: Path, cfg: Config) -> dict[Path, tuple[Rows, Json]]:
         return {path: (lines, dict(encoding=encoding, delimiter=delimiter))}
     sheets = {}
     for name, grid in common.extra("formats.workbooks").read_sheets(file, book[2]).items():
-        texts = [[value if isinstance(value, str) else StoredNumber(f"{value:.15g}") for value in row] for row in grid]
+        texts = []
+        for row in grid:
+            texts.append([value if isinstance(value, str) else StoredNumber(f"{value:.15g}") for value in row])
         lines = list(enumerate(texts, 1))[cfg.skip_rows :]
         sheets[Path(f"{file}#{name}")] = lines, dict(encoding=None, delimiter=None)
     return sheets
@@ -1906,7 +1954,8 @@ def read_rows(path: Path, encoding: str | None, delimiter: str | None, skip_rows
     text = "\n" * len(skipped) + text[hint.end() if hint else 0 :]  # blank, so that lines keep their numbers
     present = [mark for mark in ",\t;|" if mark == "," or mark in text]
     candidates = delimiter or (hint[1] if hint else present)
-    best = max(candidates, key=lambda mark: delimiter_fit(split_rows(text, mark, len(skipped) + 200), mark))
+    fits = {mark: delimiter_fit(split_rows(text, mark, len(skipped) + 200), mark) for mark in candidates}
+    best = max(fits, key=fits.__getitem__)
     if text.count(best) + text.count("\n") > MAX_CELLS:
         raise UserError(f"{path}: more than {MAX_CELLS:,} cells; split it")
     if best == "," and skip_rows is None:
@@ -2000,7 +2049,8 @@ SOURCE_NOTE = r"(?i)(sources?|notes?|quelle|fuente|fonte|źródło|isoko) ?:|\*"
 
 def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     """The header and data, as a rectangle: without blank rows, empty last columns, or notes above and below."""
-    rows = [(line, cells) for line, cells in lines if any(cells) and not cells[0].startswith("```")]
+    rows = [(line, cells) for line, cells in lines if any(cells)]
+    rows = [(line, cells) for line, cells in rows if not cells[0].startswith("```")]  # Markdown's fences
     if not rows:
         raise UserError(f"{path}: is empty after any --skip-rows, or has a quote that never closes; fix or remove it")
     refuse_stacked_tables(path, lines)
@@ -2091,7 +2141,9 @@ def lift_index_name(rows: Rows) -> Rows:
     (first, upper), (second, lower), (_, label) = rows[:3]
     if lower[0] or not any(a and a == b for a, b in itertools.pairwise(upper)):
         return rows
-    return [(first, ["", *upper[1:]]), (second, [label[0], *lower[1:]]), *rows[3:]]
+    upper = ["", *upper[1:]]
+    lower = [label[0], *lower[1:]]
+    return [(first, upper), (second, lower), *rows[3:]]
 
 
 def find_header(path: Path, rows: Rows, width: int, blank_lines: set[int]) -> tuple[int, Rows]:
@@ -2143,7 +2195,8 @@ def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: s
     likelier_header_follows = width in word_counts
     short = len(cells) < (width if set_apart else width - 1)  # a header may lack only the row names' cell
     sparse = 2 * filled <= width and used(cells) < width  # as in 'Source:,NISR,,,'
-    too_wide = likelier_header_follows and all(used(row) < used(cells) for number, row in rows[:200] if number > line)
+    widest_below = max((used(row) for number, row in rows[:200] if number > line), default=0)
+    too_wide = likelier_header_follows and widest_below < used(cells)
     if too_wide and used(cells) > width:  # a title with commas in it; unless the rows below are all words, too
         return word_counts[0] == width and word_counts[-1] < width
     return short or (sparse and (set_apart or likelier_header_follows))
@@ -2151,7 +2204,8 @@ def is_title(line: int, cells: list[str], width: int, rows: Rows, blank_lines: s
 
 def find_end(rows: Rows, start: int, width: int, blank_lines: set[int]) -> int:
     """The index after the last row of data."""
-    end = max(i + 1 for i, (_, cells) in enumerate(rows) if used(cells) >= min(2, width))
+    lengths = [used(cells) for _, cells in rows]
+    end = max(i for i, length in enumerate(lengths, 1) if length >= min(2, width))
     # Lone cells at the end are notes only if a blank line sets them apart, and the rows are not all spaced so.
     after_blank = [line - 1 in blank_lines for line, _ in rows]
     if not (start + 1 < end < len(rows) and after_blank[end] and not after_blank[start + 1]):
@@ -2211,7 +2265,15 @@ CURRENCY = re.compile(
     r"|cad|aud|nzd|sek|nok|dkk|pln|czk|huf|brl|mxn|rub|krw|xof|xaf|fcfa|cfa|kr\.?|rs\.?|zł|kč)(?![a-z])|[円元]"
 )
 FOOTNOTE = re.compile(r"(?<=[\d%)])( ?([*†‡§#+]+|\[[^]]{1,8}\]|\([a-z]{1,3}\.?\))| [bdepru])+$|^(?:[*†~≈<>≤≥]+|ca?\. )")
-SCALES = dict(k=1e3, thousand=1e3, mn=1e6, million=1e6, bn=1e9, billion=1e9, trillion=1e12)
+SCALES = dict(
+    k=1e3,
+    thousand=1e3,
+    mn=1e6,
+    million=1e6,
+    bn=1e9,
+    billion=1e9,
+    trillion=1e12,
+)
 ABBREVIATED = re.compile(r"[-+−]?\d[\d.,]* ?([kmbKMB])")
 MONEY_TITLE = re.compile(r"profit|loss|income|earning|balance|amount|cost|expense|cash|ebit|\bnet\b")
 YEAR_TITLE = re.compile(r"year|date|season|born|founded|built|umwaka|itariki|année|jahr|año|年")
@@ -2328,8 +2390,9 @@ def read_cell(text: str, plain: str, decimal_comma: bool, month_first: bool) -> 
     words = Cell(text, plain, TEXT if " " in plain or len(plain) > 40 else CATEGORICAL)
     if len(plain) > 40 or not re.search(r"\d", plain):
         return words
-    if year := re.fullmatch(rf"({YEAR})|\(({YEAR})\)", FOOTNOTE.sub("", plain)):
-        return Cell(text, year[1] or year[2], DATE, float(year[1] or year[2]))
+    if found := re.fullmatch(rf"({YEAR})|\(({YEAR})\)", FOOTNOTE.sub("", plain)):
+        year = found[1] or found[2]
+        return Cell(text, year, DATE, float(year))
     if date := read_date(plain, month_first):
         return Cell(text, date, DATE)
     bare, scale = strip_marks(plain)
@@ -2342,7 +2405,8 @@ def read_cell(text: str, plain: str, decimal_comma: bool, month_first: bool) -> 
     is_grouped_well = re.fullmatch(r"\d*|\d{1,3}(\D\d{2,3})*\D\d{3}", whole)  # 1,2,3 and 5'11 are not
     digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", digits).replace(",", ".")
     number = ("-" if sign in ("-", "−") else "") + digits + exponent
-    value = float(number) * scale if number.count(".") < 2 and is_grouped_well else None
+    is_number = number.count(".") < 2 and is_grouped_well
+    value = float(number) * scale if is_number else None
     if value is not None and scale != 1:
         number = spell_number(value)
     return Cell(text, f"{number} {unit}".strip(), NUMERIC, value)
@@ -2423,7 +2487,9 @@ def find_totals(body: list[list[Cell]]) -> list[int]:
 
     The sums alone are not enough: a total has a label that says so, or no label, or comes last.
     """
-    values_RK = np.array([[(cell.value or 0) if cell.type == NUMERIC else 0 for cell in row] for row in body], float)
+    values_RK = np.zeros((len(body), len(body[0])))
+    for r, row in enumerate(body):
+        values_RK[r] = [(cell.value or 0) if cell.type == NUMERIC else 0 for cell in row]
     slack_K = np.where((values_RK % 1 == 0).all(0), 1e-4, 2e-3)  # published parts are rounded
     parts_R2K = np.stack([values_RK, values_RK != 0], axis=1)  # summed, these give a total and its count of addends
     remaining_2K = parts_R2K.sum(0)
@@ -2455,8 +2521,13 @@ def find_totals(body: list[list[Cell]]) -> list[int]:
 
 def beyond_chance(own_K: np.ndarray, summed_K: np.ndarray, addends_K: np.ndarray) -> bool:
     """100 + 200 = 300 happens by chance, and 410 + 220 + 530 = 1160 hardly. So count the digits that are not round."""
-    digits = math.prod(int(spell_number(abs(value)).replace(".", "").strip("0") or 1) for value in own_K[summed_K])
-    return 2 * summed_K.sum() >= np.count_nonzero(own_K) and digits >= (100 if addends_K.max() > 2 else 2000)
+    digits = 1
+    for value in own_K[summed_K]:
+        significant = spell_number(abs(value)).replace(".", "").strip("0")
+        digits *= int(significant or 1)
+    mostly_summed = 2 * summed_K.sum() >= np.count_nonzero(own_K)
+    enough = 100 if addends_K.max() > 2 else 2000
+    return mostly_summed and digits >= enough
 
 
 # ---- The demo ----
@@ -2482,7 +2553,9 @@ def show_columns(cfg: Config) -> None:
     names = sorted(held_out((file.name for file in table_files(cfg.csv_dir)), 0.03))
     first, second = (model.embed(cfg.csv_dir / name) for name in names)
     print(f"each column of {names[0]}, and the nearest one of {names[1]}, which has {', '.join(second.titles)}:")
-    cosines_KK = F.normalize(torch.tensor(first.columns)) @ F.normalize(torch.tensor(second.columns)).T
+    first_KC = F.normalize(torch.tensor(first.columns))
+    second_KC = F.normalize(torch.tensor(second.columns))
+    cosines_KK = first_KC @ second_KC.T
     for title, cosines_K in zip(first.titles, cosines_KK, strict=True):
         print(f"{title}\t{second.titles[cosines_K.argmax()]}\tcosine {cosines_K.max():.2f}")
 
@@ -2557,7 +2630,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.table:
         open_answerer(cfg, common.model_path(cfg), device).print_answer(cfg.ask, cfg.table)
     elif cfg.score_qa is not None:
-        print(json.dumps(open_answerer(cfg, common.model_path(cfg), device).score(cfg.score_qa, cfg.output)))
+        answerer = open_answerer(cfg, common.model_path(cfg), device)
+        print(json.dumps(answerer.score(cfg.score_qa, cfg.output)))
     elif cfg.score:
         print(json.dumps(score(cfg, device)))
     elif cfg.export:

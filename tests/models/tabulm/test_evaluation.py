@@ -56,7 +56,7 @@ def test_a_copy_of_a_held_out_table_is_not_trained_on_even_in_another_order(smal
 
 
 def test_other_held_out_tables_give_the_same_weights(small):
-    flags = small, "--val-frac 0.4 --num-iters 2 --accumulation-steps 1 --column-every 1 --out"
+    flags = small, "--val-frac 0.4 --num-iters 2 --accumulation-steps 1 --column-encoder --out"
     kit.run("tabulm", *flags, "first")
     for name in script.held_out([f"{n}.csv" for n in range(5)], 0.4):
         kit.write(f"tables/{name}", "River,Length\n" + "Long winding Severn,354\n" * 7)

@@ -71,8 +71,8 @@ MULTI_QUERY = (
 def test_another_architecture_is_trained_resumed_scored_exported_and_embeds(small, monkeypatch, capsys):
     kit.fork("tabulm", monkeypatch, *MULTI_QUERY)
     assert "--copy-prior 0" in kit.refused(capsys, "tabulm", small, STEPS, "--copy-prior")
-    kit.run("tabulm", small, STEPS, "--column-every 2 --out whole")
-    kit.run("tabulm", small, STEPS, "--column-every 2 --out parts --stop-at 1")
+    kit.run("tabulm", small, STEPS, "--column-encoder --out whole")
+    kit.run("tabulm", small, STEPS, "--column-encoder --out parts --stop-at 1")
     kit.run("tabulm", "--continue parts")
     kit.assert_identical(kit.weights("tabulm", "parts"), kit.weights("tabulm", "whole"))
     kit.run("tabulm", "--out parts --export export")
