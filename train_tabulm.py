@@ -1602,8 +1602,9 @@ def read_start(cfg: Config, run: Run) -> Json:
     if run.resumed:
         return saved
     sizes = saved_shape(saved)
-    if not cfg.resume_checkpoint:  # a new run may ablate other parts than its starting model did
+    if not cfg.resume_checkpoint:  # a new run may ablate other parts than its starting model did, or add this one
         sizes = {name: value for name, value in sizes.items() if name not in ABLATIONS}
+        sizes["column_encoder"] |= cfg.column_encoder
     elif "optimizer_state_dict" not in saved:
         raise UserError(f"{source}: has no optimizer state; start from it with --init-from")
     else:

@@ -51,9 +51,8 @@ def unit_texts(unit: ElementTree.Element, source_language: str, regional: Collec
         code = variant.get("{http://www.w3.org/XML/1998/namespace}lang") or variant.get("lang") or "unknown"
         texts[code.lower()] = segment_text(variant.find("{*}seg"))
     variants = Counter(map(without_region, texts))
-    codes = sorted(
-        texts, key=lambda code: (code != source_language, without_region(code) != without_region(source_language))
-    )
+    language = without_region(source_language)
+    codes = sorted(texts, key=lambda code: (code != source_language, without_region(code) != language))
     distinct = {code for code in codes if code in regional or variants[without_region(code)] > 1}
     return {code if code in distinct else without_region(code): texts[code] for code in codes}
 

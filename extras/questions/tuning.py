@@ -145,9 +145,8 @@ def train(cfg: Config, reader: Tables, open_encoder: OpenEncoder, start: Path, r
     per_epoch = head.prepare(data)
     val = validation_questions(cfg, head, split.part(split.val_names))
 
-    optimizer = torch.optim.AdamW(
-        [p for p in head.network.parameters() if p.requires_grad], weight_decay=cfg.qa_weight_decay, fused=True
-    )
+    tuned = [p for p in head.network.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(tuned, weight_decay=cfg.qa_weight_decay, fused=True)
     seen = 0  # questions, over all epochs
     if run.resumed:
         seen = saved["seen"]

@@ -80,9 +80,8 @@ class Grid:
         content = [[word for word in words if word not in STOP_WORDS] or words for words in self.words]
         self.lengths = np.array(list(map(len, content)))
         self.owner_M = np.repeat(np.arange(len(content)), self.lengths)
-        self.keys_3M = (
-            np.array([match_keys(table.reader, word) for words in content for word in words]).reshape(-1, 3).T
-        )
+        keys = [match_keys(table.reader, word) for words in content for word in words]
+        self.keys_3M = np.array(keys).reshape(-1, 3).T
 
         self.sort_cells()
         self.features_QF = self.describe_cells(cells, margin_KR)
@@ -254,9 +253,8 @@ class Matches:
         owners = grid.owner_M[table_words]
         relation, compared, which = np.nonzero(relations_3QT)
         self.link_owners = np.concatenate([owners, compared])
-        self.link_slots = np.concatenate(
-            [LINKS * question_words + (owners >= Q), LINKS * numbered[which] + 2 + relation]
-        )
+        word_slots = LINKS * question_words + (owners >= Q)
+        self.link_slots = np.concatenate([word_slots, LINKS * numbered[which] + 2 + relation])
         self.link_weights = np.concatenate([1 / grid.lengths[owners], np.ones(len(compared))]).astype(np.float32)
 
         best_shares_2T = np.zeros((2, T))

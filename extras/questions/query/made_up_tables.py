@@ -68,9 +68,8 @@ def draw_columns(rng: random.Random, noun: str) -> dict[str, list[str]]:
             title = rng.choice(["id", "rank", "code", f"{noun} id", f"{noun} id", f"{noun} number", noun])
             form = rng.choice(["{}", "{}", "{}", "AB-{}", "X{}"])
             columns[title] = [form.format(first + r) for r in range(R)]
-        names = rng.choice(
-            [[], ["name"], [noun], [noun], [f"{noun} name"], [f"{noun} name"], ["first name", "last name"]]
-        )
+        name = f"{noun} name"
+        names = rng.choice([[], ["name"], [noun], [noun], [name], [name], ["first name", "last name"]])
         columns |= {title: draw_values(rng, R, False, noun) for title in names}
 
     others = {}
@@ -101,9 +100,8 @@ def write_title(title: str, style: str, rng: random.Random) -> str:
     for i, word in enumerate(words):
         if len(word) > 5 and rng.random() < (0.3 if style == "joined" else 0.1):
             words[i] = rng.choice([word[:3], word[:4], word[0] + re.sub("[aeiou]", "", word[1:])[:2]])
-    return {"spaces": " ", "snake": "_", "camel": "", "joined": ""}[style].join(
-        word if style in ("snake", "joined") else word.title() for word in words
-    )
+    separator = {"spaces": " ", "snake": "_", "camel": "", "joined": ""}[style]
+    return separator.join(word if style in ("snake", "joined") else word.title() for word in words)
 
 
 def made_up_table(reader: Tables, seed: object) -> Table:

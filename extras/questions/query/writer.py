@@ -104,11 +104,8 @@ class Writer:
         if slot not in self.columns:
             all_columns = self.schema.columns
             categories = [c for c in self.schema.of_kind(TEXT, CODE) if all_columns[c].distinct_share < 0.8]
-            numbers = (
-                self.schema.of_kind(AMOUNT, CODE)
-                if self.chance(0.1) or "ranked" in like
-                else self.schema.of_kind(AMOUNT)
-            )
+            codes_too = self.chance(0.1) or "ranked" in like
+            numbers = self.schema.of_kind(AMOUNT, CODE) if codes_too else self.schema.of_kind(AMOUNT)
             options = dict(C=numbers, F=numbers, E=numbers, G=categories, D=self.schema.of_kind(DATE))
             options |= dict(A=list(range(len(all_columns))), U=self.schema.of_kind(TEXT, CODE, DATE))
             taken = [] if slot in "EC" and "F" not in self.columns else list(self.columns.values())

@@ -67,6 +67,14 @@ def test_the_column_encoder_changes_no_other_weight(small):
     assert len(with_it) > len(without) and all(torch.equal(without[name], with_it[name]) for name in without)
 
 
+def test_a_new_run_can_add_the_column_encoder_and_the_next_one_keeps_it(small):
+    flags = small, "--num-iters 1 --accumulation-steps 1"
+    kit.run("tabulm", *flags, "--out first")
+    kit.run("tabulm", *flags, "--out second --init-from first --column-encoder")
+    kit.run("tabulm", *flags, "--out third --init-from second")
+    assert kit.logged("second", "column_loss") and kit.logged("third", "column_loss")
+
+
 @pytest.mark.slow
 def test_training_with_it_finds_columns_better(small):
     rng = random.Random(0)
