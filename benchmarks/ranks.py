@@ -31,12 +31,12 @@ class Case(NamedTuple):
 TEXT = "--data-dir FOLDER/text.txt --tokenizer FOLDER"
 STAGE_0 = "--stage stage0 --no-pretrained-init --no-cpu-accel --batch-size 2 --seq-len 256"
 CASES = {
-    "riemann": Case("riemann", f"--preset laptop --quick-start 0 {TEXT}", 24, ("ddp", "separate")),
+    "riemann": Case("riemann", f"--preset laptop --quick-start 0 {TEXT}", 44, ("ddp", "separate")),
     "stage0": Case("riemann", f"{STAGE_0} {TEXT}", 6, ("ddp", "separate")),
     "chargclm": Case("chargclm", "--preset laptop --data FOLDER/text.txt", 24),
     "armt": Case("armt", "--demo --stage-a 0", 44),
     "voxcpm": Case("voxcpm", "--demo", 34),
-    "tabulm": Case("tabulm", "--demo --preset laptop", 24),
+    "tabulm": Case("tabulm", "--demo --preset laptop --column-encoder 0", 24),  # DDP takes one backward pass
 }
 
 

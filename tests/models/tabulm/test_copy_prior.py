@@ -37,7 +37,7 @@ def with_settings(run, change):
 def test_a_model_from_before_the_flag_has_no_prior_under_the_preset(small):
     kit.run("tabulm", small, "--num-iters 0 --out run")
     with_settings("run", lambda settings: settings.pop("copy_prior"))
-    kit.run("tabulm", "--csv-dir tables --preset laptop --num-iters 0 --init-from changed.pt --out next")
+    kit.run("tabulm", "--csv-dir tables --preset laptop --column-encoder 0 --steps 0 --init-from changed.pt --out next")
     kit.assert_identical(kit.weights("tabulm", "next"), kit.weights("tabulm", "run"))
 
 
