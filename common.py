@@ -616,14 +616,15 @@ class Device:
         for module in modules:
             module.compile(dynamic=dynamic)
 
-    def reduce_and_unscale(self, *optimizers: Optimizer) -> None:
-        """Sum the gradients over the ranks, and undo fp16's loss scale. Call it once before each update."""
+    def reduce_and_unscale(self, *optimizers: Optimizer, unused: Iterable[Tensor] = ()) -> None:
+        """Sum the gradients over the ranks, and undo fp16's loss scale. Call it once before each update.
+
+        Naming the weights that are `unused` on every rank saves sending zeros for them.
+        """
         params = parameters_of(optimizers)
         if WORLD > 1 and not hasattr(params[0], "full_tensor"):  # FSDP has exchanged its gradients already
-            for p, ranks in zip(params, total([p.grad is not None for p in params]), strict=True):
-                if ranks and p.grad is None:  # a tensor with no gradient on any rank keeps none, and is not updated
-                    p.grad = torch.zeros_like(p)
-            all_reduce([p.grad for p in params if p.grad is not None])
+            unused = set(unused)
+            sum_gradients([p for p in params if p.requires_grad and p not in unused], self.torch)
             self.scaler.scale(torch.zeros((), device=self.torch))  # initialises the scaler of a rank with no batch
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
@@ -693,7 +694,16 @@ def leave_ranks() -> None:
         dist.destroy_process_group()
 
 
-def all_reduce(tensors: list[Tensor], bucket_bytes: int = 1 << 24) -> None:
+def sum_gradients(params: list[Tensor], device: torch.device) -> None:
+    """A weight that has no gradient on any rank keeps none, so it is not updated."""
+    has_gradient = torch.tensor([float(p.grad is not None) for p in params])
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+    all_reduce([*grads, has_gradient], device)
+    for p, grad, ranks in zip(params, grads, has_gradient.tolist(), strict=True):
+        p.grad = grad if ranks else None
+
+
+def all_reduce(tensors: list[Tensor], device: torch.device, bucket_bytes: int = 1 << 24) -> None:
     """Sum each tensor over the ranks. Small ones are copied into buckets, as each exchange has a fixed cost."""
     large = [x for x in tensors if x.is_sparse or x.nbytes > bucket_bytes // 4]
     small = [x for x in tensors if not x.is_sparse and x.nbytes <= bucket_bytes // 4]
@@ -701,7 +711,7 @@ def all_reduce(tensors: list[Tensor], bucket_bytes: int = 1 << 24) -> None:
     while small:
         count = np.searchsorted(np.cumsum([x.nbytes for x in small]), bucket_bytes)
         bucket, small = small[:count], small[count:]
-        flat = torch.cat([x.flatten() for x in bucket])
+        flat = torch.cat([x.flatten().to(device) for x in bucket])
         dist.all_reduce(flat)
         sums = flat.split([x.numel() for x in bucket])
         for x, summed in zip(bucket, sums, strict=True):
@@ -1511,16 +1521,17 @@ class Run(Logger):
             os._exit(128 + number)
         self.caught = number  # only a flag, so that a checkpoint never holds half an update
 
-    def _poll(self) -> None:
-        """Agree with the other ranks on the signal, on stopping, and on whether a timed save is due."""
+    def _poll(self, bad: bool = False) -> bool:
+        """Agree with the other ranks on the signal, on stopping and on a timed save. Returns whether any is `bad`."""
         now = perf_counter()
         late = 0 < 60 * self.cfg.max_minutes <= now - self.opened
         overdue = 0 < 60 * self.cfg.save_minutes <= now - self.saved_at
-        votes = torch.tensor([late, overdue, self.caught])
+        votes = torch.tensor([late, overdue, self.caught, bad])
         if WORLD > 1:
             dist.all_reduce(votes, dist.ReduceOp.MAX)
-        late, self.overdue, self.signal = votes.tolist()
-        self.stopping = bool(self.signal or late or 0 < self.cfg.stop_at <= self.step)
+        late, self.overdue, self.signal, bad = votes.tolist()
+        self.stopping |= bool(self.signal or late)
+        return bad
 
     def evaluation_due(self, every: int) -> bool:
         """True every so many steps and at the last one, until that step's `evaluation` has ended."""
@@ -1551,8 +1562,8 @@ class Run(Logger):
         """Whether this step's update is safe. If so, each loss is summed over the ranks and logged by its keyword."""
         self.evaluating = False
         norm, *parts = torch.stack([grad_norm, *losses.values()]).tolist()  # the step's one wait for the device
-        [bad_ranks] = total([not all(map(math.isfinite, [norm, *parts]))])
-        if not bad_ranks:
+        finite = all(map(math.isfinite, [norm, *parts]))
+        if not self._poll(bad=not finite):
             self.uncounted.append(("loss_sums", dict(zip(losses, parts, strict=True))))
             self.loss_sums["grad_norm"] += norm
             self.window["good"] += 1
@@ -1579,7 +1590,9 @@ class Run(Logger):
         self.bar.update()
         if self.step % self.cfg.log_every == 0 or self.step == self.steps:
             self.log_training(speeds, values)
-        self._poll()
+        self.stopping |= self.step == self.cfg.stop_at
+        if WORLD == 1:  # ranks have polled in `record_if_finite`, and would only wait for each other again
+            self._poll()
 
     @property
     def finished(self) -> bool:

@@ -830,7 +830,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
         lrs = learning_rates(cfg, run.step)
         for group in optimizer.param_groups:
             group["lr"] = lrs[group["kind"]]
-        device.reduce_and_unscale(optimizer)
+        device.reduce_and_unscale(optimizer, unused=model.encoder.parameters() if frozen else ())
         grad_norm = device.gradient_norm(optimizer)
         if run.record_if_finite(grad_norm, **losses):
             nn.utils.clip_grads_with_norm_(model.parameters(), cfg.clip, grad_norm)

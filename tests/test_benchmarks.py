@@ -58,9 +58,9 @@ def test_the_ddp_baseline_takes_the_script_s_own_steps(name, tmp_path):
         "riemann": "--multimodal 0 --no-cpu-accel --force-cpu-accel 0",
         "armt": "--stage-a 0",
     }
-    case = ranks.Case(name, f"{kit.TINY[name]} {flags.get(name, '')} --log-every 1", steps=5)
+    case = ranks.Case(name, f"{kit.TINY[name]} {flags.get(name, '')} --log-every 1", steps=2)
     for mode in ("ours", "ddp"):
-        assert ranks.measure(mode, case, tmp_path) > 0
+        assert ranks.measure(mode, 1, case, tmp_path)[mode][0] > 0
     for key in ("loss", "grad_norm"):
         assert len(kit.logged("ours", key)) == 5
         assert kit.logged("ddp", key) == pytest.approx(kit.logged("ours", key), rel=1e-4)

@@ -144,7 +144,8 @@ torch.cuda.set_device(0)
 common.join_ranks("cpu:gloo,cuda:nccl")
 common.WORLD = 2  # or nothing would be exchanged
 grads = [torch.full((size,), 3.0, device="cuda") for size in (5, 7, 1 << 22)]
-common.all_reduce(grads)
+grads.append(torch.full((9,), 3.0))  # as Riemann's frame encoder, which stays on the CPU
+common.all_reduce(grads, torch.device("cuda"))
 assert all(grad.eq(3).all() for grad in grads) and common.total([1.5]) == [1.5]
 common.leave_ranks()
 """
