@@ -88,6 +88,12 @@ def note(message: str) -> None:
     NOTES[message] = None
 
 
+def print_result(result: object) -> None:
+    """Print one JSON object on stdout, however many ranks have computed it."""
+    if RANK == 0:
+        print(json.dumps(result))
+
+
 def progress(items: Iterable[Item], label: str) -> Iterable[Item]:
     """Show progress through the items, if they take more than two seconds."""
     style: Json = {}
@@ -699,8 +705,8 @@ def sum_gradients(params: list[Tensor], device: torch.device) -> None:
     has_gradient = torch.tensor([float(p.grad is not None) for p in params])
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
     all_reduce([*grads, has_gradient], device)
-    for p, grad, ranks in zip(params, grads, has_gradient.tolist(), strict=True):
-        p.grad = grad if ranks else None
+    for p, grad, on_any_rank in zip(params, grads, has_gradient.tolist(), strict=True):
+        p.grad = grad if on_any_rank else None
 
 
 def all_reduce(tensors: list[Tensor], device: torch.device, bucket_bytes: int = 1 << 24) -> None:
@@ -912,6 +918,8 @@ def output(path: Path, overwrite: bool = False) -> Iterator[Path]:
 
 def export(cfg: Config, folder: Path, files: Json) -> None:
     """Write the files and the model's settings, and a fork's code too, into a new folder. Prints its path."""
+    if RANK:
+        return
     script = cfg.script
     flags = {name: value for name, value in vars(cfg).items() if name in script.model_flags}
     flags = {name: value for name, value in flags.items() if not os.path.isabs(str(value))}  # a fork's, typed as text
@@ -1205,7 +1213,7 @@ class Logger:
         self.window: Any = Counter(state["window"])  # amounts, such as tokens and seconds, since the last record
         self.loss_sums: Any = Counter(state["loss_sums"])  # and the losses of its finite steps
         self.totals: Any = Counter(state["totals"])  # the amounts of all the windows before it
-        self.uncounted: list[tuple[str, Json]] = []  # this rank's additions, which are exchanged only when needed
+        self.uncounted: list[tuple[str, Json]] = []  # a counter's name and this rank's amounts, until exchanged
         self.evaluating = False
         self.notes_written = 0
         self.file: Any = None
@@ -1559,11 +1567,15 @@ class Run(Logger):
                 yield batches[first + RANK]
 
     def record_if_finite(self, grad_norm: Tensor, **losses: Tensor) -> bool:
-        """Whether this step's update is safe. If so, each loss is summed over the ranks and logged by its keyword."""
+        """Whether this step's update is safe. If so, each loss is summed over the ranks and logged by its keyword.
+
+        Every rank must call this once a step, as the ranks also agree here on stopping.
+        """
         self.evaluating = False
-        norm, *parts = torch.stack([grad_norm, *losses.values()]).tolist()  # the step's one wait for the device
+        norm, *parts = torch.stack([grad_norm, *losses.values()]).tolist()  # a lone process waits for its GPU only here
         finite = all(map(math.isfinite, [norm, *parts]))
-        if not self._poll(bad=not finite):
+        any_rank_bad = self._poll(bad=not finite)
+        if not any_rank_bad:
             self.uncounted.append(("loss_sums", dict(zip(losses, parts, strict=True))))
             self.loss_sums["grad_norm"] += norm
             self.window["good"] += 1
@@ -1614,7 +1626,7 @@ class Run(Logger):
         if self.improved:
             state["best"] = folder.name
         if keep:
-            state["kept"] = sorted({*state["kept"], folder.name})[-most_kept:]
+            state["kept"] = sorted({*state["kept"], folder.name})[-most_kept:]  # from -0 on is all of them
         self.exchange_counts()
         rng_states = gather(self.device.rng_state())
         if RANK == 0:

@@ -1,6 +1,7 @@
 """Several gloo ranks on the CPU."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -123,3 +124,38 @@ def test_two_nodes_carry_on_after_a_rank_dies():
     assert "resuming from" in Path("run/train.log").read_text()
     finish(start_ranks(2, kit.source("chargclm"), kit.TINY["chargclm"], "--epochs 30 --out whole"))
     kit.assert_identical(kit.weights("chargclm", "run"), kit.weights("chargclm", "whole"))
+
+
+EXCHANGE = """
+import torch, common
+from common import RANK
+
+cfg = common.Flags(common.Script(common.Path("x.py"), b"", "x.py", print), None, {}).parse(["--device", "cpu"])
+device = common.Device(cfg)
+both, one, neither, frozen = weights = [torch.nn.Parameter(torch.zeros(size)) for size in (1 << 21, 3, 4, 5)]
+both.grad = torch.full_like(both, RANK + 1)
+one.grad = torch.ones(3) if RANK else None
+device.reduce_and_unscale(torch.optim.SGD(weights), unused=[frozen])
+assert both.grad.eq(3).all() and one.grad.eq(1).all() and neither.grad is frozen.grad is None
+
+with common.Run(cfg, device, []) as run:
+    assert run.record_if_finite(torch.tensor(1.0), loss=torch.tensor(2.0))
+    assert not run.record_if_finite(torch.tensor(1.0), loss=torch.tensor(torch.inf if RANK else 2.0))
+common.leave_ranks()
+"""
+
+
+def test_a_gradient_or_a_bad_loss_on_one_rank_reaches_all():
+    shutil.copy(kit.ROOT / "common.py", ".")
+    Path("exchange.py").write_text(EXCHANGE)
+    finish(start_ranks(2, "exchange.py"))
+
+
+@pytest.mark.parametrize("name", ["chargclm", "riemann", "tabulm"])
+def test_ranks_print_one_score_and_write_one_export(name):
+    kit.tiny(name, "run", "--stop-at 1")
+    kit.write_inputs()
+    finish(start_ranks(2, kit.source(name), kit.SCORE[name], "--out run"))
+    assert json.loads(Path("stdout.txt").read_text())
+    finish(start_ranks(2, kit.source(name), "--export export --out run"))
+    assert Path("export/run.json").exists()
