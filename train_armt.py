@@ -73,6 +73,7 @@ LAPTOP = dict(
     ffn=768,
     bridge_hidden=512,
     max_tokens=1000,
+    pool=0,  # a pool of several epochs would sort the copies of a pair into one batch
     steps=1500,
     stage_a=1500,
     lr=1e-3,
@@ -103,6 +104,7 @@ PRESETS = {"laptop": QUICK | LAPTOP, "demo": QUICK | DEMO}
 # The flags that change what the model computes. A resume must keep them, and --init-from inherits them.
 SHAPE = ("enc_layers", "dec_layers", "ffn", "bridge", "bridge_hidden", "fusion", "null_tokens", "max_tgt")
 UNK, BOS, EOS, PAD = range(4)
+BEST_OR_LAST = "*st.pt"  # best.pt sorts first
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -113,7 +115,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--bf16", None, "1 is --precision auto, and 0 is --precision fp32", bool)
     flags.group("data", with_model=False)  # what --prepare reads
     add("--data", Path("data/armt"), "the prepared folder")
-    add("--dev", None, "the dev set (default: some pairs are held out)", common.location, metavar="SRC,TGT|FILE")
+    add("--dev", None, "for --prepare: the dev set (default: some pairs)", common.location, metavar="SRC,TGT|FILE")
     add("--columns", None, "in a file of pairs: the two columns, by name, language code or number", metavar="SRC,TGT")
     add("--language", None, "the source's, such as de, to find sentence ends (default: from its suffix or column)")
     add("--join-cjk", False, "remove spaces between Chinese or Japanese characters of the source")
@@ -122,7 +124,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     flags.group("batches and evaluation", with_model=False)
     add("--mix", None, "NAME:WEIGHT,... (default: every source, weighted by size)")
     add("--max-tokens", 16384, "tokens in a micro-batch: source and target, with padding", low=1)
-    add("--pool", 65536, "pairs that are drawn, sorted and cut into batches at a time", low=1)
+    add("--pool", 65536, "pairs that are drawn, sorted and cut into batches at a time; 0 fits the data", low=0)
     add("--eval-every", 2000, "optimizer steps between evaluations", low=1)
     add("--eval-n", 500, "dev pairs in an evaluation; 0 is all", low=0)
     flags.group("model")
@@ -162,7 +164,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     add("--export", None, "write the model, without its optimizer, to this new folder", Path)
     flags.group("using the model")
     add("--beam", 1, "beam width; 1 is greedy", low=1, at_most=256)
-    add("--keep-layout", True, "copy markup, and lines with nothing to translate; 0 gives the model every line whole")
+    add("--keep-layout", True, "copy markup, and lines with nothing to translate; 0 translates those too")
     add("--reference", None, "with --translate: score against this file", Path)
     add("--bleu-tokenizer", "auto", "auto picks by the writing system", choices="auto 13a intl zh char none".split())
     add("--int8", False, "8-bit weights, for translating on a CPU and for --export")
@@ -171,10 +173,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     cfg = flags.parse(argv)
     if "bf16" in cfg.typed and "precision" not in cfg.typed:
         cfg.precision = "auto" if cfg.bf16 else "fp32"
-    if cfg.demo and cfg.prepare and "data" not in cfg.typed:
-        raise UserError("--demo keeps its data in the cache; give --prepare a --data folder of its own")
-    if not (cfg.steps or cfg.prepare or cfg.translate or cfg.score or cfg.export):
-        raise UserError("the length of the run is not set; give --steps N or --preset laptop")
+    check_flags(cfg)
     return cfg
 
 
@@ -363,7 +362,8 @@ def load_data(cfg: Config, run: Run, source: "SourceSide", target: "TargetSide")
     corpora, weights = open_corpora(cfg, source, dev)
     run.check(data=", ".join(f"{c.name} with checksum {common.checksum(*c.files):x}" for c in corpora))
     run.check(pairs={corpus.name: corpus.n for corpus in corpora})  # so that no trained pair joins the dev set
-    sampler = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool)
+    pool = cfg.pool or min(65536, sum(corpus.n for corpus in corpora))
+    sampler = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, pool)
     return Data(source, target, corpora, sampler, choose_dev(cfg, dev, source))
 
 
@@ -565,7 +565,7 @@ class ARMT(nn.Module):
         nn.init.normal_(self.pos.weight, std=0.02)
 
     def encode(self, src_BS: Tensor, mask_BS: Tensor, frozen: bool) -> Tensor:
-        """The encoder's states, the final one last, normalised, to fit a float16 cache: some reach 39,000."""
+        """The encoder's states, the final one last. They are normalised for a float16 cache, as some reach 39,000."""
         self.encoder.train(self.training and not frozen)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             out = self.encoder(input_ids=src_BS, attention_mask=mask_BS, output_hidden_states=self.fusion is not None)
@@ -616,7 +616,7 @@ class ARMT(nn.Module):
         log_probs_NV = logits_NV.log_softmax(1)
         nll = F.nll_loss(log_probs_NV, targets_N)
         mean_log_prob = log_probs_NV.sum() / log_probs_NV.numel()
-        loss = nll - smoothing * (nll + mean_log_prob)
+        loss = nll - smoothing * (nll + mean_log_prob)  # a mix of the NLL and the loss against a uniform target
         return loss, dict(logits_NV=logits_NV, nll=nll)
 
 
@@ -746,6 +746,7 @@ def first_model(cfg: Config, run: Run) -> tuple[ARMT, Json, "SourceSide", "Targe
     elif cfg.init_from:
         file, saved = read_checkpoint(cfg, cfg.init_from)
         common.inherit(cfg, model_sizes(saved), cfg.init_from)
+        note(f"the encoder and the sizes are those of {cfg.init_from}")
         folder = file.parent
     run.check(**{name: getattr(cfg, name) for name in SHAPE})
     source = SourceSide(cfg, folder)
@@ -1043,7 +1044,7 @@ def open_target(cfg: Config, source: SourceSide) -> TargetSide:
 
 def read_checkpoint(cfg: Config, path: Path) -> tuple[Path, Json]:
     """A model's file (best.pt where its checkpoint has one, else last.pt) and its contents, with float weights."""
-    file = common.find_model(path, "*st.pt", *TOKENIZER_FILES)
+    file = common.find_model(path, BEST_OR_LAST, *TOKENIZER_FILES)
     common.open_state(cfg.script, file.parent)  # refuses another fork's model
     saved = common.load(file, "model", "cfg")
     for name, scale_O1 in saved.get("int8_scales", {}).items():
@@ -1240,14 +1241,17 @@ def source_names(data: Path) -> list[str]:
 
 def prepare(cfg: Config) -> None:
     """Encode the sources into the data folder. One rename commits them all, so a kill leaves the old or the new."""
-    specs = dict(item.partition("=")[::2] for item in cfg.prepare)
+    specs = {}
+    for item in cfg.prepare:
+        name, _, spec = item.partition("=")
+        specs[name] = spec
     well_named = all(re.fullmatch(r"[\w.-]+", name) and specs[name] for name in specs)
     if len(specs) < len(cfg.prepare) or not well_named:
         raise UserError("--prepare: give NAME=SRC,TGT or NAME=FILE, each with its own name of letters and digits")
     for spec in filter(None, [*specs.values(), cfg.dev]):
         if not any(usable_pairs(cfg, spec)):
             raise UserError(f"{spec}: holds no complete pair; check the files")
-    save = common.find_model(cfg.init_from, "*st.pt", *TOKENIZER_FILES).parent if cfg.init_from else None
+    save = common.find_model(cfg.init_from, BEST_OR_LAST, *TOKENIZER_FILES).parent if cfg.init_from else None
     source = SourceSide(cfg, save)
 
     with filelock.FileLock(cfg.data / ".lock"):
@@ -1393,8 +1397,12 @@ def refuse_reversed(cfg: Config, spec: str, target: TargetSide) -> None:
     for texts in zip(*sample, strict=True):
         pieces = [piece for ids in target.encode(list(texts)) for piece in ids[1:-1]]
         pieces_per_byte.append(1 if UNK in pieces else len(pieces) / len("".join(texts).encode()))
-    if pieces_per_byte[0] < min(0.5, 0.8 * pieces_per_byte[1]) and not cfg.columns:
-        remedy = "swap the two files, or give --columns 2,1; if it is right, give --columns 1,2"
+    of_sources, of_targets = pieces_per_byte
+    is_one_file = len(files_in(spec)) == 1  # two files are always read in the order given
+    confirmed = cfg.columns if is_one_file else cfg.columns == "1,2"
+    if of_sources < min(0.5, 0.8 * of_targets) and not confirmed:
+        swap = "give --columns 2,1" if is_one_file else "swap the two files"
+        remedy = f"{swap}, or if it is right, give --columns 1,2"
         raise UserError(f"{spec}: its sources look like the target language, so it may be reversed; {remedy}")
 
 
@@ -1464,6 +1472,15 @@ def overlap(corpus: Corpus, rows: list[Json], unk: int | None) -> np.ndarray:
 # ======================================================================================================================
 
 # ---- Checks and reports ----
+
+
+def check_flags(cfg: Config) -> None:
+    if cfg.demo and cfg.prepare and "data" not in cfg.typed:
+        raise UserError("--demo keeps its data in the cache; give --prepare a --data folder of its own")
+    if "dev" in cfg.typed and not cfg.prepare:
+        raise UserError("--dev is read only by --prepare, which stores it in --data; give it to that command")
+    if not (cfg.steps or cfg.prepare or cfg.translate or cfg.score or cfg.export):
+        raise UserError("the length of the run is not set; give --steps N or --preset laptop")
 
 
 def check_prerequisites(cfg: Config) -> None:
@@ -1906,7 +1923,7 @@ def translate_file(cfg: Config) -> None:
     path = cfg.translate
     holds_pairs = common.suffix_of(path) in (".csv", ".tsv", ".jsonl", ".tmx")
     if "columns" in cfg.typed or (cfg.keep_layout and holds_pairs):
-        raise UserError(f"{path}: --translate takes text; give pairs to --score, or whole lines with --keep-layout 0")
+        raise UserError(f"{path}: --translate takes text; give pairs to --score, or force it with --keep-layout 0")
     is_pipe = str(path) == "-" or (path.exists() and not path.is_file())
     chunks: Iterable[list[str]] = read_pipe(path, cfg.encoding)
     if not is_pipe:
@@ -1954,7 +1971,7 @@ LINE_START = re.compile(
 )
 MARKUP = re.compile(
     r"""(?P<literal> ``\S.{0,500}?`` | `[^`]+` | (?<!\S)`[^`]+$  # code, which may go on in the next line
-        | (https?://|www\.) [^\s<>"*|\u3000-\u303f\uff01-\uff20]* [\w/=]  # a URL
+        | (https?://|www\.) [^\s<>"*|\u3000-\u309f\uff01-\uff20]* [\w/=] (?<![\u3041-\u309f])  # a URL, up to hiragana
         | \[ [A-Za-z0-9]+ [-_.][\w.-]+ \] (?![(\[])  # a link by name, such as [my-tool]
         | [A-Za-z0-9.+_-]{1,64} @ [A-Za-z0-9.-]+[a-z] )  # an email address
     | (?P<closing> \]\( ([^()]|\([^()]*\))* \) | \]\[ [^\[\]]* \] | \[\^\w+\] )  # a link's address, or a footnote
@@ -2106,11 +2123,9 @@ class Int8Linear(nn.Linear):
         with warnings.catch_warnings(action="ignore"):  # PyTorch says that it will move these operators elsewhere
             weight = torch.quantize_per_channel(layer.weight, scale_O, zero_point_O, 0, torch.qint8)
             self.packed = torch.ops.quantized.linear_prepack(weight, None)
-        self.matmul = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        self.matmul = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default.op
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 1:
-            return self.forward(x[None])[0]
         maxima = row_maxima(x)
         y = self.matmul(x / maxima, 1 / 127, 128, self.packed)  # the scale and zero point that fit [-1, 1]
         bias_O = self.bias
@@ -2453,7 +2468,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return translate_file(cfg)
     if cfg.score:
         scores = TrainedModel(cfg, common.model_path(cfg)).score(cfg.score)
-        return print(json.dumps(scores))
+        return common.print_result(scores)
     if cfg.export:
         return TrainedModel(cfg, common.model_path(cfg)).export(cfg.export)
     if cfg.demo:

@@ -121,6 +121,7 @@ def test_only_the_prose_changes(run, capitals, capsys, monkeypatch, name, text):
 def test_markup_in_japanese_gets_the_spaces_that_english_needs(run, capitals):
     lines = ["猫**猫**猫[猫](a.md)猫`x`猫", "猫https://example.org/a。猫", "<i>猫</i>"]
     wanted = ["CAT **CAT** CAT [CAT](a.md) CAT `x` CAT", "CAT https://example.org/a 。CAT", "<i>CAT</i>"]
+    assert script.split_markup("詳しくはhttps://example.org/を見て")[2:4] == ["https://example.org/", " を見て"]
     assert script.load(run).translate(lines) == wanted
 
 

@@ -51,3 +51,11 @@ def test_it_resumes_after_any_batch_and_keeps_its_budget(mix, seed, budget, pool
         assert next(fresh).tolist() == rows.tolist()
         assert len(rows) == 1 or len(rows) * (rows[:, 2].max() + rows[:, 3].max()) <= budget
         state = json.loads(json.dumps(fresh.state_dict()))
+
+
+def test_the_preset_s_batches_hold_no_copies_of_a_pair(monkeypatch):
+    batches, fetch = [], script.fetch_batch
+    monkeypatch.setattr(script, "fetch_batch", lambda rows, *more: batches.append(rows) or fetch(rows, *more))
+    kit.tiny("armt", "out", "--mix kanji --max-tokens 300 --pool", script.PRESETS["laptop"]["pool"])
+    pairs = np.concatenate(batches)[:, 1]
+    assert len(set(pairs)) == len(pairs) > 50

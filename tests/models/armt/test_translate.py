@@ -58,7 +58,7 @@ def test_8_bit_products_do_not_overflow_and_each_row_has_its_own_scale(int8_kern
     torch.testing.assert_close(script.Int8Linear(layer)(x), layer(x))
     layer = torch.nn.Linear(255, 255, bias=False)
     layer.weight.copy_(torch.eye(255))
-    levels = torch.arange(-127.0, 128)
+    levels = torch.arange(-127.0, 128)[None]
     torch.testing.assert_close(script.Int8Linear(layer)(levels), levels)
 
 
@@ -202,6 +202,9 @@ def test_pairs_in_the_wrong_direction_are_not_scored_and_a_table_is_not_translat
     Path("pairs.tsv").write_text("".join(f"{english}\t{japanese}\n" for japanese, english in pairs))
     assert "may be reversed" in kit.refused(capsys, "armt", "--score pairs.tsv --out", run)
     kit.run("armt", "--score pairs.tsv --columns 2,1 --out", run)
+    for name, lines in zip(["a.ja", "a.en"], zip(*pairs, strict=True), strict=True):
+        Path(name).write_text("\n".join(lines))
+    assert "swap the two files" in kit.refused(capsys, "armt", "--score a.en,a.ja --columns 2,1 --out", run)
     assert "--keep-layout 0" in kit.refused(capsys, "armt", "--translate pairs.tsv --out", run)
     kit.run("armt", "--translate pairs.tsv --keep-layout 0 --out", run)
     assert len(capsys.readouterr().out.splitlines()) == 40

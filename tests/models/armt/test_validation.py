@@ -34,3 +34,7 @@ def test_the_announced_passes_are_those_that_the_run_makes(capsys):
     kit.tiny("armt", "out", "--mix kanji --max-tokens 1000 --pool 956 --steps 6")
     [passes] = re.findall(r"([\d.]+) passes", capsys.readouterr().err)
     assert float(passes) == pytest.approx(sum(kit.logged("out", "rows_per_step")) / 956, rel=0.15)
+
+
+def test_a_dev_set_that_training_would_ignore_is_refused(capsys):
+    assert "only by --prepare" in kit.refused(capsys, "armt", kit.TINY["armt"], "--dev pairs.tsv")
