@@ -75,7 +75,6 @@ LORA: Json = dict(  # upstream's defaults
 # The flags that change what the model computes. A resume must keep them, and a run inherits them from its base.
 SHAPE: tuple[str, ...] = ()
 AUDIO_START = 101  # token ids
-AUDIO_END = 102
 REFERENCE_START = 103
 REFERENCE_END = 104
 MAX_SECONDS = 300  # of one clip
@@ -280,7 +279,7 @@ def collate(samples: list[Sample], patches_APD: np.ndarray, inputs_A: np.ndarray
     last_K = np.isin(before_K, ends_B - 1)
     target_KPD = patches_APD[[i for sample in samples for i in sample.span]]
     input_rows = [i for sample in samples for i in (*sample.reference, *sample.span[:-1])]
-    previous_KPD = np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)
+    previous_KPD = np.roll(target_KPD * ~last_K[:, None, None], 1, axis=0)  # a clip's first patch follows zeros
     return Batch(
         ids_N=device.put(ids_N.clip(0)),
         audio_A=device.put(np.flatnonzero(ids_N < 0)),
@@ -1419,7 +1418,7 @@ def find_weights(cfg: Config) -> Path:
     """The weights to use: --checkpoint's; else the run's, unless the command names only a base or an adapter."""
     means_the_run = cfg.demo or cfg.train_manifest or cfg.typed & {"out", "continue_run"}
     path = cfg.checkpoint
-    if not path and cfg.lora_path and not (cfg.train_manifest and common.saves(cfg.out)):
+    if not path and cfg.lora_path and not (means_the_run and common.saves(cfg.out)):
         path = cfg.lora_path
     if not path and cfg.pretrained_path and not (means_the_run or cfg.merge):
         return weights_file(find_base(cfg.pretrained_path))
@@ -1432,7 +1431,7 @@ def find_weights(cfg: Config) -> Path:
 
 
 def open_model(cfg: Config) -> VoxCPM:
-    """The model to use, with the settings that trained it. An adapter is folded into its base."""
+    """The model to use, with the settings that trained it."""
     file = find_weights(cfg)
     is_adapter = file.stem == "lora_weights"
     if cfg.merge and not is_adapter:
@@ -1449,17 +1448,20 @@ def open_model(cfg: Config) -> VoxCPM:
             note(f"that is an adapter, on the base model in {base}")
             add_lora(model, lora_settings(saved_lora(cfg, file.parent), config.v2))
             load_adapter(model, file.parent)
-    model.requires_grad_(False)
+    return model.requires_grad_(False).eval()
+
+
+def merge_adapter(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, Linear) and layer.scale:
             merged = layer.weight.addmm(layer.lora_B, layer.lora_A, alpha=layer.scale)
             layer.weight = nn.Parameter(merged, requires_grad=False)  # a new tensor, in case the old one is tied
             del layer.scale, layer.lora_A, layer.lora_B
-    return model.eval()
 
 
 def export(cfg: Config) -> None:
     model = open_model(cfg)
+    merge_adapter(model)
     common.export(model.config.flags, cfg.merge or cfg.export, model_files(model))
 
 
@@ -1496,7 +1498,7 @@ def cache_is_exact(model: VoxCPM, nothing_APD: Tensor) -> bool:
     model.read(ids_N[:3], audio_A, nothing_APD, ids_N[:1], cache=cache)
     cached_1SW, _ = model.read(ids_N[3:], audio_A, nothing_APD, ids_N[:1], cache=cache)
     plain_1SW, _ = model.read(ids_N, audio_A, nothing_APD, ids_N[3:], cache={})
-    tolerance = 1e-4 if plain_1SW.dtype == torch.float32 else 3e-2
+    tolerance = 3e-2 if torch.is_autocast_enabled(ids_N.device.type) else 1e-4
     return bool((cached_1SW - plain_1SW).norm() <= tolerance * plain_1SW.norm())
 
 
@@ -1610,7 +1612,8 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
     for part in common.progress(parts, "speaking") if len(parts) > 1 else parts:
         ids = prefix(tokenizer(cfg.prompt_text + style + opening + part), len(reference_APD), len(prompt_APD))
         inputs_APD = torch.cat([reference_APD, prompt_APD])
-        patches_APD = sample_with_retries(cfg, model, device, ids, inputs_APD, usual=6 * len(tokenizer(style + part)))
+        too_long = 6 * len(tokenizer(style + part))  # in patches
+        patches_APD = sample_with_retries(cfg, model, device, ids, inputs_APD, too_long)
         context_APD = prompt_APD[-3 if config.v2 else -2 :]  # so that the decoder does not start cold
         context = len(context_APD) * config.patch_size * math.prod(config.vae.decoder_rates)
         wav_L = vae.decode(torch.cat([context_APD, patches_APD]))
@@ -1622,17 +1625,17 @@ def speak(cfg: Config, model: VoxCPM, vae: AudioVAE, device: Device, text: str) 
 
 
 def sample_with_retries(
-    cfg: Config, model: VoxCPM, device: Device, ids: list[int], inputs_APD: Tensor, usual: int
+    cfg: Config, model: VoxCPM, device: Device, ids: list[int], inputs_APD: Tensor, too_long: int
 ) -> Tensor:
-    """Speech of `usual` patches or more has run on past its text, and is tried again with the next seed."""
+    """Speech of `too_long` patches or more has run on past its text, and is tried again with the next seed."""
     room = model.config.max_length - len(ids)
     if room < 1:
         raise UserError(f"text and prompt take {len(ids)} positions, and leave none for the speech; shorten them")
-    limit = min(cfg.max_len, usual + 10, room)
+    limit = min(cfg.max_len, too_long + 10, room)
     for seed in range(cfg.seed, cfg.seed + cfg.retries + 1):
         with device.autocast():
             patches_APD, ended = sample(model, ids, inputs_APD, limit, seed, cfg)
-        if len(patches_APD) < usual:
+        if len(patches_APD) < too_long:
             break
         note(f"with seed {seed} the speech ran on for {len(patches_APD)} patches")
     if not ended:
@@ -1642,6 +1645,8 @@ def sample_with_retries(
 
 def accelerate(model: nn.Module, device: Device) -> None:
     """Store the matrices as speaking needs them: in autocast's type, or on an x86 CPU in oneDNN's faster layout."""
+    if device.precision == "fp32":  # in half precision, a merged weight would round a small update away
+        merge_adapter(model)
     for layer in [layer for layer in model.modules() if type(layer) is Linear]:
         if device.precision != "fp32":
             layer.to(torch.bfloat16 if device.precision == "bf16" else torch.float16)
@@ -1858,9 +1863,10 @@ def read_sounds(path: Path, rate: int, sounds: list[Sound]) -> Iterator[tuple[So
                 held = []
                 held_from = held_to
             if held_to - first > (MAX_SECONDS + 0.5) * rate:
-                raise UserError(f"{path} lasts over {MAX_SECONDS} s; split it, or give it subtitles, or use --asr")
+                raise UserError(f"{path} lasts over {MAX_SECONDS} s; give it subtitles, or remove its text for --asr")
         ends_too_late = held_to / rate + 1 < (sound.end or 0) < math.inf
-        if ends_too_late or 0 < first >= held_to:
+        starts_too_late = first > 0 and first >= held_to
+        if starts_too_late or ends_too_late:
             problem = f"lasts {held_to / rate:.1f} s, but a segment runs from {sound.start} to {sound.end} s"
             raise UserError(f"{path} {problem}; fix its times (a manifest gives them in seconds)")
         joined = np.concatenate(held or [np.zeros((0, 1), np.float32)])
@@ -2042,7 +2048,7 @@ def encode_clips(
     for kind, messages in remarks.items():
         note_some(messages, f"clips {kind}")
 
-    ends = dict(zip(places, itertools.accumulate(map(len, spans.values())), strict=True))  # in the clips' order
+    ends = dict(zip(places, itertools.accumulate(map(len, spans.values())), strict=True))  # only for the checksum
     extents = {sound: range(ends[sound] - len(spans[sound]), ends[sound]) for sound in places}
     contents = [(clip.text, extents[clip.sound], bool(clip.reference)) for clip in clips]
     segments = [(clip.start, clip.end) for clip in clips if clip.end is not None]
@@ -2081,13 +2087,16 @@ def without_shared_sound(samples: list[Sample], val_samples: list[Sample], patch
     def content(sample: Sample) -> tuple[int, int]:
         return len(sample.span), zlib.crc32(patches_APD[sample.span.start : sample.span.stop].data)
 
+    def recording(clip: Clip) -> Path:  # talk.m4a and talk.wav are one
+        return clip.audio.resolve().with_suffix("")
+
     copies = set(map(content, val_samples))
     val_clips = defaultdict(list)
     for sample in val_samples:
-        val_clips[sample.clip.audio.resolve()].append(sample.clip)
+        val_clips[recording(sample.clip)].append(sample.clip)
 
     def overlaps(clip: Clip) -> bool:
-        others = val_clips[clip.audio.resolve()]
+        others = val_clips[recording(clip)]
         end = clip.end or math.inf
         return any(other.start < end and clip.start < (other.end or math.inf) for other in others)
 
@@ -2457,7 +2466,7 @@ def upgrade(state: Json, save: Path) -> None:
     if flags["max_steps"] == flags["num_iters"]:
         flags["max_steps"] = None
     state["val_data"] = common.load_optional(save / "training_state.json").get("val_setup_hash")
-    # Subtitles and videos are now read otherwise. Before the third reader, any clip may have been.
+    # Subtitles and videos are now read otherwise. With a `reader` below 3, so may any clip be.
     data = Path(flags["train_manifest"])
     files = data.rglob("*") if data.is_dir() else data.parent.glob(f"{data.stem}.*")
     suffixes = {".srt", ".vtt", *MEDIA_SUFFIXES} - {*AUDIO_SUFFIXES}
@@ -2530,13 +2539,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cfg.say is not None or cfg.say_file or cfg.say_lines:
         return say(cfg)
     if cfg.score:
-        scores = json.dumps(score(cfg, device))
-        return print(scores) if RANK == 0 else None
+        return common.print_result(score(cfg, device))
     if cfg.asr and cfg.train_manifest and cfg.train_manifest.exists():
+        also_trains = cfg.typed & {"pretrained_path", "lora_path", "continue_run", "demo"}
+        if not also_trains:  # then the settings of the run in --out are not meant
+            cfg = common.replace(cfg, **dict.fromkeys({"language", "glob", "encoding"} - cfg.typed))
         if RANK == 0:
             transcribe(cfg, device, cfg.train_manifest)
         common.gather(None)  # the other ranks wait for the manifest
-        if not cfg.typed & {"pretrained_path", "lora_path", "continue_run", "demo"}:
+        if not also_trains:
             return print(asr_manifest(cfg.train_manifest))
     config = resolve_settings(cfg)
     shown = ["model.safetensors", "lora_weights.safetensors", "lora_config.json", *COPIED]

@@ -15,15 +15,18 @@ from common import UserError, note
 MAX_JOINED_SECONDS = 20  # of a clip that is made of overlapping cues
 TIMESTAMP = r"(?:(\d+):)?(\d+):(\d+[.,]\d+)"
 MARKUP = re.compile(
-    r"""</?(?:[bicsuv]|em|font|lang|span|strong)\b[^<>]*> | <[\d:.]+> | \{\\[^{}]*\}  # tags
-    | \[[^\[\]]*\]  # [a sound]
+    r"""</?(?:[bicsuv]|em|font|lang|ruby|span|strong)\b[^<>]*> | <[\d:.]+> | \{\\[^{}]*\}  # tags
+    | <rt>[^<>]*(?:</rt>)?  # how the word before is read
+    | \[[^\[\]]*\] | 【[^【】]*】 | ［[^［］]*］  # [a sound]
     | \n\n(?:NOTE|STYLE|REGION)\b.*  # WebVTT's other blocks
     | \n\n[^\n]+\n\Z | \n\n\d+\s*\Z | \n\d+\n\Z  # the next cue's name or number""",
     re.VERBOSE | re.DOTALL,
 )
 # Lyrics, a line break, a change of speaker; and at a line's start: a dash, a NAME: or (a sound).
-UNSPOKEN = re.compile(r"[♪♫][^♪♫]*[♪♫]?|<br ?/?>|^(?:>>+ ?|- ?(?!\d)|[A-Z][A-Z .]+: ?|\([^()]*\) ?)+|>>+", re.MULTILINE)
-LABEL = re.compile(r"^ ?([^\W\d][\w.'-]*(?: [\w.'-]+){0,2}): ", re.MULTILINE)  # as in "Ann Lee: Hello."
+UNSPOKEN = re.compile(
+    r"[♪♫][^♪♫]*[♪♫]?|<br ?/?>|^(?:>>+ ?|- ?(?!\d)|[A-Z][A-Z .]+: ?|[(（][^()（）]*[)）] ?)+|>>+", re.MULTILINE
+)
+LABEL = re.compile(r"^ ?([^\W\d][\w.'-]*(?: [\w.'-]+){0,2})(?:: |：)", re.MULTILINE)  # as in "Ann Lee: Hello."
 
 
 class Cue(NamedTuple):
@@ -78,17 +81,23 @@ def unroll(cues: list[Cue]) -> list[Cue]:
 
 
 def spoken(cues: list[Cue]) -> list[Cue]:
-    """Each cue as one line of speech. Capitalised words before a colon name a speaker if they open several lines."""
+    """Each cue as one line of speech. A name before a colon is a speaker's if it opens several lines."""
     texts = [UNSPOKEN.sub(" ", cue.text) for cue in cues]
     counts = Counter(label for text in texts for label in LABEL.findall(text))
-    speakers = {label for label, count in counts.items() if count > 1 and label.istitle()}
+    speakers = {label for label, count in counts.items() if count > 1 and is_name(label)}
     texts = [LABEL.sub(lambda match: "" if match[1] in speakers else match[0], text) for text in texts]
     return [cue._replace(text=" ".join(text.split())) for cue, text in zip(cues, texts, strict=True)]
 
 
 def is_doubtful(text: str) -> bool:
     """Parentheses may hold an aside or describe a sound. A lone label may be a word, as in "Note:", or a name."""
-    return bool(re.search(r"\(.*\)", text)) or any(label.istitle() for label in LABEL.findall(text))
+    return bool(re.search("[(（].*[)）]", text)) or any(map(is_name, LABEL.findall(text)))
+
+
+def is_name(label: str) -> bool:
+    """It is capitalised; or short, in a script that has no capitals."""
+    has_case = label.lower() != label.upper()
+    return label.istitle() if has_case else len(label) <= 4
 
 
 def join_overlapping(cues: list[Cue]) -> list[Cue]:

@@ -157,3 +157,12 @@ def test_an_unknown_language_is_one_short_line():
 def test_words_keep_their_vowel_signs():
     words = recogniser(3).words
     assert words("আমি ভালো আছি। తెలుగు, Cafe\u0301 你好", False) == ["আমি", "ভালো", "আছি", "తెలుగు", "café", "你", "好"]
+
+
+def test_transcribing_alone_takes_no_language_from_an_earlier_run(base, monkeypatch):
+    kit.run("voxcpm", "--data base --pretrained_path base --num_iters 1 --language de")
+    languages = []
+    monkeypatch.setattr(script, "transcribe", lambda cfg, *_: languages.append(cfg.language))
+    kit.run("voxcpm", "--data base --asr whisper")
+    kit.run("voxcpm", "--data base --asr whisper --language fr")
+    assert languages == [None, "fr"]

@@ -101,9 +101,18 @@ def test_a_sample_during_training_is_spoken_to_its_end(base, monkeypatch):
 
 
 def test_in_bf16_the_matrices_are_held_in_bf16(base):
-    kit.run("voxcpm", "--pretrained_path base --data base --num_iters 1 --lora '{enable_lm: true}' --out run")
+    kit.run("voxcpm", "--pretrained_path base --data base --num_iters 2 --lora '{enable_lm: true}' --out run")
     model = script.TrainedModel(script.parse_args(kit.words("--out run --precision bf16 --device cpu"))).model
     assert {layer.weight.dtype for layer in model.modules() if isinstance(layer, script.Linear)} == {torch.bfloat16}
+    assert any(p.any() for name, p in model.named_parameters() if "lora_B" in name)  # merging would round it away
+
+
+def test_out_names_the_run_even_beside_the_adapter_that_it_began_from(base):
+    kit.run("voxcpm", "--pretrained_path base --data base --num_iters 1 --lora '{enable_lm: true}' --out first")
+    kit.run("voxcpm", "--lora_path first --data base --num_iters 1 --out second")
+    for flags, folder in {"--out second": "second", "": "first"}.items():
+        cfg = script.parse_args(kit.words("--lora_path first --say do", flags))
+        assert folder in script.find_weights(cfg).parts
 
 
 def test_speech_replaces_no_file_unless_asked_and_the_default_name_is_numbered(base, capsys):

@@ -91,6 +91,11 @@ def test_repeated_words_numbers_and_markup_are_all_read(newline, capsys):
         ("Ann Lee: Hello.\nAnn Lee: Come in.", "Hello. Come in."),
         ("He said: go.", "He said: go."),
         ("It costs (coughs) less.", None),
+        ("（笑声）你好", "你好"),
+        ("【音乐】", None),
+        ("小明：你好\n小明：再见", "你好 再见"),
+        ("我们大家都说：你好", "我们大家都说：你好"),
+        ("<ruby>猫<rt>ねこ</rt></ruby>です", "猫です"),
     ],
 )
 def test_what_is_not_spoken_goes_and_a_cue_that_is_left_out_is_counted(cue, spoken, capsys):

@@ -63,10 +63,12 @@ def test_the_score_trims_silence_if_the_run_did(capsys):
 def test_a_held_out_sound_is_never_trained_on(capsys):
     """Not under its own name, nor as a copy in another format, nor as a part of a longer segment."""
     script.write_audio(Path("copy.flac"), script.read_audio(Path("2.wav"), 16000), 16000)
+    script.write_audio(Path("3.mp3"), script.read_audio(Path("3.wav"), 16000), 16000)
     leaks = [dict(audio="./3.wav"), dict(audio="copy.flac"), dict(audio="4.wav", start=0.1, end=0.4)]
+    leaks.append(dict(audio="3.mp3"))
     lines = [Path("train.jsonl").read_text(), *(json.dumps(leak | {"text": "mi"}) for leak in leaks)]
     Path("leaky.jsonl").write_text("\n".join(lines))
     for name in ("train", "leaky"):
         kit.run("voxcpm", TRAIN, f"--data {name}.jsonl --val_manifest val.jsonl --num_iters 3 --out {name}")
-    assert "3 clip(s) are left out of training" in capsys.readouterr().err
+    assert "4 clip(s) are left out of training" in capsys.readouterr().err
     kit.assert_identical(kit.weights("voxcpm", "leaky"), kit.weights("voxcpm", "train"))
