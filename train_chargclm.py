@@ -15,7 +15,6 @@ Then the options: --init-from, n-grams, Muon, chat. Then the rest: using the mod
 # Shapes: B batch, T time, C channels, K filter taps or candidates, F frequency bins, V vocabulary, G n-gram lengths,
 # N matrices, I and O their sides
 
-import json
 import math
 import re
 import string
@@ -762,11 +761,6 @@ Chat = list[tuple[str, str]]  # (role, text) turns; the role "context" is a repl
 
 def chats_of(cfg: Config, files: list[Path], part: str, val_files: Sequence[Path]) -> Iterator[Chat]:
     """The conversations of one part. Held-out ones come from all over the files, and no copy of one is trained on."""
-
-    def side(number: int) -> str:
-        position = number * 0.6180339887 % 1  # the golden ratio spreads them evenly
-        return "val" if position < cfg.val_frac else "train"
-
     held_out = set()
     if not cfg.train_on_held_out:
         held_out = set(map(common.digest, read_chats(cfg, val_files)))
@@ -774,7 +768,9 @@ def chats_of(cfg: Config, files: list[Path], part: str, val_files: Sequence[Path
             held_out = set(map(common.digest, chats_of(cfg, files, "val", [])))
     copies = 0
     for number, turns in enumerate(read_chats(cfg, files), 1):
-        if part in ("train", "val") and part != side(number):
+        position = number * 0.6180339887 % 1  # the golden ratio spreads them evenly
+        side = "val" if position < cfg.val_frac else "train"
+        if part in ("train", "val") and part != side:
             continue
         if common.digest(turns) in held_out:
             copies += 1
@@ -802,9 +798,9 @@ def encode_chats(cfg: Config, chats: Iterable[Chat], chars: str, tally: Counter[
 def pack(chats: Iterable[list[int]], T: int, padding: int, alone: bool = False) -> Iterator[list[int]]:
     """Rows of T ids. Unless `alone`, conversations share a row where they fit whole. A longer one is split."""
     row: list[int] = []
-    split = 0
+    too_long = 0
     for chat in chats:
-        split += len(chat) > T
+        too_long += len(chat) > T
         for ids in split_chat(chat, T) if len(chat) > T else [chat]:
             if row and (alone or len(row) + len(ids) > T):
                 yield row + [padding] * (T - len(row))
@@ -812,13 +808,13 @@ def pack(chats: Iterable[list[int]], T: int, padding: int, alone: bool = False) 
             row += ids
     if row:
         yield row + [padding] * (T - len(row))
-    if split:
-        note(f"{split:,} conversation(s) are longer than --seq-len, so each reply gets only the context that fits")
+    if too_long:
+        note(f"{too_long:,} conversation(s) are longer than --seq-len, so each reply gets only the context that fits")
 
 
 def split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
     """Each reply, after as much of what precedes it as fits in T. A longer reply goes on half a window at a time."""
-    for reply in re.finditer(b"\1+", bytes(i > 0 for i in ids)):
+    for reply in re.finditer(b"\1+", bytes(i > 0 for i in ids)):  # one byte for each id: 1 if it is a target
         first, end = reply.span()
         while first < end:
             start = max(0, end - T if end - first < T else first - T // 2)
@@ -965,7 +961,7 @@ def load(path: str | Path, device: str = "auto") -> TrainedModel:
     return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
 
 
-def generate(cfg: Config, device: Device, prompt: str) -> None:
+def generate(cfg: Config, prompt: str) -> None:
     """Print --num-samples texts as they are written."""
     trained = TrainedModel(cfg, common.model_path(cfg))
     for number in range(cfg.num_samples):
@@ -1141,16 +1137,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
     device = Device(cfg)
     if cfg.generate is not None:
-        generate(cfg, device, cfg.generate)
+        generate(cfg, cfg.generate)
     elif cfg.score:
-        print(json.dumps(TrainedModel(cfg, common.model_path(cfg)).score(cfg.score)))
+        common.print_result(TrainedModel(cfg, common.model_path(cfg)).score(cfg.score))
     elif cfg.export:
         TrainedModel(cfg, common.model_path(cfg)).export(cfg.export)
     else:
         with Run(cfg, device, shown=[CHECKPOINT, "vocab_map.pt"], starts_from=[cfg.init_from]) as run:
             train(cfg, device, run)
         if cfg.demo and RANK == 0 and not run.stopping:
-            generate(cfg, device, "The ")
+            generate(common.replace(cfg, typed=cfg.typed | {"out"}), "The ")  # the run, and not its --init-from
 
 
 if __name__ == "__main__":

@@ -647,13 +647,13 @@ def load_checkpoint(
     run.check(**{name: getattr(cfg, name) for name in SHAPE})
     run.check(optimizer=type(optimizer).__name__.removeprefix("Sharded"))
     saved = common.load_optional(source / "training_state.json") if source else {}
-    state = TrainState(trained_len=saved.get("trained_len", cfg.positions if source else 0))
+    positions: int = read_architecture(cfg, source)["positions"] if source else 0  # before any growth
+    state = TrainState(trained_len=saved.get("trained_len", positions))
     if run.resumed:
         state = TrainState(**{name: saved[name] for name in vars(state) if name in saved})
         common.restore_optimizer(optimizer, common.load(run.resumed / "optimizer.pt"))
         if cfg.multimodal:
             adapter.load_state_dict(common.load(run.resumed / "adapter.safetensors"))
-    state.trained_len = max(state.trained_len, cfg.seq_len - 1)
     run.state.setdefault("first_batch_size", cfg.batch_size)
     run.validates_on(zlib.crc32(data.val_tokens.data), "val_batches", "seq_len")
     return state
@@ -835,6 +835,7 @@ def train(cfg: Config, device: Device, run: Run) -> None:
 
         run.step += 1
         state.tokens_seen = step.seen * cfg.seq_len
+        state.trained_len = max(state.trained_len, cfg.seq_len - 1)
         if cfg.multimodal and run.step % cfg.multimodal_every == 0:
             video_step(cfg, run, data, model, adapter, optimizer, clip=state.clip_cursor % len(data.captions))
             state.clip_cursor += 1
@@ -904,8 +905,8 @@ def settle_conflicts(cfg: Config) -> None:
         raise UserError("--init-from and --grow-from both set the initial weights; give only one")
     if cfg.multimodal and not (cfg.multimodal_data or cfg.demo):
         raise UserError("--multimodal has no clips; give --multimodal-data FILE.jsonl")
-    if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel or cfg.precision == "fp16"):
-        raise UserError("--fsdp excludes --multimodal, --force-cpu-accel and --precision fp16; leave one out")
+    if cfg.fsdp and (cfg.multimodal or cfg.force_cpu_accel):
+        raise UserError("--fsdp excludes --multimodal and --force-cpu-accel; leave one out")
     if cfg.fsdp and cfg.optimizer != "adafactor":
         raise UserError(f"--fsdp cannot shard --optimizer {cfg.optimizer}; use adafactor")
     cfg.fsdp = cfg.fsdp and WORLD > 1  # a single process has nothing to shard
@@ -1440,7 +1441,7 @@ def cut_chat(ids: list[int], T: int, padding: int) -> list[list[int]]:
 
 def split_chat(ids: list[int], T: int) -> Iterator[list[int]]:
     """A conversation in pieces of at most T ids, which hold each target once, after as much context as fits."""
-    for turn in re.finditer(b"\0*(\1+)", bytes(i >= 0 for i in ids)):  # a prompt, and its reply
+    for turn in re.finditer(b"\0*(\1+)", bytes(i >= 0 for i in ids)):  # a prompt (0s), and its reply (1s)
         start, stop = turn.span(1)
         while start < stop:  # a long reply leaves up to half of each piece to what precedes it
             end = min(stop, start + T - min(start - turn.start(), T // 2))
@@ -1513,8 +1514,8 @@ USE_ONEDNN = bool(AMD_AVX512) and torch.backends.mkl.is_available()
 
 def cpu_fast_path(x: Tensor) -> bool:
     """These kernels are for eager float32 training on a CPU. Elsewhere, PyTorch's own kernels are faster."""
-    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled()
-    return x.is_cpu and not plain
+    is_eager_float32 = not torch.is_autocast_enabled("cpu") and not torch.compiler.is_dynamo_compiling()
+    return x.is_cpu and is_eager_float32 and torch.is_grad_enabled()
 
 
 def matmul(x_NI: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
@@ -1735,6 +1736,8 @@ class TrainedModel:
 
     def export(self, folder: Path) -> None:
         """As a GPT-2 if transformers gives the same logits from that, and otherwise with the model's own tensors."""
+        if RANK:  # only rank 0 holds the converted weights
+            return
         as_gpt2 = transformers_agrees(self.cfg, self.model.cpu(), self.tokenizer)
         files = model_files(self.cfg, self.model, self.adapter, self.tokenizer, as_gpt2)
         self.model.to(self.device.torch)
@@ -2014,7 +2017,8 @@ class Tokenizer:
             raise UserError(f"{folder}: has no readable tokenizer.json; restore it, or name a --tokenizer") from None
         self.core.no_truncation()
         self.core.no_padding()
-        self.size = 1 + max(self.core.get_vocab().values(), default=0)  # the ids may have gaps
+        vocab = self.core.get_vocab()
+        self.size = 1 + max(vocab.values(), default=0)  # the ids may have gaps
         self.checksum = zlib.crc32(self.source)
 
         config = common.load_optional(folder / "tokenizer_config.json")
@@ -2026,19 +2030,16 @@ class Tokenizer:
         named = config.get("eos_token") or common.load_optional(folder / "special_tokens_map.json").get("eos_token")
         if isinstance(named, dict):
             named = named.get("content")
-        ends = [token for token in (named, END_OF_TEXT, "</s>", "[SEP]") if token and self.has(token)]
-        self.stops = {self.core.token_to_id(token) for token in ends[:1]}  # the ids that end a sample
+        ends = [token for token in (named, END_OF_TEXT, "</s>", "[SEP]") if token in vocab]
+        self.stops = {vocab[token] for token in ends[:1]}  # the ids that end a sample
         ends = [token for token in ends if token != "None"]  # some stored runs name this word, and have learned it
         if not ends:
             raise UserError(f"{folder}: no token ends a document; set eos_token in its tokenizer_config.json")
-        self.eos: int = self.core.token_to_id(ends[0])  # type: ignore[assignment]
+        self.eos: int = vocab[ends[0]]
         self.stops.add(self.eos)
         self.config: Json = dict.fromkeys(("eos_token", "pad_token", "bos_token"), ends[0])
         self.config["unk_token"] = getattr(self.core.model, "unk_token", None) or ends[0]  # converters need one
         self.config.update(tokenizer_class="PreTrainedTokenizerFast", model_input_names=["input_ids", "attention_mask"])
-
-    def has(self, token: str) -> bool:
-        return self.core.token_to_id(token) is not None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.core.encode_batch_fast(list(texts), add_special_tokens=False)]
@@ -2390,6 +2391,8 @@ def show_demo(cfg: Config) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv)
     device = Device(cfg)
+    if cfg.fsdp and device.precision == "fp16":  # which is also what auto picks on an older GPU
+        raise UserError("--fsdp excludes fp16; give --precision fp32")
     os.environ["RAYON_NUM_THREADS"] = str(max(1, cfg.num_workers))  # the tokenizer's threads
     torch.set_num_threads(cfg.cpu_threads or torch.get_num_threads())
     if cfg.list_stages:
@@ -2398,7 +2401,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         generate(cfg, cfg.generate or "", read_frames(cfg.video, "--video") if cfg.video else None)
     elif cfg.score:
         seq_len = cfg.seq_len if "seq_len" in cfg.typed else None
-        print(json.dumps(TrainedModel(cfg, common.model_path(cfg)).score(cfg.score, seq_len)))
+        common.print_result(TrainedModel(cfg, common.model_path(cfg)).score(cfg.score, seq_len))
     elif cfg.export:
         TrainedModel(cfg, common.model_path(cfg)).export(cfg.export)
     else:

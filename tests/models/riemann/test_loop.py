@@ -175,3 +175,9 @@ def test_many_passes_over_a_short_text_train_on_every_token_alike_and_the_plan_c
     train("out", "--tokenizer bpe:257 --seq-len 10 --epochs 6 --shuffle")
     assert torch.cat(seen).unique(return_counts=True)[1].tolist() == [5] * 36
     assert "12 steps, 5 passes" in capsys.readouterr().err
+
+
+def test_growing_without_training_adds_no_trained_positions():
+    kit.tiny("riemann", "small", "--seq-len 12 --multimodal 0")
+    kit.run("riemann", kit.TINY["riemann"], "--multimodal 0 --grow-from small --seq-len 32 --steps 0 --out grown")
+    assert script.load("grown").trained_len == script.load("small").trained_len == 11
