@@ -365,7 +365,7 @@ def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], c
 
     # Everything is drawn whatever the flags say, so that an ablation does not change the other masks.
     column_drawn = rng.random(WINDOW_COLUMNS + 1) < 0.5
-    cell_priority = rng.random(cells)
+    cell_rank = rng.random(cells)
     pick_T, how_T, keep_affixes_T = rng.random((3, T))
     lowest_ids = [len(SPECIALS), len(SPECIALS), NO_AFFIXES]
     vocab_sizes = [sizes["pos"], sizes["stem"], sizes["afset"]]
@@ -380,9 +380,9 @@ def mask(true_TX: np.ndarray, rng: np.random.Generator, sizes: dict[str, int], c
     label_T = np.where(in_hidden_header_T & opens_cell_T, votes.argmax(1)[column_T] + 1, 0)
 
     # mcr: 15% of the cells are hidden whole.
-    cell_priority[cell_T[in_hidden_header_T]] = 2  # so these come last
+    cell_rank[cell_T[in_hidden_header_T]] = 2  # so these come last
     hidden_count = 0 if cfg.no_mcr else max(1, int(0.15 * cells))
-    hidden_cells = np.argsort(cell_priority)[:hidden_count]
+    hidden_cells = np.argsort(cell_rank)[:hidden_count]
     in_hidden_cell_T = np.isin(cell_T, hidden_cells) & (row_T > 0)
     hidden_T = (in_hidden_cell_T | in_hidden_header_T) & is_content_T
 
@@ -1480,10 +1480,8 @@ def start_run(cfg: Config, corpus: Corpus, run: Run) -> None:
 
 def held_out(names: Iterable[str], fraction: float) -> set[str]:
     """The first tables by a hash of the name, so that pre-training and tuning hold out the same ones."""
-    hashes = {}
-    for name in sorted(names):
-        hashes[name] = zlib.crc32(Path(name).stem.encode(errors="replace"))
-    ordered = sorted(hashes, key=hashes.__getitem__)
+    ordered = sorted(names)
+    ordered.sort(key=lambda name: zlib.crc32(Path(name).stem.encode(errors="replace")))
     wanted = math.ceil(fraction * len(ordered))
     return set(ordered[: min(wanted, len(ordered) - 1)])
 
@@ -1498,7 +1496,9 @@ class Tables:
         self.paths: dict[str, Path] = {}  # of each table that `read_all` has yielded
 
     def files(self) -> list[Path]:
-        return common.without_held_out(self.cfg, self.cfg.csv_dir, table_files(self.cfg.csv_dir, self.cfg.glob))
+        path = self.cfg.csv_dir
+        files = table_files(path, self.cfg.glob)
+        return common.without_held_out(self.cfg, path, files) if path.is_dir() else files
 
     def read(self, path: Path) -> Table:
         return read_table(path, self.cfg)
@@ -1536,7 +1536,8 @@ def encode_tables(cfg: Config, vocabulary: Json | None) -> Corpus:
     settings = tables.cfg, vocabulary
     slot = "tables", cfg.csv_dir.resolve(), settings  # so runs with other flags keep each other's cache
     build = functools.partial(write_windows, tables, vocabulary)
-    return common.cached(cfg, slot, build, sources=tables.files() + lexicon, settings=settings, read=Corpus)
+    sources = [*map(file_of, tables.files()), *lexicon]
+    return common.cached(cfg, slot, build, sources=sources, settings=settings, read=Corpus)
 
 
 def write_windows(tables: Tables, vocabulary: Json | None, folder: Path) -> Json:
@@ -1745,8 +1746,7 @@ def open_encoder(cfg: Config, file: Path, device: Device) -> tuple[Encoder, Json
     """The model in the file, ready to be used, and its checkpoint."""
     saved = read_checkpoint(cfg, file)
     cfg = common.replace(cfg)
-    common.use_settings(cfg, file, {})
-    common.inherit(cfg, saved_shape(saved), file)
+    common.use_settings(cfg, file, saved_shape(saved))
     encoder = Encoder(cfg, saved, device)
     encoder.model.eval()
     return encoder, saved
@@ -1830,8 +1830,8 @@ def export(cfg: Config) -> None:
     if pretrained:
         state = common.open_state(cfg.script, pretrained.parent)
         is_untrained = state.get("step") == 0 and not state["flags"].get("init_from")
-        is_unread = tuned and "vocabulary" not in files[TUNED]
-        if not (is_untrained and is_unread):  # or it would do nothing but spell out the tables' words
+        head_needs_no_encoder = tuned and "vocabulary" not in files[TUNED]
+        if not (is_untrained and head_needs_no_encoder):  # or it would do nothing but spell out the tables' words
             saved = read_checkpoint(cfg, pretrained)
             common.use_settings(cfg, pretrained, saved_shape(saved))
             files[checkpoint_name(cfg)] = {key: saved[key] for key in ("model_state_dict", "vocabulary", "settings")}
@@ -1843,7 +1843,7 @@ def export(cfg: Config) -> None:
 MAX_MIB = 256  # of a table's file
 MAX_CELLS = 5_000_000
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
-WORKBOOK = r"(?i)(.*\.(?:xlsx|xlsm|xls|ods))(?:#(.*))?"  # book.xlsx#Sales is one sheet
+WORKBOOK = r"(?i)(.*?\.(?:xlsx|xlsm|xls|ods))(?:#(.*))?"  # book.xlsx#Sales is one sheet
 Rows = list[tuple[int, list[str]]]  # each row's last line in the file, and its cells
 
 
@@ -1855,14 +1855,20 @@ def table_files(path: Path, patterns: list[str] | None = None) -> list[Path]:
     return [file for file in files if not file.name.startswith("~$")]  # Excel's lock, beside an open workbook
 
 
+def file_of(path: Path) -> Path:
+    """Without the name of a sheet."""
+    book = re.fullmatch(WORKBOOK, str(path))
+    return Path(book[1]) if book else path
+
+
 def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
     """A table for each file or sheet. If any cannot be read, all such are named in the end."""
     problems: dict[Path, Exception] = {}
     for file in common.progress(files, "reading tables"):
         try:
-            for path, (lines, facts) in read_file(file, cfg).items():
+            for path in list(read_file(file, cfg)) if re.fullmatch(WORKBOOK, str(file)) else [file]:
                 try:
-                    yield make_table(path, lines, facts, cfg)
+                    yield read_table(path, cfg)
                 except UserError as error:
                     problems[path] = error
         except (UserError, OSError) as error:
@@ -1877,15 +1883,12 @@ def read_tables(files: Sequence[Path], cfg: Config) -> Iterator[Table]:
 
 
 def read_table(path: Path, cfg: Config) -> Table:
+    """Every table is read here, in four steps: its rows, their layout, the cells' types, and the totals."""
     sheets = read_file(path, cfg)
     if len(sheets) > 1:
         raise UserError(f"{path}: has several sheets; name one of {', '.join(map(str, sheets))}")
     [(path, (lines, facts))] = sheets.items()
-    return make_table(path, lines, facts, cfg)
 
-
-def make_table(path: Path, lines: Rows, facts: Json, cfg: Config) -> Table:
-    """From the rows of step 1, take steps 2 to 4: find the layout, type the cells, and find the totals."""
     grid = find_grid(path, lines, guess_header=cfg.skip_rows is None and cfg.header is not False)
     columns = [column for column in zip(*grid, strict=True) if any(column)]
     has_header = not starts_with_data(columns) if cfg.header is None else cfg.header
@@ -1928,7 +1931,7 @@ class StoredNumber(str):
 def read_file(path: Path, cfg: Config) -> dict[Path, tuple[Rows, Json]]:
     """The rows after --skip-rows, and how they were read: of a text file, or of each sheet of a workbook."""
     book = re.fullmatch(WORKBOOK, str(path))
-    file = Path(book[1]) if book else path
+    file = file_of(path)
     if file.stat().st_size > MAX_MIB << 20:
         raise UserError(f"{file}: larger than {MAX_MIB} MiB; split it")
     if not book:
@@ -2050,6 +2053,8 @@ SOURCE_NOTE = r"(?i)(sources?|notes?|quelle|fuente|fonte|źródło|isoko) ?:|\*"
 
 def find_grid(path: Path, lines: Rows, guess_header: bool) -> list[list[str]]:
     """The header and data, as a rectangle: without blank rows, empty last columns, or notes above and below."""
+    margin = min((c for _, cells in lines for c, cell in enumerate(cells) if cell), default=0)
+    lines = [(line, cells[margin:]) for line, cells in lines]  # a table may start at B2
     rows = [(line, cells) for line, cells in lines if any(cells)]
     rows = [(line, cells) for line, cells in rows if not cells[0].startswith("```")]  # Markdown's fences
     if not rows:
@@ -2265,7 +2270,7 @@ CURRENCY = re.compile(
     r"(?:\b[a-z]{1,2})?[$€£¥₹₩₽₦₺₪₫₱฿₴₵]|(?<![a-z])(?:rwf|frw|usd|eur|gbp|chf|jpy|cny|rmb|inr|kes|ksh|ugx|tzs|bif|zar|ngn"
     r"|cad|aud|nzd|sek|nok|dkk|pln|czk|huf|brl|mxn|rub|krw|xof|xaf|fcfa|cfa|kr\.?|rs\.?|zł|kč)(?![a-z])|[円元]"
 )
-FOOTNOTE = re.compile(r"(?<=[\d%)])( ?([*†‡§#+]+|\[[^]]{1,8}\]|\([a-z]{1,3}\.?\))| [bdepru])+$|^(?:[*†~≈<>≤≥]+|ca?\. )")
+FOOTNOTE = re.compile(r"(?<=[\d%)])( ?([*†‡§#+]|\[[^]]{1,8}\]|\([a-z]{1,3}\.?\))| [bdepru])+$|^(?:[*†~≈<>≤≥]+|ca?\. )")
 SCALES = dict(
     k=1e3,
     thousand=1e3,
@@ -2344,8 +2349,10 @@ def read_column(
 ) -> list[Cell]:
     """Type each cell. The rest of the column decides what NA, 1,234, 2.5M, (12), 01/02/2024 and 2000 mean."""
     plains = {text: normalise(text) for text in texts}
-    decimal_comma = (decimal_votes(plains[text] for text in texts) or decimal_comma) > 0
-    month_first = (date_votes(plains.values()) or month_first) > 0
+    if votes := decimal_votes(plains[text] for text in texts):
+        decimal_comma = votes > 0
+    if votes := date_votes(plains.values()):
+        month_first = votes > 0
     nulls = find_nulls(plains)
     read = functools.partial(read_cell, decimal_comma=decimal_comma, month_first=month_first)
     cells = {text: read(text, plain) for text, plain in plains.items() if text not in nulls}
@@ -2481,6 +2488,7 @@ TOTAL = (
     r"(sub-?)?tota(l|ls|le|al)|suma?|\w*summe|(ins)?gesamt|razem|ogółem|toplam|igiteranyo|jumla"
     r"|итого|всего|[合总小][計计]"
 )
+SUMMARY = rf"\b({TOTAL}|all|overall|count|average|mean|median|mode|min|max|sd|std|standard|variance|range)"
 
 
 def find_totals(body: list[list[Cell]]) -> list[int]:
@@ -2500,12 +2508,12 @@ def find_totals(body: list[list[Cell]]) -> list[int]:
     for r, row in enumerate(body):
         own_K = values_RK[r]
         labels = [cell.plain[:40] for cell in row if not cell.is_null and cell.type != NUMERIC]
-        first = next((cell.plain for cell in row if not cell.is_null), "")[:40]
+        first = first_text(row)
         is_total = False
         if re.fullmatch(rf"(grand |overall )?({TOTAL}):?", first):  # but it may be the name of a company
             is_total = r == last or bool((2 * own_K >= remaining_2K[0])[own_K > 0].any())
-        elif re.fullmatch("(average|mean|median):?", first):
-            is_total = r >= last - 2
+        elif re.fullmatch("(average|mean|median):?", first) and r >= last - 2:  # but it may be a rating, above Poor
+            is_total = all(re.search(SUMMARY, first_text(below)) for below in body[r + 1 : last + 1])
         for sums_K, addends_K in (remaining_2K - parts_R2K[r], recent_2K):
             summed_K = (abs(sums_K - own_K) < slack_K * abs(own_K)) & (addends_K > 1)
             if summed_K.any():
@@ -2518,6 +2526,10 @@ def find_totals(body: list[list[Cell]]) -> list[int]:
             remaining_2K = remaining_2K - parts_R2K[r]
         recent_2K = np.zeros_like(recent_2K) if is_total else recent_2K + parts_R2K[r]
     return totals if len(totals) < len(body) else []
+
+
+def first_text(row: list[Cell]) -> str:
+    return next((cell.plain for cell in row if not cell.is_null), "")[:40]
 
 
 def beyond_chance(own_K: np.ndarray, summed_K: np.ndarray, addends_K: np.ndarray) -> bool:
@@ -2607,7 +2619,7 @@ def train_and_tune(cfg: Config, device: Device) -> None:
 
 
 def relaunch_on_gpus(cfg: Config, argv: Sequence[str] | None) -> None:
-    """With --gpus N, replace this process by torchrun."""
+    """To train with --gpus N, replace this process by torchrun."""
     gpus = min(cfg.gpus, torch.cuda.device_count())
     if gpus > 1 and "RANK" not in os.environ:
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"]
@@ -2622,7 +2634,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return check_tables(cfg)
     if cfg.fill:
         return fill(cfg)
-    relaunch_on_gpus(cfg, argv)
+    if not (cfg.table or cfg.score_qa is not None or cfg.score or cfg.export):
+        relaunch_on_gpus(cfg, argv)
     device = Device(cfg)
     if cfg.made_up:
         note("the demo's tables, and their numbers, are made up")
@@ -2632,9 +2645,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         open_answerer(cfg, common.model_path(cfg), device).print_answer(cfg.ask, cfg.table)
     elif cfg.score_qa is not None:
         answerer = open_answerer(cfg, common.model_path(cfg), device)
-        print(json.dumps(answerer.score(cfg.score_qa, cfg.output)))
+        common.print_result(answerer.score(cfg.score_qa, cfg.output))
     elif cfg.score:
-        print(json.dumps(score(cfg, device)))
+        common.print_result(score(cfg, device))
     elif cfg.export:
         export(cfg)
     else:

@@ -16,6 +16,7 @@ VALUES = {
     "17500*": 17500, "17500[3]": 17500, "17500²": 17500, "12.5 (p)": 12.5, "12.5 e": 12.5, "12%†": 12, "<5": 5,
     "RWF 1200": 1200, "1200 CHF": 1200, "US$ 5": 5, "₹1,00,000": 1e5, "£1.5m": 1.5e6, "2 billion": 2e9, "5m": 5,
     "CHF 1’200.–": 1200, "Room 12": None, "3-1": None, "A1": None, "2 (3)": None, "1,2,3": None, "5'11": None,
+    "4" + "*" * 34 + "x": None,  # a masked number, over which a careless pattern takes hours
 }  # fmt: skip
 
 
@@ -44,6 +45,8 @@ def test_the_column_decides_on_parentheses_commas_and_years(table):
         ("A,12.5 B,13 Zwischensumme,25.5 C,4 D,7 Zwischensumme,11 Gesamtsumme,36.5", [3, 6, 7]),
         ("Total,400 A,120 B,130 C,.. D,50", [1]),
         ("A,4 B,2 Total,6 Average,3", [3, 4]),
+        ("A,4 B,2 C,9 Mean,5 Median,4 Maximum,9", [4, 5]),
+        ("Excellent,10 Good,20 Average,15 Poor,5", None),
         ("A,100 B,200 Razem,300 Source:GUS,", [3]),
         ("A,1 B,2 C,3", None),
         ("2021,100 2022,200 2023,300", None),

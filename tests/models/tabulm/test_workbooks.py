@@ -174,3 +174,30 @@ def test_a_workbook_without_the_extras_stops_the_run_even_if_unreadable_tables_a
     book_of(FARMS).save("tables/b.xlsx")
     monkeypatch.setattr(common, "EXTRAS", Path("extras"))
     assert "copy the kit's extras" in kit.refused(capsys, "tabulm", small, "--num-iters 0 --skip-unreadable")
+
+
+def test_a_table_may_start_in_any_column():
+    def indented(rows):
+        return book_of([[], *([None, None, *row] for row in rows)])
+
+    assert read(indented([*FARMS, [], ["Source: a census"], ["Note: dry"]])) == read(book_of(FARMS))
+    with pytest.raises(common.UserError, match="a second table"):
+        read(indented([*FARMS, [], ["Town", "People"], ["Oak", 70], ["Yew", 90]]))
+
+
+def test_a_named_sheet_is_read_again_once_its_workbook_changes():
+    sizes = []
+    for rows in (FARMS, [*FARMS, ["Oak", 7]]):
+        book = book_of(rows)
+        book.active.title = "farms.xls"  # as some programs name a sheet
+        book.save("b.xlsx")
+        cfg = script.parse_args(kit.words("--csv-dir b.xlsx#farms.xls --val-frac 0 --cache-dir cache"))
+        sizes.append(len(script.encode_tables(cfg, None).positions_NX))
+    assert sizes[0] < sizes[1]
+
+
+def test_an_edit_to_read_table_reaches_training_from_files_and_from_sheets(monkeypatch):
+    book_of(FARMS).save("b.xlsx")
+    Path("t.csv").write_text("Farm,Tonnes\nAsh,4\n")
+    monkeypatch.setattr(script, "read_table", lambda path, _: path.name)
+    assert list(script.read_tables([Path("t.csv"), Path("b.xlsx")], script.parse_args([]))) == ["t.csv", "b.xlsx#Sheet"]
