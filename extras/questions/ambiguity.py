@@ -19,6 +19,7 @@ SAME_CURRENCY = {"usd": "$", "us$": "$", "eur": "€", "gbp": "£", "jpy": "¥",
 NO_UNITS = {"st", "nd", "rd", "th", "mn", "bn", "ca"}  # ordinals, scales, and circa
 QUANTITY = re.compile(r"-?[\d.,]+(?:e[-+]?\d+)? ?((?:[^\W\d_]|[°%/]){1,12}[23]?|(?: \d+)?/\d+|)")  # and its unit
 LIKE_A_DATE = re.compile(rf"\d+ ?{MONTH}|\d{{3}}0s|(\d{{4}}|0\d)/\d+")  # 3 May, 1980s, and the season 1998/99
+SHORT_DATE = r"\b\d\d?[-/]\d\d?[-/]\d\d"  # as in 02/09/2024
 SHIFT = 1e13  # between two units, in another reading: so large that the unit decides any comparison
 
 
@@ -56,7 +57,7 @@ def shifted(table: Table, cell: Cell, units: list[str], shift: float) -> Cell:
     unit = unit_of(cell)
     if unit not in units:
         return cell
-    number, _, _ = cell_numbers(table.reader, cell)
+    number, _, _ = cell_numbers(table, cell)
     return cell._replace(value=number + shift * units.index(unit))
 
 
@@ -86,6 +87,11 @@ def other_readings(table: Table) -> list[tuple[Table, str]]:
 def answer_all(head: Head, questions: Iterable[Question]) -> Iterator[tuple[Question, Answer]]:
     for question in questions:
         readings = other_readings(question.table)
+        is_settled = question.table.facts["month_first"] is not None
+        is_covered = any(table.facts["month_first"] for table, _ in readings)
+        if re.search(SHORT_DATE, question.text) and not (is_settled or is_covered):
+            reason = "the question's date may have the day or the month first; give --date-order, or name the month"
+            readings = [*readings, (with_columns(question.table, {}, month_first=True), reason)]
         given, *others = head.answer_all([question, *(question._replace(table=table) for table, _ in readings)])
         for (_, reason), other in zip(readings, others, strict=True):
             if other.text != given.text:

@@ -14,9 +14,8 @@ from .checkpoints import head_name, load_head, open_setup
 from .files import read_questions
 from .protocols import OpenEncoder, Tables
 from .scoring import TEMPLATE_SCORES, is_right_reply, score_answers
-from .tables import GUESS, Answer, Question, Table, list_rows, with_reader
+from .tables import GUESS, Answer, Question, check_size, list_rows, with_reader
 
-ASK_CELLS = 500_000  # of a table that is asked about; the cell head needs about 4 KB for each
 SCORED_TEMPLATES = 1000
 
 
@@ -42,7 +41,8 @@ class Answerer:
             raise UserError("the question is empty; ask one")
         table = with_reader(self.reader.read(Path(path).expanduser()), self.reader)
         check_size(table)
-        if totals := table.facts.get("totals"):
+        totals = table.facts.get("totals")
+        if totals and self.cfg.qa_head != "paper":  # that head takes every row alike
             note(f"{path}: {list_rows(totals)} taken as totals, and left out of rankings, counts and sums")
         [(_, given)] = self.answer_all([Question(table, question)])
         if given.confidence < GUESS:
@@ -83,11 +83,6 @@ class Answerer:
         question = f"Vuga {header[2].text} ya {rows[2][0].text}."
         print(path.read_text() + question)
         self.print_answer(question, path)
-
-
-def check_size(table: Table) -> None:
-    if (cells := len(table.rows) * len(table.rows[0])) > ASK_CELLS:
-        raise UserError(f"{table.name}: has {cells:,} cells, and a question takes at most {ASK_CELLS:,}; split it")
 
 
 def prediction_line(question: Question, given: Answer) -> str:

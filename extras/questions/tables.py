@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from common import Json
+from common import Json, UserError
 
 from .protocols import Cell, ReadTable, Tables
 
 Place = tuple[int, int]  # a cell's row (the header is 0) and column
 Result = TypeVar("Result")
+ASK_CELLS = 500_000  # of a table that is asked about; the cell head needs about 4 KB for each
 GUESS = 0.5  # an answer with less confidence comes with a warning
 
 
@@ -81,6 +82,11 @@ def naming_columns(table: Table) -> list[int]:
 def list_some(items: Sequence[object] | np.ndarray) -> str:
     more = f" and {len(items) - 10:,} more" if len(items) > 10 else ""
     return ", ".join(map(str, items[:10])) + more
+
+
+def check_size(table: Table) -> None:
+    if (cells := len(table.rows) * len(table.rows[0])) > ASK_CELLS:
+        raise UserError(f"{table.name}: has {cells:,} cells, and a question takes at most {ASK_CELLS:,}; split it")
 
 
 def list_rows(rows: Sequence[int] | np.ndarray) -> str:

@@ -19,7 +19,7 @@ from .files import read_questions
 from .head import Head, TrainingData
 from .protocols import OpenEncoder, ReadTable, Tables
 from .scoring import TEMPLATE_SCORES, score_answers
-from .tables import Question, Table, list_some, with_reader
+from .tables import Question, Table, check_size, list_some, with_reader
 
 VALIDATION_TEMPLATES = 300  # at most
 
@@ -142,8 +142,11 @@ def train(cfg: Config, reader: Tables, open_encoder: OpenEncoder, start: Path, r
     else:
         saved["qa_words"] = HEADS[cfg.qa_head].learn_words(cfg, data)
         head = HEADS[cfg.qa_head](setup, saved["qa_words"])
-    per_epoch = head.prepare(data)
     val = validation_questions(cfg, head, split.part(split.val_names))
+    if head.reads_tabulm:  # such a head takes a table whole
+        for question in [*data.questions, *val]:
+            check_size(question.table)
+    per_epoch = head.prepare(data)
 
     tuned = [p for p in head.network.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(tuned, weight_decay=cfg.qa_weight_decay, fused=True)

@@ -6,7 +6,7 @@ import re
 import unicodedata
 
 from .protocols import DATE, Cell, Tables
-from .tables import read_cell
+from .tables import Table, read_cell
 
 STOP_WORDS = set(
     """a an and are at by did do does for from had has have how in is it of on or s that the to was were what when which
@@ -33,12 +33,16 @@ def fold(text: str) -> str:
     return text.translate(str.maketrans("‘’´`“”‐‑‒–—−", "''''\"\"------"))
 
 
-@functools.lru_cache(1 << 18)
-def cell_numbers(reader: Tables, cell: Cell) -> tuple[float, float, float]:
+def cell_numbers(table: Table, cell: Cell) -> tuple[float, float, float]:
     """A cell's number; what it is sorted by; and its margin, as of the score 3-1. NaN stands for none.
 
     A date's number is its year, a duration's its seconds, and other text's the first number in it.
     """
+    return numbers_in(table.reader, cell, table.facts.get("decimal_comma", False))
+
+
+@functools.lru_cache(1 << 18)
+def numbers_in(reader: Tables, cell: Cell, decimal_comma: bool) -> tuple[float, float, float]:
     if cell.value is not None:
         return cell.value, cell.value, math.nan
     text = fold(cell.plain[:200])
@@ -55,7 +59,7 @@ def cell_numbers(reader: Tables, cell: Cell) -> tuple[float, float, float]:
         seconds += 3600 * hours + 60 * minutes
         return seconds, seconds, math.nan
     texts = re.findall(r"(?:^-|(?<= )-)?(?:\d{1,3}(?: \d{3})+(?!\d)|\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)", text)
-    numbers = [value for digits in texts if (value := read_cell(reader, digits).value) is not None]
+    numbers = [value for digits in texts if (value := read_cell(reader, digits, decimal_comma).value) is not None]
     if not numbers:
         return math.nan, math.nan, math.nan
     month = re.search(rf"\b{MONTH}\b", text)

@@ -35,6 +35,7 @@ OPTIONS = [
     ("armt", "--mix kanji --cache-encoder --stage-a 3 --max-tokens 4000 --pool 4 --data few"),
     ("voxcpm", "--lora {} --grad-checkpointing --max-grad-norm 1 --max-batch-tokens 30"),
     ("tabulm", "--qa-head paper --column-encoder"),
+    ("tabulm", "--qa-head query"),
     ("tabulm", "--use-tupe-rel --use-affix-bow --qa-layers 1 --csv-dir tables --val-frac 0.3 --eval-every 2"),
 ]
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..protocols import DATE, Cell, Tables
+from ..protocols import DATE, Cell
 from ..scoring import cells_holding
-from ..tables import Answer, Place, Question, describe_cell, list_rows, read_as, spell_number
+from ..tables import Answer, Place, Question, Table, describe_cell, list_rows, read_as, spell_number
 from ..templates import CELL_KINDS, KINDS
 from ..words import cell_numbers
 from .features import Matches, grid_of
@@ -75,10 +75,10 @@ def find_derivations(question: Question, matches: Matches) -> list[Derivation]:
 
 def answer_number(question: Question) -> float:
     """The answer's number, as of '12' or '12 years'; or NaN."""
-    for text in question.answers[:1]:
-        for spelling in (text, re.sub(r"(?<=\d) [a-z]+$", "", text)):
-            if (value := read_as(question.table, spelling).value) is not None:
-                return value
+    text = question.answers[0] if question.answers else ""
+    for spelling in (text, re.sub(r"(?<=\d) [a-z]+$", "", text)):
+        if (value := read_as(question.table, spelling).value) is not None:
+            return value
     return math.nan
 
 
@@ -93,9 +93,9 @@ def make_example(question: Question) -> Example:
     return Example(question, matches, find_derivations(question, matches))
 
 
-def spell_difference(reader: Tables, a: Cell, b: Cell, question: str) -> str:
+def spell_difference(table: Table, a: Cell, b: Cell, question: str) -> str:
     """Dates differ by days, unless years are asked for; and times by a time."""
-    gap = abs(cell_numbers(reader, a)[0] - cell_numbers(reader, b)[0])
+    gap = abs(cell_numbers(table, a)[0] - cell_numbers(table, b)[0])
     with contextlib.suppress(ValueError):
         if a.type == b.type == DATE and "year" not in question.lower():
             first, second = (datetime.strptime(cell.plain[:10], "%Y-%m-%d") for cell in (a, b))
@@ -137,11 +137,12 @@ def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, coun
         in_line = a % R == b % R or a // R == b // R
         if a != b and in_line and math.isfinite(numbers_Q[a] - numbers_Q[b]):
             minuend, subtrahend = (table.rows[r][c] for r, c in (place(a), place(b)))
-            text = spell_difference(table.reader, minuend, subtrahend, question.text)
+            text = spell_difference(table, minuend, subtrahend, question.text)
             gaps[text] += probs_Q3[a, MINUEND] * probs_Q3[b, SUBTRAHEND]
             between = f"{describe_cell(table, place(a))} and {describe_cell(table, place(b))}"
             sources.setdefault(text, f"the difference between {between}")
-    for text, prob in gaps.most_common(1):
+    if gaps:
+        [(text, prob)] = gaps.most_common(1)
         answers[DIFFERENCE] = Answer(text, sources[text], prob)
 
     addend_KR = cells_Q5[:, ADDEND].view(K, R).numpy() * np.isfinite(grid.number_KR) * grid.is_data_R

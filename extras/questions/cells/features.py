@@ -67,7 +67,7 @@ class Grid:
         cells = list(itertools.chain(*columns))
         self.shape = K, R = len(columns), len(columns[0])
         self.is_data_R = np.isin(np.arange(1, R + 1), data_rows(table))
-        numbers_Q3 = np.array([cell_numbers(table.reader, cell) for cell in cells])
+        numbers_Q3 = np.array([cell_numbers(table, cell) for cell in cells])
         self.number_KR, order_KR, margin_KR = numbers_Q3.T.reshape(3, K, R)
         self.is_null_KR = np.array([cell.is_null for cell in cells]).reshape(K, R)
         self.order_KR = np.where(self.is_data_R, order_KR, np.nan)  # a total is never the highest

@@ -40,7 +40,7 @@ def question_numbers(words: tuple[str, ...], table: Table) -> np.ndarray:
     numbers = []
     for word, following in zip(words, [*words[1:], ""], strict=True):
         cell = read_cell(table.reader, NUMBER_WORDS.get(word, word), table.facts.get("decimal_comma", False))
-        numbers.append(cell_numbers(table.reader, cell)[0] * SCALES.get(following, 1))
+        numbers.append(cell_numbers(table, cell)[0] * SCALES.get(following, 1))
     return np.array(numbers)
 
 

@@ -21,7 +21,7 @@ from .queries import OPERATIONS, Query, run_query
 from .wordings import KINDS, POOLS, RELATED, RULES
 from .writer import Unfit, Writer, plural
 
-OWN_SHARE = 0.2  # of the questions are about the user's tables, and the others about made-up ones
+USER_TABLE_PROB = 0.2  # that a question is about one of the user's tables, and not a made-up one
 MADE_UP_TABLES = 1000
 TRAINING_ROWS = 200
 
@@ -60,7 +60,7 @@ class TrainingQuestions:
         self.made_up = functools.cache(lambda i: made_up_table(reader, (seed, i)))
 
     def draw_table(self, rng: random.Random) -> Table:
-        if rng.random() < OWN_SHARE:
+        if rng.random() < USER_TABLE_PROB:
             return self.own(rng.randrange(self.count))
         return self.made_up(rng.randrange(MADE_UP_TABLES))
 

@@ -19,13 +19,13 @@ from .examples import TrainingQuestions, held_out_question, known_words
 from .links import Lexicon, Links
 from .network import MISSING, ROLES, TITLE, UNUSED, QueryNetwork, column_label, find_conditions
 from .queries import OPERATIONS, Query, describe_conditions, run_query
-from .wordings import FAULTS, RELATED
+from .wordings import LOWER_IS_BETTER, RELATED
 
 COUNT, HIGHEST, LOWEST, OTHER = map(OPERATIONS.index, ("count", "highest", "lowest", "other"))
 UNUSED_COLUMN = 0.8  # the share of its probability that a query loses if it ignores a column that a word names
 UNLIKELY = 0.001  # a query with less probability is not run
 VERSION = 3  # of the features and the network; a checkpoint of another is refused
-PARTS = 3  # an epoch has so many times --qa-questions
+EPOCH_MULTIPLIER = 3  # an epoch has so many times --qa-questions
 
 
 class QueryHead(Head):
@@ -51,7 +51,7 @@ class QueryHead(Head):
             raise UserError(f"{self.cfg.finetune_qa}: the query head learns from templates only; give --qa-head cells")
         note("the query head learns English, and reads none of TabuLM's states; --qa-head paper compares encoders")
         self.questions = TrainingQuestions(self.reader, data.tables, self.lexicon, self.cfg.seed)
-        return PARTS * self.cfg.qa_questions
+        return EPOCH_MULTIPLIER * self.cfg.qa_questions
 
     def losses(self, numbers: Sequence[int]) -> Iterator[Tensor]:
         yield self.network.loss([self.questions.example(number) for number in numbers])
@@ -80,8 +80,8 @@ def best_answer(
     labels_TL[:, UNUSED] += titles_TK.sum(1)  # as far as the conditions go
     conditions = find_conditions(links, labels_TL.argmax(1).tolist())
 
-    is_fault = re.search(FAULTS, links.schema.columns[measured_K.argmax()].title.lower())
-    if is_fault and {"best", "better", "worst", "worse"}.intersection(links.words):
+    lower_is_better = re.search(LOWER_IS_BETTER, links.schema.columns[measured_K.argmax()].title.lower())
+    if lower_is_better and {"best", "better", "worst", "worse"}.intersection(links.words):
         operations_O[[HIGHEST, LOWEST]] = operations_O[[LOWEST, HIGHEST]]
     probs_OKK = operations_O[:, None, None] * shown_K[:, None] * measured_K
     probs_OKK[COUNT] = 0  # a count reads no column, so its probability is kept in one place

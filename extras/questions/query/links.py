@@ -29,7 +29,10 @@ CODE_TITLE = re.compile(
 )
 QUANTITY = r"-?[\d.,:]+ ?[^\d\s-]{0,8}"  # such as 12 lbs or 1:02
 MONTH_NUMBERS = {name: n for n in range(1, 13) for name in (calendar.month_name[n], calendar.month_abbr[n])}
-LIKENESSES = EQUAL, SAME_STEM, PREFIX, INSIDE, ABBREVIATED, RELATED_WORD = 1, 2, 4, 8, 16, 32  # of two words
+LIKENESSES = (1, 2, 4, 8, 16, 32)  # of two words, a bit each
+EQUAL, SAME_STEM, PREFIX, INSIDE, ABBREVIATED, RELATED_WORD = LIKENESSES
+PERCENT = 0.01
+UNIT_SCALES = SCALES | {"m": 1e6, "%": PERCENT, "percent": PERCENT}
 NAMING_SHARE = 0.6  # a column with more distinct values than this can name the rows
 NUMERIC_SHARE = 0.7  # and one with more numbers than this is read as numbers
 MAX_WORDS = 62  # of a cell, and of a title, whose words are the bits of one integer
@@ -40,6 +43,8 @@ LAST_YEAR = 2040  # that two digits can stand for
 def written_words(text: str) -> tuple[str, ...]:
     """The words in their own case. A number is one word, and so is a date in digits."""
     text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", unicodedata.normalize("NFKC", text[:2000]))
+    text = re.sub(r"(?<!\S)-[$€£]", "-", text)  # -$5 is -5
+    text = re.sub(r"(?<!\S)(-?)(?=\.\d)", r"\g<1>0", text)  # .5 is 0.5
     date = r"\d{4}[-/]\d\d(?:[-/]\d\d)?(?!\d)|\d\d?[-/.]\d\d?[-/.]\d{2,4}"
     return tuple(re.findall(rf"{date}|(?:(?<!\S)-)?\d+(?:[.,:]\d+)*|[^\W\d_]+\d*|[<>!]?=|[<>%#$€£]", text))
 
@@ -92,10 +97,11 @@ class Column:
             self.kind = DATE
             self.keys_R = np.array([date_key(cell) for cell in self.cells])
         elif len(numbers) > NUMERIC_SHARE * len(filled) and not is_flag:
-            known = {cell: cell_numbers(table.reader, cell)[1] for cell in numbers}
+            known = {cell: cell_numbers(table, cell)[1] for cell in numbers}
             self.keys_R = np.array([known.get(cell, math.nan) for cell in self.cells])
             self.kind = CODE if self.is_code(numbers) else AMOUNT
 
+        self.scales = self.find_scales(numbers)
         codes = sum(bool(re.fullmatch(r".*\d.*|[A-Z]{1,5}", cell.text)) for cell in filled)
         self.has_names = self.kind == TEXT and codes < len(filled) / 2
 
@@ -108,6 +114,13 @@ class Column:
             for word in (*words, plain, *aliases.split()):
                 self.values_with[stem(word)].add(len(self.texts))
             self.texts.append(words)
+
+    def find_scales(self, numbers: list[Cell]) -> set[float]:
+        """Those that the column's numbers are given in, as in "Sales (millions)", "120 m" or "10%"."""
+        in_title = {UNIT_SCALES.get(word.removesuffix("s")) for word in self.words} - {PERCENT}  # it may hold 0.1
+        in_cells = {UNIT_SCALES.get(cell.plain.lstrip("-.0123456789 ")) for cell in numbers}
+        too_large_for_fractions = {PERCENT} if (abs(self.keys_R) > 2).any() else set()
+        return set(filter(None, in_title | in_cells | too_large_for_fractions))
 
     def naming_rank(self) -> tuple[bool, ...]:
         return self.distinct_share >= NAMING_SHARE, self.has_names, self.kind == TEXT, self.distinct_share > 0.85
@@ -201,19 +214,23 @@ def text_mentions(c: int, column: Column, words: Sequence[str]) -> Iterator[Ment
 
 def find_numbers(table: Table, words: Sequence[str]) -> Iterator[tuple[int, float, float]]:
     """Each number's place, its value, and the scale that follows it."""
-    scales = SCALES | {"m": 1e6, "b": 1e9, "%": 0.01, "percent": 0.01}
+    scales = UNIT_SCALES | {"b": 1e9}
     for t, (word, following) in enumerate(itertools.pairwise([*words, ""])):
         text = "0" if word == "no" else NUMBER_WORDS.get(word, word)
-        value = cell_numbers(table.reader, read_as(table, text))[0] if re.fullmatch(r"-?[\d.,:]+", text) else math.nan
+        if not re.fullmatch(r"-?[\d.,:]+", text):
+            continue
+        if following in ("am", "pm"):
+            text = f"{text} {following}" if ":" in text else f"{text}:00 {following}"
+        value, _, _ = cell_numbers(table, read_as(table, text))
         if math.isfinite(value):
             yield t, value, scales.get(following, 1)
 
 
 def number_mention(c: int, column: Column, t: int, value: float, scale: float) -> Mention:
-    """A column may be in millions or percent already, so the scale is dropped if only the bare number is in range."""
+    """A column may be in millions or percent already, as it says, or as only the bare number is in its range."""
     signs_R = np.sign(column.keys_R - round(value * scale, 9))
     bare_R = np.sign(column.keys_R - value)
-    if is_in_range(bare_R) and not is_in_range(signs_R):
+    if scale in column.scales or (is_in_range(bare_R) and not is_in_range(signs_R)):
         return Mention(c, range(t, t + 1), spell_number(value), bare_R)
     return Mention(c, range(t, t + 1), spell_number(value * scale), signs_R)
 
@@ -234,7 +251,7 @@ def find_dates(table: Table, words: Sequence[str]) -> Iterator[tuple[range, floa
             return "W", key  # a whole date
         return "o" if word == "of" else " ", 0
 
-    parts = [part(word) for word in words]
+    parts = [part(word) for word in words]  # one letter a word: Whole date, Day, Month, Year, or "of"
     for found in re.finditer("W|Do?MY?|MDY?|Mo?Y|M|Y", "".join(letter for letter, _ in parts)):
         yield range(*found.span()), sum(key for _, key in parts[found.start() : found.end()])
 
@@ -361,7 +378,7 @@ class Links:
             t = initials.find(word)
             if t >= 0 and len(word) > 1 and self.words[t] not in STOP_WORDS:
                 links_TK3[t : t + len(word)] |= lexicon.link_titles(word, titles)
-        ways_TKF = links_TK3[..., :1] & LIKENESSES > 0
+        ways_TKF = (links_TK3[..., :1] & LIKENESSES) > 0
         bits_TK2 = links_TK3[..., 1:]
         lengths_K1 = np.array([[max(1, len(title))] for title in titles])
         # The share of each title that the question has, and that it is like: in all, and in the words around this one.

@@ -100,8 +100,8 @@ class Round(nn.Module):
         leftwards_BTC, _ = self.leftwards(x_BTC.take_along_dim(reverse_BT1, 1))
         read_BTC = torch.cat([rightwards_BTC, leftwards_BTC.take_along_dim(reverse_BT1, 1)], dim=2)
         words_BTC = F.layer_norm(x_BTC + GAIN * self.to_words(read_BTC), words_BTC.shape[2:])
-        heard_BTKC = self.from_words(words_BTC)[:, :, None] + self.from_columns(links_BTKC.amax(1))[:, None]
-        return words_BTC, F.relu(self.from_links(links_BTKC) + heard_BTKC) * is_link_BTK1
+        messages_BTKC = self.from_words(words_BTC)[:, :, None] + self.from_columns(links_BTKC.amax(1))[:, None]
+        return words_BTC, F.relu(self.from_links(links_BTKC) + messages_BTKC) * is_link_BTK1
 
 
 def mlp(inputs: int, C: int, outputs: int) -> nn.Module:

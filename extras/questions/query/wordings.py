@@ -676,7 +676,7 @@ estimate estimated est
 product item goods article""".split("\n")
 
 # Parts of the titles of what is worst when it is highest.
-FAULTS = (
+LOWER_IS_BETTER = (
     "poverty|crime|unemp|jobless|inflation|delay|mortality|death|accident|losses|debt|emission|pollution|murder"
     "|deficit|fatalit|complaint|error|defect|obesity|dropout|churn|waiting|injur|damage|illiteracy|absen|violen"
 )

@@ -108,7 +108,7 @@ class Writer:
             numbers = self.schema.of_kind(AMOUNT, CODE) if codes_too else self.schema.of_kind(AMOUNT)
             options = dict(C=numbers, F=numbers, E=numbers, G=categories, D=self.schema.of_kind(DATE))
             options |= dict(A=list(range(len(all_columns))), U=self.schema.of_kind(TEXT, CODE, DATE))
-            taken = [] if slot in "EC" and "F" not in self.columns else list(self.columns.values())
+            taken = [] if slot in ("E", "C") and "F" not in self.columns else list(self.columns.values())
             free = [c for c in options[slot] if all_columns[c].words and c not in (*taken, *self.naming)]
             self.columns[slot] = self.pick([c for c in free if not like or c in self.related(like)])
         return self.columns[slot]

@@ -113,3 +113,11 @@ def test_the_flag_or_one_date_settles_the_order(table):
     for order, first in [("dmy", "Box"), ("mdy", "Ash")]:
         reader = script.Tables(script.parse_args(["--date-order", order]))
         assert ask(with_reader(reader.read(Path("t.csv")), reader), "lowest", 0, 1).text == first
+
+
+@pytest.mark.parametrize(("date", "text"), [("02/09/2024", ""), ("02/02/2024", "3"), ("25/02/2024", "3")])
+def test_no_answer_turns_on_the_order_of_day_and_month_in_the_question(table, date, text):
+    orders = table("Order,Date\nA,2024-01-15\nB,2024-03-01\nC,2024-06-10\nD,2024-10-05\n")
+    head = PerfectParser("count", 0, 0, (1, ">", date))
+    [(_, given)] = answer_all(head, [Question(orders, f"How many orders after {date}?")])
+    assert given.text == text

@@ -173,8 +173,8 @@ def test_odd_tables_and_questions_get_an_answer(head, table):
         "April 9|3 May|Sept. 1|December 2",
     ],
 )
-def test_numbers_inside_text_sort_rightly(reader, rising):
-    keys = [cell_numbers(reader, read_cell(reader, text))[1] for text in rising.split("|")]
+def test_numbers_inside_text_sort_rightly(reader, table, rising):
+    keys = [cell_numbers(table("A,B\nx,1\n"), read_cell(reader, text))[1] for text in rising.split("|")]
     assert all(a < b for a, b in itertools.pairwise(keys))
 
 
@@ -191,5 +191,5 @@ def test_a_question_s_numbers_follow_the_table_s_style(table):
         ("3:10", "2:05", "", "1:05"),
     ],
 )
-def test_differences_of_dates_and_times(reader, a, b, question, text):
-    assert spell_difference(reader, read_cell(reader, a), read_cell(reader, b), question) == text
+def test_differences_of_dates_and_times(reader, table, a, b, question, text):
+    assert spell_difference(table("A,B\nx,1\n"), read_cell(reader, a), read_cell(reader, b), question) == text

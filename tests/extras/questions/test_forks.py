@@ -12,7 +12,7 @@ import torch
 
 import common
 import train_tabulm as script
-from extras.questions import answering
+from extras.questions import tables
 from extras.questions.tables import Question
 
 CUP = "Team,Wins\nOtters,9\nHerons,7\n"
@@ -76,8 +76,9 @@ def test_two_models_asked_about_one_table_each_use_their_own_states_and_do_not_k
 def test_a_table_that_is_too_large_to_ask_about_is_refused(table, monkeypatch, capsys):
     kit.tiny("tabulm", "run")
     table(CUP)
-    monkeypatch.setattr(answering, "ASK_CELLS", 5)
+    monkeypatch.setattr(tables, "ASK_CELLS", 5)
     assert "t.csv: has 6 cells" in kit.refused(capsys, "tabulm", "--out run --table t.csv --ask Who")
+    assert "a question takes at most 5" in kit.refused(capsys, "tabulm", kit.TINY["tabulm"], "--out run --overwrite")
 
 
 @pytest.mark.slow

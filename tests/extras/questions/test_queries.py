@@ -361,3 +361,29 @@ def test_it_learns_to_answer_about_an_unseen_table_and_to_doubt():
     # This is a third of the preset's steps, and which questions it misses varies with the CPU's rounding.
     assert len(missed) <= 3
     assert sum(answer.confidence >= GUESS for answer in wrong) <= 1
+
+
+@pytest.mark.parametrize(
+    ("title", "cells", "relation", "words", "count"),
+    [
+        ("Discount", "0%|5%|10%|20%", ">", "10%", 1),
+        ("Discount", "10%|20%|30%", "<", "50 percent", 3),
+        ("Discount", "0.2%|0.5%|0.9%", ">", "0.3%", 2),
+        ("Discount", "0|5|10|20", ">", "10%", 1),
+        ("Share (%)", "0.05|0.1|0.2", ">", "10%", 1),
+        ("Height", "120 m|300 m|828 m", ">", "100 m", 3),
+        ("People (millions)", "8|10|67", ">", "5 million", 3),
+        ("People", "800|1000|6700", ">", "5 million", 0),
+        ("Sales", "$1.5M|$2.5M|$9M", ">", "2m", 2),
+        ("Profit", "-900|-100|300", "<", "-$500", 1),
+        ("Rate", "0.25|0.75|3.5", ">", ".5", 2),
+        ("Start", "9:00 am|2:30 pm|4:00 pm", ">", "3:00 pm", 1),
+        ("Start", "9:00 am|2:30 pm|4:00 pm", "<", "3pm", 2),
+        ("Menge", "1.200 t|950 t|80,5 t", ">", "1000", 1),
+    ],
+)
+def test_a_number_in_a_question_is_read_in_its_column_s_units(table, title, cells, relation, words, count):
+    delimiter = ";" if "," in cells else ","
+    rows = [("Name", title), *zip(["Ash", "Box", "Cam", "Dee"], cells.split("|"), strict=False)]
+    read = table("\n".join(map(delimiter.join, rows)))
+    assert answer(read, "count", 0, 0, (1, relation, words)).text == str(count)
