@@ -8,6 +8,7 @@ Runs that differ only in their seed share a row, which gives their mean and stan
 import argparse
 import json
 import statistics
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ AXES = ("tokens", "seconds", "step")
 
 
 class Run(NamedTuple):
-    settings: dict[str, Any]  # the script, its flags, and the step that the run has reached
+    settings: dict[str, Any]  # the script, a checksum of its code, its flags, and the step that the run has reached
     results: dict[str, float | None]
     validations: list[dict[str, float]]  # each has val_loss, and the AXES as they stood then
 
@@ -44,13 +45,18 @@ def read_run(folder: Path) -> Run:
         "tokens": so_far.get("tokens"),
         "seconds": so_far.get("seconds"),
     }
-    return Run({"script": state.get("script"), **flags, "step": state["step"]}, results, validations)
+    copies = sorted(folder.glob(f"source/step_*/{state.get('script')}"))
+    code = f"{zlib.crc32(copies[-1].read_bytes()):08x}" if copies else None
+    return Run({"script": state.get("script"), "code": code, **flags, "step": state["step"]}, results, validations)
 
 
 def group_seeds(runs: list[Run]) -> dict[str, list[Run]]:
     """The runs of each design, under a label made of the settings in which the designs differ."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     differing = [name for name in names if any(run.settings.get(name) != runs[0].settings.get(name) for run in runs)]
+    versions = {(run.settings["script"], run.settings["code"]) for run in runs}
+    if "code" in differing and len(versions) == len(dict(versions)):  # no script was edited, so its name says it all
+        differing.remove("code")
     designs = defaultdict(list)
     for run in runs:
         words = [f"{name} {run.settings[name]}" for name in differing if name in run.settings]
@@ -95,7 +101,7 @@ def plot(designs: dict[str, list[Run]], axis: str, path: Path) -> None:
     axes.grid(alpha=0.3)
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+        figure.savefig(path, format=path.suffix[1:] or "png")  # or it would add a suffix, and might replace a file
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -77,9 +77,10 @@ class Column:
         neighbours = [self.rows[row][self.c].text for row, _ in known]
         spellings = [spell_like(value, text) for text in neighbours]
         spellings += [spell_number(value), spell_number(value).replace(".", ",")]
-        for text in spellings:  # the first that reads back
-            cell = self.reader.read_column([text, *neighbours], self.decimal_comma, "", False)[0]
-            if cell.value is not None and math.isclose(cell.value, value, abs_tol=1e-9):
+        for text in spellings:  # the first that reads back, and does not change how its neighbours are read
+            cell, *others = self.reader.read_column([text, *neighbours], self.decimal_comma, "", False)
+            unchanged = [other.value for other in others] == [number for _, number in known]
+            if unchanged and cell.value is not None and math.isclose(cell.value, value, abs_tol=1e-9):
                 return text
         return None
 
@@ -152,7 +153,7 @@ def step_between(first: tuple[int, float], second: tuple[int, float]) -> float:
 
 
 def spell_like(value: float, example: str) -> str:
-    """With the example's unit, leading zeros and decimals: 30%, 003, 1,125."""
+    """With the example's unit, leading zeros and decimals: 30%, 003, 0,75."""
     found = re.fullmatch(r"([^\d-]*)(\d+)(?:([.,])(\d+))?(\D*)", example)
     if not found:
         return ""

@@ -48,7 +48,19 @@ def test_the_plot_has_each_design_and_replaces_no_file(capsys):
         kit.tiny("riemann", out, FLAGS, "--lr", lr)
     table(capsys, "a b --plot plot.svg --against seconds")
     assert {"--lr 0.01", "--lr 0.02", "seconds"} <= set(re.findall(">([^<]+)</text>", Path("plot.svg").read_text()))
+    Path("losses.png").write_text("mine")
+    table(capsys, "a --plot losses")
+    assert Path("losses.png").read_text() == "mine" and Path("losses").exists()
     for words, error in {"a --plot plot.svg": "plot.svg: exists", "a typo": "typo"}.items():
         with pytest.raises(SystemExit, match="2"):
             table(capsys, words)
         assert error in capsys.readouterr().err
+
+
+def test_a_script_that_was_edited_between_two_runs_is_another_design(capsys):
+    for out in "ab":
+        kit.tiny("riemann", out, FLAGS, "--stop-at 1")
+    assert table(capsys, "a b")["all"]["runs"] == "2"
+    with Path("b/source/step_0000000/train_riemann.py").open("a") as source:
+        source.write("HEAD_WIDTH = 32\n")
+    assert [name[:5] for name in table(capsys, "a b")] == ["code ", "code "]

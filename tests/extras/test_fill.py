@@ -47,6 +47,10 @@ def test_a_series_goes_on_in_its_own_notation(series):
     assert column(f"N;V\na;{first}\nb;{second}\nc;\nd;{fourth}\n", 1).series_value(3) == third
 
 
+def test_a_thousands_separator_is_not_taken_for_a_decimal_mark():
+    assert column('N,V\na,"1,100"\nb,"1,200"\nc,\nd,"1,400"\n', 1).series_value(3) == "1300"
+
+
 @pytest.mark.parametrize("text", ["-$5.00", "-1 200", "-5 kg", "-3.2*"])
 def test_a_negative_number_is_read_back_from_the_output(text):
     assert script.read_column([fill.as_text(text)], False)[0].value == script.read_column([text], False)[0].value < 0
