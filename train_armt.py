@@ -276,7 +276,7 @@ class Sampler:
         self.probs = np.array(weights, np.float64) / sum(weights)
         self.seed = seed
         self.max_tokens = max_tokens
-        self.pool = pool
+        self.pool = pool or min(65536, sum(corpus.n for corpus in corpora))
         self.rng = np.random.default_rng(seed)
         self.epoch = [0] * len(corpora)
         self.pos = [0] * len(corpora)
@@ -362,8 +362,7 @@ def load_data(cfg: Config, run: Run, source: "SourceSide", target: "TargetSide")
     corpora, weights = open_corpora(cfg, source, dev)
     run.check(data=", ".join(f"{c.name} with checksum {common.checksum(*c.files):x}" for c in corpora))
     run.check(pairs={corpus.name: corpus.n for corpus in corpora})  # so that no trained pair joins the dev set
-    pool = cfg.pool or min(65536, sum(corpus.n for corpus in corpora))
-    sampler = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, pool)
+    sampler = Sampler(corpora, weights, cfg.seed, cfg.max_tokens, cfg.pool)
     return Data(source, target, corpora, sampler, choose_dev(cfg, dev, source))
 
 

@@ -2488,7 +2488,7 @@ TOTAL = (
     r"(sub-?)?tota(l|ls|le|al)|suma?|\w*summe|(ins)?gesamt|razem|ogółem|toplam|igiteranyo|jumla"
     r"|итого|всего|[合总小][計计]"
 )
-SUMMARY = rf"\b({TOTAL}|all|overall|count|average|mean|median|mode|min|max|sd|std|standard|variance|range)"
+SUMMARY = rf"\b({TOTAL}|all|overall|count|number|average|mean|median|mode|min|max|sd|std|standard|variance|range)"
 
 
 def find_totals(body: list[list[Cell]]) -> list[int]:

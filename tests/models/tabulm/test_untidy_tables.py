@@ -46,6 +46,7 @@ def test_the_column_decides_on_parentheses_commas_and_years(table):
         ("Total,400 A,120 B,130 C,.. D,50", [1]),
         ("A,4 B,2 Total,6 Average,3", [3, 4]),
         ("A,4 B,2 C,9 Mean,5 Median,4 Maximum,9", [4, 5]),
+        ("A,4 B,2 Mean,3 Number-of-pupils,97", [3]),
         ("Excellent,10 Good,20 Average,15 Poor,5", None),
         ("A,100 B,200 Razem,300 Source:GUS,", [3]),
         ("A,1 B,2 C,3", None),
