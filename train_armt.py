@@ -1507,7 +1507,7 @@ def announce(cfg: Config, run: Run, model: ARMT, data: Data) -> None:
     sizes = {corpus.name: corpus.n for corpus in itertools.compress(data.corpora, data.sampler.probs)}
     pools = cfg.steps * cfg.accum * WORLD / len(data.sampler.batches)
     validations = math.ceil(cfg.steps / cfg.eval_every) + bool(cfg.init_from) if data.dev else 0
-    run.announce(pools * cfg.pool / sum(sizes.values()), validations, cfg.warmup)
+    run.announce(pools * data.sampler.pool / sum(sizes.values()), validations, cfg.warmup)
     if run.device.type == "cuda" and cfg.stage_a < cfg.steps:
         note_memory(cfg, model)
     if run.step < cfg.steps and RANK == 0:
