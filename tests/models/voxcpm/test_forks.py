@@ -74,6 +74,7 @@ def test_a_frozen_part_stays_frozen_and_a_new_table_is_built(tuning, monkeypatch
     kit.run("voxcpm", RUN, tuning, "--out run")
     before = common.load(Path("base/model.safetensors"))
     model = kit.module("voxcpm").open_model(kit.module("voxcpm").parse_args(["--out", "run"]))
+    kit.module("voxcpm").merge_adapter(model)
     changed = {name.split(".")[0] for name, tensor in model.state_dict().items() if not tensor.equal(before[name])}
     assert "base_lm" in changed and "residual_lm" not in changed
     assert model.table.tolist() == [1, 1]
