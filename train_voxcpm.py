@@ -211,8 +211,7 @@ def load_corpus(cfg: Config, config: Config, device: Device) -> tuple[list[Sampl
 
     is_held_out = np.arange(len(samples)) >= len(clips)
     if not cfg.val_manifest:
-        order = np.random.default_rng(0).permutation(len(clips))
-        is_held_out[order[: math.ceil(cfg.val_frac * len(clips))]] = True
+        is_held_out[choose_held_out(cfg, clips)] = True
     train_samples = [sample for sample in itertools.compress(samples, ~is_held_out) if sample]
     val_samples = [sample for sample in itertools.compress(samples, is_held_out) if sample]
     if not cfg.train_on_held_out:
@@ -2081,28 +2080,44 @@ def find_doubts(text: str, sound: Measures) -> dict[str, str]:
     return doubts
 
 
+def choose_held_out(cfg: Config, clips: list[Clip]) -> list[int]:
+    """A random --val-frac of the clips. Those that serve as a ref_audio come last, as training needs them."""
+    references = set() if cfg.train_on_held_out else {clip.reference for clip in clips}
+    order = np.random.default_rng(0).permutation(len(clips)).tolist()
+    order.sort(key=lambda i: clips[i].audio in references)
+    return order[: math.ceil(cfg.val_frac * len(clips))]
+
+
 def without_shared_sound(samples: list[Sample], val_samples: list[Sample], patches_APD: np.ndarray) -> list[Sample]:
     """The samples that share no sound with a held-out one: neither a stretch of a file, nor a copy under any name."""
 
-    def content(sample: Sample) -> tuple[int, int]:
-        return len(sample.span), zlib.crc32(patches_APD[sample.span.start : sample.span.stop].data)
+    def content(span: range) -> tuple[int, int]:
+        return len(span), zlib.crc32(patches_APD[span.start : span.stop].data)
 
-    def recording(clip: Clip) -> Path:  # talk.m4a and talk.wav are one
-        return clip.audio.resolve().with_suffix("")
+    def recording(audio: Path) -> Path:  # talk.m4a and talk.wav are one
+        return audio.resolve().with_suffix("")
 
-    copies = set(map(content, val_samples))
+    copies = {content(sample.span) for sample in val_samples}
     val_clips = defaultdict(list)
     for sample in val_samples:
-        val_clips[recording(sample.clip)].append(sample.clip)
+        val_clips[recording(sample.clip.audio)].append(sample.clip)
 
     def overlaps(clip: Clip) -> bool:
-        others = val_clips[recording(clip)]
+        others = val_clips[recording(clip.audio)]
         end = clip.end or math.inf
         return any(other.start < end and clip.start < (other.end or math.inf) for other in others)
 
-    kept = [sample for sample in samples if not (overlaps(sample.clip) or content(sample) in copies)]
+    kept = [sample for sample in samples if not (overlaps(sample.clip) or content(sample.span) in copies)]
     if len(kept) < len(samples):
         note(f"{len(samples) - len(kept):,} clip(s) are left out of training, as their sound is held out")
+    leaks = 0
+    for i, sample in enumerate(kept):
+        reference = sample.clip.reference
+        if reference and (val_clips[recording(reference)] or content(sample.reference) in copies):
+            kept[i] = sample._replace(reference=range(0))
+            leaks += 1
+    if leaks:
+        note(f"{leaks:,} clip(s) are trained on without their ref_audio, as its sound is held out")
     return kept
 
 

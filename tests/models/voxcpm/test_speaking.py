@@ -78,15 +78,10 @@ def test_a_heading_is_too_short_to_be_the_whole_prompt(base, monkeypatch):
 
 
 @pytest.mark.parametrize("voice", ["", "--ref_audio base/do-do.wav", "--prompt_audio base/do-do.wav --prompt_text do"])
-def test_in_release_2_every_part_has_the_style_once(base, voice, monkeypatch):
-    config = common.load(base / "config.json") | {"architecture": "voxcpm2"}
-    config["audio_vae_config"]["decoder_dim"] = 64
-    common.write(base / "config.json", config)
-    for name, kind in (("model", script.VoxCPM), ("audiovae", script.AudioVAE)):
-        common.write(base / f"{name}.safetensors", kind(script.read_config(base)).state_dict())
+def test_in_release_2_every_part_has_the_style_once(base2, voice, monkeypatch):
     calls = record_sequences(monkeypatch)
     kit.run("voxcpm", SAY, voice, "--say '(sol) " + "do re mi. " * 24 + "'")
-    [style] = script.Tokenizer(base)("sol")
+    [style] = script.Tokenizer(base2)("sol")
     assert [ids.count(style) for ids, _ in calls] == [1, 1, 1]
 
 

@@ -72,3 +72,17 @@ def test_a_held_out_sound_is_never_trained_on(capsys):
         kit.run("voxcpm", TRAIN, f"--data {name}.jsonl --val_manifest val.jsonl --num_iters 3 --out {name}")
     assert "4 clip(s) are left out of training" in capsys.readouterr().err
     kit.assert_identical(kit.weights("voxcpm", "leaky"), kit.weights("voxcpm", "train"))
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_held_out_sound_is_no_reference_in_training(base2, is_shared):
+    """Whichever clip all the others refer to, they keep it. In a ring of references, one is lost."""
+    cfg = script.parse_args("--pretrained_path base --data refs.jsonl --val-frac 0.25".split())
+    for shared in range(4):
+        references = [shared if is_shared else (n + 1) % 4 for n in range(4)]
+        records = [dict(audio=f"{n}.wav", text="do", ref_audio=f"{references[n]}.wav") for n in range(4)]
+        Path("refs.jsonl").write_text("\n".join(map(json.dumps, records)))
+        samples, [held_out], *_ = script.load_corpus(cfg, script.read_config(base2), kit.device())
+        kept = [sample.reference for sample in samples if sample.reference]
+        assert (len(samples), len(kept)) == (3, 3 if is_shared else 2)
+        assert held_out.span not in kept
