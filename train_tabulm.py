@@ -1788,9 +1788,13 @@ class TrainedModel:
         return self.encoder.embed(read_table(Path(table).expanduser(), self.encoder.cfg).rows)
 
 
-def load(path: str | Path, device: str = "auto") -> TrainedModel:
-    """Open a run, a checkpoint or an export: `load("runs/tabulm").ask("Who won most?", "cup.csv")`."""
-    return TrainedModel(parse_args(["--device", device]), Path(path).expanduser())
+def load(path: str | Path, device: str = "auto", **options: object) -> TrainedModel:
+    """Open a run, a checkpoint or an export: `load("runs/tabulm").ask("Who won most?", "cup.csv")`.
+
+    Options are named like the flags, such as date_order="mdy" or encoding="cp1251".
+    """
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    return TrainedModel(parse_args(["--device", device, *flags]), Path(path).expanduser())
 
 
 def check_tables(cfg: Config) -> None:
@@ -2489,6 +2493,7 @@ TOTAL = (
     r"|итого|всего|[合总小][計计]"
 )
 SUMMARY = rf"\b({TOTAL}|all|overall|count|number|average|mean|median|mode|min|max|sd|std|standard|variance|range)"
+RATING = r"(very )?(excellent|good|fair|poor|bad)|(above|below).average"
 
 
 def find_totals(body: list[list[Cell]]) -> list[int]:
@@ -2504,6 +2509,7 @@ def find_totals(body: list[list[Cell]]) -> list[int]:
     remaining_2K = parts_R2K.sum(0)
     recent_2K = np.zeros_like(remaining_2K)
     last = int(max(np.flatnonzero(values_RK.any(1)), default=len(body) - 1))
+    has_ratings = any(re.fullmatch(RATING, first_text(row)) for row in body)  # then Average is one of them
     totals = []
     for r, row in enumerate(body):
         own_K = values_RK[r]
@@ -2512,7 +2518,7 @@ def find_totals(body: list[list[Cell]]) -> list[int]:
         is_total = False
         if re.fullmatch(rf"(grand |overall )?({TOTAL}):?", first):  # but it may be the name of a company
             is_total = r == last or bool((2 * own_K >= remaining_2K[0])[own_K > 0].any())
-        elif re.fullmatch("(average|mean|median):?", first) and r >= last - 2:  # but it may be a rating, above Poor
+        elif re.fullmatch("(average|mean|median):?", first) and r >= last - 2 and not has_ratings:
             is_total = all(re.search(SUMMARY, first_text(below)) for below in body[r + 1 : last + 1])
         for sums_K, addends_K in (remaining_2K - parts_R2K[r], recent_2K):
             summed_K = (abs(sums_K - own_K) < slack_K * abs(own_K)) & (addends_K > 1)

@@ -17,7 +17,7 @@ import common
 from common import note
 
 from .questions.protocols import ReadTable, Tables
-from .questions.tables import GUESS, data_rows, spell_number
+from .questions.tables import GUESS, add_up, data_rows, spell_number
 
 # Fitted on held-out Wikipedia tables, by benchmarks/tabulm/fill.py --fit.
 FILL_WEIGHTS = dict(
@@ -73,7 +73,7 @@ class Column:
         if not step or len(known) < 3 or any(step_between(*pair) != step for pair in itertools.pairwise(known)):
             return None
         first_row, first = known[0]
-        value = first + step * (r - first_row)
+        value = add_up([first, step * (r - first_row)])
         neighbours = [self.rows[row][self.c].text for row, _ in known]
         spellings = [spell_like(value, text) for text in neighbours]
         spellings += [spell_number(value), spell_number(value).replace(".", ",")]

@@ -1,8 +1,9 @@
 """A table as the heads see it, a question about it, and an answer."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -101,8 +102,14 @@ def describe_cell(table: Table, place: Place) -> str:
     return f"row {r} ({table.rows[r][namer].text}), column {c + 1} ({table.rows[0][c].text})"
 
 
+def add_up(values: Iterable[float]) -> float:
+    """A sum in decimals, in which 0.1 + 0.2 - 0.3 is 0."""
+    return float(sum(Decimal(f"{value:.15g}") for value in values))
+
+
 def spell_number(value: float) -> Computed:
-    return Computed(np.format_float_positional(round(value, 6) + 0.0, trim="-"))
+    """Rounded to six decimals; or below 1, to six significant digits."""
+    return Computed(np.format_float_positional(value + 0.0, precision=6, fractional=abs(value) >= 1, trim="-"))
 
 
 @functools.lru_cache(1 << 16)

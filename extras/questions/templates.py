@@ -10,7 +10,7 @@ import numpy as np
 
 from common import UserError
 
-from .tables import Question, Table, data_rows, naming_columns, spell_number
+from .tables import Question, Table, add_up, data_rows, naming_columns, spell_number
 from .words import STOP_WORDS, fold
 
 KINDS = ("lookup", "comparison", "aggregation", "count", "difference", "sum")
@@ -236,7 +236,7 @@ def make_question(
     elif kind == "count":
         answer = str(count)
     else:
-        result = abs(values[x] - values[y]) if kind == "difference" else sum(values.values())
+        result = abs(add_up([values[x], -values[y]])) if kind == "difference" else add_up(values.values())
         answer = spell_number(result)
 
     direction = f"{sign} or equal" if or_equal else sign

@@ -79,6 +79,7 @@ def test_a_cell_with_a_carriage_return_stays_one_cell():
         ("81 14 66 9 93 2 4 6", None),
         ("10 20 30 40 99 60 70 80", "90"),
         ("0.1 0.2 0.3", "0.4"),
+        ("-0.3 -0.2 -0.1", "0"),
     ],
 )
 def test_a_series_is_one_that_most_of_the_column_follows(values, following):

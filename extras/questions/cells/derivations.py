@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..protocols import DATE, Cell
 from ..scoring import cells_holding
-from ..tables import Answer, Place, Question, Table, describe_cell, list_rows, read_as, spell_number
+from ..tables import Answer, Place, Question, Table, add_up, describe_cell, list_rows, read_as, spell_number
 from ..templates import CELL_KINDS, KINDS
 from ..words import cell_numbers
 from .features import Matches, grid_of
@@ -95,7 +95,7 @@ def make_example(question: Question) -> Example:
 
 def spell_difference(table: Table, a: Cell, b: Cell, question: str) -> str:
     """Dates differ by days, unless years are asked for; and times by a time."""
-    gap = abs(cell_numbers(table, a)[0] - cell_numbers(table, b)[0])
+    gap = abs(add_up([cell_numbers(table, a)[0], -cell_numbers(table, b)[0]]))
     with contextlib.suppress(ValueError):
         if a.type == b.type == DATE and "year" not in question.lower():
             first, second = (datetime.strptime(cell.plain[:10], "%Y-%m-%d") for cell in (a, b))
@@ -151,7 +151,7 @@ def best_answer(question: Question, operations_O: Tensor, cells_Q5: Tensor, coun
     rows = np.flatnonzero(addend_KR[c] > 0)
     if len(rows):
         source = f"the sum of column {c + 1} ({table.rows[0][c].text}) in {list_rows(rows + 1)}"
-        total = math.fsum(grid.number_KR[c, rows])
+        total = add_up(grid.number_KR[c, rows])
         answers[SUM] = Answer(spell_number(total), source, math.exp(min(0, log_probs_K[c])))
 
     probs_O = operations_O.exp().tolist()

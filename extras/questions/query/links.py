@@ -228,7 +228,7 @@ def find_numbers(table: Table, words: Sequence[str]) -> Iterator[tuple[int, floa
 
 def number_mention(c: int, column: Column, t: int, value: float, scale: float) -> Mention:
     """A column may be in millions or percent already, as it says, or as only the bare number is in its range."""
-    signs_R = np.sign(column.keys_R - round(value * scale, 9))
+    signs_R = np.sign(column.keys_R - float(f"{value * scale:.15g}"))
     bare_R = np.sign(column.keys_R - value)
     if scale in column.scales or (is_in_range(bare_R) and not is_in_range(signs_R)):
         return Mention(c, range(t, t + 1), spell_number(value), bare_R)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..tables import Answer, Table, describe_cell, list_rows, spell_number
+from ..tables import Answer, Table, add_up, describe_cell, list_rows, spell_number
 from .links import AMOUNT, DATE, NAMING_SHARE, TEXT, Mention, schema_of
 
 COLUMNS_USED = dict(lookup=1, count=0, distinct=1, sum=1, mean=1, highest=2, lowest=2, difference=2, other=0)
@@ -94,7 +94,7 @@ class Selection:
         if (not self.query.conditions and len(self.rows) > 1) or (stated == {self.query.shown} and len(self.rows) > 1):
             return None
         if self.shown.kind == AMOUNT and len(set(self.shown.keys_R[self.addends])) > 1:  # "Sales in the North?"
-            return self.computed(math.fsum(self.shown.keys_R[self.addends]), "sum", self.addends, AMBIGUOUS)
+            return self.computed(add_up(self.shown.keys_R[self.addends]), "sum", self.addends, AMBIGUOUS)
         return self.cell(self.filled)
 
     def count(self) -> Answer:
@@ -113,12 +113,12 @@ class Selection:
             return None
         if len(self.addends) == 1:
             return self.cell(self.addends)
-        return self.computed(math.fsum(self.shown.keys_R[self.addends]), "sum", self.addends)
+        return self.computed(add_up(self.shown.keys_R[self.addends]), "sum", self.addends)
 
     def mean(self) -> Answer | None:
         if self.shown.kind != AMOUNT or len(self.addends) < 2:
             return self.sum()
-        return self.computed(math.fsum(self.shown.keys_R[self.addends]) / len(self.addends), "mean", self.addends)
+        return self.computed(add_up(self.shown.keys_R[self.addends]) / len(self.addends), "mean", self.addends)
 
     def highest(self, sign: int = 1) -> Answer | None:
         rows = self.rows[np.isfinite(self.measured.keys_R[self.rows])]
@@ -148,7 +148,7 @@ class Selection:
         places = [(int(self.numbers[row]), c) for row in self.rows[:3] for c in columns]
         if len(places) != 2 or self.shown.kind == TEXT or self.shown.kind != self.measured.kind:
             return None
-        gap = abs(self.shown.keys_R[self.rows[0]] - self.measured.keys_R[self.rows[-1]])
+        gap = abs(add_up([self.shown.keys_R[self.rows[0]], -self.measured.keys_R[self.rows[-1]]]))
         if not math.isfinite(gap) or (self.shown.kind == DATE and gap % 10000):
             return None
         source = "the difference between " + " and ".join(describe_cell(self.table, place) for place in places)

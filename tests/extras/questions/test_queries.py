@@ -80,6 +80,22 @@ def test_each_query_gives_its_answer_without_totals_and_empty_cells(table, query
 
 
 @pytest.mark.parametrize(
+    ("cells", "query", "text"),
+    [
+        ("1e-7 2e-7 6e-7", ("mean", 1, 1), "0.0000003"),
+        ("0.00001 0.00002 0.00004", ("mean", 1, 1), "0.0000233333"),
+        ("0.1 0.2 -0.3", ("sum", 1, 1), "0"),
+        ("1000000.1 -1000000 -0.1", ("sum", 1, 1), "0"),
+        ("1.1bn 1100000000 5", ("difference", 1, 1, (0, "!=", "Cam")), "0"),
+        ("2e-10 4e-10 9e-10", ("count", 0, 0, (1, "<", "0.0000000005")), "2"),
+    ],
+)
+def test_small_numbers_are_kept_and_rounding_errors_are_not(table, cells, query, text):
+    rows = map(",".join, zip(["Ash", "Box", "Cam"], cells.split(), strict=True))
+    assert answer(table("\n".join(["Sample,Dose", *rows])), *query).text == text
+
+
+@pytest.mark.parametrize(
     "query",
     [
         ("sum", ID, ID),
@@ -298,6 +314,9 @@ def test_the_preset_picks_the_head_and_an_export_keeps_its_words(answerer, capsy
     monkeypatch.setattr("extras.questions.query.head.RELATED", [])
     exported = script.load("model", "cpu")
     assert exported.answer("What does Ben owe?", "tables/loans.csv") == before
+    Path("dates.csv").write_text("Who,Day\nAsh,03/08/2023\n")
+    reader = script.load("model", "cpu", date_order="mdy").answerer.reader
+    assert reader.read(Path("dates.csv")).rows[1][1].plain == "2023-03-08"
     wordy = f"a,{'netincome ' * 99}{'tax' * 999}\nx,1\n"
     for text in [
         "a\n1\n",

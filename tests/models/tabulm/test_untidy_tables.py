@@ -48,6 +48,8 @@ def test_the_column_decides_on_parentheses_commas_and_years(table):
         ("A,4 B,2 C,9 Mean,5 Median,4 Maximum,9", [4, 5]),
         ("A,4 B,2 Mean,3 Number-of-pupils,97", [3]),
         ("Excellent,10 Good,20 Average,15 Poor,5", None),
+        ("Good,20 Poor,5 Average,15", None),
+        ("Tall,10 Average,15 Short,5", None),
         ("A,100 B,200 Razem,300 Source:GUS,", [3]),
         ("A,1 B,2 C,3", None),
         ("2021,100 2022,200 2023,300", None),
