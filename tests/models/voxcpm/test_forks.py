@@ -121,7 +121,10 @@ def test_another_architecture_tunes_a_stock_base_and_works_to_the_end(change, tu
         kit.run("voxcpm", "--out run --export export")
         for model in ("run", "export"):
             assert score(capsys, "--out", model) == pytest.approx(kit.logged("run", "val_loss")[-1], rel=1e-4)
-        first, second = (script.load(path).say("do", max_len=2, seed=0)[0] for path in ("run", "export"))
+        models = [
+            script.TrainedModel(script.parse_args(["--out", out, "--precision=fp32"])) for out in ("run", "export")
+        ]
+        first, second = (model.say("do", max_len=2, seed=0)[0] for model in models)  # bf16 rounds the merged weights
         assert first.any() and np.array_equal(first, second)
         if change == "new layer":
             weights = common.load(Path("export/model.safetensors"))
