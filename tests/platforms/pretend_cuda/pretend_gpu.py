@@ -168,6 +168,7 @@ def install(library):
     torch.autograd.set_multithreading_enabled(False)  # the backward pass stays in this thread, and so in `Gpu`
     _foreach_utils._foreach_supported_types.append(GpuTensor)
     F.scaled_dot_product_attention = attention
+    torch._VF.lstm = torch._decomp.decomposition_table[torch.ops.aten.lstm.input]  # CUDA's has kernels of its own
     torch.Tensor.pin_memory = torch.Tensor.clone
     torch.optim.Optimizer._cuda_graph_capture_health_check = do_nothing
     torch.optim.Optimizer._accelerator_graph_capture_health_check = do_nothing
